@@ -1,4 +1,4 @@
-"""The base of the methods that Python drives, one line search or trust region at a time.
+"""The base of the methods that Python drives, one line search at a time.
 
 How many evaluations such a step takes depends on their values, so it is not compiled as a
 first-order update is. It works on one flat float64 vector, and only the objective is compiled.
@@ -6,12 +6,12 @@ first-order update is. It works on one flat float64 vector, and only the objecti
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
-# Arrays and numbers only, so that a checkpoint can hold it. Every state has the point "x", its
-# "value" and "grad", and "stalled", which is true once the method can make no more progress.
+# Arrays, numbers and lists of them, so that a checkpoint can hold it. Every state has the point "x",
+# its "value" and "grad", and "stalled", which is true once the method can make no more progress.
 State = dict[str, Any]
 
 
@@ -33,14 +33,46 @@ class FlatObjective(Protocol):
 
 @dataclass(frozen=True)
 class Search(ABC):
-    """A full-batch method whose whole memory is its state."""
+    """A full-batch method whose whole memory is its state. No call changes the state it is given."""
+
+    # How many steps in a row may fail to improve on the best value and the best gradient.
+    _patience: ClassVar[int]
 
     def start(self, objective: FlatObjective, x: np.ndarray) -> State:
         """The state at x. Where the value or the gradient is not finite, it is stalled at once."""
-        value, grad = objective.value_and_grad(x)
+        with np.errstate(all="ignore"):
+            value, grad = objective.value_and_grad(x)
+            norm = float(np.linalg.norm(grad))
         finite = np.isfinite(value) and np.isfinite(grad).all()
-        return {"x": x, "value": float(value), "grad": grad, "stalled": not finite}
+        state = {"x": x, "value": float(value), "grad": grad, "stalled": not finite, "noise": 0.0}
+        return state | {"best_value": float(value), "best_norm": norm, "steps": 0, "idle": 0}
+
+    def advance(self, objective: FlatObjective, state: State) -> State:
+        """The state after one iteration."""
+        with np.errstate(all="ignore"):  # trial points may overflow; the line search backs off from them
+            moved = self._step(objective, state)
+            if moved is not None:
+                moved = _note_progress(objective, moved)
+        # Long runs are ill-conditioned ones, whose gradient falls less regularly: they get more patience.
+        if moved is None or moved["idle"] > self._patience + moved["steps"] // 4:
+            return self.escape(objective, state) or state | {"stalled": True}
+        return moved
+
+    def escape(self, objective: FlatObjective, state: State) -> State | None:
+        """A lower state, if the method can tell that this stationary point is not a minimum."""
+        return None
 
     @abstractmethod
-    def advance(self, objective: FlatObjective, state: State) -> State:
-        """The state after one iteration. The state passed in is left as it was."""
+    def _step(self, objective: FlatObjective, state: State) -> State | None:
+        """The state at a better point, or None if there is none to be found."""
+
+
+def _note_progress(objective: FlatObjective, state: State) -> State:
+    """Count the steps since the last record. Near a minimum only the gradient can still set one."""
+    value, norm = state["value"], float(np.linalg.norm(state["grad"]))
+    records = {}
+    if value < state["best_value"] - max(state["noise"], 4 * objective.eps * abs(value)):
+        records = {"best_value": value, "best_norm": norm}
+    elif norm < 0.9 * state["best_norm"]:
+        records = {"best_norm": norm}
+    return state | records | {"steps": state["steps"] + 1, "idle": 0 if records else state["idle"] + 1}
