@@ -1,0 +1,118 @@
+"""Refusals of bad arguments and bad data, each with a message that names the cause."""
+
+import math
+import sys
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+
+_SCAN = 2**20  # numbers looked at in one go, so that checking needs no memory to speak of
+
+
+def check_number(name: str, value: Any, *, positive: bool = False, below: float = math.inf) -> None:
+    """Refuse anything but a finite number in [0, below), or in (0, below) if `positive`."""
+    if not isinstance(value, Real) or isinstance(value, bool):
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    if not 0 <= float(value) < below or (positive and value == 0):
+        sign = "positive" if positive else "non-negative"
+        limit = "finite" if below == math.inf else f"below {below}"
+        raise ValueError(f"{name} must be {sign} and {limit}, not {value}")
+
+
+def as_count(name: str, value: Any, least: int = 1) -> int:
+    """A whole number of at least `least`, which may be written as a float, like 1e6."""
+    whole = isinstance(value, Integral) or (isinstance(value, Real) and float(value).is_integer())
+    if not whole or isinstance(value, bool) or value < least:
+        raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")
+    return int(value)
+
+
+def is_sparse(data: Any) -> bool:
+    """Whether this is a SciPy sparse matrix. Whoever has one has imported SciPy, so we need not."""
+    sparse = sys.modules.get("scipy.sparse")
+    return sparse is not None and sparse.issparse(data)
+
+
+def as_table(arrays: dict[str, Any]) -> tuple[Any, ...]:
+    """The named arrays as finite, read-only arrays with the same, positive number of rows."""
+    table = {name: as_rows(name, array) for name, array in arrays.items()}
+    lengths = {name: array.shape[0] for name, array in table.items()}
+    if len(set(lengths.values())) > 1:
+        listed = ", ".join(f"{name} has {length}" for name, length in lengths.items())
+        raise ValueError(f"the arrays must have the same number of rows, but {listed}")
+    if 0 in lengths.values():
+        raise ValueError("the data is empty: there must be at least one row")
+    return tuple(table.values())
+
+
+def as_rows(name: str, data: Any) -> Any:
+    """A read-only view of `data` with contiguous rows. A memory-mapped array is never copied."""
+    if is_sparse(data):
+        return _as_csr(name, data)
+    if np.ma.is_masked(data):
+        raise ValueError(f"{name} has masked entries; fill them in or drop their rows")
+    array = np.asarray(data)
+    if array.dtype.kind == "O" and not any(isinstance(entry, str | bytes) for entry in array.flat):
+        try:
+            array = array.astype(np.float64)  # a data frame of mixed number types
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{name} has entries that are missing or are not numbers: {error}") from None
+    if array.dtype.kind not in "biuf":
+        raise ValueError(f"{name} must hold real numbers, not {array.dtype}; encode text and labels as numbers")
+    if array.ndim == 0:
+        raise ValueError(f"{name} must have one entry or row for each example, but it is a single number")
+    if not _is_mapped(array):
+        array = as_plain(array)
+    _check_finite(name, array)
+    view = array.view()
+    view.flags.writeable = False  # the engine borrows what is read-only, and copies the rest
+    return view
+
+
+def as_plain(array: np.ndarray) -> np.ndarray:
+    """The array as kernels read it: C order, native bytes, no exotic float. A copy only if need be."""
+    dtype = array.dtype.newbyteorder("=")
+    if dtype.kind == "f":
+        dtype = np.dtype(np.float32 if dtype.itemsize <= 4 else np.float64)
+    return np.ascontiguousarray(array, dtype)
+
+
+def is_plain(array: Any) -> bool:
+    """Whether kernels can read this array where it lies."""
+    return isinstance(array, np.ndarray) and array.flags.c_contiguous and as_plain(array[:1]).dtype == array.dtype
+
+
+def _is_mapped(array: Any) -> bool:
+    while isinstance(array, np.ndarray) and not isinstance(array, np.memmap):
+        array = array.base
+    return isinstance(array, np.memmap)
+
+
+def _check_finite(name: str, array: np.ndarray) -> None:
+    if array.dtype.kind != "f" or array.size == 0:
+        return
+    rows = max(1, _SCAN * len(array) // array.size)
+    for start in range(0, len(array), rows):
+        block = array[start : start + rows]
+        with np.errstate(all="ignore"):
+            if np.isfinite(np.vdot(block, block)):  # the fastest scan there is; overflow is a false alarm
+                continue
+        if len(bad := np.argwhere(~np.isfinite(block))):
+            raise ValueError(f"{name} contains NaN or infinity, first in row {start + bad[0, 0]}")
+
+
+def _as_csr(name: str, data: Any) -> Any:
+    from scipy.sparse import csr_array
+
+    if data.ndim != 2 or data.dtype.kind not in "biuf":
+        raise ValueError(f"a sparse {name} must be a matrix of real numbers")
+    matrix = csr_array(data, dtype=np.float32 if data.dtype == np.float32 else np.float64)
+    matrix.check_format()  # the compiled step trusts the indices
+    if not np.isfinite(matrix.data).all():
+        row = np.searchsorted(matrix.indptr, np.argmin(np.isfinite(matrix.data)), side="right") - 1
+        raise ValueError(f"{name} contains NaN or infinity, first in row {row}")
+    if not matrix.has_canonical_format:
+        matrix = matrix.copy()
+        matrix.sum_duplicates()
+    return matrix

@@ -1,0 +1,81 @@
+"""Parameters come as any tree. Inside a method they are the list of its leaves."""
+
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+import minigrad as mg
+from minigrad import Tensor
+from minigrad.extend import as_number, flatten
+
+Leaves = list[Any]  # arrays or Tensors
+
+
+def number(value: Any) -> Tensor:
+    """A scalar that leaves float32 alone, as a Python number does, but never enters generated source."""
+    return as_number(value if isinstance(value, Tensor) else Tensor(np.float64(value)))
+
+
+def to_numpy(value: Any) -> np.ndarray:
+    return value.numpy() if isinstance(value, Tensor) else np.asarray(value)
+
+
+def length(x: Leaves) -> Tensor:
+    """The Euclidean norm of all leaves together."""
+    return number(mg.sqrt(sum(mg.square(leaf.astype(np.float64)).sum() for leaf in x)))
+
+
+def lists_as_arrays(tree: Any) -> Any:
+    """Read a list of numbers, like [-1.2, 1], as the vector it stands for, and not as a tree of scalars."""
+    if type(tree) is list and tree and all(isinstance(entry, Real) for entry in tree):
+        return np.array(tree)
+    if type(tree) is list and tree and all(type(row) is list for row in tree):
+        rows = [lists_as_arrays(row) for row in tree]
+        is_matrix = all(isinstance(leaf, Real) for leaf in flatten(tree)[0]) and len({len(row) for row in tree}) == 1
+        return np.array(rows) if is_matrix else rows
+    if type(tree) is tuple:
+        return tuple(lists_as_arrays(part) for part in tree)
+    if type(tree) is dict:
+        return {key: lists_as_arrays(part) for key, part in tree.items()}
+    return tree
+
+
+class Layout:
+    """Converts between the three forms of a point: the user's tree, its leaves, and one flat float64 vector."""
+
+    def __init__(self, x0: Any) -> None:
+        leaves, self.structure = flatten(lists_as_arrays(x0))
+        self.start = [_as_parameter(leaf) for leaf in leaves]
+        self.size = sum(leaf.size for leaf in self.start)
+        if self.size == 0:
+            raise ValueError("x0 has no parameters to optimize")
+        self.eps = max(float(np.finfo(leaf.dtype).eps) for leaf in self.start)
+
+    def leaves(self, tree: Any) -> Leaves:
+        return [to_numpy(leaf) for leaf in self.structure.leaves_of(lists_as_arrays(tree))]
+
+    def tree(self, leaves: Leaves) -> Any:
+        """A point for the user to keep: it shares nothing with the run, and a module in it can be trained further."""
+        arrays = [np.array(to_numpy(leaf), like.dtype) for leaf, like in zip(leaves, self.start)]
+        in_module = self.structure.in_container
+        return self.structure.build([Tensor(a, requires_grad=True) if m else a[()] for a, m in zip(arrays, in_module)])
+
+    def join(self, leaves: Leaves) -> np.ndarray:
+        return np.concatenate([to_numpy(leaf).ravel() for leaf in leaves], dtype=np.float64)
+
+    def split(self, vector: Any, dtype: Any = None) -> Leaves:
+        leaves, end = [], 0
+        for like in self.start:
+            start, end = end, end + like.size
+            leaves.append(vector[start:end].reshape(like.shape).astype(dtype or like.dtype))
+        return leaves
+
+
+def _as_parameter(leaf: Any) -> np.ndarray:
+    array = to_numpy(leaf)
+    if array.dtype.kind not in "biu" and array.dtype not in (np.float32, np.float64):
+        raise TypeError(f"x0 must hold float32 or float64 numbers, not {array.dtype}")
+    if not np.isfinite(array).all():
+        raise ValueError("x0 contains NaN or infinity")
+    return np.array(array, array.dtype if array.dtype.kind == "f" else np.float64, order="C")

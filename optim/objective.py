@@ -1,0 +1,167 @@
+"""Full passes over a problem: its value, gradient and curvature as functions of one flat float64 vector."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+import minigrad as mg
+from optim.checks import is_sparse
+from optim.leaves import Layout, Leaves, to_numpy
+from optim.penalties import Penalty
+from optim.problems import Batch, LinearSum, as_problem
+
+_HESSIAN_NUMBERS = 2**18  # rows × parameters in one block of a Hessian, whose sweep carries every direction at once
+
+
+class Objective:
+    """A problem on the flat vector of the parameters of `x0`.
+
+    Value, gradient and curvature are those of the smooth part: the data term and any L2 penalty.
+    What is left, an L1 penalty or a constraint, is in `kink` and `prox`. `passes` counts derivative passes.
+
+    >>> objective = Objective(lambda x: x["a"] ** 2 * x["b"], {"a": 3.0, "b": 1.0})
+    >>> objective.value_and_grad(np.array([3.0, 1.0]))
+    (9.0, array([6., 9.]))
+    """
+
+    def __init__(self, problem: Any, x0: Any, jit: bool = False) -> None:
+        self.problem = as_problem(problem)
+        self.layout = Layout(x0)
+        self.problem.check(self.layout.structure.build(self.layout.start))
+        self.penalty = self.problem.penalty or Penalty()
+        self.size, self.eps = self.layout.size, self.layout.eps
+        self.passes = 0
+        # The penalized leaves come first, so they are a prefix of the vector.
+        self._penalized = slice(sum(leaf.size for leaf in self.problem.penalized(self.layout.start)))
+        self.use_jit(jit)
+
+    def use_jit(self, jit: bool) -> None:
+        """Compile the passes from now on, or run them eagerly."""
+        wrap: Any = mg.jit if jit else lambda f: f
+        problem = self.problem
+        if isinstance(problem, LinearSum) and problem.sparse:
+            self.terms: Terms = SparseTerms(problem, self.layout, wrap)
+        else:
+            self.terms = Terms(problem.total, self.layout, wrap)
+
+    def flatten(self, x: Any) -> np.ndarray:
+        return self.layout.join(self.layout.leaves(x))
+
+    def unflatten(self, v: np.ndarray) -> Any:
+        return self.layout.tree(self.layout.split(v))
+
+    def value(self, v: np.ndarray) -> float:
+        (value,) = self._mean(self.terms.value, self.layout.split(v))
+        return float(value) + self._ridge(v)
+
+    def value_and_grad(self, v: np.ndarray) -> tuple[float, np.ndarray]:
+        value, grad = self.data_term(self.layout.split(v))
+        return value + self._ridge(v), self._add_ridge(self.layout.join(grad), v)
+
+    def data_term(self, x: Leaves) -> tuple[float, Leaves]:
+        """The mean loss and its gradient, without any penalty."""
+        self.passes += 1
+        value, *grad = self._mean(self.terms.value_and_grad, x)
+        return float(value), grad
+
+    def hvp(self, v: np.ndarray, u: np.ndarray) -> np.ndarray:
+        self.passes += 1
+        product = self._mean(self.terms.hvp, self.layout.split(v), self.layout.split(u))
+        return self._add_ridge(self.layout.join(product), u)
+
+    def hessian(self, v: np.ndarray) -> np.ndarray:
+        self.passes += 1
+        (hessian,) = self._mean(self.terms.hessian, v, rows=max(1, _HESSIAN_NUMBERS // self.size))
+        diagonal = np.arange(self._penalized.stop)
+        hessian[diagonal, diagonal] += self.penalty.l2
+        return hessian
+
+    def kink(self, v: np.ndarray) -> float:
+        """The value of the L1 penalty."""
+        return float(self.penalty.kink_value([v[self._penalized]]))
+
+    def prox(self, v: np.ndarray, step: float) -> np.ndarray:
+        if self.penalty.smooth:
+            return v
+        leaves = self.problem.penalized(self.layout.split(v, np.float64))
+        return np.concatenate([self.layout.join(self.penalty.prox(leaves, step)), v[self._penalized.stop :]])
+
+    def grad_norm(self, v: np.ndarray, grad: np.ndarray) -> float:
+        """‖∇f‖ or, with a kink or a wall, the length of a proximal gradient step of size 1. Zero at an optimum."""
+        with np.errstate(all="ignore"):
+            if not self.penalty.smooth:
+                moved = v - grad
+                # The same as v − prox(moved), but where the prox does nothing a large v cannot swallow the gradient.
+                grad = grad + (moved - self.prox(moved, 1.0))
+            return float(np.linalg.norm(grad))
+
+    def _mean(self, term: Callable[..., Any], *args: Any, rows: int | None = None) -> list[np.ndarray]:
+        with np.errstate(all="ignore"), mg.no_grad():  # callers judge for themselves what is not finite
+            return [part / self.problem.n for part in self.problem.reduce(term, *args, rows=rows)]
+
+    def _ridge(self, v: np.ndarray) -> float:
+        w = v[self._penalized]
+        with np.errstate(all="ignore"):
+            return self.penalty.l2 / 2 * float(w @ w) if self.penalty.l2 else 0.0
+
+    def _add_ridge(self, grad: np.ndarray, v: np.ndarray) -> np.ndarray:
+        if self.penalty.l2:
+            grad[self._penalized] += self.penalty.l2 * v[self._penalized]
+        return grad
+
+
+class Terms:
+    """What one block of rows adds to each kind of pass. It holds no data."""
+
+    def __init__(self, total: Callable[[Any, Batch], Any], layout: Layout, wrap: Callable[..., Any]) -> None:
+        def f(x: Leaves, block: Batch) -> Any:
+            return total(layout.structure.build(x), block)
+
+        self._value = wrap(f)
+        self._value_and_grad = wrap(mg.value_and_grad(f))
+        self._hvp = wrap(lambda x, u, block: mg.hvp(lambda x: f(x, block), x, u))
+        self._hessian = wrap(mg.hessian(lambda v, block: f(layout.split(v), block)))
+
+    def value(self, block: Batch, x: Leaves) -> Leaves:
+        return [to_numpy(self._value([mg.Tensor(leaf) for leaf in x], block))]
+
+    def value_and_grad(self, block: Batch, x: Leaves) -> Leaves:
+        value, grad = self._value_and_grad(x, block)
+        return [value, *grad]
+
+    def hvp(self, block: Batch, x: Leaves, u: Leaves) -> Leaves:
+        return self._hvp(x, u, block)
+
+    def hessian(self, block: Batch, v: np.ndarray) -> Leaves:
+        return [self._hessian(v, tuple(array.toarray() if is_sparse(array) else array for array in block))]
+
+
+class SparseTerms(Terms):
+    """For a sparse X: the engine differentiates the loss in the predictions, and SciPy multiplies by X and Xᵀ."""
+
+    def __init__(self, problem: LinearSum, layout: Layout, wrap: Callable[..., Any]) -> None:
+        super().__init__(problem.total, layout, wrap)
+        outer = problem.outer
+        self._value = wrap(outer)
+        self._value_and_grad = wrap(mg.value_and_grad(outer))
+        self._hvp = wrap(lambda z, dz, rest: mg.hvp(lambda z: outer(z, rest), z, dz))
+
+    def value(self, block: Batch, x: Leaves) -> Leaves:
+        return [to_numpy(self._value(mg.Tensor(_times(block[0], x)), block[1:]))]
+
+    def value_and_grad(self, block: Batch, x: Leaves) -> Leaves:
+        value, slopes = self._value_and_grad(_times(block[0], x), block[1:])
+        return [value, *_transposed_times(block[0], slopes, x)]
+
+    def hvp(self, block: Batch, x: Leaves, u: Leaves) -> Leaves:
+        X = block[0]
+        return _transposed_times(X, self._hvp(_times(X, x), _times(X, u), block[1:]), x)
+
+
+def _times(X: Any, x: Leaves) -> np.ndarray:
+    return X @ x[0] + x[1] if len(x) == 2 else X @ x[0]
+
+
+def _transposed_times(X: Any, slopes: np.ndarray, like: Leaves) -> Leaves:
+    return [X.T @ slopes, *(slopes.sum(axis=0).reshape(intercept.shape) for intercept in like[1:])]
