@@ -1,0 +1,237 @@
+"""The one data structure: a DAG of tensor operations, and the rule for what gets recorded in it."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from operator import attrgetter
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+Shape = tuple[int, ...]
+
+
+class TraceError(TypeError):
+    """Python asked for a value that is not known while `jit`, `vmap` or a compiled `scan` traces."""
+
+
+@dataclass(eq=False, repr=False)
+class Op:
+    """Everything the engine knows about one primitive. Only the first three fields are required.
+
+    value(*arrays, **params)                 the result, in NumPy; None for an op that exists only in traces
+    infer(*nodes, **params)                  its (shape, dtype), without computing it
+    pull(g, out, inputs, wanted, **params)   reverse mode: one cotangent per input, None for zero
+    push(tangents, out, inputs, **params)    forward mode; by default, the transpose of `pull`
+    batch(inputs, batched, size, **params)   the op over a leading batch axis; by default the op itself, so
+                                             parameters count axes from the end
+    code                                     for the compiler: a kernel expression, or a function in other ops
+    replay(*inputs, **params)                how a stored graph redoes the op, where that is not just applying it
+    stops(tag)                               whether the op hides its inputs from that tag
+
+    Rules are written in NumPy's functions, so they run on plain arrays, and on Tensors when they must be recorded.
+    """
+
+    name: str
+    value: Any
+    infer: Any
+    pull: Any = None
+    push: Any = None
+    batch: Any = None
+    code: Any = None
+    replay: Any = None
+    stops: Callable[[Tag], bool] | None = None
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+class Tag:
+    """Marks what depends on the inputs of one running transform. An op is recorded if an input has a live tag."""
+
+    __slots__ = ("differentiates", "live")
+
+    def __init__(self, differentiates: bool = True) -> None:
+        self.differentiates = differentiates  # false for a tag that only watches, as when drawing
+        self.live = True
+
+    def __enter__(self) -> Tag:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.live = False
+
+
+BACKWARD = Tag()  # the tag of parameters: it never ends, but `no_grad` suspends it
+
+
+class Spec(NamedTuple):
+    """What is known of a value while it is traced."""
+
+    shape: Shape
+    dtype: np.dtype
+    weak: bool = False
+    parameter: bool = False
+
+
+_clock = itertools.count()
+NO_PARAMS: dict[str, Any] = {}
+
+
+class Node:
+    """One value, and how it was made. Nodes point only at their inputs, so a graph has no reference cycle."""
+
+    __slots__ = ("dtype", "inputs", "name", "op", "order", "owner", "params", "shape", "tags", "value", "weak")
+
+    def __init__(
+        self,
+        value: Any,
+        shape: Shape,
+        dtype: np.dtype,
+        weak: bool = False,
+        tags: tuple[Tag, ...] = (),
+        op: Any = None,
+        inputs: tuple[Node, ...] = (),
+        params: dict[str, Any] = NO_PARAMS,
+    ) -> None:
+        self.value = value  # None while traced
+        self.shape = shape
+        self.dtype = dtype
+        self.weak = weak  # stands for a Python number, which adopts the dtype of what it meets
+        self.tags = tags
+        self.op = op  # None on a leaf
+        self.inputs = inputs
+        self.params = params
+        self.order = next(_clock)  # inputs are older than their results: sorting by age is a topological sort
+        self.name: str | None = None
+        self.owner: Any = None  # on a parameter, a weak reference to the Tensor that receives `.grad`
+
+    @property
+    def spec(self) -> Spec:
+        return Spec(self.shape, self.dtype, self.weak, self.owner is not None)
+
+
+class Observer(Protocol):
+    """Sees each node as it is made, and each derivative as a sweep computes it."""
+
+    def made(self, node: Node) -> None: ...
+
+    def derived(self, node: Node, derivative: Any) -> None: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Mode:
+    """The state of the current thread. It changes only through `using`, so an exception leaves nothing behind."""
+
+    recording: bool = True  # false under `no_grad`
+    stage: Callable[[], None] | None = None  # set while tracing, and called for every op that is put off
+    observer: Observer | None = None
+    sweep: str | None = None  # "reverse" or "forward" while derivative rules run
+
+
+EAGER = Mode()
+MODE = ContextVar("minigrad_mode", default=EAGER)
+
+
+@contextmanager
+def using(**changes: Any) -> Iterator[None]:
+    """Change the mode for the length of a block."""
+    token = MODE.set(replace(MODE.get(), **changes))
+    try:
+        yield
+    finally:
+        MODE.reset(token)
+
+
+def live_tags(nodes: Iterable[Node]) -> tuple[Tag, ...]:
+    """The tags that track any of the nodes now."""
+    recording = MODE.get().recording
+    tags = {tag: None for node in nodes for tag in node.tags if tag.live and (recording or tag is not BACKWARD)}
+    return tuple(tags)
+
+
+def is_traced(node: Node) -> bool:
+    """Whether Python may not read the value. Under a trace that holds for parameters too: they change later."""
+    return node.value is None or (MODE.get().stage is not None and any(tag.live for tag in node.tags))
+
+
+# Ops with several results (a scan, a compiled call) give one node of this dtype, from which others pick.
+BUNDLE = np.dtype(object)
+
+
+def apply(op: Op, inputs: tuple[Node, ...], params: dict[str, Any] = NO_PARAMS, weak: bool = False) -> Node:
+    """Run an op, or put it off under a trace. The node remembers its inputs only if something tracks them."""
+    mode = MODE.get()
+    tags: tuple[Tag, ...] = ()
+    values = []
+    ordinary = mode is EAGER
+    for node in inputs:
+        values.append(node.value)
+        if node.value is None:
+            ordinary = False
+        elif not tags:
+            tags = node.tags
+        elif node.tags and node.tags != tags:
+            ordinary = False
+    if not ordinary or (tags and (len(tags) > 1 or not tags[0].live)):  # a shortcut for the usual case of one tag
+        tags = live_tags(inputs)
+
+    staged = not ordinary and (op.value is None or any(map(is_traced, inputs)))
+    if staged:
+        if mode.stage is None:
+            raise TraceError("a Tensor traced by jit, vmap or scan was used after its trace ended; return it instead")
+        mode.stage()
+        value = None
+        shape, dtype = op.infer(*inputs, **params)
+    else:
+        value = op.value(*values, **params) if params else op.value(*values)
+        shape, dtype = ((), BUNDLE) if type(value) is tuple else (value.shape, value.dtype)
+
+    if op.stops is not None or dtype.kind not in "fO":  # integers and booleans have no derivative
+        stops = op.stops or attrgetter("differentiates")
+        tags = tuple(tag for tag in tags if not stops(tag))
+    if not (tags or staged):
+        node = Node(value, shape, dtype, weak, (), op)
+    else:
+        node = Node(value, shape, dtype, weak, tags, op, inputs, params)
+
+    if mode.observer is not None:
+        mode.observer.made(node)
+    if staged and not mode.recording and op is not NO_BACKWARD and dtype is not BUNDLE:
+        return apply(NO_BACKWARD, (node,), weak=weak)  # a stored graph must remember where `no_grad` was on
+    return node
+
+
+def _identity(name: str, stops: Callable[[Tag], bool] | None = None) -> Op:
+    return Op(
+        name,
+        value=lambda x: x,
+        infer=lambda x: (x.shape, x.dtype),
+        pull=lambda g, out, inputs, wanted: [g],
+        push=lambda tangents, out, inputs: tangents[0],
+        code=lambda x: x,
+        stops=stops,
+    )
+
+
+IDENTITY = _identity("identity")
+STOP_GRADIENT = _identity("stop_gradient", stops=attrgetter("differentiates"))
+NO_BACKWARD = _identity("no_grad", stops=lambda tag: tag is BACKWARD)
+
+
+def ancestors(outputs: Iterable[Node], expand: Callable[[Node], bool] = lambda node: True) -> list[Node]:
+    """The outputs and all they were made from, inputs first. The walk stops at nodes that `expand` rejects."""
+    seen = set(outputs)
+    stack = list(seen)
+    while stack:
+        node = stack.pop()
+        if expand(node):
+            for parent in node.inputs:
+                if parent not in seen:
+                    seen.add(parent)
+                    stack.append(parent)
+    return sorted(seen, key=attrgetter("order"))

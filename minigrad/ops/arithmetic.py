@@ -1,0 +1,133 @@
+"""Elementwise ops: each is its value, its partial derivatives and its expression in a kernel."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from minigrad.graph import STOP_GRADIENT, apply
+from minigrad.ops.base import register
+from minigrad.ops.pointwise import Elementwise, as_float, chain, declare, promote
+from minigrad.tensor import FUNCTIONS, Tensor, as_node, as_tensor, wrap
+
+# fmt: off
+one = lambda out, *inputs: 1
+minus_one = lambda out, *inputs: -1
+zero = lambda out, *inputs: 0
+
+add = declare("add", np.add, one, one, code="{0} + {1}", casts="same", doc="x + y.")
+subtract = declare("subtract", np.subtract, one, minus_one, code="{0} - {1}", casts="same", doc="x - y.")
+negative = declare("negative", np.negative, minus_one, code="-{0}", casts="same", doc="-x.")
+multiply = declare("multiply", np.multiply, lambda out, x, y: y, lambda out, x, y: x,
+                   code="{0} * {1}", casts="same", doc="x * y.")
+divide = declare("divide", np.divide, lambda out, x, y: 1 / y, lambda out, x, y: -out / y,
+                 code="{0} / {1}", doc="x / y.")
+floor_divide = declare("floor_divide", np.floor_divide, zero, zero,
+                       code="floor_divide({0}, {1})", casts="same", doc="x // y.")
+remainder = declare("remainder", np.remainder, one, lambda out, x, y: -(x // y),
+                    code="remainder({0}, {1})", casts="same", doc="x % y, with the sign of y.")
+# `chain` makes the slope of x**0 zero at 0, to every order.
+float_power = declare("power", np.power,
+                      lambda out, x, y: chain(y, x ** (y - 1)), lambda out, x, y: chain(out, np.log(x)),
+                      code="power({0}, {1})", doc="x ** y in floating point.")
+square = declare("square", np.square, lambda out, x: 2 * x, code="{0} * {0}", casts="same", doc="x².")
+sqrt = declare("sqrt", np.sqrt, lambda out, x: 0.5 / out, code="sqrt({0})", doc="The square root.")
+
+exp = declare("exp", np.exp, lambda out, x: out, code="exp({0})", doc="eˣ.")
+expm1 = declare("expm1", np.expm1, lambda out, x: np.exp(x), code="expm1({0})", doc="eˣ - 1, accurate near 0.")
+log = declare("log", np.log, lambda out, x: 1 / x, code="log({0})", doc="The natural logarithm.")
+log1p = declare("log1p", np.log1p, lambda out, x: 1 / (1 + x), code="log1p({0})", doc="log(1 + x), accurate near 0.")
+
+sin = declare("sin", np.sin, lambda out, x: np.cos(x), code="sin({0})", doc="The sine.")
+cos = declare("cos", np.cos, lambda out, x: -np.sin(x), code="cos({0})", doc="The cosine.")
+tan = declare("tan", np.tan, lambda out, x: 1 + out * out, code="tan({0})", doc="The tangent.")
+arcsin = declare("arcsin", np.arcsin, lambda out, x: 1 / np.sqrt((1 - x) * (1 + x)),
+                 code="asin({0})", doc="The inverse sine.")
+arccos = declare("arccos", np.arccos, lambda out, x: -1 / np.sqrt((1 - x) * (1 + x)),
+                 code="acos({0})", doc="The inverse cosine.")
+arctan = declare("arctan", np.arctan, lambda out, x: 1 / (1 + x * x), code="atan({0})", doc="The inverse tangent.")
+hypot = declare("hypot", np.hypot, lambda out, x, y: chain(x, 1 / out), lambda out, x, y: chain(y, 1 / out),
+                code="hypot({0}, {1})", doc="√(x² + y²), without overflow.")
+arctan2 = declare("arctan2", np.arctan2,
+                  lambda out, y, x: x / np.hypot(x, y) / np.hypot(x, y),
+                  lambda out, y, x: -y / np.hypot(x, y) / np.hypot(x, y),
+                  code="atan2({0}, {1})", doc="arctan2(y, x): the angle of the point (x, y).")
+sinh = declare("sinh", np.sinh, lambda out, x: np.cosh(x), code="sinh({0})", doc="The hyperbolic sine.")
+cosh = declare("cosh", np.cosh, lambda out, x: np.sinh(x), code="cosh({0})", doc="The hyperbolic cosine.")
+tanh = declare("tanh", np.tanh, lambda out, x: 1 - out * out, code="tanh({0})", doc="The hyperbolic tangent.")
+
+absolute = declare("absolute", np.absolute, lambda out, x: np.sign(x),
+                   code="absolute({0})", casts="same", doc="|x|, with slope 0 at 0.")
+sign = declare("sign", np.sign, zero, code="sign({0})", casts="same", doc="-1, 0 or 1.")
+floor = declare("floor", np.floor, zero, code="floor({0})", casts="same", doc="The largest integer not above x.")
+
+share = lambda wins, x, y: np.where(x == y, 0.5, wins.astype(x.dtype))
+maximum = declare("maximum", np.maximum, lambda out, x, y: share(x > y, x, y), lambda out, x, y: share(y > x, x, y),
+                  code="maximum({0}, {1})", casts="same", doc="The larger of x and y; a tie shares the derivative.")
+minimum = declare("minimum", np.minimum, lambda out, x, y: share(x < y, x, y), lambda out, x, y: share(y < x, x, y),
+                  code="minimum({0}, {1})", casts="same", doc="The smaller of x and y; a tie shares the derivative.")
+
+equal = declare("equal", np.equal, code="{0} == {1}", casts="compare", doc="x == y.")
+not_equal = declare("not_equal", np.not_equal, code="{0} != {1}", casts="compare", doc="x != y.")
+less = declare("less", np.less, code="{0} < {1}", casts="compare", doc="x < y.")
+less_equal = declare("less_equal", np.less_equal, code="{0} <= {1}", casts="compare", doc="x <= y.")
+greater = declare("greater", np.greater, code="{0} > {1}", casts="compare", doc="x > y.")
+greater_equal = declare("greater_equal", np.greater_equal, code="{0} >= {1}", casts="compare", doc="x >= y.")
+isnan = declare("isnan", np.isnan, code="{0} != {0}", casts="compare", doc="Whether x is NaN.")
+isfinite = declare("isfinite", np.isfinite, code=lambda x: abs(as_float(x)) < math.inf, casts="compare",
+                   doc="Whether x is neither infinite nor NaN.")
+logical_and = declare("logical_and", np.logical_and, code="{0} & {1}", casts="logic", doc="x and y.")
+logical_or = declare("logical_or", np.logical_or, code="{0} | {1}", casts="logic", doc="x or y.")
+logical_xor = declare("logical_xor", np.logical_xor, code="{0} ^ {1}", casts="logic", doc="x or y, but not both.")
+logical_not = declare("logical_not", np.logical_not, code="~{0}", casts="logic", doc="not x.")
+declare("bitwise_and", np.bitwise_and, code="{0} & {1}", casts="same", doc="x & y.")
+declare("bitwise_or", np.bitwise_or, code="{0} | {1}", casts="same", doc="x | y.")
+declare("bitwise_xor", np.bitwise_xor, code="{0} ^ {1}", casts="same", doc="x ^ y.")
+declare("invert", np.invert, code="~{0}", casts="same", doc="~x.")
+# fmt: on
+
+# NumPy runs this one between kernels, and refuses negative exponents.
+INTEGER_POWER = Elementwise("power", lambda x, y: np.power(np.asarray(x), np.asarray(y)), [], None)
+
+
+@register()
+def power(x: Any, y: Any) -> Tensor:
+    """x ** y."""
+    if type(y) in (int, float) and y == 2:
+        return square(x if type(y) is int else as_float(x))
+    nodes, weak = promote([x, y])
+    if nodes[0].dtype.kind == "f" or nodes[0].weak:  # Python's 2 ** -1 is a float too
+        return float_power(*map(wrap, nodes))
+    return wrap(apply(INTEGER_POWER, nodes, weak=weak))
+
+
+@register()
+def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Tensor:
+    """Limit values to an interval; either bound may be None. On a bound the slope is ½, as for any tie."""
+    low, high = a_min if min is None else min, a_max if max is None else max
+    x = as_tensor(a) if low is None else maximum(a, low)
+    return x if high is None else minimum(x, high)
+
+
+@register()
+def stop_gradient(x: Any) -> Tensor:
+    """The value of x, as a constant for every derivative."""
+    node = as_node(x)
+    return wrap(apply(STOP_GRADIENT, (node,), weak=node.weak))
+
+
+# Functions that are reached through NumPy alone.
+FUNCTIONS.update(
+    positive=as_tensor,
+    copy=as_tensor,
+    fabs=lambda x: absolute(as_float(x)),
+    reciprocal=lambda x: divide(1, x),
+    float_power=float_power,
+    ceil=lambda x: -floor(-x),
+    isinf=lambda x: absolute(x) == math.inf,
+    exp2=lambda x: float_power(2, x),
+    log2=lambda x: log(x) / math.log(2),
+    log10=lambda x: log(x) / math.log(10),
+)

@@ -1,0 +1,68 @@
+"""The table of ops, and the helpers that declarations share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from minigrad.graph import BUNDLE, Op, Spec
+from minigrad.tensor import FUNCTIONS, bind
+
+OPS: dict[str, Op] = {}
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def primitive(name: str, **rules: Any) -> Op:
+    """Declare an op; `Op` describes the rules."""
+    OPS[name] = Op(name, **rules)
+    return OPS[name]
+
+
+def linear(name: str, transpose: Callable[..., Any], **rules: Any) -> Op:
+    """Declare an op that is linear in its first input: its own derivative, with `transpose(g, *inputs)` in reverse."""
+    op: Op = primitive(
+        name,
+        pull=lambda g, out, inputs, wanted, **params: [transpose(g, *inputs, **params)],
+        push=lambda tangents, out, inputs, **params: bind(op, tangents[0], *inputs[1:], **params),
+        **rules,
+    )
+    return op
+
+
+def register(*names: str) -> Callable[[F], F]:
+    """Make NumPy's functions of these names (by default the function's own) dispatch to it."""
+
+    def decorate(function: F) -> F:
+        FUNCTIONS.update(dict.fromkeys(names or [function.__name__], function))
+        return function
+
+    return decorate
+
+
+class Parts(dict[int, Any]):
+    """The derivative of an op with several results: result number -> array, absent where it is zero."""
+
+    def __add__(self, other: Parts) -> Parts:
+        for index, part in other.items():  # in place: every Parts belongs to one sweep, and copies would be quadratic
+            self[index] = self[index] + part if index in self else part
+        return self
+
+
+def infer_bundle(*inputs: Any, **params: Any) -> tuple[Any, ...]:
+    return (), BUNDLE
+
+
+PICK = Op(
+    "pick",
+    value=lambda results, index, spec: results[index],
+    infer=lambda results, index, spec: (spec.shape, spec.dtype),
+    pull=lambda g, out, inputs, wanted, index, spec: [Parts({index: g})],
+    push=lambda tangents, out, inputs, index, spec: tangents[0].get(index),
+    batch=lambda inputs, batched, size, index, spec: inputs[0][index],
+    replay=lambda results, index, spec: results[index],
+)
+
+
+def unbundle(results: Any, specs: Sequence[Any]) -> list[Any]:
+    """The separate results of an op that has several, given anything with their shapes and dtypes."""
+    return [bind(PICK, results, index=index, spec=Spec(x.shape, x.dtype)) for index, x in enumerate(specs)]

@@ -1,0 +1,91 @@
+"""Activations and normalizers, in forms that do not overflow."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from minigrad.ops.arithmetic import exp, isfinite, log, stop_gradient
+from minigrad.ops.pointwise import as_float, declare, where
+from minigrad.ops.shapes import squeeze
+from minigrad.tensor import Tensor
+
+
+def _sigmoid(x: Any) -> Any:
+    small = np.exp(-abs(x))
+    return np.where(x < 0, small, 1) / (1 + small)
+
+
+def _gap(x: Any, y: Any) -> Any:
+    """x - y, counting equal infinities as a tie."""
+    return np.where((x == y) & ~np.isfinite(x), 0, x - y)
+
+
+relu = declare(
+    "relu",
+    lambda x: np.maximum(x, 0),
+    lambda out, x: out > 0,  # in terms of the result, so that x need not be kept
+    doc="max(x, 0), with slope 0 at 0.",
+)
+sigmoid: Any = declare(
+    "sigmoid",
+    _sigmoid,
+    lambda out, x: out * sigmoid(-x),  # 1 - out would round to 0 for large x
+    doc="1 / (1 + e⁻ˣ).",
+)
+softplus = declare(
+    "softplus",
+    lambda x: np.maximum(x, 0) + np.log1p(np.exp(-abs(x))),
+    lambda out, x: sigmoid(x),
+    doc="log(1 + eˣ).",
+)
+logaddexp = declare(
+    "logaddexp",
+    np.logaddexp,
+    lambda out, x, y: sigmoid(_gap(x, y)),
+    lambda out, x, y: sigmoid(_gap(y, x)),
+    code=lambda x, y: np.maximum(x, y) + np.log1p(np.exp(-abs(_gap(x, y)))),
+    doc="log(eˣ + eʸ).",
+)
+
+
+def gelu(x: Any) -> Tensor:
+    """The Gaussian error linear unit in its tanh form, x/2 · (1 + tanh(√(2/π) (x + 0.044715 x³)))."""
+    x = as_float(x)
+    return x * sigmoid(math.sqrt(8 / math.pi) * x * (1 + 0.044715 * x * x))
+
+
+def _shift(x: Tensor, axis: Any) -> Tensor:
+    """What to subtract so that exp cannot overflow. It cancels in the result, so it needs no derivative."""
+    if not x.size:
+        return stop_gradient(x).sum(axis, keepdims=True)
+    largest = stop_gradient(x).max(axis, keepdims=True)
+    return where(isfinite(largest), largest, 0)
+
+
+def logsumexp(a: Any, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+    """log Σ exp(a), over the given axes or over all.
+
+    >>> logsumexp([1000.0, 1000.0])
+    Tensor(1000.69314718)
+    """
+    a = as_float(a)
+    shift = _shift(a, axis)
+    with np.errstate(divide="ignore", over="ignore"):
+        return log(exp(a - shift).sum(axis, keepdims=keepdims)) + (shift if keepdims else squeeze(shift, axis))
+
+
+def softmax(x: Any, axis: Any = -1) -> Tensor:
+    """exp(x) / Σ exp(x), along the last axis by default."""
+    x = as_float(x)
+    weights = exp(x - _shift(x, axis))
+    return weights / weights.sum(axis, keepdims=True)
+
+
+def log_softmax(x: Any, axis: Any = -1) -> Tensor:
+    """x - logsumexp(x), along the last axis by default."""
+    x = as_float(x)
+    shifted = x - _shift(x, axis)
+    return shifted - log(exp(shifted).sum(axis, keepdims=True))

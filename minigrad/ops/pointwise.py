@@ -1,0 +1,216 @@
+"""What all elementwise ops share: promotion of dtypes, and the chain rule from one partial derivative per input."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from minigrad.graph import IDENTITY, Node, Op, apply
+from minigrad.ops.base import OPS, register
+from minigrad.tensor import NUMBERS, Tensor, as_node, as_tensor, bind, check_dtype, wrap
+
+BOOL, FLOAT64 = np.dtype(bool), np.dtype(np.float64)
+Partial = Callable[..., Any]
+
+
+class Elementwise(Op):
+    """An op that works on each element alone. `partials[i](out, *inputs)` is its derivative in input i.
+
+    A partial may be a Python number, or a boolean array that selects where the derivative passes unchanged.
+    """
+
+    def __init__(self, name: str, value: Any, partials: Sequence[Partial], code: Any, dtype: Any = None) -> None:
+        def infer(*inputs: Node, **params: Any) -> tuple[Any, ...]:
+            try:
+                shape = np.broadcast_shapes(*(x.shape for x in inputs))
+            except ValueError:
+                shapes = " and ".join(str(x.shape) for x in inputs)
+                raise ValueError(f"{name}: shapes {shapes} could not be broadcast together") from None
+            return shape, params.get("dtype", dtype or inputs[-1].dtype)
+
+        def pull(g: Any, out: Any, inputs: Any, wanted: Any, **params: Any) -> list[Any]:
+            return [chain(g, partial(out, *inputs)) if want else None for partial, want in zip(partials, wanted)]
+
+        def push(tangents: Any, out: Any, inputs: Any, **params: Any) -> Any:
+            terms = [chain(t, partial(out, *inputs)) for partial, t in zip(partials, tangents) if t is not None]
+            return sum(terms[1:], terms[0])
+
+        super().__init__(name, value, infer, pull, push, code=code)
+
+
+def declare(
+    name: str,
+    value: Any,
+    *partials: Partial,
+    doc: str,
+    code: Any = None,
+    casts: str = "float",
+) -> Callable[..., Tensor]:
+    """Enter an elementwise op in the table, and return its public function.
+
+    `code` is its expression in a kernel, with {0}, {1} for the inputs, or a function that builds it from other ops.
+    By default the compiler traces `value`. `casts` says how dtypes are treated: "float" computes in floating
+    point, "same" keeps integers, "compare" gives booleans, "logic" takes and gives booleans.
+    """
+    op = OPS[name] = Elementwise(name, value, partials, code, BOOL if casts == "compare" else None)
+    function = lift(op, len(partials) or value.nin, casts)
+    function.__doc__ = doc
+    return register(name)(function)
+
+
+def lift(op: Op, arity: int, casts: str) -> Callable[..., Tensor]:
+    """The function that converts and promotes its arguments, then applies the op."""
+
+    def function(*args: Any) -> Tensor:
+        if len(args) != arity:
+            raise TypeError(f"{op.name} takes {arity} argument(s), but {len(args)} were given")
+        # The usual case needs no promotion: float Tensors of one dtype, and Python numbers.
+        x, y = args[0], args[-1]
+        if arity <= 2 and casts != "logic":
+            node = x.node if type(x) is Tensor else y.node if type(y) is Tensor else None
+            if node is not None and not node.weak and (dtype := node.dtype).kind == "f":
+                if arity == 1:
+                    return wrap(apply(op, (node,)))
+                if type(x) in NUMBERS:
+                    return wrap(apply(op, (number(x, dtype), node)))
+                if type(y) in NUMBERS:
+                    return wrap(apply(op, (node, number(y, dtype))))
+                if type(x) is type(y) and y.node.dtype is dtype:
+                    return wrap(apply(op, (node, y.node)))
+        nodes, weak = promote(args, casts)
+        return wrap(apply(op, nodes, weak=weak))
+
+    function.__name__ = function.__qualname__ = op.name
+    return function
+
+
+@lru_cache(maxsize=256)
+def _shared_number(x: Any, dtype: np.dtype) -> Node:
+    return Node(np.array(x, dtype), (), dtype, weak=True)
+
+
+def number(x: Any, dtype: np.dtype) -> Node:
+    """A Python number as a constant of the given dtype."""
+    return _shared_number(x, dtype) if x else _shared_number.__wrapped__(x, dtype)  # 0.0 and -0.0 would share a key
+
+
+def promote(args: Sequence[Any], casts: str = "same") -> tuple[tuple[Node, ...], bool]:
+    """Nodes of one dtype, by NumPy's rules, and whether all of them stand for Python numbers."""
+    items = [x if type(x) in NUMBERS else as_node(x) for x in args]
+    kinds = [x if type(x) in NUMBERS else x.dtype.type(0).item() if x.weak else x.dtype for x in items]
+    dtype = BOOL if casts == "logic" else np.result_type(*kinds)
+    if casts == "float" and dtype.kind != "f":
+        dtype = FLOAT64
+    weak = all(type(kind) in NUMBERS for kind in kinds)
+    if casts == "compare" and dtype.kind in "iu" and any(type(kind) is int for kind in kinds) and dtype.itemsize < 8:
+        dtype = np.dtype(np.int64)  # a uint8 may be compared with -1 or 300
+    return tuple(number(x, dtype) if type(x) in NUMBERS else cast(x, dtype, x.weak) for x in items), weak
+
+
+ASTYPE = OPS["astype"] = Elementwise("astype", lambda x, dtype: x.astype(dtype), [lambda out, x: 1], "{dtype}({0})")
+
+
+def cast(node: Node, dtype: np.dtype, weak: bool = False) -> Node:
+    return node if node.dtype == dtype else apply(ASTYPE, (node,), {"dtype": dtype}, weak)
+
+
+@register()
+def astype(x: Any, dtype: Any, copy: bool = True) -> Tensor:
+    """Convert to another dtype. The derivative passes between float types, and stops at integers."""
+    node, dtype = as_node(x), check_dtype(dtype)
+    return wrap(apply(IDENTITY, (node,)) if node.weak and node.dtype == dtype else cast(node, dtype))
+
+
+def as_number(x: Any) -> Tensor:
+    """A 0-d value that promotes as a Python number does: times a float32 array, it gives float32."""
+    node = as_node(x)
+    if node.shape:
+        raise ValueError(f"as_number needs a 0-d value, not one of shape {node.shape}")
+    return wrap(apply(IDENTITY, (node,), weak=True))
+
+
+def as_float(x: Any) -> Tensor:
+    """A Tensor that is float32 or float64; integers and booleans count as float64."""
+    x = as_tensor(x)
+    return x if x.dtype.kind == "f" else wrap(cast(x.node, FLOAT64, x.node.weak))
+
+
+def _absorbing_product(a: Any, b: Any) -> Any:
+    with np.errstate(invalid="ignore"):
+        return _repaired(a * b, a, b)
+
+
+def _repaired(product: Any, a: Any, b: Any) -> Any:
+    if math.isnan(np.vdot(product, product)):  # the cheapest test for any NaN
+        return np.where((a == 0) | (b == 0), 0, product)
+    return product
+
+
+# A product in which an exact zero absorbs inf and NaN, so that a branch which was not selected cannot spoil a
+# derivative. It must be a primitive: written with `where`, its own derivative would be wrong at the zeros.
+CHAIN = OPS["chain"] = Elementwise(
+    "chain",
+    _absorbing_product,
+    [lambda out, a, b: b, lambda out, a, b: a],
+    "where(({0} == 0) | ({1} == 0), 0, {0} * {1})",
+)
+_chain = lift(CHAIN, 2, "float")
+
+
+def chain(g: Any, partial: Any) -> Any:
+    """One step of the chain rule: g times a partial derivative, with 0 * inf = 0 * NaN = 0."""
+    if type(partial) in NUMBERS:
+        if partial == 1:
+            return g
+        if partial == -1:
+            return -g
+    elif partial.dtype.kind == "b":
+        return np.where(partial, g, 0)
+    if type(g) is Tensor or type(partial) is Tensor:
+        return _chain(g, partial)
+    return _repaired(g * partial, g, partial)
+
+
+WHERE = OPS["where"] = Elementwise(
+    "where",
+    np.where,
+    [lambda out, c, x, y: 0, lambda out, c, x, y: c, lambda out, c, x, y: ~c],
+    "where({0}, {1}, {2})",
+)
+
+
+@register()
+def where(condition: Any, x: Any = None, y: Any = None) -> Any:
+    """x where the condition holds, y elsewhere. A NaN in the branch not taken does not reach the derivative.
+
+    With the condition alone, the indices where it holds, as in NumPy; their number must be known.
+    """
+    if x is None and y is None:
+        return np.nonzero(as_tensor(condition).numpy())
+    mask = cast(as_node(condition), BOOL)
+    branches, weak = promote([x, y])
+    return wrap(apply(WHERE, (mask, *branches), weak=weak and mask.weak))
+
+
+def _required(ok: Any, x: Any, error: type[Exception], message: str) -> Any:
+    x, ok = np.broadcast_arrays(x, ok)
+    if not ok.all():
+        raise error(message)
+    return x
+
+
+REQUIRE = OPS["require"] = Elementwise(
+    "require", _required, [lambda out, ok, x: 0, lambda out, ok, x: 1], "where({0}, {1}, 0)"
+)
+
+
+def require(x: Any, ok: Any, message: str, error: type[Exception] = ValueError) -> Tensor:
+    """x, after a check that works in compiled code too: raises `error(message)` unless all of `ok` is true.
+
+    The check runs only if the result is used.
+    """
+    return bind(REQUIRE, astype(ok, bool), as_tensor(x), error=error, message=message)

@@ -1,0 +1,180 @@
+"""Reductions along axes."""
+
+from __future__ import annotations
+
+import builtins
+import math
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+
+from minigrad.graph import Op, Shape
+from minigrad.ops.arithmetic import isnan, sqrt, square
+from minigrad.ops.base import linear, primitive, register
+from minigrad.ops.pointwise import as_float, astype, chain, where
+from minigrad.ops.shapes import concatenate, moveaxis, ones_like, reshape
+from minigrad.tensor import FUNCTIONS, Tensor, as_tensor, bind
+
+Axes = tuple[int, ...]  # counted from the end, so that a batch axis in front changes nothing
+
+
+def reduced_shape(shape: Shape, axes: Axes, keepdims: bool = True) -> Shape:
+    lengths = [None if axis in axes else n for axis, n in enumerate(shape, -len(shape))]
+    return tuple(1 if n is None else n for n in lengths if keepdims or n is not None)
+
+
+def _infer(x: Any, axes: Axes, keepdims: bool) -> tuple[Shape, np.dtype]:
+    return reduced_shape(x.shape, axes, keepdims), x.dtype
+
+
+def _kept(reduced: Any, x: Any, axes: Axes) -> Any:
+    """A reduction's result, in a shape that broadcasts against its input."""
+    return reduced.reshape(reduced_shape(x.shape, axes)) if reduced.ndim else reduced
+
+
+def _sum(x: Any, axes: Axes, keepdims: bool) -> Any:
+    if x.dtype == np.float32 and x.size > 4096:  # NumPy sums pairwise only along the contiguous axis
+        return np.add.reduce(x, axes, np.float64, keepdims=keepdims).astype(np.float32)
+    return np.add.reduce(x, axes, x.dtype, keepdims=keepdims)
+
+
+SUM = linear(
+    "sum",
+    value=_sum,
+    infer=_infer,
+    transpose=lambda g, x, axes, keepdims: np.broadcast_to(_kept(g, x, axes), x.shape),
+)
+
+
+def _extremum(name: str, ufunc: np.ufunc) -> Op:
+    def shares(out: Any, x: Any, axes: Axes) -> Any:
+        winners = (x == _kept(out, x, axes)).astype(x.dtype)
+        return winners / winners.sum(axes, keepdims=True)
+
+    return primitive(
+        name,
+        value=lambda x, axes, keepdims: ufunc.reduce(x, axes, keepdims=keepdims),
+        infer=_infer,
+        pull=lambda g, out, xs, wanted, axes, keepdims: [chain(_kept(g, xs[0], axes), shares(out, xs[0], axes))],
+        push=lambda t, out, xs, axes, keepdims: chain(t[0], shares(out, xs[0], axes)).sum(axes, keepdims=keepdims),
+    )
+
+
+MAX, MIN = _extremum("max", np.maximum), _extremum("min", np.minimum)
+CUMSUM = linear(
+    "cumsum",
+    value=lambda x, axis: np.cumsum(x, axis, x.dtype),
+    infer=lambda x, axis: (x.shape, x.dtype),
+    transpose=lambda g, x, axis: np.flip(np.flip(g, axis).cumsum(axis), axis),
+)
+
+
+def _axes(x: Tensor, axis: Any) -> Axes:
+    axes = range(x.ndim) if axis is None else normalize_axis_tuple(axis, x.ndim)
+    return tuple(sorted(i - x.ndim for i in axes))
+
+
+def _count(x: Tensor, axis: Any) -> int:
+    return math.prod(x.shape[i] for i in _axes(x, axis))
+
+
+def _reduce(op: Op, x: Tensor, axis: Any, keepdims: bool) -> Tensor:
+    if op is not SUM and not _count(x, axis):
+        raise ValueError(f"{op.name} of no elements: the shape is {x.shape}")
+    axes = _axes(x, axis)
+    return bind(op, x, axes=axes, keepdims=bool(keepdims)) if axes else x
+
+
+def _accumulable(a: Any, dtype: Any) -> Tensor:
+    a = as_tensor(a)
+    return astype(a, dtype or {"f": a.dtype, "u": np.uint64}.get(a.dtype.kind, np.int64))
+
+
+@register()
+def sum(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
+    """The sum over the given axes, or over all."""
+    return _reduce(SUM, _accumulable(a, dtype), axis, keepdims)
+
+
+@register("max", "amax")
+def max(a: Any, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+    """The largest element over the given axes. Ties share the derivative equally."""
+    return _reduce(MAX, as_tensor(a), axis, keepdims)
+
+
+@register("min", "amin")
+def min(a: Any, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+    """The smallest element over the given axes. Ties share the derivative equally."""
+    return _reduce(MIN, as_tensor(a), axis, keepdims)
+
+
+@register()
+def mean(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
+    """The average over the given axes, or over all."""
+    a = as_float(a) if dtype is None else astype(a, dtype)
+    return sum(a, axis, keepdims=keepdims) / a.dtype.type(_count(a, axis))
+
+
+@register()
+def var(a: Any, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Tensor:
+    """The variance, Σ(a - mean)² / (n - ddof)."""
+    a = as_float(a) if dtype is None else astype(a, dtype)
+    squares = sum(square(a - mean(a, axis, keepdims=True)), axis, keepdims=keepdims)
+    return squares / a.dtype.type(builtins.max(_count(a, axis) - ddof, 0))
+
+
+@register()
+def std(a: Any, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Tensor:
+    """The standard deviation, the square root of `var`."""
+    return sqrt(var(a, axis, dtype, ddof=ddof, keepdims=keepdims))
+
+
+@register()
+def prod(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
+    """The product over the given axes. It multiplies pairs, never divides, and so is right at zeros to any order."""
+    a = _accumulable(a, dtype)
+    axes = _axes(a, axis)
+    shape = reduced_shape(a.shape, axes, keepdims)
+    factors = reshape(moveaxis(a, axes, range(len(axes))), (_count(a, axis), *shape))
+    while len(factors) > 1:
+        half = len(factors) // 2
+        pairs = factors[: 2 * half : 2] * factors[1 : 2 * half : 2]
+        factors = concatenate([pairs, factors[-1:]]) if len(factors) % 2 else pairs
+    return factors[0] if len(factors) else ones_like(a, shape=shape) + sum(factors, 0)
+
+
+@register()
+def cumsum(a: Any, axis: int | None = None, dtype: Any = None) -> Tensor:
+    """Running sums along an axis; by default, along the flattened array."""
+    a = _accumulable(a, dtype)
+    if axis is None or not a.ndim:
+        a, axis = reshape(a, -1), axis or 0
+    return bind(CUMSUM, a, axis=normalize_axis_index(axis, a.ndim) - a.ndim)
+
+
+def _first(extremum: Any, a: Any, axis: int | None, keepdims: bool) -> Tensor:
+    a = as_tensor(a)
+    shape = a.shape if axis is None else (-1,) + (1,) * (a.ndim - 1 - normalize_axis_index(axis, a.ndim))
+    positions = np.arange(_count(a, axis)).reshape(shape)
+    winners = (a == extremum(a, axis, keepdims=True)) | isnan(a)
+    return min(where(winners, positions, positions.size), axis, keepdims=keepdims)
+
+
+@register()
+def argmax(a: Any, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+    """The position of the first largest element, along an axis or in the flattened array."""
+    return _first(max, a, axis, keepdims)
+
+
+@register()
+def argmin(a: Any, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+    """The position of the first smallest element, along an axis or in the flattened array."""
+    return _first(min, a, axis, keepdims)
+
+
+# Functions that are reached through NumPy alone.
+FUNCTIONS.update(
+    any=lambda a, axis=None, *, keepdims=False: sum(a != 0, axis, keepdims=keepdims) > 0,
+    all=lambda a, axis=None, *, keepdims=False: sum(a == 0, axis, keepdims=keepdims) == 0,
+)

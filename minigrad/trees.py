@@ -1,0 +1,216 @@
+"""Trees: arrays and numbers nested in tuples, lists, dicts and containers such as modules."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from minigrad.tensor import Tensor, is_parameter
+
+Path = tuple[Any, ...]
+_PLACES = "_leaf_places"
+
+
+class Container:
+    """Base class that makes an object a tree. Its leaves are the Tensors with `requires_grad=True` that its
+    attributes hold, directly or in lists, tuples, dicts and other containers. Everything else is carried along.
+
+    A container rebuilt from other leaves, such as the arrays of a gradient, remembers where they are.
+    """
+
+
+class _Leaf(NamedTuple):
+    number: int  # a parameter or container that appears twice gets one number
+    parameter: bool = False
+
+
+class _Branch(NamedTuple):
+    kind: type
+    keys: tuple[Any, ...]
+    children: tuple[Any, ...]
+    extra: Any = None  # a defaultdict's factory; the places of a container's own parameters
+
+
+class _Static:
+    """An attribute of a container that is no leaf. Equal to another by value where that is possible."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+        try:
+            hash(value)
+            self.key = (type(value), value)
+        except TypeError:
+            self.key = (type(value), frozenset(value) if isinstance(value, set) else id(value))
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Static) and self.key == other.key
+
+
+def _children(tree: Any) -> dict[Any, Any] | None:
+    """What a branch holds, by key; None for anything else."""
+    if isinstance(tree, dict):
+        return tree
+    if isinstance(tree, (tuple, list)):
+        return dict(zip(getattr(tree, "_fields", range(len(tree))), tree))
+    if isinstance(tree, Container):
+        return {key: value for key, value in vars(tree).items() if key != _PLACES}
+    return {} if tree is None else None
+
+
+class Structure:
+    """A tree without its leaves."""
+
+    def __init__(self, root: Any, places: list[Path], in_container: list[bool]) -> None:
+        self.root = root
+        self.places = places
+        self.in_container = tuple(in_container)
+
+    @cached_property
+    def paths(self) -> tuple[str, ...]:
+        """A dotted name for each leaf, such as "layers.0.weight"."""
+        return tuple(_dotted(place) for place in self.places)
+
+    def build(self, leaves: Iterable[Any]) -> Any:
+        """A new tree of this structure."""
+        leaves = list(leaves)
+        if len(leaves) != len(self.places):
+            raise ValueError(f"the tree has {len(self.places)} leaves, but {len(leaves)} were given")
+        return _build(self.root, leaves, {})
+
+    def leaves_of(self, tree: Any) -> list[Any]:
+        """What another tree holds at the places of our leaves. Dicts are matched by key, not by order."""
+        found: dict[int, Any] = {}
+        for leaf, value in _match(self.root, tree, (), False):
+            found.setdefault(leaf.number, value)
+        return list(found.values())
+
+
+def _dotted(place: Path) -> str:
+    return ".".join(map(str, place))
+
+
+def _build(part: Any, leaves: list[Any], built: dict[int, Any]) -> Any:
+    if type(part) is _Leaf:
+        return leaves[part.number]
+    if type(part) is _Static:  # a new handle, so that unfreezing a layer of the copy leaves the original alone
+        frozen = isinstance(part.value, Tensor) and part.value.node.value is not None and not part.value.node.tags
+        return copy.copy(part.value) if frozen else part.value
+    if id(part) in built:
+        return built[id(part)]
+    kind: Any = part.kind
+    values = [_build(child, leaves, built) for child in part.children]
+    if issubclass(kind, Container):
+        tree = built[id(part)] = object.__new__(kind)
+        vars(tree).update(zip(part.keys, values))
+        if places := frozenset(place for place, number in part.extra if not _trains(leaves[number])):
+            vars(tree)[_PLACES] = places
+        return tree
+    if issubclass(kind, dict):
+        items = dict(zip(part.keys, values))
+        return kind(items) if part.extra is None else kind(part.extra, items)
+    if kind is type(None):
+        return None
+    return kind(*values) if hasattr(kind, "_fields") else kind(values)
+
+
+def _match(part: Any, tree: Any, place: Path, inside: bool) -> Iterator[tuple[_Leaf, Any]]:
+    if type(part) is _Leaf:
+        yield part, tree
+    elif type(part) is _Branch and not (inside and not _has_leaves(part)):
+        children = _children(tree)
+        inside = inside or issubclass(part.kind, Container)
+        if children is None or (not inside and children.keys() != set(part.keys)):
+            found = type(tree).__name__ + ("" if children is None else f" with {list(children)}")
+            raise ValueError(
+                f"trees differ at '{_dotted(place)}': expected {part.kind.__name__} with {list(part.keys)}, got {found}"
+            )
+        for key, child in zip(part.keys, part.children):
+            if key not in children and _has_leaves(child):
+                raise ValueError(f"trees differ: '{_dotted((*place, key))}' is missing from one of them")
+            yield from _match(child, children.get(key), (*place, key), inside)
+
+
+def _has_leaves(part: Any) -> bool:
+    return type(part) is _Leaf or (type(part) is _Branch and any(map(_has_leaves, part.children)))
+
+
+def _trains(x: Any) -> bool:
+    return is_parameter(x) and x.requires_grad  # a placeholder for one is not
+
+
+class _Flattener:
+    def __init__(self, buffers: bool) -> None:
+        self.buffers = buffers
+        self.leaves: list[Any] = []
+        self.places: list[Path] = []
+        self.in_container: list[bool] = []
+        self.seen: dict[int, Any] = {}  # within one outermost container, so that tied weights stay tied
+
+    def visit(self, tree: Any, place: Path, owner: tuple[Container, int, list[Any]] | None) -> Any:
+        children = _children(tree)
+        if children is None:
+            return self.leaf(tree, place, False) if owner is None else self.attribute(tree, place, *owner)
+        if not isinstance(tree, Container):
+            parts = tuple([self.visit(child, (*place, key), owner) for key, child in children.items()])
+            return _Branch(type(tree), tuple(children), parts, getattr(tree, "default_factory", None))
+        if owner is None:
+            self.seen = {}
+        if id(tree) not in self.seen:
+            self.seen[id(tree)] = None
+            own: list[Any] = []
+            parts = tuple([self.visit(x, (*place, key), (tree, len(place), own)) for key, x in children.items()])
+            self.seen[id(tree)] = _Branch(type(tree), tuple(children), parts, tuple(own))
+        if self.seen[id(tree)] is None:
+            raise ValueError(f"'{_dotted(place)}' refers back to a module that holds it; a tree has no cycles")
+        return self.seen[id(tree)]
+
+    def attribute(self, x: Any, place: Path, container: Container, depth: int, own: list[Any]) -> Any:
+        parameter = (isinstance(x, Tensor) and x.requires_grad) or place[depth:] in vars(container).get(_PLACES, ())
+        if not (parameter or (self.buffers and isinstance(x, (Tensor, np.ndarray)) and x.dtype.kind in "biuf")):
+            if getattr(x, "__self__", None) is container:
+                raise ValueError(f"'{_dotted(place)}' is a method bound to its module, which a copy would not follow")
+            return _Static(x)
+        if id(x) not in self.seen or not isinstance(x, (Tensor, np.ndarray)):
+            self.seen[id(x)] = self.leaf(x, place, True)._replace(parameter=parameter)
+        if parameter:
+            own.append((place[depth:], self.seen[id(x)].number))
+        return self.seen[id(x)]
+
+    def leaf(self, x: Any, place: Path, in_container: bool) -> _Leaf:
+        self.leaves.append(x)
+        self.places.append(place)
+        self.in_container.append(in_container)
+        return _Leaf(len(self.leaves) - 1)
+
+
+def flatten(tree: Any, buffers: bool = False) -> tuple[list[Any], Structure]:
+    """Split a tree into its leaves and its structure. With `buffers`, a container's other arrays are leaves too.
+
+    >>> leaves, structure = flatten({"w": 1.0, "b": (2.0, 3.0)})
+    >>> leaves, structure.paths
+    ([1.0, 2.0, 3.0], ('w', 'b.0', 'b.1'))
+    >>> structure.build([4, 5, 6])
+    {'w': 4, 'b': (5, 6)}
+    """
+    walk = _Flattener(buffers)
+    root = walk.visit(tree, (), None)
+    return walk.leaves, Structure(root, walk.places, walk.in_container)
+
+
+def tree_map(f: Callable[..., Any], *trees: Any) -> Any:
+    """Apply f to the corresponding leaves of trees of one structure, giving a tree of that structure.
+
+    >>> tree_map(lambda w, g: w - 0.5 * g, {"a": 1.0, "b": [2.0]}, {"a": 2.0, "b": [2.0]})
+    {'a': 0.0, 'b': [1.0]}
+    """
+    if not trees:
+        raise TypeError("tree_map needs at least one tree")
+    leaves, structure = flatten(trees[0])
+    return structure.build(map(f, leaves, *map(structure.leaves_of, trees[1:])))
