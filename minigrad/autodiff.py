@@ -1,0 +1,225 @@
+"""Derivatives as transforms of functions: record the function under a fresh tag, then sweep."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from functools import wraps
+from typing import Any
+
+import numpy as np
+
+from minigrad.batching import vmap
+from minigrad.graph import BACKWARD, Node, Tag, using
+from minigrad.ops.base import register
+from minigrad.ops.pointwise import astype
+from minigrad.ops.shapes import or_zeros
+from minigrad.sweeps import forward, reverse, watch
+from minigrad.tensor import Tensor, as_node, as_tensor, release, wrap
+from minigrad.trees import Structure, flatten
+
+Argnums = int | Sequence[int]
+
+
+class Recording:
+    """One run of `f(*args)`, kept so that either sweep can go over it any number of times."""
+
+    def __init__(self, f: Callable[..., Any], args: tuple[Any, ...], has_aux: bool = False) -> None:
+        leaves, self.arguments = flatten(args)
+        with Tag() as self.tag:
+            self.starts = [watch(leaf, self.tag) for leaf in leaves]
+            result = f(*self.arguments.build(map(wrap, self.starts)))
+        if has_aux:
+            if not isinstance(result, (tuple, list)) or len(result) != 2:
+                raise TypeError("with has_aux=True the function must return a pair, (value, aux)")
+            result, aux = result
+            leaves, structure = flatten(aux)
+            self.aux = structure.build(release(x) if isinstance(x, Tensor) else x for x in leaves)
+        leaves, self.result = flatten(result)
+        self.outputs = [as_node(leaf) for leaf in leaves]
+
+    def value(self) -> Any:
+        return self.result.build(release(wrap(node)) for node in self.outputs)
+
+    def pull(self, cotangents: Sequence[Any]) -> list[Any]:
+        reached = reverse(self.tag, self.outputs, cotangents, set(self.starts))
+        return [release(or_zeros(reached.get(start), start)) for start in self.starts]
+
+    def push(self, tangents: Sequence[Any]) -> list[Any]:
+        results = forward(self.tag, self.starts, tangents, self.outputs)
+        return [release(or_zeros(t, node)) for t, node in zip(results, self.outputs)]
+
+
+def _seed(x: Any, like: Node, what: str) -> Any:
+    """A tangent or cotangent from the user, checked against the value that it belongs to."""
+    x = as_tensor(x)
+    if x.shape != like.shape:
+        raise ValueError(f"the {what} has shape {x.shape}, but its value has shape {like.shape}")
+    return release(astype(x, like.dtype) if like.dtype.kind == "f" else x)
+
+
+def _seeds(tree: Any, structure: Structure, nodes: list[Node], what: str) -> list[Any]:
+    return [_seed(x, node, what) for x, node in zip(structure.leaves_of(tree), nodes)]
+
+
+def parameter_gradients(y: Tensor, cotangent: Any = None, keep: bool = False) -> dict[Node, Any]:
+    """The reverse sweep behind `backward`: a gradient for each parameter's node or, with `keep`, for every node."""
+    y._known("backward(), which mg.grad replaces there")
+    if not y.requires_grad:
+        raise ValueError("this Tensor depends on no Tensor with requires_grad=True, or was computed under no_grad")
+    if cotangent is None and y.size != 1:
+        raise ValueError(f"backward() needs a scalar, not shape {y.shape}; sum it first, or pass a cotangent")
+    with using(recording=False):
+        seed = np.ones(y.shape, y.dtype) if cotangent is None else _seed(cotangent, y.node, "cotangent")
+        return reverse(BACKWARD, [y.node], [seed], keep=keep)
+
+
+@register()
+def backward(y: Tensor, cotangent: Any = None) -> None:
+    for node, g in parameter_gradients(y, cotangent).items():
+        parameter = node.owner()
+        if parameter is not None:
+            g = np.array(g.numpy() if isinstance(g, Tensor) else g, order="C")
+            parameter.grad = g if parameter.grad is None else np.add(parameter.grad, g, out=g)
+
+
+def _record(f: Callable[..., Any], argnums: Argnums, args: Any, kwargs: Any, has_aux: bool = False) -> Recording:
+    """Record f as a function of the chosen arguments alone."""
+    chosen = list(argnums) if isinstance(argnums, Sequence) else [argnums]
+    if not all(-len(args) <= operator.index(i) < len(args) for i in chosen):
+        raise TypeError(f"argnums={argnums}, but the function got {len(args)} positional argument(s)")
+    chosen = [i % len(args) for i in chosen]
+    if len(set(chosen)) < len(chosen):
+        raise ValueError(f"argnums={argnums} names an argument twice")
+
+    def of_chosen(*values: Any) -> Any:
+        replaced = dict(zip(chosen, values))
+        return f(*(replaced.get(i, x) for i, x in enumerate(args)), **kwargs)
+
+    return Recording(of_chosen, tuple(args[i] for i in chosen), has_aux)
+
+
+def _by_argument(recording: Recording, leaves: Any, argnums: Argnums) -> Any:
+    trees = recording.arguments.build(leaves)
+    return trees if isinstance(argnums, Sequence) else trees[0]
+
+
+def value_and_grad(f: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = False) -> Callable[..., Any]:
+    """A function that returns `(f(...), gradient)`, or `((value, aux), gradient)` with `has_aux`. See `grad`."""
+
+    @wraps(f, updated=())
+    def value_and_gradient(*args: Any, **kwargs: Any) -> Any:
+        recording = _record(f, argnums, args, kwargs, has_aux)
+        if recording.result.places != [()] or recording.outputs[0].shape:
+            got = f"shape {recording.outputs[0].shape}" if recording.result.places == [()] else "a tree or None"
+            raise TypeError(
+                f"grad needs a function that returns one scalar, not {got}; sum it, or use jacrev or has_aux"
+            )
+        gradient = _by_argument(recording, recording.pull([np.ones((), recording.outputs[0].dtype)]), argnums)
+        return ((recording.value(), recording.aux) if has_aux else recording.value()), gradient
+
+    return value_and_gradient
+
+
+def grad(f: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = False) -> Callable[..., Any]:
+    """The gradient of a scalar function, by one reverse sweep, as a function of the same arguments.
+
+    It has the structure of the argument `argnums`, or is a tuple if `argnums` is one. With `has_aux`, f returns
+    `(value, aux)` and the result is `(gradient, aux)`.
+
+    >>> grad(lambda x: np.sum(x**3))(np.array([1.0, 2.0]))
+    array([ 3., 12.])
+    """
+    both = value_and_grad(f, argnums, has_aux)
+
+    @wraps(f, updated=())
+    def gradient(*args: Any, **kwargs: Any) -> Any:
+        value, result = both(*args, **kwargs)
+        return (result, value[1]) if has_aux else result
+
+    return gradient
+
+
+def vjp(f: Callable[..., Any], *primals: Any) -> tuple[Any, Callable[[Any], tuple[Any, ...]]]:
+    """Reverse mode: `f(*primals)`, and the pullback g -> Jᵀg, which returns one cotangent per argument.
+
+    >>> value, pullback = vjp(lambda x, y: x * y, 2.0, 3.0)
+    >>> pullback(1.0)
+    (array(3.), array(2.))
+    """
+    recording = Recording(f, primals)
+
+    def pullback(cotangent: Any) -> tuple[Any, ...]:
+        seeds = _seeds(cotangent, recording.result, recording.outputs, "cotangent")
+        return recording.arguments.build(recording.pull(seeds))
+
+    return recording.value(), pullback
+
+
+def jvp(f: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
+    """Forward mode: `f(*primals)`, and its derivative Jv in the direction of the tangents.
+
+    >>> jvp(lambda x, y: x * y, (2.0, 3.0), (1.0, 0.0))
+    (array(6.), array(3.))
+    """
+    if not isinstance(primals, (tuple, list)) or not isinstance(tangents, (tuple, list)):
+        raise TypeError("jvp takes its primals and tangents as tuples, with one entry for each argument of f")
+    recording = Recording(f, tuple(primals))
+    seeds = _seeds(tuple(tangents), recording.arguments, recording.starts, "tangent")
+    return recording.value(), recording.result.build(recording.push(seeds))
+
+
+def hvp(f: Callable[..., Any], x: Any, v: Any) -> Any:
+    """The Hessian of f at x times v, for the price of a few gradients: forward mode over reverse mode."""
+    return jvp(grad(f), (x,), (v,))[1]
+
+
+def _on_unit_vectors(sweep: Callable[[list[Any]], list[Any]], nodes: list[Node], axis: int) -> list[list[Any]]:
+    """Batch a sweep over all unit vectors of the space of `nodes`; `blocks[i][j]` is result j for those of node i."""
+    edges = np.cumsum([0, *(math.prod(node.shape) for node in nodes)])
+    units = [
+        np.eye(edges[-1], stop - start, -start, node.dtype).reshape(edges[-1], *node.shape)
+        for node, start, stop in zip(nodes, edges, edges[1:])
+    ]
+    results = vmap(sweep, out_axes=axis)(units) if nodes else []
+
+    def block(y: Any, node: Node, rows: slice) -> Any:
+        shape = node.shape + y.shape[1:] if axis == 0 else y.shape[:-1] + node.shape
+        return (y[rows] if axis == 0 else y[..., rows]).reshape(shape)
+
+    return [[block(y, node, slice(*rows)) for y in results] for node, rows in zip(nodes, zip(edges, edges[1:]))]
+
+
+def _jacobian(f: Callable[..., Any], argnums: Argnums, by_columns: bool) -> Callable[..., Any]:
+    @wraps(f, updated=())
+    def jacobian(*args: Any, **kwargs: Any) -> Any:
+        recording = _record(f, argnums, args, kwargs)
+        if by_columns:
+            columns = _on_unit_vectors(recording.push, recording.starts, -1)
+            rows = [[column[i] for column in columns] for i in range(len(recording.outputs))]
+        else:
+            rows = _on_unit_vectors(recording.pull, recording.outputs, 0)
+        return recording.result.build(_by_argument(recording, row, argnums) for row in rows)
+
+    return jacobian
+
+
+def jacfwd(f: Callable[..., Any], argnums: Argnums = 0) -> Callable[..., Any]:
+    """The Jacobian, of shape `output.shape + input.shape`, by one batched forward sweep. Best for few inputs."""
+    return _jacobian(f, argnums, by_columns=True)
+
+
+def jacrev(f: Callable[..., Any], argnums: Argnums = 0) -> Callable[..., Any]:
+    """The Jacobian, of shape `output.shape + input.shape`, by one batched reverse sweep. Best for few outputs."""
+    return _jacobian(f, argnums, by_columns=False)
+
+
+def hessian(f: Callable[..., Any], argnums: Argnums = 0) -> Callable[..., Any]:
+    """The matrix of second derivatives, as `jacfwd(jacrev(f))`.
+
+    >>> hessian(lambda x: x[0] * x[1] ** 2)(np.array([1.0, 2.0]))
+    array([[0., 4.],
+           [4., 2.]])
+    """
+    return jacfwd(jacrev(f, argnums), argnums)

@@ -1,0 +1,130 @@
+"""Users' own ops and derivative rules."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+import numpy as np
+
+from minigrad.batching import vmap
+from minigrad.graph import Op, Spec
+from minigrad.ops.arithmetic import stop_gradient
+from minigrad.ops.base import Parts, infer_bundle, unbundle
+from minigrad.ops.pointwise import Elementwise, lift
+from minigrad.ops.shapes import or_zeros, with_batch
+from minigrad.sweeps import sum_to
+from minigrad.tensor import NUMBERS, Tensor, as_tensor, bind
+from minigrad.trees import flatten
+
+
+def elementwise(value: Callable[..., Any], *partials: Callable[..., Any]) -> Callable[..., Tensor]:
+    """Declare an elementwise op that works under every transform.
+
+    `value(*xs)` computes it on arrays. Each input has a `partial(out, *xs)`, its derivative in tensor ops. Under
+    `jit`, a `value` written in supported functions is fused like a built-in op; NumPy runs any other between kernels.
+
+    >>> from minigrad import grad
+    >>> cbrt = elementwise(np.cbrt, lambda out, x: 1 / (3 * out**2))
+    >>> grad(cbrt)(0.125)
+    array(1.33333333)
+    """
+    if not partials or not all(map(callable, (value, *partials))):
+        raise TypeError("elementwise takes the op's function, then one function per input for its partial derivative")
+
+    def checked_value(*xs: Any) -> Any:
+        if isinstance(xs[0], Tensor):  # the compiler is trying to trace it
+            return as_tensor(value(*xs)).astype(xs[0].dtype)
+        shape = np.broadcast_shapes(*(x.shape for x in xs))
+        result = np.asarray(value(*(np.broadcast_to(x, shape) for x in xs)))  # read-only, so nodes stay immutable
+        if result.shape != shape:
+            raise ValueError(f"an elementwise op must keep the shape {shape}, but its value has shape {result.shape}")
+        return result.astype(xs[0].dtype, casting="same_kind")
+
+    def on_tensors(partial: Callable[..., Any]) -> Callable[..., Any]:
+        def rule(*args: Any) -> Any:
+            result = partial(*map(as_tensor, args))
+            return result if type(result) in NUMBERS else as_tensor(result)
+
+        return rule
+
+    name = getattr(value, "__name__", "<lambda>").replace("<lambda>", "elementwise")
+    return lift(Elementwise(name, checked_value, [on_tensors(p) for p in partials], None), len(partials), "float")
+
+
+def _attach(*inputs: Any, rule: Callable[..., Any], specs: tuple[Spec, ...]) -> list[Any]:
+    """The results of a function, which come first in `inputs`, tied to its arguments by a reverse rule."""
+    return unbundle(bind(CUSTOM, *inputs, rule=rule, specs=specs), specs)
+
+
+def _pull(g: Parts, out: Any, inputs: Any, wanted: Any, rule: Any, specs: Any) -> list[Any]:
+    cotangents = [as_tensor(or_zeros(g.get(i), spec)) for i, spec in enumerate(specs)]
+    results, args = unbundle(out, specs), inputs[len(specs) :]
+    # The results were computed from detached arguments: what goes to them reaches only what f closed over.
+    return [*cotangents, *rule(cotangents, [*map(as_tensor, results)], [*map(as_tensor, args)])]
+
+
+def _batch(inputs: Any, batched: Any, size: int, rule: Any, specs: Any) -> list[Any]:
+    specs = tuple(Spec((size, *spec.shape), spec.dtype) for spec in specs)
+    return _attach(*with_batch(inputs, batched, size), rule=vmap(rule), specs=specs)
+
+
+CUSTOM = Op(
+    "custom_vjp",
+    value=lambda *inputs, rule, specs: inputs[: len(specs)],
+    infer=infer_bundle,
+    pull=_pull,
+    batch=_batch,
+    code=lambda *inputs, rule, specs: inputs[: len(specs)],
+    replay=_attach,
+)
+
+
+def custom_vjp(f: Callable[..., Any], pullback: Callable[..., Any]) -> Callable[..., Any]:
+    """f, with its derivative given by `pullback(g, out, *args)`, which returns one cotangent (or None) per argument.
+
+    Write the rule in tensor ops: higher derivatives differentiate it, and forward mode transposes it, for which it
+    must be linear in g.
+
+    >>> from minigrad import grad
+    >>> straight_through = custom_vjp(np.floor, lambda g, out, x: (g,))
+    >>> grad(straight_through)(2.5)
+    array(1.)
+    """
+
+    @wraps(f, updated=())
+    def with_rule(*args: Any) -> Any:
+        leaves, arguments = flatten(args)
+        # Whatever has no derivative, such as a count or a flag, reaches f and the rule as it is.
+        moving = [i for i, x in enumerate(leaves) if isinstance(x, (Tensor, np.ndarray, np.floating, float))]
+
+        def rebuilt(values: Any) -> Any:
+            replaced = dict(zip(moving, values))
+            return arguments.build(replaced.get(i, x) for i, x in enumerate(leaves))
+
+        inputs = [as_tensor(leaves[i]) for i in moving]
+        outputs, result = flatten(f(*rebuilt(map(stop_gradient, inputs))))
+        outputs = [as_tensor(y) for y in outputs]
+
+        def rule(gs: list[Tensor], ys: list[Tensor], xs: list[Tensor]) -> list[Any]:
+            trees = pullback(result.build(gs), result.build(ys), *rebuilt(xs))
+            if not isinstance(trees, (tuple, list)) or len(trees) != len(args):
+                raise TypeError(f"the pullback must return a tuple with one entry for each of {len(args)} argument(s)")
+            found = []
+            for arg, tree in zip(args, trees):
+                structure = flatten(arg)[1]
+                found += [None] * len(structure.places) if tree is None else structure.leaves_of(tree)
+            return [None if found[i] is None else _fitting(as_tensor(found[i]), x) for i, x in zip(moving, xs)]
+
+        specs = tuple(Spec(y.shape, y.dtype) for y in outputs)
+        return result.build(_attach(*outputs, *inputs, rule=rule, specs=specs))
+
+    return with_rule
+
+
+def _fitting(g: Tensor, x: Tensor) -> Tensor:
+    """A cotangent from a user's rule. It may be larger than its argument only as broadcasting would make it."""
+    if g.ndim < x.ndim or any(n not in (1, m) for n, m in zip(x.shape[::-1], g.shape[::-1])):
+        raise ValueError(f"the pullback returned shape {g.shape} for an argument of shape {x.shape}")
+    return sum_to(g, x.node)

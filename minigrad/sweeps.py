@@ -1,0 +1,128 @@
+"""The two sweeps of automatic differentiation, over the nodes that carry one tag."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+
+from minigrad.graph import BUNDLE, IDENTITY, MODE, NO_BACKWARD, Node, Tag, ancestors, apply, live_tags, using
+from minigrad.ops.base import Parts
+from minigrad.ops.pointwise import as_float
+from minigrad.ops.reductions import SUM
+from minigrad.ops.shapes import filled
+from minigrad.tensor import Tensor, as_node, bind, wrap
+
+
+def watch(x: Any, tag: Tag) -> Node:
+    """A fresh start for a transform: the value of x, tracked by `tag` and by whatever tracked x before."""
+    node = as_float(x).node
+    if node.owner is not None:  # a parameter that is differentiated counts as its value
+        node = apply(NO_BACKWARD, (node,))
+    start = apply(IDENTITY, (node,), weak=node.weak)
+    start.tags = (*start.tags, tag)
+    start.name = x.name if isinstance(x, Tensor) else None
+    return start
+
+
+@contextmanager
+def _rules_run_on(nodes: Sequence[Node], sweep: str) -> Iterator[Callable[[Node], Any]]:
+    """How the rules of a sweep see a node: as a Tensor if their work must be recorded, else as a bare array."""
+    mode = MODE.get()
+    recorded = mode.stage or mode.observer or live_tags(nodes) or any(node.value is None for node in nodes)
+    # Infinite partial derivatives are routine here, and the chain rule deals with them.
+    with np.errstate(all="ignore"), using(sweep=sweep) if mode.observer else nullcontext():
+        yield wrap if recorded else attrgetter("value")
+
+
+def sum_to(g: Any, node: Node) -> Any:
+    """Undo broadcasting and promotion, so that no rule has to."""
+    if g.shape != node.shape:
+        extra = g.ndim - len(node.shape)
+        axes = tuple(axis for axis, n in enumerate(g.shape) if axis < extra or n != node.shape[axis - extra])
+        g = bind(SUM, g, axes=tuple(axis - g.ndim for axis in axes), keepdims=False).reshape(node.shape)
+    return g if g.dtype == node.dtype else g.astype(node.dtype)
+
+
+def reverse(
+    tag: Tag, outputs: Sequence[Node], cotangents: Sequence[Any], starts: Any = (), keep: bool = False
+) -> dict[Node, Any]:
+    """Carry cotangents from the outputs back to the leaves and `starts`. With `keep`, return every node's."""
+    pending: dict[Node, Any] = {}
+    reached: dict[Node, Any] = {}
+    # Newest first: a node is visited after everything that used it, so its cotangent is complete.
+    queue: list[tuple[int, Node]] = []
+
+    def send(node: Node, g: Any) -> None:
+        if type(g) is not Parts and (g.shape != node.shape or g.dtype is not node.dtype):
+            g = sum_to(g, node)
+        if node in pending:
+            pending[node] = pending[node] + g
+        else:
+            pending[node] = g
+            heapq.heappush(queue, (-node.order, node))
+
+    observer = MODE.get().observer
+    with _rules_run_on(outputs, "reverse") as see:
+        for node, g in zip(outputs, cotangents):
+            if tag in node.tags:
+                send(node, wrap(as_node(g)) if see is wrap else g)
+        while queue:
+            node = heapq.heappop(queue)[1]
+            g = pending.pop(node)
+            if keep or not node.inputs or node in starts:
+                reached[node] = g
+                if not node.inputs or node in starts:
+                    continue
+            wanted = [tag in x.tags for x in node.inputs]
+            results = node.op.pull(g, see(node), [*map(see, node.inputs)], wanted, **node.params)
+            for parent, want, result in zip(node.inputs, wanted, results):
+                if want and result is not None:
+                    if observer is not None:
+                        observer.derived(node, result)
+                    send(parent, result)
+    return reached
+
+
+def forward(tag: Tag, starts: Sequence[Node], tangents: Sequence[Any], outputs: Sequence[Node]) -> list[Any]:
+    """Carry tangents from the starts to the outputs; None stands for zero."""
+    observer = MODE.get().observer
+    with _rules_run_on(outputs, "forward") as see:
+        known = {node: wrap(as_node(t)) if see is wrap else t for node, t in zip(starts, tangents)}
+        for node in ancestors(outputs, lambda node: tag in node.tags and node not in known):
+            incoming = [known.get(x) for x in node.inputs]
+            if node in known or tag not in node.tags or all(t is None for t in incoming):
+                continue
+            if node.op.push is None:
+                t = _transposed_pull(node, incoming, see)
+            else:
+                t = node.op.push(incoming, see(node), [*map(see, node.inputs)], **node.params)
+            if t is not None and type(t) is not Parts:
+                t = t if t.dtype == node.dtype else t.astype(node.dtype)
+                t = t if t.shape == node.shape else np.broadcast_to(t, node.shape)
+            if observer is not None and t is not None:
+                observer.derived(node, t)
+            known[node] = t
+    return [known.get(node) for node in outputs]
+
+
+def _transposed_pull(node: Node, tangents: list[Any], see: Callable[[Node], Any]) -> Any:
+    """Forward mode for an op with only a reverse rule. That rule is linear, g -> Jᵀg, so its own pullback is J."""
+    wanted = [t is not None for t in tangents]
+    specs = node.params["specs"] if node.dtype is BUNDLE else [node]
+    with Tag() as tag:
+        seeds = {i: watch(filled(x.shape, 0, x.dtype), tag) for i, x in enumerate(specs) if x.dtype.kind == "f"}
+        g = Parts({i: wrap(seed) for i, seed in seeds.items()}) if node.dtype is BUNDLE else wrap(seeds[0])
+        results = node.op.pull(g, see(node), [*map(see, node.inputs)], wanted, **node.params)
+        pairs = [
+            (as_node(sum_to(result, x)), t)
+            for x, result, t in zip(node.inputs, results, tangents)
+            if t is not None and result is not None
+        ]
+    reached = reverse(tag, [result for result, _ in pairs], [t for _, t in pairs], set(seeds.values()))
+    parts = Parts({i: reached[seed] for i, seed in seeds.items() if seed in reached})
+    return parts if node.dtype is BUNDLE else parts.get(0)
