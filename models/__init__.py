@@ -1,0 +1,43 @@
+"""models: neural network layers, kernels, and estimators with scikit-learn's interface."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from models.layers import MLP, Embedding, LayerNorm, Linear, Sequential
+from models.module import Module
+
+if TYPE_CHECKING:
+    from models import kernels
+    from models.files import load, save
+    from models.kernel_regressor import KernelRegressor
+    from models.linear import LinearRegression, LogisticRegression
+    from models.neural import MLPClassifier, MLPRegressor
+
+__all__ = [
+    "MLP", "Embedding", "LayerNorm", "Linear", "Module", "Sequential",
+    "KernelRegressor", "LinearRegression", "LogisticRegression", "MLPClassifier", "MLPRegressor",
+    "kernels", "load", "save",
+]  # fmt: skip
+
+# scikit-learn is slow to import, so the files that need it load when one of their names is first used.
+_LAZY = {
+    "KernelRegressor": "kernel_regressor",
+    "LinearRegression": "linear",
+    "LogisticRegression": "linear",
+    "MLPClassifier": "neural",
+    "MLPRegressor": "neural",
+    "load": "files",
+    "save": "files",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "kernels":
+        return import_module("models.kernels")
+    if name in _LAZY:
+        return getattr(import_module(f"models.{_LAZY[name]}"), name)
+    raise AttributeError(f"module 'models' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

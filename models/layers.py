@@ -1,0 +1,189 @@
+"""Layers, and the multilayer perceptron."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+import minigrad as mg
+from minigrad.extend import require
+from models.module import Module, require_finite
+
+Seed = int | np.random.Generator | None
+Activation = str | Callable[[mg.Tensor], mg.Tensor]
+
+ACTIVATIONS: dict[str, Callable[[mg.Tensor], mg.Tensor]] = {
+    "relu": mg.relu,
+    "tanh": mg.tanh,
+    "gelu": mg.gelu,
+    "softplus": mg.softplus,
+    "sigmoid": mg.sigmoid,
+    "logistic": mg.sigmoid,  # scikit-learn's name for it
+    "identity": lambda x: x,
+}
+
+
+class Linear(Module):
+    """x @ weight + bias, over the last axis of x. `weight` has shape (n_in, n_out).
+
+    Weights start uniform within ±√(6 / (n_in + n_out)) (Glorot and Bengio, 2010), and biases within ±1/√n_in.
+
+    >>> Linear(3, 2, seed=0)(np.ones((5, 3))).shape
+    (5, 2)
+    """
+
+    def __init__(self, n_in: int, n_out: int, bias: bool = True, seed: Seed = None, dtype: Any = np.float32) -> None:
+        _check_sizes(n_in=n_in, n_out=n_out)
+        rng = np.random.default_rng(seed)
+        self.weight = _parameter(rng.uniform(-1, 1, (n_in, n_out)) * math.sqrt(6 / (n_in + n_out)), "weight", dtype)
+        self.bias = _parameter(rng.uniform(-1, 1, n_out) / math.sqrt(n_in), "bias", dtype) if bias else None
+
+    def forward(self, x: Any) -> mg.Tensor:
+        product = _features(x, self, self.weight) @ self.weight
+        return product if self.bias is None else product + self.bias
+
+    def __repr__(self) -> str:
+        n_in, n_out = self.weight.shape
+        return f"Linear({n_in}, {n_out}{', bias=False' if self.bias is None else ''})"
+
+
+class LayerNorm(Module):
+    """(x − mean) / √(variance + eps) · weight + bias, over the last axis of x (Ba, Kiros and Hinton, 2016).
+
+    >>> LayerNorm(2, eps=1e-12).predict([[10.0, 30.0]])
+    array([[-1.,  1.]], dtype=float32)
+    """
+
+    def __init__(self, n_features: int, eps: float = 1e-5, dtype: Any = np.float32) -> None:
+        _check_sizes(n_features=n_features)
+        if not 0 < eps < math.inf:
+            raise ValueError(f"eps must be a positive number, not {eps!r}")
+        self.weight = _parameter(np.ones(n_features), "weight", dtype)
+        self.bias = _parameter(np.zeros(n_features), "bias", dtype)
+        self.eps = float(eps)
+
+    def forward(self, x: Any) -> mg.Tensor:
+        x = _features(x, self, self.weight)
+        centered = x - x.mean(-1, keepdims=True)
+        variance = (centered * centered).mean(-1, keepdims=True)
+        return centered / mg.sqrt(variance + self.eps) * self.weight + self.bias
+
+    def __repr__(self) -> str:
+        return f"LayerNorm({len(self.weight)})"
+
+
+class Embedding(Module):
+    """A table with one trainable vector for each of the ids 0 … n_ids − 1. It starts standard normal.
+
+    >>> Embedding(10, 4, seed=0)([[1, 9, 1]]).shape
+    (1, 3, 4)
+    """
+
+    def __init__(self, n_ids: int, n_features: int, seed: Seed = None, dtype: Any = np.float32) -> None:
+        _check_sizes(n_ids=n_ids, n_features=n_features)
+        self.weight = _parameter(np.random.default_rng(seed).standard_normal((n_ids, n_features)), "weight", dtype)
+
+    def forward(self, ids: Any) -> mg.Tensor:
+        ids = ids if isinstance(ids, mg.Tensor) else mg.Tensor(ids)
+        if ids.dtype.kind == "f":  # a column of ids in a table of floats
+            ids = require(ids, ids == mg.floor(ids), f"the ids given to {self!r} must be whole numbers")
+        # A negative id usually means "missing", and must not silently count from the end.
+        n_ids = len(self.weight)
+        message = f"the ids given to {self!r} must be in the range 0 to {n_ids - 1}"
+        ids = require(ids, (ids >= 0) & (ids < n_ids), message, IndexError)
+        table = self.weight if isinstance(self.weight, mg.Tensor) else mg.Tensor(self.weight)
+        return table[ids.astype(np.int64)]
+
+    def __repr__(self) -> str:
+        return f"Embedding{self.weight.shape}"
+
+
+class Sequential(Module):
+    """Modules and plain functions, applied one after the other.
+
+    >>> network = Sequential(Linear(3, 8), mg.tanh, Linear(8, 1))
+    >>> network[0], len(network.parameters())
+    (Linear(3, 8), 4)
+    """
+
+    def __init__(self, *layers: Any) -> None:
+        self.layers = list(layers[0] if len(layers) == 1 and isinstance(layers[0], (list, tuple)) else layers)
+        for position, layer in enumerate(self.layers):
+            if not callable(layer) or isinstance(layer, type):
+                raise TypeError(f"layer {position} must be a module or a function such as mg.relu, not {layer!r}")
+
+    def forward(self, x: Any) -> Any:
+        for layer in self.layers:
+            x = layer(x)
+        return x
+
+    def __getitem__(self, index: int | slice) -> Any:
+        return Sequential(self.layers[index]) if isinstance(index, slice) else self.layers[index]
+
+    def __len__(self) -> int:
+        return len(self.layers)
+
+    def __repr__(self) -> str:
+        return f"Sequential({', '.join(getattr(layer, '__name__', repr(layer)) for layer in self.layers)})"
+
+
+class MLP(Module):
+    """A multilayer perceptron: `Linear` layers with an activation between them and none after the last.
+
+    `sizes` lists the widths from input to output. `activation` is "relu", "tanh", "gelu", "softplus", "sigmoid",
+    "identity" or a function.
+
+    >>> network = MLP([4, 16, 3], seed=0)
+    >>> network.layers
+    [Linear(4, 16), Linear(16, 3)]
+    >>> network.predict(np.zeros((5, 4))).shape
+    (5, 3)
+    """
+
+    def __init__(
+        self, sizes: Sequence[int], activation: Activation = "relu", seed: Seed = None, dtype: Any = np.float32
+    ) -> None:
+        if np.ndim(sizes) != 1 or len(sizes) < 2:
+            raise ValueError(f"sizes must list the widths from input to output, such as [4, 16, 3], not {sizes!r}")
+        _check_sizes(**{f"sizes[{i}]": size for i, size in enumerate(sizes)})
+        if not callable(activation) and activation not in list(ACTIVATIONS):
+            raise ValueError(f"activation must be one of {list(ACTIVATIONS)} or a function, not {activation!r}")
+        rng = np.random.default_rng(seed)
+        self.layers = [Linear(n_in, n_out, seed=rng, dtype=dtype) for n_in, n_out in pairwise(sizes)]
+        self.activation = activation
+
+    def forward(self, x: Any) -> mg.Tensor:
+        activation = ACTIVATIONS[self.activation] if isinstance(self.activation, str) else self.activation
+        for layer in self.layers[:-1]:
+            x = activation(layer(x))
+        return self.layers[-1](x)
+
+    def __repr__(self) -> str:
+        return f"MLP({self.layers}, activation={getattr(self.activation, '__name__', self.activation)!r})"
+
+
+def _check_sizes(**sizes: Any) -> None:
+    for name, size in sizes.items():
+        if isinstance(size, bool) or not isinstance(size, Integral) or size < 1:
+            raise ValueError(f"{name} must be a positive integer, not {size!r}")
+
+
+def _parameter(value: np.ndarray, name: str, dtype: Any) -> mg.Tensor:
+    return mg.Tensor(value, requires_grad=True, name=name, dtype=dtype)
+
+
+def _features(x: Any, layer: Module, weight: mg.Tensor) -> mg.Tensor:
+    """A layer's input, in the dtype of its weight, whose first axis it must match."""
+    if not isinstance(x, mg.Tensor):
+        # Only data is checked. A NaN in a computed Tensor means divergence, which is the optimizer's to report.
+        with np.errstate(over="ignore"):
+            x = mg.Tensor(x, dtype=weight.dtype)
+        require_finite(x.numpy(), layer)
+    if x.shape[-1:] != weight.shape[:1]:
+        raise ValueError(f"{layer!r} needs {len(weight)} features on the last axis, but its input has shape {x.shape}")
+    return x if x.dtype == weight.dtype else x.astype(weight.dtype)
