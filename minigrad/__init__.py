@@ -1,0 +1,51 @@
+"""minigrad: a tensor DAG with forward and reverse mode, batching, a compiler and pictures."""
+
+from minigrad.autodiff import grad, hessian, hvp, jacfwd, jacrev, jvp, value_and_grad, vjp
+from minigrad.batching import vmap
+from minigrad.checking import check_grads, detect_anomaly
+from minigrad.control import scan
+from minigrad.custom import custom_vjp, elementwise
+from minigrad.files import load, save
+from minigrad.graph import TraceError
+from minigrad.jitting import jit
+from minigrad.ops import linalg
+from minigrad.ops.arithmetic import (
+    absolute, add, arccos, arcsin, arctan, arctan2, clip, cos, cosh, divide, equal, exp, expm1, floor, floor_divide,
+    greater, greater_equal, isfinite, isnan, less, less_equal, log, log1p, logical_and, logical_not, logical_or,
+    logical_xor, maximum, minimum, multiply, negative, not_equal, power, remainder, sign, sin, sinh, sqrt, square,
+    stop_gradient, subtract, tan, tanh,
+)  # fmt: skip
+from minigrad.ops.indexing import diag, take_along_axis
+from minigrad.ops.neural import gelu, log_softmax, logaddexp, logsumexp, relu, sigmoid, softmax, softplus
+from minigrad.ops.pointwise import astype, where
+from minigrad.ops.products import dot, einsum, matmul, outer, trace
+from minigrad.ops.reductions import argmax, argmin, cumsum, max, mean, min, prod, std, sum, var
+from minigrad.ops.shapes import (
+    broadcast_to, concatenate, expand_dims, ones_like, pad, reshape, roll, squeeze, stack, transpose, zeros_like,
+)  # fmt: skip
+from minigrad.tensor import Tensor, no_grad
+from minigrad.trees import tree_map
+
+abs = absolute
+
+__all__ = [
+    # Tensors and transforms
+    "Tensor", "TraceError", "check_grads", "custom_vjp", "detect_anomaly", "elementwise", "grad", "hessian",
+    "hvp", "jacfwd", "jacrev", "jit", "jvp", "load", "no_grad", "save", "scan", "stop_gradient", "tree_map",
+    "value_and_grad", "vjp", "vmap",
+    # Elementwise ops
+    "abs", "add", "arccos", "arcsin", "arctan", "arctan2", "clip", "cos", "cosh", "divide", "exp", "expm1", "floor",
+    "floor_divide", "log", "log1p", "logaddexp", "maximum", "minimum", "multiply", "negative", "power", "remainder",
+    "sign", "sin", "sinh", "sqrt", "square", "subtract", "tan", "tanh", "where",
+    # Comparisons and logic
+    "equal", "greater", "greater_equal", "isfinite", "isnan", "less", "less_equal", "logical_and", "logical_not",
+    "logical_or", "logical_xor", "not_equal",
+    # Reductions and products
+    "argmax", "argmin", "cumsum", "diag", "dot", "einsum", "linalg", "matmul", "max", "mean", "min", "outer", "prod",
+    "std", "sum", "trace", "var",
+    # Shapes
+    "astype", "broadcast_to", "concatenate", "expand_dims", "ones_like", "pad", "reshape", "roll", "squeeze", "stack",
+    "take_along_axis", "transpose", "zeros_like",
+    # Networks
+    "gelu", "log_softmax", "logsumexp", "relu", "sigmoid", "softmax", "softplus",
+]  # fmt: skip
