@@ -5,6 +5,7 @@ from minigrad.batching import vmap
 from minigrad.checking import check_grads, detect_anomaly
 from minigrad.control import scan
 from minigrad.custom import custom_vjp, elementwise
+from minigrad.drawing import draw
 from minigrad.files import load, save
 from minigrad.graph import TraceError
 from minigrad.jitting import jit
@@ -30,7 +31,7 @@ abs = absolute
 
 __all__ = [
     # Tensors and transforms
-    "Tensor", "TraceError", "check_grads", "custom_vjp", "detect_anomaly", "elementwise", "grad", "hessian",
+    "Tensor", "TraceError", "check_grads", "custom_vjp", "detect_anomaly", "draw", "elementwise", "grad", "hessian",
     "hvp", "jacfwd", "jacrev", "jit", "jvp", "load", "no_grad", "save", "scan", "stop_gradient", "tree_map",
     "value_and_grad", "vjp", "vmap",
     # Elementwise ops
