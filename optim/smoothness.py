@@ -92,6 +92,16 @@ def constants(problem: Any, x: Any = None) -> Constants:
     return _Local(Objective(sample_of(problem, _STREAM_ROWS) if isinstance(problem, Stream) else problem, x), x)
 
 
+def check_definite(hessian: np.ndarray, eps: float, consequence: str) -> None:
+    """Refuse a Hessian that is not clearly positive definite, whatever the units of the variables."""
+    scale = np.sqrt(np.maximum(np.diag(_finite(hessian)), 0))
+    if not scale.all() or _least_eigenvalue(hessian / scale / scale[:, None], 4 * eps) == 0:
+        raise ValueError(
+            f"the Hessian is singular or indefinite at this point, so {consequence}. Columns may be collinear, or "
+            "parameters redundant, as a softmax's are: drop one, or add an L2 penalty"
+        )
+
+
 class _Global(Constants):
     """A linear model whose loss has a curvature between `least` and `greatest`.
 

@@ -1,0 +1,141 @@
+"""Confidence intervals for the parameters that a run has fitted."""
+
+from statistics import NormalDist
+from typing import Any
+
+import numpy as np
+
+from optim.checks import check_number
+from optim.methods.wrappers import Averaged
+from optim.objective import Objective
+from optim.problems import Equation, FiniteSum, Noisy, Stream
+from optim.result import Result
+from optim.rowwise import gradient_covariance, sample_of
+from optim.schedules import Power
+from optim.smoothness import check_definite
+
+_MAX_SIZE = 2000  # the sandwich is made of d × d matrices
+_PROBE_SIZE = 200  # up to this many parameters, an averaged pass is checked for a singular Hessian
+_PROBE_ROWS = 4096
+
+
+def confidence_interval(result: Result, level: float = 0.95) -> tuple[Any, Any]:
+    """`(low, high)`, each shaped like x: for each coordinate, an interval for the population's minimizer.
+
+    At the optimum of a finite sum it is x ± z·√diag(H⁻¹CH⁻¹/n), where H is the Hessian, C the covariance of
+    the rows' gradients and n the sum of the weights. This holds even if the model is wrong (White, 1982).
+
+    After one `Averaged` pass with a decreasing step, such as `schedules.power(c, 0.505)`, it is x̄ₙ ± q·√(V/n)
+    with V = Σₖk²(x̄ₖ − x̄ₙ)²/n², which the run keeps as it goes; q is 6.747 at 95% (Lee et al., 2022).
+
+    Both are large-sample results for independent rows. Under an L2 penalty they are about the penalized
+    minimizer. Where their assumptions plainly fail, a ValueError says why.
+
+    >>> import optim
+    >>> mean = optim.FiniteSum(lambda m, y: (m - y) ** 2, [1.0, 3.0] * 50)
+    >>> np.round(confidence_interval(optim.minimize(mean, 0.0, optim.Newton())), 3)
+    array([1.804, 2.196])
+    """
+    check_number("level", level, positive=True, below=1)
+    if not isinstance(result, Result):
+        raise TypeError(f"confidence_interval takes the Result of a run, not {type(result).__name__}")
+    problem = result.problem
+    if not isinstance(problem, FiniteSum | Stream | Noisy):
+        raise ValueError("a plain function involves no sampling, so its minimum has no confidence interval")
+    if problem.penalty and not problem.penalty.smooth:
+        raise ValueError(f"under {problem.penalty!r} the estimate is not normal in large samples, so no interval holds")
+    if result.status == "diverged":
+        raise ValueError("the run diverged, so there is no estimate to put an interval around")
+
+    objective = Objective(problem, result.x)
+    v = objective.flatten(result.x)
+    one_pass = result.batch_size is not None and isinstance(result.method, Averaged)
+    if isinstance(problem, FiniteSum) and not (
+        one_pass and result.steps * result.batch_size < problem.n + result.batch_size
+    ):
+        half_width = NormalDist().inv_cdf((1 + level) / 2) * _sandwich_errors(problem, objective, v)
+    else:
+        half_width = _scaling_quantile(level) * _scaling_errors(result, objective)
+    return objective.unflatten(v - half_width), objective.unflatten(v + half_width)
+
+
+def _sandwich_errors(problem: FiniteSum, objective: Objective, v: np.ndarray) -> np.ndarray:
+    if v.size > _MAX_SIZE:
+        raise ValueError(f"the interval forms the Hessian, so it takes at most {_MAX_SIZE} parameters, not {v.size}")
+    n = problem.n if problem.weights is None else float(problem.weights.sum(dtype=np.float64))
+    if n <= 1 + 1e-6 or (n <= v.size and not objective.penalty.l2):
+        raise ValueError(f"{n:g} rows are too few for an interval on {v.size} parameters (weights count as rows)")
+    hessian = objective.hessian(v)
+    check_definite(hessian, objective.eps, "the data do not determine x")
+    scale = np.sqrt(np.outer(np.diag(hessian), np.diag(hessian)))
+    inverse = np.linalg.inv(hessian / scale) / scale
+    variances = np.sum(inverse @ gradient_covariance(objective, v) * inverse, axis=1) / n
+    errors = np.sqrt(np.maximum(variances, 0))
+
+    # A Newton step tells how far the optimum still is. A perfect fit has no error to compare that with.
+    remaining = np.abs(inverse @ objective.value_and_grad(v)[1])
+    units = np.sqrt(np.diag(hessian))
+    if np.any(remaining > 0.25 * errors + np.sqrt(objective.eps) * np.linalg.norm(v * units) / units):
+        raise ValueError(
+            "x is too far from the optimum for an interval: run on to a smaller tol, for instance with LBFGS(). "
+            "If classes can be separated there is no optimum; add an L2 penalty"
+        )
+    return errors
+
+
+def _scaling_errors(result: Result, objective: Objective) -> np.ndarray:
+    problem, method = result.problem, result.method
+    if not isinstance(method, Averaged) or method.weights != "uniform" or not _decreases(method.lr, result.steps):
+        raise ValueError(
+            "an interval from one pass needs a uniform average and a step c/k^p with 1/2 < p < 1, "
+            f"as in Averaged(SGD(schedules.power(c, 0.505))), not {method!r}"
+        )
+    if result.scaling is None:
+        raise ValueError(f"an average of {objective.size} parameters is too large to have kept its variance")
+    if result.averaged_steps < 20:
+        raise ValueError(f"{result.averaged_steps} averaged iterates are too few for an interval")
+    _probe_hessian(problem, result.x, objective.size)
+
+    variances = objective.flatten(result.scaling) / result.averaged_steps
+    if isinstance(problem, FiniteSum):
+        if problem.weights is not None:
+            raise ValueError("weights count as repeated rows, which one pass does not see; run on to the optimum")
+        if result.sampling == "replace":
+            # Such a pass aims at the optimum of these rows, whose own error comes on top of that of the pass.
+            variances *= 1 + result.averaged_steps * result.batch_size / problem.n
+    return np.sqrt(variances)
+
+
+def _decreases(lr: Any, steps: int) -> bool:
+    if isinstance(lr, Power):
+        return 0.5 <= lr.p <= 1
+    return callable(lr) and bool(lr(steps) < lr(steps // 2))
+
+
+def _probe_hessian(problem: Any, x: Any, size: int) -> None:
+    """A direction that the data leave flat would get an interval of no width, at wherever it started."""
+    if size > _PROBE_SIZE or isinstance(problem, Equation):
+        return
+    if isinstance(problem, Stream):
+        if not callable(problem.sample):
+            return
+        problem = sample_of(problem, _PROBE_ROWS)
+    objective = Objective(problem, x)
+    hessian = objective.hessian(objective.flatten(x))
+    if hessian.any():  # a piecewise linear loss, like a quantile's, is curved only in expectation
+        check_definite(hessian, objective.eps, "the data do not determine x")
+
+
+def _scaling_quantile(level: float) -> float:
+    """The q with P(|T| ≤ q) = level, where T = W(1)/√∫B², for a Brownian motion W and its bridge B.
+
+    W(1) is normal and independent of B. Craig's formula for the normal tail, and the Laplace transform of ∫B²,
+    make P(|T| > q) the mean of √(u/sinh u), with u = q/sin θ, over θ in (0, π/2).
+    """
+    sines = np.sin((np.arange(2000) + 0.5) * np.pi / 4000)
+    low, high = 0.0, 100.0
+    for _ in range(50):
+        q = (low + high) / 2
+        u = np.minimum(q / sines, 700)
+        low, high = (q, high) if np.mean(np.sqrt(u / np.sinh(u))) > 1 - level else (low, q)
+    return q
