@@ -53,11 +53,11 @@ class Objective:
 
     def value(self, v: np.ndarray) -> float:
         (value,) = self._mean(self.terms.value, self.layout.split(v))
-        return float(value) + self._ridge(v)
+        return float(value) + self.ridge(v)
 
     def value_and_grad(self, v: np.ndarray) -> tuple[float, np.ndarray]:
         value, grad = self.data_term(self.layout.split(v))
-        return value + self._ridge(v), self._add_ridge(self.layout.join(grad), v)
+        return value + self.ridge(v), self._add_ridge(self.layout.join(grad), v)
 
     def data_term(self, x: Leaves) -> tuple[float, Leaves]:
         """The mean loss and its gradient, without any penalty."""
@@ -100,7 +100,8 @@ class Objective:
         with np.errstate(all="ignore"), mg.no_grad():  # callers judge for themselves what is not finite
             return [part / self.problem.n for part in self.problem.reduce(term, *args, rows=rows)]
 
-    def _ridge(self, v: np.ndarray) -> float:
+    def ridge(self, v: np.ndarray) -> float:
+        """The value of the L2 penalty."""
         w = v[self._penalized]
         with np.errstate(all="ignore"):
             return self.penalty.l2 / 2 * float(w @ w) if self.penalty.l2 else 0.0

@@ -1,0 +1,93 @@
+"""The two entry points, `minimize` and `find_root`."""
+
+import os
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from optim.checkpoint import Checkpoint
+from optim.objective import Objective
+from optim.plan import make_plan
+from optim.problems import Equation, Stream
+from optim.result import ConvergenceWarning, Result
+from optim.runs.launch import launch
+from optim.supervisor import Observers, Supervisor
+
+
+def minimize(
+    problem: Any,
+    x0: Any,
+    method: Any = None,
+    *,
+    steps: int | None = None,
+    epochs: float | None = None,
+    batch_size: int | None = None,
+    sampling: str = "replace",
+    tol: float | None = None,
+    seed: int | None = 0,
+    record: int | Iterable[int] | None = None,
+    monitor: dict[str, Callable[[Any], Any]] | None = None,
+    validation: Any = None,
+    patience: int | None = None,
+    callback: Callable[[Result], Any] | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    progress: bool | None = None,
+    jit: bool | str = "auto",
+    state: Any = None,
+) -> Result:
+    """Minimize a function or a problem from x0, which is any tree of arrays or a module, and is never changed.
+
+    method         None picks one that suits the problem
+    steps, epochs  the budget; an epoch is n sampled rows, or one full-batch step
+    batch_size     rows in a step; by default, the method's own
+    sampling       "replace", "shuffle" or "order"
+    tol            stop once the norm of the full (proximal) gradient is this small. The default is 1e-8 (1e-4 in
+                   float32) or, for a sampling method with a budget, 0, which runs the whole budget
+    seed           fixes the rows and the noise
+    record         how many points the history has, or the steps to keep
+    monitor        {name: function of x}, added to the history
+    validation     a problem that is evaluated at recorded points
+    patience       stop after so many recorded points without a new best on validation, and return the best
+    callback       called with the result so far at recorded points; return True to stop
+    checkpoint     a path that is saved every few seconds; the same call resumes from it exactly
+    progress       whether to show a bar; by default, once a run is long and someone is watching
+    jit            "auto" compiles when the job repays it and the functions allow it
+    state          the `state` of an earlier result, to continue its method on this problem's rows
+
+    Ctrl-C raises KeyboardInterrupt with the result so far in its attribute `result`.
+
+    >>> result = minimize(lambda x: (1 - x[0]) ** 2 + 100 * (x[1] - x[0] ** 2) ** 2, [-1.2, 1.0])
+    >>> result.status, result.x.round(6)
+    ('converged', array([1., 1.]))
+    """
+    objective = Objective(problem, x0)
+    plan = make_plan(objective, method, steps, epochs, batch_size, sampling, tol, seed)
+    held_out = None if validation is None else Objective(validation, x0)
+    observers = Observers(record, {} if monitor is None else monitor, held_out, patience, callback, progress)
+    run: Any
+    run, plan = launch(objective, plan, jit, state, chosen=method is None)
+    saver = None
+    if checkpoint is not None:
+        head = run.source.head() if isinstance(objective.problem, Stream) else ()
+        validated = None if held_out is None else held_out.value(objective.flatten(x0))
+        settings = {"monitor": sorted(map(str, observers.monitor)), "validation": validated, "state": state}
+        saver = Checkpoint(checkpoint, objective, plan, head, settings | {"use of patience": patience is not None})
+    result = Supervisor(run, plan, observers, saver).drive()
+    if not result.success:
+        warnings.warn(result.message, ConvergenceWarning, stacklevel=2)
+    return result
+
+
+def find_root(h: Callable[..., Any], x0: Any, sample: Any, method: Any = None, **same: Any) -> Result:
+    """Solve E h(x, *row) = 0 by x ← x − γₖh(x, *batch) (Robbins and Monro, 1951).
+
+    h returns one value like x for each row, and need not be a gradient; but −h must lead towards the root.
+    `sample` is as for `Stream`, and the other arguments as for `minimize`. The result's value is the norm of the
+    running mean of h. The default method averages steps of 1/(k + 1)^0.6, which suits an h of slope near 1.
+
+    >>> below = lambda x, z: (z <= x) - 0.75
+    >>> result = find_root(below, 0.0, lambda rng, n: (rng.random(n),), steps=1000, batch_size=100)
+    >>> round(float(result.x), 2)  # the upper quartile
+    0.75
+    """
+    return minimize(Equation(h, sample), x0, method, **same)

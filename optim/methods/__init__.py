@@ -1,0 +1,1 @@
+"""The methods. Import them from `optim`."""

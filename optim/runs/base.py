@@ -1,0 +1,128 @@
+"""What the driver needs from a run, and the simplest run: that of a line-search method."""
+
+import signal
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from optim.methods.search import Search
+from optim.objective import Objective
+
+
+class Point(NamedTuple):
+    """A flat x with its objective, penalty included, and the norm of its (proximal) gradient."""
+
+    x: np.ndarray
+    value: float
+    grad_norm: float
+
+
+class Run(ABC):
+    """A method under way. Looking at it never changes the steps that follow."""
+
+    def __init__(self, objective: Objective) -> None:
+        self.objective = objective
+        self.backend = "numpy"
+        self.steps = 0
+        self.ended: str | None = None  # the status, once no further step can be taken
+
+    @abstractmethod
+    def advance(self, count: int) -> None:
+        """Take up to `count` steps. Ctrl-C leaves the run between two steps."""
+
+    @abstractmethod
+    def answer(self) -> np.ndarray:
+        """The point that the method would return now."""
+
+    @abstractmethod
+    def measure(self) -> Point:
+        """The answer, evaluated."""
+
+    @abstractmethod
+    def passes(self) -> float:
+        """The row gradients that the method has asked for, over the number of rows."""
+
+    @abstractmethod
+    def snapshot(self) -> dict[str, Any]:
+        """A tree from which `restore` continues exactly."""
+
+    @abstractmethod
+    def restore(self, snapshot: dict[str, Any]) -> None: ...
+
+    def iterate(self) -> np.ndarray:
+        return self.answer()
+
+    def escape(self) -> bool:
+        """Where the gradient vanishes, take a step if the method can tell that this is no minimum."""
+        return False
+
+    def recorded(self) -> None:  # noqa: B027
+        """Told that the latest measurement has gone into the history."""
+
+    def details(self) -> dict[str, Any]:
+        """The fields of a `Result` that only some runs have."""
+        return {}
+
+
+class SearchRun(Run):
+    """A method that Python drives; only its objective may be compiled."""
+
+    def __init__(self, objective: Objective, method: Search, start: np.ndarray) -> None:
+        super().__init__(objective)
+        self.method = method
+        self._move(method.start(objective, start), 0)
+
+    def _move(self, state: dict[str, Any], steps: int) -> None:
+        with uninterrupted():
+            self.state, self.steps, self._passes = state, steps, self.objective.passes
+            self.ended = "stalled" if state["stalled"] else None
+
+    def advance(self, count: int) -> None:
+        state = self.method.advance(self.objective, self.state)
+        self._move(state, self.steps + (not state["stalled"]))
+
+    def escape(self) -> bool:
+        lower = self.method.escape(self.objective, self.state)
+        if lower is not None:
+            self._move(lower, self.steps + 1)
+        self.objective.passes = self._passes
+        return lower is not None
+
+    def answer(self) -> np.ndarray:
+        return self.state["x"]
+
+    def measure(self) -> Point:
+        state, objective = self.state, self.objective
+        # A method may have a better measure of its own, such as the Newton decrement.
+        grad_norm = state["grad_norm"] if "grad_norm" in state else objective.grad_norm(state["x"], state["grad"])
+        return Point(state["x"], state["value"] + objective.kink(state["x"]), float(grad_norm))
+
+    def passes(self) -> float:
+        return self._passes
+
+    def snapshot(self) -> dict[str, Any]:
+        return {"steps": self.steps, "passes": self._passes, "state": self.state}
+
+    def restore(self, snapshot: dict[str, Any]) -> None:
+        self.objective.passes = snapshot["passes"]
+        self._move(snapshot["state"], snapshot["steps"])
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Put Ctrl-C off until the end of a short block, so that it never finds a state half written."""
+    if threading.current_thread() is not threading.main_thread():  # only that thread gets signals
+        yield
+        return
+    pressed = []
+    previous = signal.signal(signal.SIGINT, lambda *_: pressed.append(True))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous)
+        if pressed:
+            signal.raise_signal(signal.SIGINT)

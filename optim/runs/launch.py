@@ -1,0 +1,150 @@
+"""Turn a plan into a run: settle the step size, and choose between the backends."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+import minigrad as mg
+from minigrad import extend
+from optim.methods.backtracking import Backtracking
+from optim.methods.descent import GD, Nesterov
+from optim.methods.search import Search
+from optim.methods.variance_reduction import SVRG, Tabled
+from optim.objective import Objective
+from optim.plan import Plan
+from optim.problems import Equation, FiniteSum, LinearSum, Noisy, Stream, check_mean
+from optim.runs.base import Run, SearchRun
+from optim.runs.first_order import FirstOrderRun, table_specs
+from optim.sampling import ChunkSource, NoiseSource, RowSource, SampleSource, Source
+from optim.step_sizes import decaying, derive_lr, has_fresh_noise, is_globally_smooth
+
+
+def launch(objective: Objective, plan: Plan, jit: bool | str, state: Any, chosen: bool) -> tuple[Run, Plan]:
+    """The run, and the plan with its step size filled in. `chosen` says that the user left the method to us."""
+    if jit not in (True, False, "auto"):
+        raise ValueError(f'jit must be True, False or "auto", not {jit!r}')
+    jit = jit if hasattr(extend, "export") else False  # until the compiler lands
+    problem, method = objective.problem, plan.method
+    start = objective.layout.join(objective.layout.start)
+    if not objective.penalty.l1:
+        start = objective.prox(start, 0.0)  # into the constraint
+    if isinstance(problem, FiniteSum) and not isinstance(problem, LinearSum):
+        check_mean(problem.loss, objective.unflatten(start), problem.rows(slice(2))[: len(problem.arrays)])
+    if isinstance(method, Search) or _backtracks(objective, plan):
+        if state is not None:
+            raise ValueError("only a first-order method with a step size can continue from a state; start from its x")
+        return _search_run(objective, plan, jit, start), plan
+
+    source = _source(objective, plan)
+    if isinstance(source, SampleSource | ChunkSource) and isinstance(problem, Stream) and type(problem) is not Equation:
+        check_mean(problem.loss, objective.unflatten(start), tuple(array[:2] for array in source.head()))
+    table_specs(objective, method.rule)
+    if method.rule.lr is None:
+        lr: Any = derive_lr(objective, plan, start, source)
+        plan = replace(plan, method=method.with_lr(decaying(lr) if chosen and has_fresh_noise(problem) else lr))
+    return _first_order_run(objective, plan, jit, start, source, state), plan
+
+
+def _backtracks(objective: Objective, plan: Plan) -> bool:
+    method = plan.method
+    is_open = type(method) in (GD, Nesterov) and method.lr is None and plan.batch_size is None
+    return is_open and not is_globally_smooth(objective.problem, objective.layout.tree(objective.layout.start))
+
+
+def _search_run(objective: Objective, plan: Plan, jit: bool | str, start: np.ndarray) -> Run:
+    method = plan.method
+    if not isinstance(method, Search):
+        method = Backtracking(method if isinstance(method, Nesterov) else None)
+    repays = min(plan.steps, 100) * pass_seconds(objective) > 0.2
+    compiled = (repays if jit == "auto" else jit) and _compile_passes(objective, jit)
+    run = SearchRun(objective, method, start)
+    run.backend = "numba" if compiled else "numpy"
+    return run
+
+
+def _first_order_run(
+    objective: Objective, plan: Plan, jit: bool | str, start: np.ndarray, source: Source, state: Any
+) -> Run:
+    wanted = _repays(objective, plan, source) if jit == "auto" else jit
+    if wanted:
+        from optim.runs import sparse
+    kind = sparse.SparseRun if wanted and sparse.applies(objective, plan) else FirstOrderRun
+    run = kind(objective, plan, source, start)
+    if state is not None:
+        run.take_over(state)
+    if wanted and jit == "auto" and kind is FirstOrderRun and _is_too_wide(objective, plan):
+        wanted = False
+    if not wanted or not _accept(run.compile(), jit):
+        return run
+    # A few passes over little data are not worth kernels of their own. What is recorded must play no part in this.
+    takes_passes = run.step.in_blocks or plan.tol > 0 or isinstance(run.rule, SVRG)
+    worth_it = run.step.in_blocks or pass_seconds(objective) > (0.001 if takes_passes else 0.005)
+    if worth_it and not isinstance(objective.problem, Stream):
+        wanted = _compile_passes(objective, jit) or not run.step.in_blocks
+    run.backend = "numba" if wanted else "numpy"
+    return run
+
+
+def pass_seconds(objective: Objective) -> float:
+    """A rough cost of one eager pass, from sizes alone, so that no decision depends on the clock."""
+    problem = objective.problem
+    per_block = 1e-4 * (1 + len(objective.layout.start))
+    if not isinstance(problem, FiniteSum):
+        return per_block + 2e-8 * objective.size
+    # Each parameter meets each row, but in a sparse X only at the row's entries.
+    products = problem.n * objective.size
+    if isinstance(problem, LinearSum):
+        products *= problem.width / max(problem.X.shape[1], 1)
+    return (
+        per_block * math.ceil(problem.n / problem.block_rows)
+        + 1e-9 * problem.n * (problem.width + 30)
+        + 1e-10 * products
+    )
+
+
+def _repays(objective: Objective, plan: Plan, source: Source) -> bool:
+    """Whether the eager run would take longer than loading the compiler and its cached kernels."""
+    steps = plan.steps if plan.has_budget else min(plan.steps, max(30 * plan.epoch, 1000))
+    if isinstance(source, ChunkSource):
+        steps = min(plan.steps, source.expected_steps)
+    if plan.batch_size is None:
+        return steps * pass_seconds(objective) > 0.3 + 0.2 * (not plan.has_budget)
+    return steps * (1e-4 * (1 + len(objective.layout.start)) + 1e-8 * objective.size) > 0.3
+
+
+def _is_too_wide(objective: Objective, plan: Plan) -> bool:
+    """A compiled loop takes sparse batches in dense form. When that is large, eager steps on the entries win."""
+    problem = objective.problem
+    return isinstance(problem, LinearSum) and problem.sparse and (plan.batch_size or 0) * problem.X.shape[1] > 2**18
+
+
+def _compile_passes(objective: Objective, jit: bool | str) -> bool:
+    problem, layout = objective.problem, objective.layout
+    rows = next(problem.blocks(2))
+    if isinstance(problem, LinearSum) and problem.sparse:
+        rows = rows[0].toarray(), *rows[1:]
+    reason = extend.why_not_compilable(
+        lambda x, rows: problem.total(layout.structure.build(x), rows), layout.start, rows
+    )
+    if _accept(reason, jit):
+        objective.use_jit(True)
+    return reason is None
+
+
+def _accept(reason: str | None, jit: bool | str) -> bool:
+    if reason and jit != "auto":
+        raise mg.TraceError(f"jit=True, but the problem or the method cannot be compiled: {reason}")
+    return reason is None
+
+
+def _source(objective: Objective, plan: Plan) -> Source:
+    problem, b = objective.problem, plan.batch_size
+    if b is not None and isinstance(problem, FiniteSum):
+        return RowSource(problem, b, plan.sampling, plan.seed, mark_repeats=isinstance(plan.method.rule, Tabled))
+    if b is not None and isinstance(problem, Noisy):
+        return NoiseSource(problem, objective.layout.start, b, plan.seed)
+    if b is not None and isinstance(problem, Stream):
+        return SampleSource(problem, b, plan.seed) if callable(problem.sample) else ChunkSource(problem, b)
+    return Source(problem)
