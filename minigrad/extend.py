@@ -1,7 +1,21 @@
 """For libraries built on the engine, such as `optim` and `models`. Programs that only use them need none of this."""
 
+from minigrad.compiler.access import invoke, prefetch
+from minigrad.compiler.embedding import Loop, export, native, why_not_compilable
 from minigrad.ops.pointwise import as_number, require
 from minigrad.tensor import assign
 from minigrad.trees import Container, flatten
 
-__all__ = ["Container", "as_number", "assign", "flatten", "require"]
+__all__ = [
+    "Container",
+    "Loop",
+    "as_number",
+    "assign",
+    "export",
+    "flatten",
+    "invoke",
+    "native",
+    "prefetch",
+    "require",
+    "why_not_compilable",
+]

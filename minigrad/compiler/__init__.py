@@ -1,0 +1,1 @@
+"""The compiler: simplify a graph, fuse it into loops, lay out its memory, and generate numba kernels."""

@@ -1,0 +1,118 @@
+"""How kernels reach memory and one another. Like those of `lanes`, these functions emit LLVM instructions."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+
+from minigrad.compiler.lanes import BOOL, INT32, INT64, LANES, Lanes, call, element_type, where
+
+I32, I64, VOID = ir.IntType(32), ir.IntType(64), ir.VoidType()
+
+
+def _stored(dtype: np.dtype) -> np.dtype:
+    return np.dtype(np.uint8) if dtype == BOOL else dtype
+
+
+@dataclass
+class Pointer:
+    builder: ir.IRBuilder
+    value: ir.Value
+    dtype: np.dtype
+
+    def at(self, index: Any) -> ir.Value:
+        index = index.astype(INT64).lane() if isinstance(index, Lanes) else I64(index)
+        return self.builder.gep(self.value, [index])
+
+    def __getitem__(self, index: Any) -> Lanes:
+        return Lanes.of(self.builder, self.builder.load(self.at(index)), _stored(self.dtype)).astype(self.dtype)
+
+
+def operand(args: Pointer, slots: Pointer, position: Lanes, dtype: np.dtype) -> Pointer:
+    """The array at a position among a call's arguments, which give it as a slot and a distance from that address."""
+    address = slots[args[2 * position]] + args[2 * position + 1]
+    pointer = args.builder.inttoptr(address.lane(), element_type(_stored(dtype)).as_pointer())
+    return Pointer(args.builder, pointer, dtype)
+
+
+def _positions(like: Lanes, dtype: np.dtype) -> Lanes:
+    return like.holding(ir.Constant(ir.VectorType(element_type(dtype), LANES), list(range(LANES))), dtype)
+
+
+def _mask(live: Lanes) -> Lanes:
+    """Which lanes are among the first `live`."""
+    return _positions(live, INT32) < where(live < LANES, live, LANES).astype(INT32)
+
+
+def _masked(array: Pointer, index: Lanes, live: Lanes, stride: Lanes | None) -> tuple[str, list[ir.Value]]:
+    """The spelling of the type, and the address, alignment and mask, that LLVM's masked loads and stores take."""
+    address, spelling = array.at(index), "p0"
+    if stride is not None:
+        start = Lanes.of(array.builder, array.builder.ptrtoint(address, I64), INT64)
+        addresses = start + _positions(start, INT64) * (stride * array.dtype.itemsize)
+        address, spelling = array.builder.inttoptr(addresses.value, ir.VectorType(address.type, LANES)), f"v{LANES}p0"
+    return spelling, [address, I32(array.dtype.itemsize), _mask(live).value]
+
+
+def load(array: Pointer, index: Lanes, live: Lanes | None = None, stride: Lanes | None = None) -> Lanes:
+    """One element, or a vector of which only the first `live` lanes are read; the others are 0."""
+    if live is None:
+        return array[index]
+    zeros = live.astype(_stored(array.dtype)).constant(0).widened()
+    spelling, args = _masked(array, index, live, stride)
+    name = f"llvm.masked.{'load' if stride is None else 'gather'}.{zeros.suffix}.{spelling}"
+    return zeros.holding(call(array.builder, name, zeros.value.type, *args, zeros.value)).astype(array.dtype)
+
+
+def store(array: Pointer, index: Lanes, x: Lanes, live: Lanes | None = None, stride: Lanes | None = None) -> None:
+    """Write one element, or the first `live` lanes of a vector."""
+    x = x.astype(array.dtype).astype(_stored(array.dtype))
+    if live is None:
+        array.builder.store(x.lane(), array.at(index))
+        return
+    x = x.widened()
+    spelling, args = _masked(array, index, live, stride)
+    name = f"llvm.masked.{'store' if stride is None else 'scatter'}.{x.suffix}.{spelling}"
+    call(array.builder, name, VOID, x.value, *args)
+
+
+def spread(x: Lanes) -> Lanes:
+    """One number in every lane."""
+    return x.widened()
+
+
+def blend(new: Lanes, old: Lanes, live: Lanes) -> Lanes:
+    """`new` in the first `live` lanes, `old` in the others."""
+    return where(_mask(live), new, old)
+
+
+def fails(ok: Lanes, live: Lanes) -> ir.Value:
+    """Whether any of the first `live` lanes is false."""
+    bits = ok.builder.bitcast((~ok.astype(BOOL) & _mask(live)).value, ir.IntType(LANES))
+    return ok.builder.icmp_unsigned("!=", bits, bits.type(0))
+
+
+def prefetch(array: Any, index: Any) -> None:
+    """In a kernel: start to fetch `array[index]` into the cache. Any index is safe."""
+    address = array.builder.bitcast(array.at(index), ir.IntType(8).as_pointer())
+    call(array.builder, "llvm.prefetch.p0", VOID, address, I32(0), I32(3), I32(1))
+
+
+def address_of(array: Pointer, index: Lanes) -> ir.Value:
+    return array.builder.ptrtoint(array.at(index), I64)
+
+
+def call_address(function: Lanes, *args: Lanes | Pointer) -> ir.Value:
+    """Call machine code with integers and addresses, and return its integer."""
+    builder = function.builder
+    values = [builder.ptrtoint(x.value, I64) if isinstance(x, Pointer) else x.lane() for x in args]
+    signature = ir.FunctionType(I64, [I64] * len(values))
+    return builder.call(builder.inttoptr(function.lane(), signature.as_pointer()), values)
+
+
+def invoke(handle: Any) -> Any:
+    """In a `native` function: run an exported function on its inputs. Returns 0 if it succeeded."""
+    return call_address(handle[0], handle[1], handle[2], handle[0].constant(0))

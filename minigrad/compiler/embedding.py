@@ -1,0 +1,155 @@
+"""Compiled code for solvers: a loop that keeps its state in place, and functions that hand-written loops can call."""
+
+from __future__ import annotations
+
+import ctypes
+import inspect
+from collections.abc import Callable
+from functools import cache as memoized
+from functools import wraps
+from typing import Any
+
+import numpy as np
+
+from minigrad.compiler import cache
+from minigrad.compiler.lowering import Plan
+from minigrad.compiler.memory import ARENA, aligned_empty
+from minigrad.compiler.program import Program, Tape, point_at
+from minigrad.compiler.simplify import simplify
+from minigrad.control import common_length, same_kind
+from minigrad.graph import Spec, TraceError
+from minigrad.tensor import Tensor, as_node
+from minigrad.tracing import Trace, trace
+from minigrad.trees import flatten
+
+
+def _trace_call(f: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Trace, list[Any]]:
+    """Trace f on arguments like these; also returns the values of its graph's inputs."""
+    leaves, structure = flatten(args)
+    nodes = [as_node(x, copy=False) for x in leaves]
+    traced = trace(lambda *flat: f(*structure.build(flat)), [x.spec for x in nodes], limited=True)
+    return traced, [x.value for x in nodes] + [x.node.value for x in traced.captured]
+
+
+def why_not_compilable(f: Callable[..., Any], *args: Any) -> str | None:
+    """Why a compiled `f(*args)` would fail, or differ from the eager one; None if it would not."""
+    try:
+        first, second = _trace_call(f, args)[0], _trace_call(f, args)[0]
+    except TraceError as error:
+        return str(error)
+    return (
+        None if first.graph.same_as(second.graph) else "it differs from call to call, as with random numbers of its own"
+    )
+
+
+def _own_copy(x: Any) -> np.ndarray:
+    value = as_node(x, copy=False).value
+    array = aligned_empty(value.shape, value.dtype)
+    array[...] = value
+    return array
+
+
+class Loop:
+    """A compiled `for x in xs: state = step(state, x, fixed)` that can go on, any number of turns at a time.
+
+    `state` is copied once into buffers, which `.state` shows and every turn updates in place. `xs` is an example of
+    the trees that `run` will get. The arrays of `fixed` are borrowed, and not copied if they are C-contiguous.
+
+    >>> loop = Loop(lambda total, x, scale: total + scale * x, 0.0, np.ones(1), fixed=10.0)
+    >>> loop.run(np.array([1.0, 2.0]))
+    >>> loop.run(np.array([3.0]))
+    >>> loop.state
+    array(60.)
+    """
+
+    def __init__(self, step: Callable[[Any, Any, Any], Any], state: Any, xs: Any, fixed: Any = ()) -> None:
+        leaves, structure = flatten(state)
+        buffers = [_own_copy(x) for x in leaves]
+        self.state = structure.build(buffers)
+        examples, self._xs = flatten(xs)
+        self._rows = [Spec(x.shape[1:], x.dtype) for x in (as_node(x, copy=False) for x in examples)]
+
+        def turn(old: list[Tensor], x: Any, fixed: Any) -> list[Tensor]:
+            return same_kind(structure.leaves_of(step(structure.build(old), x, fixed)), old, structure.paths)
+
+        row = self._xs.build(np.broadcast_to(np.zeros((), spec.dtype), spec.shape) for spec in self._rows)
+        traced, values = _trace_call(turn, (buffers, row, fixed))
+        borrowed = values[len(buffers) + len(examples) :]
+        plan = Plan()
+        turns, *scanned = [plan.external((), np.dtype(np.int64))] + [
+            plan.external((1, *x.shape), x.dtype) for x in self._rows
+        ]
+        views = [plan.external(x.shape, x.dtype) for x in buffers + borrowed]
+        plan.loop(simplify(traced.graph), turns, views[: len(buffers)], scanned, views[len(buffers) :], [])
+        self._tape = Tape(plan)
+        self._frame = self._tape.frame()
+        self._alive = point_at(self._frame, ARENA + 2 + len(examples), buffers + borrowed)
+
+    def run(self, xs: Any) -> None:
+        """Do one turn for each row of xs."""
+        arrays = [np.asarray(x) for x in self._xs.leaves_of(xs)]
+        if [Spec(x.shape[1:], x.dtype) for x in arrays] != self._rows:
+            raise ValueError(
+                "the rows of xs must have the shapes and dtypes of the example that the loop was built with"
+            )
+        if turns := common_length(arrays):
+            arrays = point_at(self._frame, ARENA + 1, [np.int64(turns), *arrays])
+            self._tape.run(self._frame)
+
+    def source(self) -> str:
+        """The generated code."""
+        return self._tape.source()
+
+
+class Exported:
+    """A compiled function with fixed arrays `.inputs` and `.outputs`. Call it here, or `invoke(handle)` in a kernel."""
+
+    def __init__(self, f: Callable[..., Any], examples: tuple[Any, ...]) -> None:
+        traced, values = _trace_call(f, examples)
+        self._tape = tape = Program(traced.graph).tape
+        if not all(isinstance(step.code, str) for step in tape.steps.values()):
+            raise TraceError("the function uses an op that only NumPy can run, so a kernel cannot call it")
+        arrays = [_own_copy(x) for x in values]
+        self.inputs = arrays[: len(arrays) - len(traced.captured)]
+        self.outputs = [aligned_empty(y.shape, y.dtype) for y in traced.graph.outputs]
+        self._frame = tape.frame()
+        self._alive = point_at(self._frame, ARENA + 1, arrays + self.outputs)
+        self.handle = np.array(
+            [tape.driver, ctypes.addressof(tape.words), ctypes.addressof(self._frame.slots)], np.int64
+        )
+
+    def __call__(self) -> None:
+        self._tape.run(self._frame)
+
+
+def export(f: Callable[..., Any], *examples: Any) -> Exported:
+    """Compile f for arrays like the examples, so that a `native` function can call it."""
+    return Exported(f, examples)
+
+
+def native(function: Callable[..., Any]) -> Callable[..., int]:
+    """Compile a hand-written loop with numba at its first call, through the kernel cache.
+
+    It takes C-contiguous arrays, which it sees as flat pointers without bounds, and ints and floats; it returns an int.
+    """
+
+    @memoized
+    def compile_for(*parameters: str) -> Any:
+        module: Any = inspect.getmodule(function)
+        source = f"{inspect.getsource(module)}\n{function.__qualname__}{parameters}"
+        kinds = [ctypes.c_double if name == "float64" else ctypes.c_int64 for name in parameters]
+        return ctypes.CFUNCTYPE(ctypes.c_int64, *kinds)(cache.compiled(source, lambda: function, list(parameters)))
+
+    def argument(x: Any) -> tuple[str, Any]:
+        if not isinstance(x, np.ndarray):
+            return ("float64", float(x)) if isinstance(x, (float, np.floating)) else ("int64", int(x))
+        if not x.flags.c_contiguous:
+            raise ValueError("a native function takes only C-contiguous arrays")
+        return f"{x.dtype}*", x.ctypes.data
+
+    @wraps(function)
+    def run(*args: Any) -> int:
+        parameters, values = zip(*map(argument, args))
+        return compile_for(*parameters)(*values)
+
+    return run

@@ -1,0 +1,97 @@
+"""Decide which ops share a loop, and in which order the loops run.
+
+Ops can share a loop if they run over the same shape and each uses the other's result element by element. Every other
+use is a barrier, and a node's level is the number of barriers before it. Connected ops of one level form one loop;
+a path that leaves a level never returns to it, so loops cannot depend on each other in a circle.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from minigrad.graph import Node, Shape
+from minigrad.ops.base import PICK
+from minigrad.ops.indexing import SLICE
+from minigrad.ops.pointwise import Elementwise
+from minigrad.ops.reductions import MAX, MIN, SUM
+from minigrad.ops.shapes import BROADCAST, RESHAPE, TRANSPOSE
+from minigrad.tracing import Graph
+
+VIEWS = (RESHAPE, TRANSPOSE, BROADCAST, SLICE, PICK)  # these compute nothing: they become strides
+REDUCTIONS = (SUM, MAX, MIN)
+MAX_FUSED = 120  # ops in one loop; numba's compile time grows faster than the length of a function
+
+
+def is_pointwise(node: Node) -> bool:
+    return isinstance(node.op, Elementwise) and isinstance(node.op.code, str)
+
+
+def is_fusable(node: Node) -> bool:
+    return is_pointwise(node) or node.op in REDUCTIONS
+
+
+def loop_shape(node: Node) -> Shape:
+    """The shape that a node's loop runs over."""
+    return node.inputs[0].shape if node.op in REDUCTIONS else node.shape
+
+
+def squeezed(shape: Shape) -> Shape:
+    return tuple(n for n in shape if n != 1)
+
+
+def same_elements(node: Node) -> Node:
+    """Look through views that only add or drop axes of length 1."""
+    while node.op in (RESHAPE, BROADCAST, SLICE) and _keeps_order(node):
+        node = node.inputs[0]
+    return node
+
+
+def _keeps_order(view: Node) -> bool:
+    reverses = view.op is SLICE and any(isinstance(r, range) and r.step < 0 for r in view.params["window"])
+    return squeezed(view.shape) == squeezed(view.inputs[0].shape) and not reverses
+
+
+def fuse(graph: Graph) -> list[list[Node]]:
+    """The nodes that compute, in groups that each become one call, in an order in which they can run."""
+    maker: dict[Node, Node] = {}  # the node behind each view
+    edges: dict[Node, list[tuple[Node, bool]]] = {}  # node -> (a node it uses, whether a barrier lies between)
+    level: dict[Node, int] = {}
+    for node in graph.nodes:
+        if node.op in VIEWS:
+            maker[node] = maker.get(node.inputs[0], node.inputs[0])
+            continue
+        edges[node] = [(maker.get(x, x), not _fuses(x, node)) for x in node.inputs if maker.get(x, x) in level]
+        level[node] = max((level[x] + barrier for x, barrier in edges[node]), default=0)
+
+    # Put each elementwise op off until its first use, so that it joins that loop and need not be stored.
+    latest: dict[Node, int] = {}
+    for node in reversed(edges):
+        if is_pointwise(node):
+            level[node] = latest.get(node, level[node])
+        for x, barrier in edges[node]:
+            latest[x] = min(latest.get(x, level[node]), level[node] - barrier)
+
+    leader: dict[object, object] = {}
+
+    def find(item: object) -> object:
+        while (above := leader.get(item, item)) != item:
+            leader[item] = leader.get(above, above)
+            item = leader[item]
+        return item
+
+    for node, uses in edges.items():
+        partners: list[object] = [x for x, barrier in uses if level[x] == level[node]]
+        if is_pointwise(node) and not squeezed(node.shape):
+            partners.append(level[node])  # all the scalar arithmetic of a level is one call
+        for partner in partners:
+            leader[find(node)] = find(partner)
+
+    groups = defaultdict(list)
+    for node in edges:
+        groups[find(node)].append(node)
+    ordered = sorted(groups.values(), key=lambda group: level[group[0]])
+    return [group[i : i + MAX_FUSED] for group in ordered for i in range(0, len(group), MAX_FUSED)]
+
+
+def _fuses(x: Node, user: Node) -> bool:
+    return is_fusable(user) and is_pointwise(same_elements(x)) and squeezed(x.shape) == squeezed(loop_shape(user))

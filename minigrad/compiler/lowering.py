@@ -1,0 +1,290 @@
+"""Turn a simplified graph into steps: views become strides, fused groups become loops, products call BLAS."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+
+from minigrad.compiler import templates
+from minigrad.compiler.fusion import REDUCTIONS, VIEWS, fuse, is_fusable, loop_shape, same_elements, squeezed
+from minigrad.compiler.loops import FusedLoop, Result, copy, fill
+from minigrad.compiler.memory import ALIGNMENT, ARENA, Buffer, Lifetimes, Step, View
+from minigrad.compiler.simplify import literal
+from minigrad.graph import Node, Shape
+from minigrad.ops.base import OPS
+from minigrad.ops.pointwise import REQUIRE
+from minigrad.ops.reductions import reduced_shape
+from minigrad.tracing import Graph
+
+CACHED_TABLE = 1 << 19  # bytes; the rows of a larger table are worth prefetching
+
+
+class Plan:
+    """The steps of a program, and the slots that they address memory through."""
+
+    def __init__(self) -> None:
+        self.steps: list[Step] = []
+        self.slots = ARENA + 1
+        self.constants: dict[int, np.ndarray] = {}  # by slot
+        self.cursors: dict[int, tuple[int, int]] = {}  # slot -> its loop's counter, and the elements it moves a turn
+
+    def slot(self) -> int:
+        self.slots += 1
+        return self.slots - 1
+
+    def external(self, shape: Shape, dtype: np.dtype) -> View:
+        """A contiguous array whose address is given at each call."""
+        return View.new(shape, dtype, self.slot())
+
+    def constant(self, value: Any) -> View:
+        array = np.require(value, requirements="CA")
+        view = self.external(array.shape, array.dtype)
+        self.constants[view.buffer.slot] = array
+        return view
+
+    def copied(self, view: View) -> View:
+        fresh = View.new(view.shape, view.dtype)
+        self.steps += copy(view, fresh)
+        return fresh
+
+    def reshaped(self, view: View, shape: Shape) -> View:
+        return view.reshaped(shape) or self.reshaped(self.copied(view), shape)
+
+    def run(self, graph: Graph, inputs: Sequence[View], targets: Sequence[View]) -> None:
+        """Add the steps that compute a graph into the targets, which may be among its inputs."""
+        start = len(self.steps)
+        block = _Block(self, graph, inputs)
+        results = [block.view(y) for y in graph.outputs]
+        # Each result gets a whole buffer of its own, which can then be merged with its target.
+        pending: dict[Buffer, tuple[View, View]] = {}
+        for result, target in zip(results, targets):
+            if not target.size or (result.buffer is target.buffer and result.layout == target.layout):
+                continue
+            if result.buffer not in block.buffers or result.buffer in pending or not result.is_whole:
+                result = self.copied(result)
+            pending[result.buffer] = result, target
+        steps = self.steps[start:]
+        lifetimes = Lifetimes(steps, [result for result, _ in pending.values()])
+        for step in steps:  # a copy that is the last use of its source needs no new buffer: scatters work in place
+            whole = step.copies and step.reads[0].is_whole and step.writes[0].is_whole
+            if whole and step.reads[0].buffer in block.buffers and step.writes[0].buffer.root.slot == ARENA:
+                lifetimes.overwrite(step.reads[0].buffer.root, step.writes[0].buffer.root)
+        for result, target in pending.values():
+            if not lifetimes.overwrite(target.buffer.root, result.buffer.root):
+                self.steps += copy(result, target)
+
+    def loop(
+        self, body: Graph, turns: View, carry: list[View], xs: list[View], fixed: list[View], ys: list[View]
+    ) -> None:
+        """Add a loop that updates `carry` in place, reads the rows of xs and writes those of ys. It turns at least once."""
+        counter, rows = self.slot(), []
+        for view in xs + ys:
+            slot = self.slot()
+            self.cursors[slot] = counter, view.strides[0]
+            self.steps.append(Step(templates.POINT, [view], [], [slot]))
+            rows.append(View(Buffer(0, slot), view.dtype, view.shape[1:], view.strides[1:]))
+        opening = Step(templates.OPEN_LOOP, [turns], [], [counter], keeps=carry)
+        self.steps.append(opening)
+        self.run(body, carry + rows[: len(xs)] + fixed, carry + rows[len(xs) :])
+        moves = [view.strides[0] * view.dtype.itemsize for view in xs + ys]
+        keeps = carry + xs + fixed + ys
+        self.steps.append(
+            Step(templates.CLOSE_LOOP, [], [], [counter, len(moves), *moves], keeps=keeps, jumps_to=opening)
+        )
+
+
+class _Block:
+    """The lowering of one graph. An op that is not fused is lowered by the method `lower_<its name>`, if there is one."""
+
+    def __init__(self, plan: Plan, graph: Graph, inputs: Sequence[View]) -> None:
+        self.plan = plan
+        self.views: dict[Node, Any] = dict(zip(graph.inputs, inputs))
+        self.buffers: set[Buffer] = set()  # those made here, which nothing outside knows
+        groups = fuse(graph)
+        group_of = {node: number for number, group in enumerate(groups) for node in group}
+        self.stored = {same_elements(y) for y in graph.outputs}
+        for node in graph.nodes:
+            if same_elements(node) is node:
+                sources = map(same_elements, node.inputs)
+                self.stored.update(x for x in sources if group_of.get(x) != group_of.get(node))
+        for group in groups:
+            if is_fusable(group[0]):
+                self.lower_fused(group)
+            else:
+                (node,) = group
+                lower = getattr(self, f"lower_{node.op.name}", None) if OPS.get(node.op.name) is node.op else None
+                lower = self.lower_scan if node.op.value is None else lower or partial(self.lower_in_numpy, node.op)
+                self.views[node] = lower(node, *map(self.view, node.inputs), **node.params)
+
+    def new(self, shape: Shape, dtype: np.dtype) -> View:
+        view = View.new(shape, dtype)
+        self.buffers.add(view.buffer)
+        return view
+
+    def new_copy(self, source: View) -> View:
+        view = self.plan.copied(source)
+        self.buffers.add(view.buffer)
+        return view
+
+    def view(self, node: Node) -> Any:
+        chain = [node]
+        while chain[-1] not in self.views and chain[-1].op in VIEWS:
+            chain.append(chain[-1].inputs[0])
+        if chain[-1] not in self.views:
+            self.views[chain[-1]] = self.plan.constant(chain[-1].value)
+        for viewer in reversed(chain[:-1]):
+            base, params = self.views[viewer.inputs[0]], viewer.params
+            match viewer.op.name:
+                case "reshape":
+                    self.views[viewer] = self.plan.reshaped(base, viewer.shape)
+                case "transpose":
+                    self.views[viewer] = base.transposed(params["axes"])
+                case "broadcast_to":
+                    self.views[viewer] = base.broadcast(viewer.shape)
+                case "slice":
+                    self.views[viewer] = base.sliced(params["window"])
+                case "pick":
+                    self.views[viewer] = base[params["index"]]
+        return self.views[node]
+
+    def lower_fused(self, group: list[Node]) -> None:
+        loop = FusedLoop(squeezed(loop_shape(group[0])))
+        names: dict[Node, str] = {}
+
+        def in_loop(view: View, shape: Shape) -> View:
+            return view.broadcast(shape).sliced([0 if n == 1 else range(n) for n in shape])
+
+        def name(x: Node, user: Node) -> str:
+            if same_elements(x) in names:
+                return names[same_elements(x)]
+            if (number := literal(x)) is not None and x.dtype.kind != "b":  # it takes its dtype from another operand
+                typed = any(other.dtype == x.dtype and literal(other) is None for other in user.inputs[-2:])
+                text = repr(number).removesuffix(".0") if number else repr(number)
+                return (f"({text})" if text[0] == "-" else text) if typed else f"{x.dtype}({text})"
+            return loop.read(in_loop(self.view(x), loop_shape(user)))
+
+        for node in group:
+            operands = [name(x, node) for x in node.inputs]
+            if node.op in REDUCTIONS:
+                self.views[node] = self.new(node.shape, node.dtype)
+                kept = self.plan.reshaped(self.views[node], reduced_shape(loop_shape(node), node.params["axes"]))
+                loop.results.append(Result(in_loop(kept, loop_shape(node)), operands[0], node.op.name))
+                continue
+            if node.op is REQUIRE:
+                loop.check(operands[0], partial(node.params["error"], node.params["message"]))
+            names[node] = loop.compute(node.op.code.format(*operands, dtype=node.dtype))
+            if node in self.stored:
+                self.views[node] = self.new(node.shape, node.dtype)
+                loop.results.append(Result(in_loop(self.views[node], node.shape), names[node]))
+        self.plan.steps += loop.steps()
+
+    def lower_in_numpy(self, op: Any, node: Node, *inputs: View, **params: Any) -> View:
+        def run(*arrays: np.ndarray) -> None:
+            with np.errstate(all="ignore"):
+                arrays[-1][...] = op.value(*arrays[:-1], **params)
+
+        out = self.new(node.shape, node.dtype)
+        self.plan.steps.append(Step(run, list(inputs), [out]))
+        return out
+
+    def lower_concatenate(self, node: Node, *parts: View, axis: int) -> View:
+        out, start = self.new(node.shape, node.dtype), 0
+        for part in parts:
+            self.plan.steps += copy(part, out.along(axis, range(start, start := start + part.shape[axis])))
+        return out
+
+    def lower_embed(self, node: Node, x: View, window: Any, shape: Shape) -> View:
+        out = self.new(node.shape, node.dtype)
+        self.plan.steps += fill(out, 0) + copy(x, out.sliced(window))
+        return out
+
+    def lower_cumsum(self, node: Node, x: View, axis: int) -> View:
+        out = self.new_copy(x)
+        if (n := node.shape[axis]) > 1:
+            later = out.along(axis, range(1, n))
+            loop = FusedLoop(later.shape)
+            total = loop.compute(f"{loop.read(out.along(axis, range(n - 1)))} + {loop.read(later)}")
+            loop.results.append(Result(later, total))
+            self.plan.steps += loop.steps(in_order=True)
+        return out
+
+    def _rows(self, view: View, count: int, width: int) -> View:
+        """The view as a matrix with contiguous rows."""
+        matrix = self.plan.reshaped(view, (count, width))
+        return matrix if matrix.strides[1] == 1 or width == 1 else self.plan.copied(matrix)
+
+    def lower_take(self, node: Node, table: View, rows: View) -> View:
+        out, length, width = self.new(node.shape, node.dtype), table.shape[0], math.prod(table.shape[1:])
+        table, rows = self._rows(table, length, width), self._rows(rows, 1, rows.size)
+        counter, move = self.plan.cursors.get(rows.buffer.slot, (0, 0))
+        turns_ahead = max(1, 8 // rows.size) if move and table.size * table.dtype.itemsize > CACHED_TABLE else 0
+        source = templates.TAKE.format(dtype=node.dtype, line=ALIGNMENT // node.dtype.itemsize)
+        numbers = [rows.size, length, width, table.strides[0], counter, turns_ahead, turns_ahead * move]
+        self.plan.steps.append(Step(source, [table, rows], [out], numbers, [_bad_index(length)]))
+        return out
+
+    def lower_scatter(self, node: Node, x: View, rows: View, values: View, add: bool) -> View:
+        length, width = x.shape[0], math.prod(x.shape[1:])
+        if not rows.size:
+            return x
+        values, rows = self._rows(values, rows.size, width), self._rows(rows, 1, rows.size)
+        out = self.new_copy(x)
+        source = templates.SCATTER.format(dtype=node.dtype, old="load(table, at, live) + " * add)
+        numbers = [rows.size, length, width, values.strides[0]]
+        self.plan.steps.append(Step(source, [values, rows], [out], numbers, [_bad_index(length)]))
+        return out
+
+    def lower_matmul(self, node: Node, a: View, b: View) -> View:
+        (m, k), n, count = a.shape[-2:], b.shape[-1], math.prod(node.shape[:-2])
+
+        def for_blas(view: View) -> tuple[View, str, int]:
+            """A stack of matrices, whether BLAS must see them transposed, and the distance between their lines."""
+            stack = self.plan.reshaped(view.broadcast(node.shape[:-2] + view.shape[-2:]), (count, *view.shape[-2:]))
+            for flag, along, across in ("N", 2, 1), ("T", 1, 2):
+                if stack.strides[along] == 1 and stack.shape[along] <= stack.strides[across] < 2**31:
+                    return stack, flag, stack.strides[across]
+            return for_blas(self.plan.copied(view))
+
+        if max(m, n, k) >= 2**31:
+            return self.lower_in_numpy(node.op, node, a, b)
+        (a, flip_a, lda), (b, flip_b, ldb), out = for_blas(a), for_blas(b), self.new(node.shape, node.dtype)
+        numbers = [
+            _gemm(node.dtype),
+            count,
+            a.strides[0],
+            b.strides[0],
+            m * n,
+            ord(flip_a),
+            ord(flip_b),
+            lda,
+            ldb,
+            m,
+            n,
+            k,
+        ]
+        scales = self.plan.constant(np.array([1, 0], node.dtype))
+        self.plan.steps.append(Step(templates.GEMM.format(dtype=node.dtype), [a, b, scales], [out], numbers))
+        return out
+
+    def lower_scan(self, node: Node, *inputs: View, body: Graph, counts: tuple[int, int], specs: Any) -> list[View]:
+        carry = [self.new_copy(x) for x in inputs[: counts[0]]]
+        xs, fixed = list(inputs[counts[0] : sum(counts)]), list(inputs[sum(counts) :])
+        ys = [self.new(spec.shape, spec.dtype) for spec in specs[counts[0] :]]
+        self.plan.loop(body, self.plan.constant(np.int64(xs[0].shape[0])), carry, xs, fixed, ys)
+        return carry + ys
+
+
+def _bad_index(length: int) -> Any:
+    return partial(IndexError, f"an index is out of bounds for an axis of size {length}")
+
+
+@cache
+def _gemm(dtype: np.dtype) -> int:
+    """The address of SciPy's matrix product. It is an argument of the kernel, which can therefore be cached."""
+    from numba.extending import get_cython_function_address
+
+    return get_cython_function_address("scipy.linalg.cython_blas", "sgemm" if dtype == np.float32 else "dgemm")

@@ -1,0 +1,129 @@
+"""A plan as something that runs: a tape of kernel calls, an arena, and a table of addresses."""
+
+from __future__ import annotations
+
+import ctypes
+
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from minigrad.compiler import cache, templates
+from minigrad.compiler.lowering import Plan
+from minigrad.compiler.memory import ARENA, Step, View, aligned_empty, lay_out
+from minigrad.compiler.simplify import simplify
+from minigrad.tracing import Graph
+
+_DRIVER = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)  # releases the GIL
+
+
+class Frame:
+    """The memory of one running call: the arena, and the address in each slot."""
+
+    def __init__(self, plan: Plan, arena_bytes: int) -> None:
+        self.arena = aligned_empty((arena_bytes,), np.dtype(np.uint8))
+        self.slots = (ctypes.c_int64 * plan.slots)()
+        for slot, array in [(ARENA, self.arena), *plan.constants.items()]:
+            self.slots[slot] = array.ctypes.data
+
+    def array(self, view: View) -> np.ndarray:
+        """A view as NumPy sees it."""
+        size, root = view.dtype.itemsize, view.buffer.root
+        address = self.slots[root.slot] + root.offset + view.offset * size
+        strides = tuple(stride * size for stride in view.strides)
+        interface = {"data": (address, False), "shape": view.shape, "strides": strides, "typestr": view.dtype.str}
+        return np.asarray(SimpleNamespace(__array_interface__={**interface, "version": 3}))
+
+
+class Tape:
+    """The machine code for a plan. It never changes, so threads can share it, each with a frame of its own."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.arena_bytes = lay_out(plan.steps)
+        self.steps: dict[int, Step] = {}  # by position
+        words: list[int] = []
+        ends: dict[Step, int] = {}
+        for step in plan.steps:
+            if step.is_idle:
+                continue
+            self.steps[len(words)] = step
+            places = [(x.buffer.root, x.offset * x.dtype.itemsize) for x in step.reads + step.writes]
+            args = [word for root, offset in places for word in (root.slot, root.offset + offset)] + step.numbers
+            if step.jumps_to is not None:
+                args.append(ends[step.jumps_to] - len(words))
+            words += [cache.kernel(step.code) if isinstance(step.code, str) else 0, len(args) + 2, *args]
+            ends[step] = len(words)
+        self.words = (ctypes.c_int64 * (len(words) + 2))(*words)
+        self.driver = cache.kernel(templates.DRIVE)
+        self._drive = _DRIVER(self.driver)
+
+    def frame(self) -> Frame:
+        return Frame(self.plan, self.arena_bytes)
+
+    def run(self, frame: Frame) -> None:
+        position = 0
+        while outcome := self._drive(self.words, frame.slots, position):
+            position, status = divmod(outcome, 1 << 16)
+            step = self.steps[position]
+            if isinstance(step.code, str):
+                raise step.errors[status - 1]()
+            step.code(*map(frame.array, step.reads + step.writes))
+            position += self.words[position + 1]
+
+    def source(self) -> str:
+        """Each distinct kernel, then the calls in order."""
+        names: dict[str, str] = {}
+        calls, depth = [], 0
+        for step in self.steps.values():
+            name = "numpy"
+            if isinstance(step.code, str):
+                name = names.setdefault(step.code, f"{step.code[4 : step.code.index('(')]}_{len(names)}")
+            depth -= step.jumps_to is not None
+            arrays = [", ".join(map(self._describe, views)) for views in (step.reads, step.writes)]
+            calls.append(f"# {'    ' * depth}{name}({arrays[0]})" + f" -> {arrays[1]}" * bool(step.writes))
+            depth += step.code is templates.OPEN_LOOP
+        kernels = [f"def {name}{source[source.index('(') :]}" for source, name in names.items()]
+        heading = f"# The calls, in order. Their arena takes {self.arena_bytes} bytes."
+        return "\n\n".join([*kernels, "\n".join([heading, *calls, ""])])
+
+    @staticmethod
+    def _describe(view: View) -> str:
+        root = view.buffer.root
+        where = f"arena+{root.offset}" if root.slot == ARENA else f"slot{root.slot}"
+        return f"{view.dtype}{list(view.shape)}@{where}".replace(" ", "")
+
+
+def point_at(frame: Frame, first_slot: int, arrays: Sequence[Any]) -> list[np.ndarray]:
+    """Put the arrays' addresses in consecutive slots. Keep the returned arrays alive while the tape runs."""
+    arrays = [x if x.flags.c_contiguous and x.flags.aligned else x.copy() for x in map(np.asarray, arrays)]
+    frame.slots[first_slot : first_slot + len(arrays)] = [x.ctypes.data for x in arrays]
+    return arrays
+
+
+class Program:
+    """A compiled graph: arrays in, new arrays out."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = simplify(graph)
+        plan = Plan()
+        inputs = [plan.external(x.shape, x.dtype) for x in graph.inputs]
+        plan.run(self.graph, inputs, [plan.external(y.shape, y.dtype) for y in graph.outputs])
+        self.tape = Tape(plan)
+        self._idle: list[Frame] = []  # frames are reused; a call that finds none, in another thread say, makes one
+
+    def __call__(self, *inputs: Any) -> list[np.ndarray]:
+        outputs = [np.empty(y.shape, y.dtype) for y in self.graph.outputs]
+        try:
+            frame = self._idle.pop()
+        except IndexError:
+            frame = self.tape.frame()
+        alive = point_at(frame, ARENA + 1, [*inputs, *outputs])
+        self.tape.run(frame)
+        self._idle.append(frame)
+        return alive[len(inputs) :]
+
+    def source(self) -> str:
+        return self.tape.source()

@@ -1,0 +1,171 @@
+"""Rewrite a graph into fewer and plainer ops: expand composites, fold constants, share what is computed twice."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from minigrad.control import SCAN
+from minigrad.graph import BUNDLE, NO_PARAMS, Node, Op, Spec, ancestors
+from minigrad.ops.base import OPS, PICK
+from minigrad.ops.pointwise import Elementwise
+from minigrad.ops.products import MATMUL
+from minigrad.ops.reductions import MAX, MIN, SUM
+from minigrad.ops.shapes import BROADCAST, RESHAPE, TRANSPOSE
+from minigrad.tensor import Tensor
+from minigrad.tracing import Graph, trace
+
+LONG_SUM = 256  # float32 terms; more are added up in float64
+# The powers worth writing out: a call of pow costs as much as fifty products.
+POWERS: dict[float, Callable[[Tensor], Any]] = {
+    0: np.ones_like,
+    1: lambda x: x,
+    2: lambda x: x * x,
+    3: lambda x: x * x * x,
+    4: lambda x: (x * x) * (x * x),
+    0.5: np.sqrt,
+    1.5: lambda x: x * np.sqrt(x),
+    -0.5: lambda x: 1 / np.sqrt(x),
+    -1: lambda x: 1 / x,
+    -2: lambda x: (1 / x) * (1 / x),
+}
+
+
+def simplify(graph: Graph) -> Graph:
+    """An equivalent graph, in the ops that the later stages lower. Its constants are the nodes that have a value."""
+    inputs = [Node(None, x.shape, x.dtype) for x in graph.inputs]
+    outputs = _Rewriter().inline(graph, inputs)
+    return Graph(inputs, [node for node in ancestors(outputs) if node.inputs], outputs)
+
+
+def literal(node: Node) -> float | None:
+    """The value of a constant that is part of a formula, like the 1 of 1 - x. Other constants stay out of the source,
+    as data, so that a new step size compiles nothing."""
+    if node.weak and (value := node.value.item()) in (0, 1, -1, 2, -2, 0.5, math.inf, -math.inf):
+        return value
+    return None
+
+
+def _product_as_sum(a: Tensor, b: Tensor) -> Tensor:
+    """A matrix product as elementwise products and a sum, which fuse with their neighbours."""
+    if b.ndim == 1:
+        return (a * b).sum(-1, a.dtype)
+    if a.ndim == 1:
+        return (a[:, None] * b).sum(0, a.dtype)
+    return (a[..., None] * b[..., None, :, :]).sum(-2, a.dtype)
+
+
+class _Rewriter:
+    def __init__(self) -> None:
+        self.known: dict[Any, Any] = {}  # what was computed already, by a key that describes it
+
+    def inline(self, graph: Graph, inputs: Sequence[Node]) -> list[Node]:
+        new: dict[Node, Any] = dict(zip(graph.inputs, inputs))
+
+        def fetch(x: Node) -> Any:
+            if x not in new:
+                new[x] = self.constant(x.value, x.weak)
+            return new[x]
+
+        for node in graph.nodes:
+            new[node] = self.emit(node.op, [fetch(x) for x in node.inputs], node.params, node.shape, node.dtype)
+        return [fetch(y) for y in graph.outputs]
+
+    def expand(self, f: Callable[..., Any], *inputs: Node) -> Any:
+        """Replace an op by a function of other ops."""
+        traced = trace(f, [Spec(x.shape, x.dtype) for x in inputs])
+        if traced.captured:
+            raise TypeError("the function of an op cannot close over a tracked Tensor")
+        return traced.structure.build(self.inline(traced.graph, inputs))
+
+    def constant(self, value: Any, weak: bool = False) -> Node:
+        value = np.asarray(value)
+        if value.ndim and value.size and not any(s for s, n in zip(value.strides, value.shape) if n > 1):
+            return self.broadcast(self.constant(value.flat[0], weak or value.flat[0] == 0), value.shape)
+        weak = weak and not value.ndim
+        key = (value.dtype, value.shape, weak, value.tobytes() if value.size <= 64 else id(value))
+        return self.known.setdefault(key, Node(value, value.shape, value.dtype, weak))
+
+    def broadcast(self, x: Node, shape: tuple[int, ...]) -> Node:
+        x = x.inputs[0] if x.op is BROADCAST else x
+        if math.prod(x.shape) == math.prod(shape) > 1:
+            return self.emit(RESHAPE, [x], {"shape": shape}, shape, x.dtype)
+        return x if x.shape == shape else self.shared(BROADCAST, [x], {"shape": shape}, shape, x.dtype)
+
+    def shared(self, op: Op, inputs: list[Node], params: dict[str, Any], shape: Any, dtype: np.dtype) -> Node:
+        key = (op, *inputs, *params.items())
+        if key not in self.known:
+            self.known[key] = Node(None, shape, dtype, False, (), op, tuple(inputs), params)
+        return self.known[key]
+
+    def emit(self, op: Op, inputs: list[Any], params: dict[str, Any], shape: Any, dtype: np.dtype) -> Any:
+        x = inputs[0]
+        if op is PICK and isinstance(x, (tuple, list)):
+            return x[params["index"]]
+        if dtype is not BUNDLE and not (math.prod(shape) and any(math.prod(x.shape) for x in inputs)):
+            return self.constant(np.broadcast_to(np.zeros((), dtype), shape))  # nothing, or a sum of nothing
+        if op is BROADCAST:
+            return self.broadcast(x, shape)
+        if isinstance(op, Elementwise) and any(x.op is BROADCAST for x in inputs):  # compute first, repeat later
+            inputs = [x.inputs[0] if x.op is BROADCAST else x for x in inputs]
+            small = np.broadcast_shapes(*(x.shape for x in inputs))
+            return self.broadcast(self.emit(op, inputs, params, small, dtype), shape)
+        if callable(op.code):
+            return self.expand(partial(op.code, **params), *inputs)
+        if op is SCAN:
+            return self.shared(op, inputs, {**params, "body": simplify(params["body"])}, shape, dtype)
+        if all(x.value is not None for x in inputs) and math.prod(shape) <= max(1024, *(x.value.size for x in inputs)):
+            with np.errstate(all="ignore"):
+                return self.constant(op.value(*(x.value for x in inputs), **params), all(x.weak for x in inputs))
+        rewrite = self.elementwise if isinstance(op, Elementwise) else self.structural
+        return rewrite(op, inputs, params, shape, dtype) or self.shared(op, inputs, params, shape, dtype)
+
+    def elementwise(self, op: Op, inputs: list[Node], params: Any, shape: Any, dtype: np.dtype) -> Node | None:
+        numbers = [x.value.item() if x.weak else None for x in inputs]
+        if op.name == "power" and numbers[1] in POWERS and (dtype.kind == "f" or numbers[1] in (0, 1, 2, 3, 4)):
+            return self.expand(POWERS[numbers[1]], inputs[0])
+        if op is not OPS.get(op.name) or op.code is None:
+            return self.traced_value(op, inputs, shape) if op.code is None else None
+        if op.name in ("multiply", "chain") and 1 in numbers:
+            return inputs[1 - numbers.index(1)]
+        if op.name == "chain" and 0 in numbers:
+            return self.broadcast(inputs[numbers.index(0)], shape)
+        if op.name == "chain" and any(n is not None and math.isfinite(n) for n in numbers):  # no zero meets an inf
+            return self.emit(OPS["multiply"], inputs, NO_PARAMS, shape, dtype)
+        if op.name in ("absolute", "negative") and inputs[0].op is OPS["negative"]:
+            (x,) = inputs[0].inputs
+            return x if op.name == "negative" else self.emit(op, [x], params, shape, dtype)
+        if op.name == "where" and inputs[0].value is not None and not inputs[0].shape:
+            return self.broadcast(inputs[1 if inputs[0].value else 2], shape)
+        return None
+
+    def traced_value(self, op: Op, inputs: list[Node], shape: Any) -> Node | None:
+        """An op without code of its own is compiled from its NumPy function, if that is written in supported ops."""
+        try:
+            graph = trace(op.value, [Spec(x.shape, x.dtype) for x in inputs]).graph
+        except Exception:  # whatever a foreign function does with a placeholder, NumPy can still run it
+            return None
+        if len(graph.inputs) > len(inputs) or any(node.op is op for node in graph.nodes):
+            return None
+        return self.broadcast(self.inline(graph, inputs)[0], shape)
+
+    def structural(self, op: Op, inputs: list[Node], params: Any, shape: Any, dtype: np.dtype) -> Node | None:
+        x = inputs[0]
+        same_order = op is TRANSPOSE and sum(n > 1 for n in shape) <= 1
+        if (op in (SUM, MAX, MIN) and math.prod(shape) == math.prod(x.shape)) or same_order:
+            return self.emit(RESHAPE, inputs, {"shape": shape}, shape, dtype)
+        if op in (RESHAPE, TRANSPOSE) and x.op is BROADCAST and not x.inputs[0].shape:
+            return self.broadcast(x, shape)
+        if op is RESHAPE and (x.op is RESHAPE or x.shape == shape):
+            return x if x.shape == shape else self.emit(op, [x.inputs[0]], params, shape, dtype)
+        if op is SUM and dtype == np.float32 and math.prod(x.shape) > LONG_SUM * math.prod(shape):
+            return self.expand(lambda x: x.sum(params["axes"], np.float64).reshape(shape).astype(dtype), x)
+        if op is MATMUL:
+            a, b = inputs
+            if dtype.kind != "f" or min(len(a.shape), len(b.shape)) == 1 or 1 in a.shape[-2:] + b.shape[-2:]:
+                return self.expand(_product_as_sum, a, b)
+        return None

@@ -1,0 +1,190 @@
+"""`jit`: trace a function once for each kind of arguments, compile the graph, and call the result."""
+
+from __future__ import annotations
+
+import itertools
+import types
+from collections.abc import Callable, Sequence
+from functools import cached_property, update_wrapper
+from typing import Any
+
+from minigrad.autodiff import Recording
+from minigrad.compiler.fusion import fuse
+from minigrad.compiler.program import Program
+from minigrad.compiler.simplify import simplify
+from minigrad.control import SCAN
+from minigrad.graph import BACKWARD, MODE, NO_BACKWARD, Node, Op, Spec, Tag, apply, live_tags
+from minigrad.ops.arithmetic import stop_gradient
+from minigrad.ops.base import Parts, infer_bundle, unbundle
+from minigrad.tensor import Tensor, as_node, release, wrap
+from minigrad.tracing import Graph, Trace, redo_op, trace
+from minigrad.trees import flatten
+
+MAX_VARIANTS = 64  # of one function, kept in memory; planning an evicted one again compiles nothing
+
+
+class Compiled:
+    """A graph with its machine code and its pullbacks, each made at first need."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.specs = tuple(Spec(y.shape, y.dtype) for y in graph.outputs)
+        self.pullbacks: dict[Any, tuple[Compiled, list[Tensor]]] = {}
+        self.tracked: dict[Any, list[bool]] = {}
+
+    @cached_property
+    def program(self) -> Program:
+        return Program(self.graph)
+
+    def __call__(self, inputs: Sequence[Node]) -> list[Any]:
+        """Run the graph: as machine code if possible, and as one recorded node if something tracks the inputs."""
+        mode, tags = MODE.get(), live_tags(inputs)
+        # Inside another trace the ops join that graph. `backward` alone stops at `no_grad`, so one node cannot serve
+        # both it and another derivative.
+        if mode.stage or mode.observer or (BACKWARD in tags and len(tags) > 1) or any(x.value is None for x in inputs):
+            return [release(y) for y in self.graph.replay([wrap(x) for x in inputs])]
+        if not tags:
+            return self.program(*[x.value for x in inputs])
+        params = {"compiled": self, "specs": self.specs, "for_backward": BACKWARD in tags}
+        results = unbundle(wrap(apply(CALL, tuple(inputs), params)), self.specs)
+        for tag in tags:
+            for y, tracked in zip(results, self._tracked_outputs(tag, inputs)):
+                y.node.tags = tuple(other for other in y.node.tags if tracked or other is not tag)
+        return [release(y) for y in results]
+
+    def _tracked_outputs(self, tag: Tag, inputs: Sequence[Node]) -> list[bool]:
+        """Which results would carry the tag, had the ops run one by one."""
+        key = (tag is BACKWARD, *(tag in x.tags for x in inputs))
+        if key not in self.tracked:
+            passes = lambda node: node.dtype.kind in "fO" and not (node.op.stops and node.op.stops(tag))
+            reached = self.graph.dependents(key[1:], passes)
+            self.tracked[key] = [y in reached for y in self.graph.outputs]
+        return self.tracked[key]
+
+    def pullback(self, wanted: tuple[bool, ...], seeded: tuple[int, ...], for_backward: bool) -> Any:
+        """The compiled function from the inputs and some results' cotangents to the wanted inputs' cotangents."""
+        key = (wanted, seeded, for_backward)
+        if key not in self.pullbacks:
+            graph = _cut_at_no_grad(self.graph) if for_backward else self.graph
+
+            def pull(*args: Tensor) -> list[Any]:
+                def of_wanted(*values: Tensor) -> list[Tensor]:
+                    fresh = iter(values)
+                    results = graph.replay([next(fresh) if want else x for x, want in zip(args, wanted)])
+                    return [results[i] for i in seeded]
+
+                return Recording(of_wanted, tuple(itertools.compress(args, wanted))).pull(args[len(wanted) :])
+
+            traced = trace(pull, [Spec(x.shape, x.dtype) for x in graph.inputs] + [self.specs[i] for i in seeded])
+            self.pullbacks[key] = Compiled(traced.graph), traced.captured
+        return self.pullbacks[key]
+
+
+def _cut_at_no_grad(graph: Graph) -> Graph:
+    """The graph as `backward` sees it: what was computed under `no_grad` is constant."""
+
+    def redo(node: Node, inputs: list[Any]) -> Any:
+        if node.op is SCAN:
+            return SCAN.replay(*inputs, **{**node.params, "body": _cut_at_no_grad(node.params["body"])})
+        return stop_gradient(inputs[0]) if node.op is NO_BACKWARD else redo_op(node, inputs)
+
+    return trace(lambda *args: graph.replay(args, redo), [Spec(x.shape, x.dtype) for x in graph.inputs]).graph
+
+
+def _pull(g: Parts, out: Any, inputs: Any, wanted: Any, compiled: Compiled, specs: Any, for_backward: bool) -> Any:
+    seeded = tuple(sorted(g))
+    pullback, captured = compiled.pullback(tuple(wanted), seeded, for_backward)
+    results = iter(pullback([as_node(x, copy=False) for x in (*inputs, *map(g.get, seeded), *captured)]))
+    return [next(results) if want else None for want in wanted]
+
+
+CALL = Op(
+    "jit",
+    value=lambda *arrays, compiled, specs, for_backward: tuple(compiled.program(*arrays)),
+    infer=infer_bundle,
+    pull=_pull,
+)
+
+
+class Jitted:
+    """A compiled function; see `jit`."""
+
+    def __init__(self, f: Callable[..., Any], static_argnums: int | Sequence[int]) -> None:
+        update_wrapper(self, f, updated=())
+        self._f = f
+        self._static = (static_argnums,) if isinstance(static_argnums, int) else tuple(static_argnums)
+        self._variants: dict[Any, tuple[Trace, Compiled]] = {}
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if MODE.get().observer is not None:  # so that it sees every op, and the user's lines
+            _, inputs, call = self._bind(args, kwargs)
+            leaves, structure = flatten(call(*map(wrap, inputs)), buffers=True)
+            return structure.build(map(release, leaves))
+        traced, compiled, inputs = self._prepare(args, kwargs)
+        return traced.structure.build(compiled(inputs))
+
+    def source(self, *args: Any, **kwargs: Any) -> str:
+        """The code generated for arguments like these: the kernels, then the order of their calls."""
+        return self._prepare(args, kwargs)[1].program.source()
+
+    def kernels(self, *args: Any, **kwargs: Any) -> tuple[Graph, list[list[Node]]]:
+        """For `draw`: the simplified graph, and its nodes in the groups that each become one call."""
+        graph = simplify(self._prepare(args, kwargs)[1].graph)
+        return graph, fuse(graph)
+
+    def _bind(self, args: Any, kwargs: Any) -> tuple[Any, list[Node], Callable[..., Any]]:
+        """Split a call into what selects a variant, the inputs of its graph, and f as a function of those."""
+        if not all(-len(args) <= i < len(args) for i in self._static):
+            raise TypeError(f"static_argnums={self._static}, but the call has {len(args)} positional argument(s)")
+        static = {i % len(args): args[i] for i in self._static}
+        dynamic = tuple(None if i in static else x for i, x in enumerate(args)) if static else args
+        leaves, structure = flatten((dynamic, kwargs), buffers=True)
+        try:
+            inputs = [as_node(leaf, copy=False) for leaf in leaves]
+            if MODE.get().stage or live_tags(inputs):  # the values may outlive this call
+                inputs = [as_node(leaf) for leaf in leaves]
+            key = (structure.root, *[x.spec for x in inputs], *[(type(x), x) for x in static.values()])
+            hash(key)
+        except TypeError as error:
+            raise TypeError(f"jit takes trees of arrays and numbers, and hashable static_argnums: {error}") from None
+
+        def call(*placeholders: Tensor) -> Any:
+            args, kwargs = structure.build(placeholders)
+            return self._f(*(static.get(i, x) for i, x in enumerate(args)), **kwargs)
+
+        return key, inputs, call
+
+    def _prepare(self, args: Any, kwargs: Any) -> tuple[Trace, Compiled, list[Node]]:
+        key, inputs, call = self._bind(args, kwargs)
+        variant = self._variants.get(key)
+        if variant is None:
+            traced = trace(call, [x.spec for x in inputs], limited=True, buffers=True)
+            variant = traced, Compiled(traced.graph)
+            # A parameter is read anew through its handle; any other captured value belongs to this call alone.
+            if all(x.node.owner is not None and x.requires_grad for x in traced.captured):
+                self._variants = dict([*self._variants.items(), (key, variant)][-MAX_VARIANTS:])
+        captured = [x.node for x in variant[0].captured]
+        if captured and live_tags(captured):
+            inputs = [x if x.op or x.tags else as_node(x.value) if not x.weak else x for x in inputs]
+        return *variant, inputs + captured
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Jitted, (self._f, self._static)
+
+
+def jit(f: Callable[..., Any], static_argnums: int | Sequence[int] = ()) -> Jitted:
+    """Compile a function of tensor ops into fused numba kernels. `.source(*args)` shows the generated code.
+
+    f is traced once for each combination of shapes, dtypes and static arguments, so it cannot branch on values and
+    its side effects happen only then. Parameters that it closes over are read at each call; arrays are frozen.
+
+    >>> import numpy as np
+    >>> jit(lambda x: np.sum(x * x))(np.array([3.0, 4.0]))
+    array(25.)
+    """
+    if not callable(f):
+        raise TypeError(f"jit needs a function, not {type(f).__name__}")
+    return Jitted(f, static_argnums)
