@@ -1,0 +1,187 @@
+"""A Newton method for linear models that takes an L1 penalty, and forms a Hessian only when it pays."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, ClassVar
+
+import numpy as np
+
+from optim.methods.active_set import lasso_step, least_subgradient
+from optim.methods.curvature import hessian_block, hessian_diagonal, inverse_root, outputs, ridge
+from optim.methods.search import Search, State
+from optim.penalties import Constraint
+from optim.problems import LinearSum
+
+MAX_SIZE = 3000  # the side of the largest Hessian that is formed
+_CHEAP = 12  # a Hessian that costs no more than this many gradients is formed before the first step
+_MEMORY = 10  # pairs that L-BFGS keeps
+
+
+@dataclass(frozen=True)
+class ProximalNewton(Search):
+    """Minimize a quadratic model plus the L1 penalty at each step (Lee, Sun and Saunders, 2014).
+
+    It is for a `LinearSum` with a convex loss, and is what the linear estimators use by default. The model's
+    curvature is the Hessian H in the coefficients that the penalty does not hold at 0. H is renewed once the steps
+    since the last one have cost as much as a new one would. In between, and beyond 3,000 coefficients, where only
+    its diagonal is formed, L-BFGS corrects it, within an orthant if there is an L1 penalty (Andrew and Gao, 2007).
+
+    Nothing depends on the units of the columns, not even `tol`: it bounds the Newton decrement √(gᵀH⁻¹g), which
+    is also the result's `grad_norm`. Among several optima it finds the shortest, if H is formed.
+
+    >>> import optim
+    >>> X, y = [[1.0, 0.0], [0.0, 1.0]], [3.0, 0.5]
+    >>> problem = optim.LinearSum(optim.losses.squared, X, y, penalty=optim.L1(0.5))
+    >>> optim.minimize(problem, np.zeros(2), ProximalNewton()).x.round(9)
+    array([2., 0.])
+    """
+
+    proximal: ClassVar[bool] = True
+    _patience = 10
+
+    def start(self, objective: Any, x: np.ndarray) -> State:
+        if not isinstance(objective.problem, LinearSum) or isinstance(objective.penalty, Constraint):
+            raise ValueError("ProximalNewton needs a LinearSum with no constraint; try Newton, LBFGS or Nesterov")
+        state = super().start(objective, x) | {"pairs": [], "age": 0, "spent": 0, "best_value": np.inf}
+        if state["stalled"]:
+            return state
+        with np.errstate(all="ignore"):
+            return _aim(objective, _renew(objective, state, _price(objective, state) <= _CHEAP))
+
+    def advance(self, objective: Any, state: State) -> State:
+        with np.errstate(all="ignore"):
+            moved = self._step(objective, state)
+            if moved is not None and moved["idle"] <= self._patience + moved["steps"] // 4:
+                return moved
+            if state["age"] == 0:
+                return state | {"stalled": True}
+            # Before giving up, try the best curvature that can be had.
+            fresh = state | {"pairs": [], "idle": self._patience + state["steps"] // 4}
+            return _aim(objective, _renew(objective, fresh, _price(objective, state) < np.inf))
+
+    def _step(self, objective: Any, state: State) -> State | None:
+        moved = _line_search(objective, state)
+        if moved is None:
+            return None
+        pairs = [*state["pairs"], (moved["x"] - state["x"], moved["grad"] - state["grad"])][-_MEMORY:]
+        moved = _aim(objective, moved | {"pairs": pairs} | {key: state[key] + 1 for key in ("steps", "age", "spent")})
+        if (
+            moved["grad_norm"] > 0.2 * state["grad_norm"]
+        ):  # progress is slow, so better curvature may be worth its price
+            full = moved["spent"] >= _price(objective, moved)
+            if full or (moved["age"] >= _MEMORY and not _has_hessian(objective, moved)):
+                moved = _aim(objective, _renew(objective, moved, full))
+
+        value, norm = moved["value"] + objective.kink(moved["x"]), moved["grad_norm"]
+        if value + 100 * objective.eps * abs(value) < state["best_value"] or norm < 0.9 * state["best_norm"]:
+            return moved | {"best_value": min(value, state["best_value"]), "best_norm": norm, "idle": 0}
+        return moved | {"idle": state["idle"] + 1}
+
+
+def _free(objective: Any, state: State) -> np.ndarray:
+    """The entries of x that the L1 penalty does not hold at 0."""
+    l1 = ridge(objective, objective.penalty.l1)
+    return np.flatnonzero((state["x"] != 0) | (np.abs(state["grad"]) >= l1))
+
+
+def _has_hessian(objective: Any, state: State) -> bool:
+    """Whether the state holds a Hessian that covers all the free entries."""
+    entries = state["curvature"].get("entries")
+    return entries is not None and bool(np.isin(_free(objective, state), entries, kind="table").all())
+
+
+def _price(objective: Any, state: State) -> float:
+    """About how many gradients cost as much as forming and solving with a Hessian. Times are in nanoseconds."""
+    problem, k, free = objective.problem, outputs(objective), _free(objective, state)
+    if free.size > MAX_SIZE or (columns := np.unique(free // k).size) * k > MAX_SIZE:
+        return np.inf
+    gradient = 1e6 + problem.n * (problem.width * (3 if problem.sparse else 1) * (1 + k / 4) + 30 * k)
+    products = problem.n * min(columns**2 / 25, 10 * problem.width**2) * k**2
+    return (products + free.size**3 / (2 if objective.penalty.l1 else 10)) / gradient + k
+
+
+def _renew(objective: Any, state: State, full: bool) -> State:
+    """The state with the curvature at its x: the whole Hessian in the free entries, or the diagonal."""
+    x, penalty = state["x"], objective.penalty
+    if not full:
+        diagonal = hessian_diagonal(objective, x)
+        diagonal = np.where(diagonal > 0, diagonal, diagonal.max() or 1.0)
+        if objective.problem.n < objective.problem.X.shape[1] and not penalty.l1 + penalty.l2:
+            # Of the many exact fits, unscaled steps from 0 lead to the shortest.
+            diagonal = np.where(ridge(objective, 1) > 0, diagonal.mean(), diagonal)
+        return state | {"curvature": {"diagonal": diagonal}, "age": 0}
+    entries = _free(objective, state)
+    if penalty.l1 and objective.size <= 256:
+        entries = np.arange(objective.size)  # so that entries can leave 0 without a new Hessian
+    hessian = hessian_block(objective, x, entries)
+    if penalty.l1:
+        curvature = {"hessian": hessian}
+    else:
+        curvature = dict(zip(("root", "flat"), inverse_root(hessian, partial(objective.hvp, x))))
+    return state | {"curvature": curvature | {"entries": entries}, "pairs": [], "age": 0, "spent": 0}
+
+
+def _aim(objective: Any, state: State) -> State:
+    """The state with the direction of its next step, and the Newton decrement."""
+    x, grad, curvature = state["x"], state["grad"], state["curvature"]
+    l1 = ridge(objective, objective.penalty.l1)
+    direction = np.zeros_like(x)
+    if "hessian" in curvature:
+        if not _has_hessian(objective, state):
+            return _aim(objective, _renew(objective, state, _price(objective, state) < np.inf))
+        entries = curvature["entries"]
+        direction[entries] = lasso_step(curvature["hessian"], grad[entries], x[entries], l1[entries])
+        # The decrease that the model promises, summed so that small steps from a large x are not rounded away.
+        crossing = np.sign(x + direction) != np.sign(x)
+        kink = np.where(crossing, np.abs(x + direction) - np.abs(x), np.sign(x) * direction)
+        squared = -np.sum(grad * direction + l1 * kink)
+    elif "root" in curvature:
+        root, flat = curvature["root"], curvature["flat"]
+        direction = -_two_loops(grad, state["pairs"], lambda v: root @ (v @ root))
+        squared = -grad @ direction
+        if flat.size:  # the objective is indifferent to these directions, so use them to keep the coefficients short
+            w = ridge(objective, 1) > 0
+            direction -= flat @ np.linalg.lstsq(flat[w], (x + direction)[w], rcond=1e-7)[0]
+    else:
+        free = _free(objective, state) if objective.penalty.l1 else slice(None)
+        least, diagonal = least_subgradient(x, grad, l1), curvature["diagonal"][free]
+        pairs = [(s[free], y[free]) for s, y in state["pairs"]]
+        direction[free] = -_two_loops(least[free], pairs, lambda v: v / diagonal)
+        direction[(l1 > 0) & (x == 0) & (direction * least >= 0)] = 0
+        squared = -least @ direction
+    return state | {"direction": direction, "grad_norm": float(np.sqrt(abs(squared)))}
+
+
+def _two_loops(v: np.ndarray, pairs: list[Any], inverse: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+    """An inverse Hessian times v, after rescaling it and a BFGS update for each step s and change of gradient y."""
+    pairs = [(s, y, curvature) for s, y in pairs if (curvature := s @ y) > 0]
+    weights = []
+    for s, y, curvature in reversed(pairs):
+        weights.append(s @ v / curvature)
+        v = v - weights[-1] * y
+    v = inverse(v)
+    for _, y, curvature in pairs[-1:]:
+        v *= curvature / (y @ inverse(y))
+    for s, y, curvature in pairs:
+        v += (weights.pop() - y @ v / curvature) * s
+    return v
+
+
+def _line_search(objective: Any, state: State) -> State | None:
+    """The state moved along its direction, by halving the step until the objective falls enough."""
+    x, grad, l1 = state["x"], state["grad"], ridge(objective, objective.penalty.l1)
+    for t in 0.5 ** np.arange(50):
+        new = x + t * state["direction"]
+        if "diagonal" in state["curvature"]:  # that model knows nothing of other orthants
+            new[(l1 > 0) & (new * x < 0)] = 0
+        if np.array_equal(new, x):
+            break
+        value, new_grad = objective.value_and_grad(new)
+        kink = l1 @ (np.abs(new) - np.abs(x))
+        promised, change = grad @ (new - x) + kink, value - state["value"] + kink
+        if abs(change) <= objective.eps**0.5 * abs(state["value"]):  # values may be rounding here; slopes are not
+            change = (grad + new_grad) @ (new - x) / 2 + kink
+        if change <= 1e-4 * promised < 0 and np.isfinite(new_grad).all():
+            return state | {"x": new, "value": value, "grad": new_grad}
+    return None
