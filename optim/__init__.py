@@ -11,6 +11,7 @@ from optim.methods.adaptive import AdaGrad, Adam, RMSProp
 from optim.methods.base import Rule
 from optim.methods.descent import GD, SGD, AcceleratedSGD, Nesterov
 from optim.methods.newton import Newton
+from optim.methods.proximal_newton import ProximalNewton
 from optim.methods.quasi_newton import LBFGS
 from optim.methods.variance_reduction import SAG, SAGA, SVRG
 from optim.methods.wrappers import Averaged, AveragedAccelerated, Clipped, Richardson
@@ -44,6 +45,7 @@ __all__ = [
     "Newton",
     "Noisy",
     "Optimizer",
+    "ProximalNewton",
     "RMSProp",
     "Result",
     "Richardson",

@@ -6,12 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from optim import losses
 from optim.checks import as_count, check_number
 from optim.methods.adaptive import Adam
 from optim.methods.backtracking import Backtracking
 from optim.methods.base import Method
 from optim.methods.descent import SGD, Nesterov
 from optim.methods.newton import Newton
+from optim.methods.proximal_newton import ProximalNewton
 from optim.methods.quasi_newton import LBFGS
 from optim.methods.search import Search
 from optim.methods.variance_reduction import SAG, SAGA, SVRG, VarianceReduced
@@ -19,6 +21,8 @@ from optim.methods.wrappers import Averaged, AveragedAccelerated, Richardson, la
 from optim.objective import Objective
 from optim.problems import Equation, FiniteSum, LinearSum, Noisy, Stream
 from optim.schedules import power
+
+_CURVED_CONVEX = (losses.squared, losses.logistic, losses.cross_entropy, losses.poisson)
 
 
 @dataclass(frozen=True)
@@ -78,10 +82,10 @@ def default_method(objective: Objective, batch_size: int | None) -> Method | Sea
         return Adam()
     if isinstance(problem, Stream | Noisy):
         return Averaged(SGD())
-    if isinstance(problem, LinearSum) and (batch_size or (not smooth and problem.n >= 10 * objective.size >= 1000)):
-        return SAGA()
     if isinstance(problem, FiniteSum) and batch_size:
-        return SVRG()
+        return SAGA() if isinstance(problem, LinearSum) else SVRG()
+    if objective.penalty.l1 and isinstance(problem, LinearSum) and problem.loss in _CURVED_CONVEX:
+        return ProximalNewton()
     if not smooth:
         return Backtracking(Nesterov(), restart=True)
     # Newton is indifferent to the scale and correlation of columns, so it wins wherever a Hessian is cheap.
@@ -129,7 +133,7 @@ def _check_first_order(objective: Objective, method: Method, batch_size: int | N
     if AveragedAccelerated in kinds and isinstance(problem, LinearSum) and not is_whole:
         raise ValueError(
             "AveragedAccelerated needs additive noise. The noise of a sampled row grows with the distance to the "
-            "optimum, and with full momentum that diverges; use Averaged(SGD()), or a loss built on the exact covariance"
+            "optimum, and with momentum that diverges; use Averaged(SGD()), or a loss built on the exact covariance"
         )
     if Richardson in kinds and callable(rule.lr):
         raise ValueError("Richardson cancels the bias of a constant step; give lr as a number, or use Averaged")

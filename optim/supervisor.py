@@ -234,7 +234,7 @@ class Supervisor:
         else:
             message = {
                 "budget": f"Used the whole budget of {steps} steps.",
-                "stalled": f"Stalled at step {steps}: no step makes progress, because of rounding, bad scaling or a kink.",
+                "stalled": f"Stalled at step {steps}: rounding, bad scaling or a kink prevents progress.",
                 "stopped": f"Stopped on request at step {steps}.",
                 "running": f"At step {steps}.",
             }[status]

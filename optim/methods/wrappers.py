@@ -114,7 +114,7 @@ class Averaged(Wrapper):
             share = 1 / count if self.weights == "uniform" else 2 / (count + 1)
         new["mean"] = [mean + share * (x - mean) for mean, x in zip(state["mean"], self.method.answer(new["inner"]))]
         if "spread" in state:
-            new["spread"] = [_note_spread(*old, mean, count) for old, mean in zip(state["spread"], new["mean"])]
+            new["spread"] = [_note_spread(old, mean, count) for old, mean in zip(state["spread"], new["mean"])]
         return new
 
     def iterate(self, state: State) -> Leaves:
@@ -133,8 +133,9 @@ class Averaged(Wrapper):
         return [(squares + weight * (centre - mean) ** 2) / n**2 for centre, squares, mean in parts], n
 
 
-def _note_spread(centre: Tensor, squares: Tensor, mean: Tensor, count: Tensor) -> tuple[Tensor, Tensor]:
+def _note_spread(spread: tuple[Tensor, Tensor], mean: Tensor, count: Tensor) -> tuple[Tensor, Tensor]:
     """Welford's update of the centre of the running means and their squared distances from it, weighted by j²."""
+    centre, squares = spread
     share = 6 * count / ((count + 1) * (2 * count + 1))  # j² over Σj²
     gap = mean - centre
     return centre + share * gap, squares + count * count * (1 - share) * gap * gap

@@ -119,9 +119,9 @@ class FirstOrderRun(Run):
         state, stored = self._step_on_rows(structure.build(map(Tensor, buffers)), stored, draw, self.source.fixed)
         with uninterrupted():
             for buffer, leaf in zip(buffers, extend.flatten(state)[0]):
-                buffer[...] = leaf.numpy()
+                buffer[...] = to_numpy(leaf)
             for table, rows in zip(self.table, stored):
-                table[draw["rows"]] = rows.numpy()
+                table[draw["rows"]] = to_numpy(rows)
             self.steps += 1
 
     def _draw(self, count: int) -> tuple[int, Draws]:

@@ -15,6 +15,7 @@ from optim.methods.variance_reduction import SVRG, Tabled
 from optim.objective import Objective
 from optim.plan import Plan
 from optim.problems import Equation, FiniteSum, LinearSum, Noisy, Stream, check_mean
+from optim.runs import sparse
 from optim.runs.base import Run, SearchRun
 from optim.runs.first_order import FirstOrderRun, table_specs
 from optim.sampling import ChunkSource, NoiseSource, RowSource, SampleSource, Source
@@ -25,7 +26,6 @@ def launch(objective: Objective, plan: Plan, jit: bool | str, state: Any, chosen
     """The run, and the plan with its step size filled in. `chosen` says that the user left the method to us."""
     if jit not in (True, False, "auto"):
         raise ValueError(f'jit must be True, False or "auto", not {jit!r}')
-    jit = jit if hasattr(extend, "export") else False  # until the compiler lands
     problem, method = objective.problem, plan.method
     start = objective.layout.join(objective.layout.start)
     if not objective.penalty.l1:
@@ -68,8 +68,6 @@ def _first_order_run(
     objective: Objective, plan: Plan, jit: bool | str, start: np.ndarray, source: Source, state: Any
 ) -> Run:
     wanted = _repays(objective, plan, source) if jit == "auto" else jit
-    if wanted:
-        from optim.runs import sparse
     kind = sparse.SparseRun if wanted and sparse.applies(objective, plan) else FirstOrderRun
     run = kind(objective, plan, source, start)
     if state is not None:

@@ -27,7 +27,7 @@ from optim.runs.base import uninterrupted
 from optim.runs.first_order import FirstOrderRun
 from optim.sampling import Draws
 
-_KINDS = {SGD: 0, SVRG: 1, SAGA: 2, SAG: 3}
+_KINDS: dict[type, int] = {SGD: 0, SVRG: 1, SAGA: 2, SAG: 3}
 # The four numbers of a weight lie side by side, so that one cache line brings them all.
 _U, _MEAN, _STAMP, _ANCHOR = range(4)
 
@@ -57,6 +57,7 @@ class SparseRun(FirstOrderRun):
         self.y = as_plain(problem.y)
         self.table = [table.astype(np.float64) for table in self.table]
         self._wind_up()
+        self._call(self.cells, self.now, {})  # compiles the loop now, while Ctrl-C is still heard
         return None
 
     def _wind_up(self) -> None:
@@ -83,7 +84,7 @@ class SparseRun(FirstOrderRun):
         rows, lr = draws.get("rows", np.zeros(0, np.int64)), draws.get("lr", np.zeros(0))
         weighted = problem.weights is not None
         data = X.indptr, X.indices, X.data, self.y, problem.data[-1] if weighted else np.ones(1)
-        draw = rows, lr, draws.get("first", np.ones(1, bool))
+        draw = rows, lr, draws.get("first", np.ones(1, bool)).view(np.uint8)
         state = cells, self.clock, now, self.table[0] if self.table else np.zeros(1), np.zeros((2, b, self.outputs))
         loss = self.loop.handle, *self.loop.inputs, *self.loop.outputs
         sizes = len(lr), b, problem.n, self.d, self.outputs, self.y[0].size, len(self.clock)
