@@ -78,7 +78,7 @@ def parameter_gradients(y: Tensor, cotangent: Any = None, keep: bool = False) ->
 @register()
 def backward(y: Tensor, cotangent: Any = None) -> None:
     for node, g in parameter_gradients(y, cotangent).items():
-        parameter = node.owner()
+        parameter = node.owner and node.owner()
         if parameter is not None:
             g = np.array(g.numpy() if isinstance(g, Tensor) else g, order="C")
             parameter.grad = g if parameter.grad is None else np.add(parameter.grad, g, out=g)

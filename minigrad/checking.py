@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from minigrad.autodiff import jvp, vjp
-from minigrad.graph import BUNDLE, MODE, Node, using
+from minigrad.graph import BUNDLE, IDENTITY, MODE, NO_BACKWARD, Node, using
 from minigrad.ops.pointwise import as_float
 from minigrad.tensor import Tensor, as_tensor
 from minigrad.trees import flatten
@@ -40,8 +40,22 @@ def check_grads(f: Callable[..., Any], args: Sequence[Any], order: int = 2) -> N
     with using(recording=False):
         # f may round to float32 inside, as a layer does; then the steps must be much longer.
         point = [x.astype(np.float64) for x in given]
-        single = any(x.dtype == np.float32 for x in given) or any(y.dtype == np.float32 for y in flat_f(*point))
-        _check(flat_f, point, order, single, np.random.default_rng(0), [])
+        with using(observer=(precision := _PrecisionWatch())):
+            if not flat_f(*point):
+                raise TypeError("check_grads has nothing to check: f returns no floating-point value")
+        _check(flat_f, point, order, precision.single, np.random.default_rng(0), [])
+
+
+class _PrecisionWatch:
+    """Notes whether any op gives float32."""
+
+    single = False
+
+    def made(self, node: Node) -> None:
+        self.single |= node.dtype == np.float32
+
+    def derived(self, node: Node, derivative: Any) -> None:
+        pass
 
 
 def _check(f: Any, xs: list[Any], order: int, single: bool, rng: np.random.Generator, modes: list[str]) -> None:
@@ -50,18 +64,30 @@ def _check(f: Any, xs: list[Any], order: int, single: bool, rng: np.random.Gener
     values, pullback = vjp(f, *xs)
     g = random_like(values)
     gradients = pullback(g)
-    for i, direction in enumerate(random_like(xs)):  # one argument at a time, so that a large one hides no small one
+    magnitude = inner(map(np.abs, values), map(np.abs, g))
+
+    def compare(i: int, direction: Any, reach: float) -> bool:
+        """Check one direction in input i; false if finite differences have no answer there."""
         v = [direction if j == i else np.zeros_like(x) for j, x in enumerate(xs)]
-        found = {"forward": inner(jvp(f, xs, v)[1], g), "reverse": inner(gradients, v)}
-        at = lambda t, v=v: inner([as_tensor(y).numpy() for y in f(*(x + t * d for x, d in zip(xs, v)))], g)
-        magnitude = inner(map(np.abs, values), map(np.abs, g))
-        expected, tolerance = _slope(at, magnitude, float(np.max(np.abs(xs[i]), initial=0)), single)
-        for mode, slope in found.items():
+        at = lambda t: inner([as_tensor(y).numpy() for y in f(*(x + t * d for x, d in zip(xs, v)))], g)
+        expected, tolerance = _slope(at, magnitude, reach, single)
+        if not np.isfinite(expected):
+            return False
+        for mode, slope in {"forward": inner(jvp(f, xs, v)[1], g), "reverse": inner(gradients, v)}.items():
             if not abs(slope - expected) <= tolerance:
                 raise AssertionError(
                     f"the derivative of order {len(modes) + 1} ({' over '.join([mode, *modes])} mode) in input {i} is "
                     f"{slope:.9g} along a random direction, but finite differences give {expected:.9g}"
                 )
+        return True
+
+    # So that nothing large hides something small: one input at a time, with its elements moving alike, and then
+    # each in proportion to its size.
+    for i, (x, direction) in enumerate(zip(xs, random_like(xs))):
+        sizes = np.where(np.isfinite(x), np.abs(x), 0)
+        largest = float(np.max(sizes, initial=0)) or 1.0
+        if not any([compare(i, direction, largest), compare(i, direction * sizes / largest, largest)]):
+            raise AssertionError(f"f is not finite around input {i}, so its derivative cannot be checked there")
     if order > 1:
         v = random_like(xs)
         _check(lambda *xs: jvp(f, xs, v)[1], xs, order - 1, single, rng, ["forward", *modes])
@@ -92,7 +118,8 @@ class _AnomalyWatch:
             self.lines[node.order] = _users_line()
         # Inside a derivative rule a NaN may yet meet a zero, so only the rule's result counts.
         if MODE.get().sweep is None and node.dtype is not BUNDLE and _has_nan(node.value):
-            raise FloatingPointError(f"NaN in the result of {node.op.name}, at {_users_line()}")
+            what = "an argument" if node.op in (IDENTITY, NO_BACKWARD) else f"the result of {node.op.name}"
+            raise FloatingPointError(f"NaN in {what}, at {_users_line()}")
 
     def derived(self, node: Node, derivative: Any) -> None:
         if not isinstance(derivative, dict) and _has_nan(as_tensor(derivative).node.value):

@@ -41,8 +41,8 @@ def scan(f: Callable[[Any, Any], tuple[Any, Any]], carry: Any, xs: Any) -> tuple
 
     if MODE.get().stage is None and length:
         rows = []
-        for i in range(length):
-            carried, y = step(*carried, *(x[i] for x in scanned))
+        for x in zip(*scanned):
+            carried, y = step(*carried, *x)
             rows.append(y)
         outputs = flatten(rows[0])[1]
         ys = outputs.build(release(stack(column)) for column in zip(*map(outputs.leaves_of, rows)))

@@ -60,9 +60,20 @@ def _attach(*inputs: Any, rule: Callable[..., Any], specs: tuple[Spec, ...]) -> 
 
 def _pull(g: Parts, out: Any, inputs: Any, wanted: Any, rule: Any, specs: Any) -> list[Any]:
     cotangents = [as_tensor(or_zeros(g.get(i), spec)) for i, spec in enumerate(specs)]
-    results, args = unbundle(out, specs), inputs[len(specs) :]
-    # The results were computed from detached arguments: what goes to them reaches only what f closed over.
-    return [*cotangents, *rule(cotangents, [*map(as_tensor, results)], [*map(as_tensor, args)])]
+    args = [as_tensor(x) for x in inputs[len(specs) :]]
+    to_args = rule(cotangents, [*map(as_tensor, unbundle(out, specs))], args) if any(wanted[len(specs) :]) else []
+    # The results were computed from detached arguments: what goes to them reaches only what f closed over. That
+    # derivative depends on the arguments too, in a way that nothing records.
+    if any(wanted[: len(specs)]):
+        cotangents = _attach(*cotangents, *args, rule=_refuse_mixed_derivative, specs=specs)
+    return [*cotangents, *to_args]
+
+
+def _refuse_mixed_derivative(*ignored: Any) -> None:
+    raise TypeError(
+        "custom_vjp has no second derivative in both a value that f closes over and an argument of f; "
+        "make that value an argument too"
+    )
 
 
 def _batch(inputs: Any, batched: Any, size: int, rule: Any, specs: Any) -> list[Any]:

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.graph import BACKWARD, MODE, Node, Op, Shape, TraceError, apply, is_traced, live_tags, using
+from minigrad.graph import BACKWARD, IDENTITY, MODE, Node, Op, Shape, TraceError, apply, is_traced, live_tags, using
 
 # The ops enter themselves here under their NumPy names. Operators, methods and NumPy's dispatch all look them up.
 FUNCTIONS: dict[str, Callable[..., Any]] = {}
@@ -22,6 +22,11 @@ _UFUNC_METHODS = {
     "minimum.reduce": "min",
     "add.accumulate": "cumsum",
 }
+# These give integers or booleans, so NumPy may have the values: there is no gradient to lose.
+_INSPECTIONS = {
+    "allclose", "argsort", "array_equal", "count_nonzero", "flatnonzero", "isclose", "iscomplexobj", "nonzero",
+    "searchsorted",
+}  # fmt: skip
 NUMBERS = (float, int, bool)
 
 
@@ -40,8 +45,10 @@ def _operator(name: str) -> tuple[Callable[[Any, Any], Tensor], Callable[[Any, A
 def _in_place(name: str) -> Callable[[Any, Any], Tensor]:
     def method(x: Tensor, y: Any) -> Tensor:
         result = FUNCTIONS[name](x, y)
-        if x.node.owner is None or MODE.get().recording:
+        if x.node.owner is None or x.node.value is None:
             return result
+        if MODE.get().recording or live_tags([result.node]):  # rebinding the name would train nothing, in silence
+            raise ValueError("a parameter changes in place only under mg.no_grad(); otherwise write w = w + v")
         assign(x, result.numpy())  # `w -= lr * w.grad` under `no_grad` is a training step
         return x
 
@@ -112,8 +119,10 @@ class Tensor:
         old = self.node
         if bool(wanted) == self.requires_grad:
             return
-        if old.value is None or (old.inputs and live_tags([old])):
-            raise ValueError("requires_grad can be changed only on a leaf; use .detach() to get one")
+        if is_traced(old) or any(old.inputs or tag is not BACKWARD for tag in live_tags([old])):
+            raise ValueError(
+                "requires_grad can be changed only on a leaf that no transform tracks; .detach() gives one"
+            )
         if wanted and old.dtype.kind != "f":
             raise TypeError(f"only float32 and float64 tensors can require a gradient, not {old.dtype}")
         self.node = Node(old.value, old.shape, old.dtype, tags=(BACKWARD,) if wanted else ())
@@ -188,7 +197,7 @@ class Tensor:
         return self.shape[0]
 
     def __iter__(self) -> Iterator[Tensor]:
-        return (self[i] for i in range(len(self)))
+        return iter(FUNCTIONS["unstack"](self))
 
     def __contains__(self, value: Any) -> bool:
         return bool((self == value).any())
@@ -234,14 +243,20 @@ class Tensor:
             return _in_numpy(getattr(ufunc, method), "writing into a NumPy array (`arr += t`, out=)", args, kwargs)
         if name in _UFUNC_METHODS:
             return FUNCTIONS[_UFUNC_METHODS[name]](*args, **{"axis": 0, **kwargs})
-        if name in FUNCTIONS and not kwargs and getattr(np, name, None) is ufunc:
-            return FUNCTIONS[name](*args)
+        if ufunc.__name__ in FUNCTIONS and not kwargs and getattr(np, ufunc.__name__, None) is ufunc:
+            if method == "__call__":
+                return FUNCTIONS[name](*args)
+            if method == "outer":
+                x, y = map(as_tensor, args)
+                return ufunc(x.reshape(x.shape + (1,) * y.ndim), y)
         return _in_numpy(getattr(ufunc, method), f"{name}, which minigrad does not have in this form,", args, kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         name = f"{function.__module__}.{function.__name__}".removeprefix("numpy.")
         if name in FUNCTIONS:
             return FUNCTIONS[name](*args, **kwargs)
+        if name in _INSPECTIONS:
+            args = tuple(x.detach() if isinstance(x, Tensor) else x for x in args)
         return _in_numpy(function, f"np.{name}, which minigrad does not have,", args, kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -315,6 +330,17 @@ def as_node(x: Any, copy: bool = True) -> Node:
 
 def as_tensor(x: Any) -> Tensor:
     return x if isinstance(x, Tensor) else wrap(as_node(x))
+
+
+def unchanged(x: Any) -> Tensor:
+    """The result of an op that has nothing to do: x itself, unless that could be told from a new value.
+
+    It could for a parameter, whose handle will move on, for a Python number, and under `no_grad`.
+    """
+    x = as_tensor(x)
+    if x.node.owner is None and not x.node.weak and MODE.get().recording:
+        return x
+    return wrap(apply(IDENTITY, (x.node,)))
 
 
 def is_parameter(x: Any) -> bool:

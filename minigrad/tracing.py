@@ -68,7 +68,8 @@ def redo_op(node: Node, inputs: list[Any]) -> Any:
     """Apply a node's op to other inputs."""
     if node.op.replay is not None:
         return node.op.replay(*inputs, **node.params)
-    return wrap(apply(node.op, tuple(map(as_node, inputs)), node.params, node.weak and not inputs[0].shape))
+    weak = node.weak and not any(x.shape for x in inputs)  # a batch of Python numbers is an array
+    return wrap(apply(node.op, tuple(map(as_node, inputs)), node.params, weak))
 
 
 @dataclass

@@ -10,7 +10,7 @@ import numpy as np
 from minigrad.graph import STOP_GRADIENT, apply
 from minigrad.ops.base import register
 from minigrad.ops.pointwise import Elementwise, as_float, chain, declare, promote
-from minigrad.tensor import FUNCTIONS, Tensor, as_node, as_tensor, wrap
+from minigrad.tensor import FUNCTIONS, Tensor, as_node, unchanged, wrap
 
 # fmt: off
 one = lambda out, *inputs: 1
@@ -25,14 +25,14 @@ multiply = declare("multiply", np.multiply, lambda out, x, y: y, lambda out, x, 
 divide = declare("divide", np.divide, lambda out, x, y: 1 / y, lambda out, x, y: -out / y,
                  code="{0} / {1}", doc="x / y.")
 floor_divide = declare("floor_divide", np.floor_divide, zero, zero,
-                       code="floor_divide({0}, {1})", casts="same", doc="x // y.")
+                       code="floor_divide({0}, {1})", casts="number", doc="x // y.")
 remainder = declare("remainder", np.remainder, one, lambda out, x, y: -(x // y),
-                    code="remainder({0}, {1})", casts="same", doc="x % y, with the sign of y.")
+                    code="remainder({0}, {1})", casts="number", doc="x % y, with the sign of y.")
 # `chain` makes the slope of x**0 zero at 0, to every order.
 float_power = declare("power", np.power,
                       lambda out, x, y: chain(y, x ** (y - 1)), lambda out, x, y: chain(out, np.log(x)),
                       code="power({0}, {1})", doc="x ** y in floating point.")
-square = declare("square", np.square, lambda out, x: 2 * x, code="{0} * {0}", casts="same", doc="x².")
+square = declare("square", np.square, lambda out, x: 2 * x, code="{0} * {0}", casts="number", doc="x².")
 sqrt = declare("sqrt", np.sqrt, lambda out, x: 0.5 / out, code="sqrt({0})", doc="The square root.")
 
 exp = declare("exp", np.exp, lambda out, x: out, code="exp({0})", doc="eˣ.")
@@ -97,8 +97,8 @@ def power(x: Any, y: Any) -> Tensor:
     """x ** y."""
     if type(y) in (int, float) and y == 2:
         return square(x if type(y) is int else as_float(x))
-    nodes, weak = promote([x, y])
-    if nodes[0].dtype.kind == "f" or nodes[0].weak:  # Python's 2 ** -1 is a float too
+    nodes, weak = promote([x, y], "number")
+    if nodes[0].dtype.kind == "f" or weak:  # Python's 2 ** -1 is a float too
         return float_power(*map(wrap, nodes))
     return wrap(apply(INTEGER_POWER, nodes, weak=weak))
 
@@ -107,7 +107,7 @@ def power(x: Any, y: Any) -> Tensor:
 def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Tensor:
     """Limit values to an interval; either bound may be None. On a bound the slope is ½, as for any tie."""
     low, high = a_min if min is None else min, a_max if max is None else max
-    x = as_tensor(a) if low is None else maximum(a, low)
+    x = unchanged(a) if low is None else maximum(a, low)
     return x if high is None else minimum(x, high)
 
 
@@ -120,8 +120,8 @@ def stop_gradient(x: Any) -> Tensor:
 
 # Functions that are reached through NumPy alone.
 FUNCTIONS.update(
-    positive=as_tensor,
-    copy=as_tensor,
+    positive=unchanged,
+    copy=lambda a, order="K": unchanged(a),
     fabs=lambda x: absolute(as_float(x)),
     reciprocal=lambda x: divide(1, x),
     float_power=float_power,

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from minigrad.graph import Shape, is_traced
-from minigrad.ops.base import linear, primitive, register
+from minigrad.graph import Op, Shape, Spec, is_traced
+from minigrad.ops.base import Parts, infer_bundle, linear, primitive, register, unbundle
 from minigrad.ops.pointwise import astype, require, where
 from minigrad.ops.shapes import along, broadcast_to, filled, moveaxis, or_zeros, reshape, with_batch
-from minigrad.tensor import Tensor, as_tensor, bind
+from minigrad.tensor import Tensor, as_tensor, bind, unchanged
 
 Window = tuple[int | range, ...]  # what to keep of each of the last axes; unlike slices, ranges are hashable
 
@@ -194,7 +194,7 @@ class _Index:
         """Apply the slices and integers."""
         window = tuple(range(n) if isinstance(part, Tensor) else part for n, part in zip(self.shape, self.parts))
         x = x if x.shape == tuple(self.shape) else reshape(x, self.shape)
-        return x if window == tuple(map(range, self.shape)) else bind(SLICE, x, window=window)
+        return unchanged(x) if window == tuple(map(range, self.shape)) else bind(SLICE, x, window=window)
 
     def table(self, x: Tensor) -> Tensor:
         """x with the indexed axes moved to the front and flattened into rows."""
@@ -216,6 +216,29 @@ def getitem(x: Tensor, index: Any) -> Tensor:
     if type(index) is int and x.shape and -x.shape[0] <= index < x.shape[0]:  # the commonest case, kept cheap
         return bind(SLICE, x, window=(index % x.shape[0], *map(range, x.shape[1:])))
     return _take(x, _Index(index, x.shape))
+
+
+def _stack_parts(parts: Parts, x: Any) -> Any:
+    zero = filled(x.shape[1:], 0, x.dtype)
+    return np.stack([parts.get(i, zero) for i in range(len(x))])
+
+
+UNSTACK = Op(
+    "unstack",
+    value=tuple,
+    infer=infer_bundle,
+    pull=lambda g, out, xs, wanted: [_stack_parts(g, xs[0])],
+    push=lambda tangents, out, inputs: Parts(enumerate(tangents[0])),
+)
+
+
+@register()
+def unstack(x: Tensor, *, axis: int = 0) -> tuple[Tensor, ...]:
+    """The rows of x. Many are taken by one op, since the derivative of each separate slice would be as large as x."""
+    x = moveaxis(x, axis, 0) if axis else x
+    if len(x) < 100 or is_traced(x.node):
+        return tuple(x[i] for i in range(len(x)))
+    return tuple(unbundle(bind(UNSTACK, x), [Spec(x.shape[1:], x.dtype)] * len(x)))
 
 
 @register("at")
@@ -273,7 +296,9 @@ def take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Tensor:
 
 @register()
 def take(a: Any, indices: Any, axis: int | None = None) -> Tensor:
-    a = as_tensor(a)
+    a, indices = as_tensor(a), as_tensor(indices)
+    if indices.dtype.kind == "b" or not indices.size:  # NumPy's take knows no masks
+        indices = astype(indices, np.int64)
     return reshape(a, -1)[indices] if axis is None else along(a, normalize_axis_index(axis, a.ndim), indices)
 
 

@@ -8,14 +8,20 @@ from typing import Any
 import numpy as np
 
 from minigrad.ops.arithmetic import exp, isfinite, log, stop_gradient
+from minigrad.ops.base import OPS
 from minigrad.ops.pointwise import as_float, declare, where
 from minigrad.ops.shapes import squeeze
-from minigrad.tensor import Tensor
+from minigrad.tensor import Tensor, bind
 
 
 def _sigmoid(x: Any) -> Any:
     small = np.exp(-abs(x))
     return np.where(x < 0, small, 1) / (1 + small)
+
+
+def _slope(x: Any) -> Any:
+    """The sigmoid as derivative rules use it: a plain array stays one."""
+    return bind(OPS["sigmoid"], x)
 
 
 def _gap(x: Any, y: Any) -> Any:
@@ -29,23 +35,23 @@ relu = declare(
     lambda out, x: out > 0,  # in terms of the result, so that x need not be kept
     doc="max(x, 0), with slope 0 at 0.",
 )
-sigmoid: Any = declare(
+sigmoid = declare(
     "sigmoid",
     _sigmoid,
-    lambda out, x: out * sigmoid(-x),  # 1 - out would round to 0 for large x
+    lambda out, x: out * _slope(-x),  # 1 - out would round to 0 for large x
     doc="1 / (1 + e⁻ˣ).",
 )
 softplus = declare(
     "softplus",
     lambda x: np.maximum(x, 0) + np.log1p(np.exp(-abs(x))),
-    lambda out, x: sigmoid(x),
+    lambda out, x: _slope(x),
     doc="log(1 + eˣ).",
 )
 logaddexp = declare(
     "logaddexp",
     np.logaddexp,
-    lambda out, x, y: sigmoid(_gap(x, y)),
-    lambda out, x, y: sigmoid(_gap(y, x)),
+    lambda out, x, y: _slope(_gap(x, y)),
+    lambda out, x, y: _slope(_gap(y, x)),
     code=lambda x, y: np.maximum(x, y) + np.log1p(np.exp(-abs(_gap(x, y)))),
     doc="log(eˣ + eʸ).",
 )

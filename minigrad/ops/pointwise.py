@@ -11,7 +11,7 @@ import numpy as np
 
 from minigrad.graph import IDENTITY, Node, Op, apply
 from minigrad.ops.base import OPS, register
-from minigrad.tensor import NUMBERS, Tensor, as_node, as_tensor, bind, check_dtype, wrap
+from minigrad.tensor import NUMBERS, Tensor, as_node, as_tensor, bind, check_dtype, unchanged, wrap
 
 BOOL, FLOAT64 = np.dtype(bool), np.dtype(np.float64)
 Partial = Callable[..., Any]
@@ -30,6 +30,8 @@ class Elementwise(Op):
             except ValueError:
                 shapes = " and ".join(str(x.shape) for x in inputs)
                 raise ValueError(f"{name}: shapes {shapes} could not be broadcast together") from None
+            if isinstance(value, np.ufunc):  # refuse what NumPy would, such as `-mask` or `~floats`
+                value.resolve_dtypes((*(x.dtype for x in inputs), None))
             return shape, params.get("dtype", dtype or inputs[-1].dtype)
 
         def pull(g: Any, out: Any, inputs: Any, wanted: Any, **params: Any) -> list[Any]:
@@ -54,7 +56,7 @@ def declare(
 
     `code` is its expression in a kernel, with {0}, {1} for the inputs, or a function that builds it from other ops.
     By default the compiler traces `value`. `casts` says how dtypes are treated: "float" computes in floating
-    point, "same" keeps integers, "compare" gives booleans, "logic" takes and gives booleans.
+    point, "same" keeps integers, "number" counts booleans as integers, "compare" gives booleans, "logic" takes and gives booleans.
     """
     op = OPS[name] = Elementwise(name, value, partials, code, BOOL if casts == "compare" else None)
     function = lift(op, len(partials) or value.nin, casts)
@@ -105,6 +107,8 @@ def promote(args: Sequence[Any], casts: str = "same") -> tuple[tuple[Node, ...],
     dtype = BOOL if casts == "logic" else np.result_type(*kinds)
     if casts == "float" and dtype.kind != "f":
         dtype = FLOAT64
+    elif casts == "number" and dtype.kind == "b":
+        dtype = np.dtype(np.int8)
     weak = all(type(kind) in NUMBERS for kind in kinds)
     if casts == "compare" and dtype.kind in "iu" and any(type(kind) is int for kind in kinds) and dtype.itemsize < 8:
         dtype = np.dtype(np.int64)  # a uint8 may be compared with -1 or 300
@@ -121,8 +125,8 @@ def cast(node: Node, dtype: np.dtype, weak: bool = False) -> Node:
 @register()
 def astype(x: Any, dtype: Any, copy: bool = True) -> Tensor:
     """Convert to another dtype. The derivative passes between float types, and stops at integers."""
-    node, dtype = as_node(x), check_dtype(dtype)
-    return wrap(apply(IDENTITY, (node,)) if node.weak and node.dtype == dtype else cast(node, dtype))
+    x, dtype = as_tensor(x), check_dtype(dtype)
+    return unchanged(x) if x.dtype == dtype else wrap(cast(x.node, dtype))
 
 
 def as_number(x: Any) -> Tensor:

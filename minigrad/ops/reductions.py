@@ -14,7 +14,7 @@ from minigrad.ops.arithmetic import isnan, sqrt, square
 from minigrad.ops.base import linear, primitive, register
 from minigrad.ops.pointwise import as_float, astype, chain, where
 from minigrad.ops.shapes import concatenate, moveaxis, ones_like, reshape
-from minigrad.tensor import FUNCTIONS, Tensor, as_tensor, bind
+from minigrad.tensor import FUNCTIONS, Tensor, as_tensor, bind, unchanged
 
 Axes = tuple[int, ...]  # counted from the end, so that a batch axis in front changes nothing
 
@@ -83,11 +83,13 @@ def _reduce(op: Op, x: Tensor, axis: Any, keepdims: bool) -> Tensor:
     if op is not SUM and not _count(x, axis):
         raise ValueError(f"{op.name} of no elements: the shape is {x.shape}")
     axes = _axes(x, axis)
-    return bind(op, x, axes=axes, keepdims=bool(keepdims)) if axes else x
+    return bind(op, x, axes=axes, keepdims=bool(keepdims)) if axes else unchanged(x)
 
 
 def _accumulable(a: Any, dtype: Any) -> Tensor:
     a = as_tensor(a)
+    if dtype is None and a.dtype.kind == "f" and not a.node.weak:
+        return a
     return astype(a, dtype or {"f": a.dtype, "u": np.uint64}.get(a.dtype.kind, np.int64))
 
 

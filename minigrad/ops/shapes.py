@@ -14,7 +14,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from minigrad.graph import Shape
 from minigrad.ops.base import linear, primitive, register
 from minigrad.ops.pointwise import astype, promote
-from minigrad.tensor import FUNCTIONS, Tensor, as_tensor, bind, wrap
+from minigrad.tensor import FUNCTIONS, Tensor, as_tensor, bind, unchanged, wrap
 
 
 def as_shape(shape: Any) -> Shape:
@@ -104,7 +104,7 @@ def reshape(a: Any, shape: Any, order: str = "C") -> Tensor:
     if order != "C":
         raise ValueError(f"order must be 'C' or 'F', not {order!r}: a Tensor has no memory layout")
     shape = _hollow(a).reshape(shape).shape
-    return a if shape == a.shape else bind(RESHAPE, a, shape=shape)
+    return unchanged(a) if shape == a.shape else bind(RESHAPE, a, shape=shape)
 
 
 @register()
@@ -114,7 +114,7 @@ def transpose(a: Any, axes: Any = None) -> Tensor:
     axes = tuple(reversed(range(a.ndim))) if axes is None else normalize_axis_tuple(axes, a.ndim)
     if len(axes) != a.ndim:
         raise ValueError(f"axes {axes} are not a permutation of the {a.ndim} axes of the array")
-    return a if axes == tuple(range(a.ndim)) else bind(TRANSPOSE, a, axes=axes)
+    return unchanged(a) if axes == tuple(range(a.ndim)) else bind(TRANSPOSE, a, axes=axes)
 
 
 @register()
@@ -123,7 +123,7 @@ def broadcast_to(array: Any, shape: Any) -> Tensor:
     array, shape = as_tensor(array), as_shape(shape)
     if array.ndim > len(shape) or any(n not in (1, m) for n, m in zip(array.shape[::-1], shape[::-1])):
         raise ValueError(f"cannot broadcast shape {array.shape} to {shape}")
-    return array if shape == array.shape else bind(BROADCAST, array, shape=shape)
+    return unchanged(array) if shape == array.shape else bind(BROADCAST, array, shape=shape)
 
 
 @register()
@@ -255,9 +255,12 @@ def tile(A: Tensor, reps: Any) -> Tensor:
 
 @register()
 def diff(a: Tensor, n: int = 1, axis: int = -1) -> Tensor:
+    if n < 0:
+        raise ValueError(f"the order of a difference cannot be negative, but it is {n}")
+    difference = operator.ne if a.dtype.kind == "b" else operator.sub
     for _ in range(n):
-        a = along(a, normalize_axis_index(axis, a.ndim), slice(1, None)) - along(a, axis, slice(-1))
-    return a
+        a = difference(along(a, normalize_axis_index(axis, a.ndim), slice(1, None)), along(a, axis, slice(-1)))
+    return unchanged(a)
 
 
 def _at_least(x: Any, ndim: int) -> Tensor:
@@ -269,6 +272,7 @@ def _at_least(x: Any, ndim: int) -> Tensor:
 FUNCTIONS.update(
     shape=lambda a: a.shape,
     ndim=lambda a: a.ndim,
+    result_type=lambda *xs: np.result_type(*(x.dtype if isinstance(x, Tensor) else x for x in xs)),
     size=lambda a, axis=None: math.prod(a.shape) if axis is None else a.shape[axis],
     ravel=lambda a, order="C": reshape(a, -1, order),
     matrix_transpose=lambda x: swapaxes(x, -1, -2),
