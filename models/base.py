@@ -7,7 +7,7 @@ import functools
 import math
 import warnings
 from collections.abc import Callable, Iterator
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -121,6 +121,14 @@ def check_number(name: str, value: Any, optional: bool = False) -> None:
         return
     if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) < math.inf:
         raise ValueError(f"{name} must be a non-negative number{' or None' * optional}, not {value!r}")
+
+
+def check_count(name: str, value: Any, optional: bool = False) -> None:
+    """Refuse anything but a positive integer, or None if that is allowed."""
+    if value is None and optional:
+        return
+    if isinstance(value, bool) or not isinstance(value, Integral) or value < 1:
+        raise ValueError(f"{name} must be a positive integer{' or None' * optional}, not {value!r}")
 
 
 def check_flag(name: str, value: Any) -> None:

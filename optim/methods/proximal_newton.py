@@ -47,7 +47,9 @@ class ProximalNewton(Search):
         if state["stalled"]:
             return state
         with np.errstate(all="ignore"):
-            return _aim(objective, _renew(objective, state, _price(objective, state) <= _CHEAP))
+            price = _price(objective, state)
+            full = price <= _CHEAP or (price < np.inf and _is_wide(objective))
+            return _aim(objective, _renew(objective, state, full))
 
     def advance(self, objective: Any, state: State) -> State:
         with np.errstate(all="ignore"):
@@ -85,15 +87,32 @@ def _free(objective: Any, state: State) -> np.ndarray:
     return np.flatnonzero((state["x"] != 0) | (np.abs(state["grad"]) >= l1))
 
 
+def _is_wide(objective: Any) -> bool:
+    """Whether this is a lasso on few rows: its optimum has few nonzeros, and first-order steps find them slowly."""
+    rows, columns = objective.problem.X.shape
+    return objective.penalty.l1 > 0 and rows < columns and 2 * rows <= MAX_SIZE
+
+
+def _working_set(objective: Any, state: State) -> np.ndarray:
+    """The entries that a Hessian must cover: the free ones, of which a wide problem admits the steepest first."""
+    free = _free(objective, state)
+    if not _is_wide(objective):
+        return free
+    is_zero = (state["x"][free] == 0) & (ridge(objective, 1)[free] > 0)
+    zeros, others = free[is_zero], free[~is_zero]
+    steepest = zeros[np.argsort(-np.abs(state["grad"][zeros]))[: max(others.size // 2, 100)]]
+    return np.union1d(others, steepest)
+
+
 def _has_hessian(objective: Any, state: State) -> bool:
-    """Whether the state holds a Hessian that covers all the free entries."""
+    """Whether the state holds a Hessian that covers the working set."""
     entries = state["curvature"].get("entries")
-    return entries is not None and bool(np.isin(_free(objective, state), entries, kind="table").all())
+    return entries is not None and bool(np.isin(_working_set(objective, state), entries, kind="table").all())
 
 
 def _price(objective: Any, state: State) -> float:
     """About how many gradients cost as much as forming and solving with a Hessian. Times are in nanoseconds."""
-    problem, k, free = objective.problem, outputs(objective), _free(objective, state)
+    problem, k, free = objective.problem, outputs(objective), _working_set(objective, state)
     if free.size > MAX_SIZE or (columns := np.unique(free // k).size) * k > MAX_SIZE:
         return np.inf
     gradient = 1e6 + problem.n * (problem.width * (3 if problem.sparse else 1) * (1 + k / 4) + 30 * k)
@@ -111,7 +130,7 @@ def _renew(objective: Any, state: State, full: bool) -> State:
             # Of the many exact fits, unscaled steps from 0 lead to the shortest.
             diagonal = np.where(ridge(objective, 1) > 0, diagonal.mean(), diagonal)
         return state | {"curvature": {"diagonal": diagonal}, "age": 0}
-    entries = _free(objective, state)
+    entries = _working_set(objective, state)
     if penalty.l1 and objective.size <= 256:
         entries = np.arange(objective.size)  # so that entries can leave 0 without a new Hessian
     hessian = hessian_block(objective, x, entries)

@@ -1,0 +1,107 @@
+"""Statistics of the columns of X, and changes of variables that make a linear fit easier and leave its optimum alone."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+
+def as_array(X: Any) -> Any:
+    """A sparse X with NumPy's operators, and in float64, since SciPy would convert it at every product."""
+    return sparse.csr_array(X, dtype=np.float64) if sparse.issparse(X) else X
+
+
+def moments(X: Any, weights: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+    """The weighted mean and standard deviation of each column. The deviation of a constant column is exactly 0."""
+    shares = np.full(X.shape[0], 1 / X.shape[0]) if weights is None else weights / weights.sum()
+    mean, square = _power_sums(X, shares, None)
+    variance = square - mean**2
+    if np.any(variance < 1e-6 * square):  # the subtraction cancelled most digits: measure again, from a typical row
+        origin = np.where(variance < 1e-6 * square, _dense(X[[int(shares.argmax())]])[0], 0.0)
+        mean, square = _power_sums(X, shares, origin)
+        mean, variance = origin + mean, square - mean**2
+    if not np.isfinite(variance).all():
+        raise ValueError("the data holds numbers whose squares overflow (beyond 1e154); rescale it")
+    return mean, np.sqrt(np.maximum(variance, 0))
+
+
+def _power_sums(X: Any, shares: np.ndarray, origin: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+    first, second = np.zeros((2, X.shape[1]))
+    for rows, block in _blocks(X):
+        block = block.astype(np.float64, copy=False) if origin is None else _shifted(block, origin)
+        with np.errstate(over="ignore"):
+            first += shares[rows] @ block
+            second += shares[rows] @ block**2
+    return first, second
+
+
+def _blocks(X: Any) -> Iterator[tuple[slice, Any]]:
+    """X in pieces that fit the processor's cache, so that no temporary is as large as the data."""
+    if sparse.issparse(X):
+        yield slice(None), X
+        return
+    step = max(2**16 // X.shape[1], 1)
+    for start in range(0, X.shape[0], step):
+        yield slice(start, start + step), X[start : start + step]
+
+
+def _dense(X: Any) -> np.ndarray:
+    return X.toarray() if sparse.issparse(X) else np.asarray(X)
+
+
+def _shifted(X: Any, shift: np.ndarray) -> Any:
+    """X − shift. In a sparse X, only the shifted columns fill up."""
+    if not sparse.issparse(X):
+        return X - shift
+    return X - sparse.csr_array(np.ones((X.shape[0], 1))) @ sparse.csr_array(shift[None])
+
+
+@dataclass(frozen=True)
+class Change:
+    """New columns Z = (X − shift) / scale @ axes. A part that is None is left out, and with none Z is X itself."""
+
+    shift: np.ndarray | None = None
+    scale: np.ndarray | None = None
+    axes: np.ndarray | None = None
+
+    def apply(self, X: Any) -> Any:
+        if self.shift is not None:
+            X = _shifted(X, self.shift)
+        if self.scale is not None:
+            X = X * (1 / self.scale)
+        return X if self.axes is None else X @ self.axes
+
+    def undo(self, v: np.ndarray, c: Any) -> tuple[np.ndarray, Any]:
+        """The w and b for which X @ w + b equals Z @ v + c."""
+        w = v if self.axes is None else self.axes @ v
+        if self.scale is not None:
+            w = (w.T / self.scale).T
+        return w, c if self.shift is None else c - self.shift @ w
+
+
+def offsets(mean: np.ndarray, deviation: np.ndarray, beyond: float) -> np.ndarray | None:
+    """What to subtract from the columns that lie more than `beyond` deviations from 0; None if there are none.
+
+    Such a column nearly repeats the intercept. For `beyond` ≥ 1 most of its entries are not 0, so sparsity is kept.
+    """
+    far = np.abs(mean) > beyond * deviation
+    return np.where(far, mean, 0.0) if far.any() else None
+
+
+def scales(size: np.ndarray, alike: bool) -> np.ndarray | None:
+    """What to divide columns of these sizes by, the same for all if `alike`; None if they are near enough to 1."""
+    size = np.full_like(size, np.sqrt(np.mean(size**2))) if alike else size
+    size = np.where(size > 0, size, 1.0)
+    return None if np.all((size > 0.5) & (size < 2)) else size
+
+
+def principal_axes(X: Any) -> np.ndarray:
+    """Orthonormal directions that span the rows of a dense X, and along which its columns are orthogonal."""
+    if X.shape[0] >= X.shape[1]:
+        return np.linalg.eigh(np.asarray(X.T @ X, np.float64))[1]
+    _, values, axes = np.linalg.svd(np.asarray(X, np.float64), full_matrices=False)
+    return axes[values >= np.finfo(float).eps * X.shape[1] * values[0]].T

@@ -1,0 +1,287 @@
+"""Linear and logistic regression."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+from scipy import sparse
+from sklearn.base import RegressorMixin
+from sklearn.exceptions import ConvergenceWarning
+
+import optim
+from models import columns
+from models.base import Estimator, all_or_nothing, check_flag, check_number, draw_seed, report, run
+from models.classifier import Classifier
+from models.solvers import chosen_solver, is_full_batch, scaled_loss, state_to_continue
+
+
+class LinearModel(Estimator):
+    """Minimizes mean loss(X @ w + b, y) + l2/2·‖w‖² + l1·‖w‖₁. A subclass supplies the loss."""
+
+    l2: float | None
+    l1: float
+    fit_intercept: bool
+    solver: Any
+    tol: float | None
+    epochs: int | None
+    batch_size: int | None
+    random_state: Any
+    result_: optim.Result
+    _loss: Callable[[], Callable[..., Any]]
+    _coefficients: Callable[[], tuple[np.ndarray, Any]]
+    _store: Callable[[np.ndarray, Any], None]
+
+    def _fit(
+        self, X: Any, y: np.ndarray, weights: Any, shape: tuple[int, ...], level: Any = 0, unit: float = 1
+    ) -> None:
+        """Fit scores of this shape to y − level. The gradient is measured in `unit`s."""
+        method = chosen_solver(self.solver) or optim.ProximalNewton()
+        X = columns.as_array(X)
+        self._seen_ = {"rows": X.shape[0], "weight": float(X.shape[0] if weights is None else weights.sum())}
+        l1, l2 = self._strengths()
+        change = self._preconditioner(X, weights, method, int(np.prod(shape)))
+        Z = change.apply(X)
+        factor = 1 if change.scale is None else change.scale[0]  # under a penalty, all columns have the same
+        problem = self._problem(self._loss(), Z, y - level, weights, l1 / factor, l2 / factor**2)
+
+        tol, epochs = _default_budget(method)
+        result = run(
+            problem,
+            self._point(np.zeros((Z.shape[1], *shape)), np.zeros(shape)),
+            method,
+            tol=unit * (tol if self.tol is None else self.tol),
+            epochs=epochs if self.epochs is None else self.epochs,
+            batch_size=self.batch_size,
+            seed=draw_seed(self.random_state),
+        )
+        if self.tol is None and result.status == "stalled" and result.grad_norm <= 1e-6 * unit:
+            # The default asks for more digits than nearly dependent columns hold.
+            result = replace(result, status="converged", success=True, message="converged as far as rounding allows")
+        advice = "Raise `epochs` or `tol`, or scale the columns." if self.solver == "auto" else 'Try solver="auto".'
+        report(self, result, advice)
+
+        w, b = change.undo(*self._pair(result.x))
+        self._store(w, b + level)
+        # The result is to describe the user's problem, for example to `optim.confidence_interval`.
+        if Z is not X or np.any(level):
+            del Z, problem
+            problem = self._problem(self._loss(), X, y, weights, l1, l2)
+        self.result_ = replace(result, x=self._point(*self._coefficients()), problem=problem, state=None)
+
+    def _preconditioner(self, X: Any, weights: Any, method: Any, outputs: int) -> columns.Change:
+        """A change of columns that helps this method. Each part copies X, so it is used only where it matters."""
+        if getattr(method, "lr", None) is not None:
+            return columns.Change()  # a step size that the user chose refers to the columns as they are
+        (l1, l2), (n, d) = self._strengths(), X.shape
+        mean, deviation = columns.moments(X, weights)
+        # The Newton method is indifferent to scale and correlation, but a huge offset would cost it digits.
+        newton = isinstance(method, optim.ProximalNewton)
+        shift = columns.offsets(mean, deviation, beyond=100 if newton else 1) if self.fit_intercept else None
+        if not newton:
+            size = np.hypot(deviation, mean if shift is None else mean - shift)
+            return columns.Change(shift, columns.scales(size, alike=l1 + l2 > 0))
+        # A rotation leaves an L2 penalty alone, and makes a Hessian that would be too large smaller, or diagonal.
+        worthwhile = n < d or (l2 > 0 and d * outputs > 2000)
+        if worthwhile and l1 == 0 and min(n, d) <= 2000 and not sparse.issparse(X):
+            shift = mean if self.fit_intercept else None
+            return columns.Change(shift, axes=columns.principal_axes(columns.Change(shift).apply(X)))
+        return columns.Change(shift)
+
+    def _partial_fit(self, X: Any, y: np.ndarray, weights: Any, shape: tuple[int, ...]) -> None:
+        """One pass over the rows in order, on the columns as they are: their statistics are not known yet."""
+        method = chosen_solver(self.solver, sampling=True)
+        n, d = X.shape
+        start = self._coefficients() if hasattr(self, "result_") else (np.zeros((d, *shape)), np.zeros(shape))
+        if start[0].shape[1:] != shape:
+            raise ValueError(f"the rows of y have shape {shape}, but in the earlier fit {start[0].shape[1:]}")
+        seen = getattr(self, "_seen_", {"rows": 0, "weight": 0.0})
+        weight = float(n if weights is None else weights.sum())
+        self._seen_ = seen | {"rows": seen["rows"] + n, "weight": seen["weight"] + weight}
+        # Rows count by their own weights, so the penalty must count by the mean weight.
+        l1, l2 = np.multiply(self._strengths(), self._seen_["weight"] / self._seen_["rows"])
+        X = columns.as_array(X)
+        if method is None:
+            steepest = optim.theory.constants(self._problem(self._loss(), X, y, weights, 0, 0)).L_max * weight / n
+            self._seen_["smoothness"] = max(float(steepest), seen.get("smoothness", 0.0))
+            method = optim.Averaged(optim.SGD(0.5 / (self._seen_["smoothness"] + l2 or 1.0)), weights="linear")
+        self.result_ = run(
+            self._problem(scaled_loss(self._loss(), weight / n), X, y, weights, l1, l2),
+            self._point(*start),
+            method,
+            state=state_to_continue(self, method),
+            sampling="order",
+            epochs=1,
+            batch_size=self.batch_size,
+            record=2,
+        )
+        self._store(*self._pair(self.result_.x))
+
+    def _strengths(self) -> tuple[float, float]:
+        check_number("l1", self.l1)
+        check_number("l2", self.l2, optional=isinstance(self, Classifier))
+        check_number("tol", self.tol, optional=True)
+        check_flag("fit_intercept", self.fit_intercept)
+        default = 0.0 if self.l1 else 1 / self._seen_["weight"]
+        return float(self.l1), default if self.l2 is None else float(self.l2)
+
+    def _problem(self, loss: Any, X: Any, y: np.ndarray, weights: Any, l1: float, l2: float) -> optim.LinearSum:
+        penalty = optim.ElasticNet(l1, l2) if l1 else optim.L2(l2) if l2 else None
+        return optim.LinearSum(loss, X, y, weights, penalty, self.fit_intercept)
+
+    def _point(self, w: np.ndarray, b: Any) -> Any:
+        return (w, b) if self.fit_intercept else w
+
+    def _pair(self, x: Any) -> tuple[np.ndarray, Any]:
+        return x if self.fit_intercept else (x, np.zeros(x.shape[1:]))
+
+    def _scores(self, X: Any) -> np.ndarray:
+        X = self._prediction_data(X)
+        w, b = self._coefficients()
+        return X @ w + b
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
+
+
+class LinearRegression(RegressorMixin, LinearModel):
+    """Least squares, ridge, lasso and elastic net: mean ½(X @ w + b − y)² + l2/2·‖w‖² + l1·‖w‖₁.
+
+    X is dense or sparse, and y has one column or several. `solver` is "auto" or any method of `optim`; `tol`,
+    `epochs` and `batch_size` go to it, and None picks a value that suits it. A fit sets `coef_`, `intercept_`
+    and `result_`, from which `optim.confidence_interval` gives intervals.
+
+    >>> model = LinearRegression().fit([[0], [1], [2]], [100, 102, 104])
+    >>> model.coef_.round(9), round(model.intercept_, 9)
+    (array([2.]), 100.0)
+    """
+
+    def __init__(
+        self,
+        l2: float = 0,
+        l1: float = 0,
+        fit_intercept: bool = True,
+        solver: Any = "auto",
+        *,
+        tol: float | None = None,
+        epochs: int | None = None,
+        batch_size: int | None = None,
+        random_state: Any = None,
+    ) -> None:
+        self.l2 = l2
+        self.l1 = l1
+        self.fit_intercept = fit_intercept
+        self.solver = solver
+        self.tol = tol
+        self.epochs = epochs
+        self.batch_size = batch_size
+        self.random_state = random_state
+
+    @all_or_nothing
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Find the coefficients. A row of weight 2 counts as two rows."""
+        X, y, weights = self._training_data(X, y, sample_weight)
+        mean, deviation = columns.moments(y.reshape(len(y), -1), weights)
+        level = mean * bool(self.fit_intercept)
+        sizes = np.hypot(deviation, mean - level)
+        unit = float(sizes[sizes > 0].min()) if sizes.any() else 1.0
+        self._fit(X, y, weights, y.shape[1:], level.reshape(y.shape[1:]), unit)
+        return self
+
+    @all_or_nothing
+    def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Go on with one pass over these rows, in order. Scale the columns first."""
+        X, y, weights = self._training_data(X, y, sample_weight, reset=not hasattr(self, "result_"))
+        self._partial_fit(X, y, weights, y.shape[1:])
+        return self
+
+    def predict(self, X: Any) -> np.ndarray:
+        """X @ coef_.T + intercept_."""
+        return self._scores(X)
+
+    def _loss(self) -> Callable[..., Any]:
+        return optim.losses.squared
+
+    def _coefficients(self) -> tuple[np.ndarray, Any]:
+        return self.coef_.T, self.intercept_
+
+    def _store(self, w: np.ndarray, b: Any) -> None:
+        self.coef_ = w.T.copy()
+        self.intercept_ = np.array(b) if w.ndim == 2 else float(b)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        return tags
+
+
+class LogisticRegression(Classifier, LinearModel):
+    """Binary and multinomial logistic regression: mean cross-entropy + l2/2·‖w‖² + l1·‖w‖₁.
+
+    `l2=None` means 1/n, where n is the sum of the weights (scikit-learn's C=1), or 0 if `l1` is set.
+    `class_weight` is "balanced" or a dict by label. The other arguments are those of `LinearRegression`.
+
+    >>> model = LogisticRegression().fit([[0], [1], [3], [4]], ["no", "no", "yes", "yes"])
+    >>> model.predict([[0.5], [2.5]]).tolist()
+    ['no', 'yes']
+    """
+
+    def __init__(
+        self,
+        l2: float | None = None,
+        l1: float = 0,
+        fit_intercept: bool = True,
+        solver: Any = "auto",
+        *,
+        class_weight: Any = None,
+        tol: float | None = None,
+        epochs: int | None = None,
+        batch_size: int | None = None,
+        random_state: Any = None,
+    ) -> None:
+        self.l2 = l2
+        self.l1 = l1
+        self.fit_intercept = fit_intercept
+        self.solver = solver
+        self.class_weight = class_weight
+        self.tol = tol
+        self.epochs = epochs
+        self.batch_size = batch_size
+        self.random_state = random_state
+
+    @all_or_nothing
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Find the coefficients. A row of weight 2 counts as two rows."""
+        self._fit(*self._labelled_data(X, y, sample_weight), self._score_shape())
+        if not any(self._strengths()) and self.result_.value < 1e-6 / self._seen_["rows"]:
+            message = "the classes are perfectly separable, so without a penalty there is no optimum; set l2 > 0"
+            warnings.warn(message, ConvergenceWarning, stacklevel=3)
+        return self
+
+    @all_or_nothing
+    def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
+        """Go on with one pass over these rows, in order. Scale the columns first. The first call lists `classes`."""
+        self._partial_fit(*self._labelled_part(X, y, sample_weight, classes), self._score_shape())
+        return self
+
+    def _coefficients(self) -> tuple[np.ndarray, Any]:
+        return (self.coef_[0], self.intercept_[0]) if len(self.coef_) == 1 else (self.coef_.T, self.intercept_)
+
+    def _store(self, w: np.ndarray, b: Any) -> None:
+        self.coef_ = np.atleast_2d(w.T).copy()
+        # Adding one number to all of a softmax's intercepts changes nothing; the convention is that they sum to 0.
+        self.intercept_ = b - b.mean() if w.ndim == 2 else np.array([b])
+
+
+def _default_budget(method: Any) -> tuple[float, int]:
+    """A tolerance that the method can reach, and enough epochs for it."""
+    if isinstance(method, optim.ProximalNewton):
+        return 1e-10, 10_000
+    if is_full_batch(method):
+        return 1e-8, 10_000
+    return (1e-8, 1000) if isinstance(method, (optim.SAG, optim.SAGA, optim.SVRG)) else (1e-3, 100)

@@ -1,0 +1,312 @@
+"""Multilayer perceptrons as estimators."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import RegressorMixin
+
+import optim
+from models import columns
+from models.base import Estimator, all_or_nothing, check_count, check_flag, check_number, draw_seed, report, run
+from models.classifier import Classifier
+from models.layers import MLP, Activation
+from models.solvers import chosen_solver, is_full_batch, scaled_loss, state_to_continue
+
+PATIENCE = 10  # epochs without progress that end a fit
+HELD_OUT = 10  # early stopping holds out one row in this many
+EAGER_STEPS = 2000  # a fit this short ends sooner than the compiler would
+MAX_DENSE = 2**28  # the most numbers that a sparse X is expanded to
+
+
+class NeuralModel(Estimator):
+    """Trains an `MLP` on mean loss + l2/2·‖parameters‖². A subclass supplies the loss."""
+
+    hidden: Any
+    activation: Activation
+    l2: float | None
+    solver: Any
+    batch_size: int | None
+    early_stopping: bool
+    tol: float
+    epochs: int | None
+    random_state: Any
+    result_: optim.Result
+    _loss: Callable[[], Callable[..., Any]]
+    _score_shape: Callable[[], tuple[int, ...]]
+
+    def _fit(self, X: Any, y: np.ndarray, weights: Any) -> None:
+        self._check_arguments()
+        rng = np.random.default_rng(draw_seed(self.random_state))
+        if weights is not None and not weights.all():
+            X, y, weights = X[weights > 0], y[weights > 0], weights[weights > 0]
+        self._seen_ = {"rows": len(y), "weight": float(len(y) if weights is None else weights.sum())}
+        self._x_units_ = _units(X, weights)
+        X = self._standardized(X)
+
+        validation = None
+        if self.early_stopping:
+            held = _held_out(y, rng)
+            validation = self._problem(X[held], y[held], None if weights is None else weights[held], l2=0)
+            X, y, weights = X[~held], y[~held], None if weights is None else weights[~held]
+
+        method = chosen_solver(self.solver) or optim.Adam(LR)
+        options: dict[str, Any]
+        if is_full_batch(method):
+            options = {"epochs": self.epochs or 1000, "batch_size": self.batch_size, "tol": self.tol}
+        else:
+            options = self._sampling(len(y)) | {"callback": partial(_has_levelled_off, self.tol)}
+        if validation is not None:
+            options |= {"validation": validation, "patience": PATIENCE}
+        problem = self._problem(X, y, weights, self._l2())
+        result = run(problem, self._network(X, rng), method, seed=draw_seed(rng), **options)
+
+        if result.status == "stopped":
+            reason = "the loss on held-out rows or the objective" if self.early_stopping else "the objective"
+            message = f"Converged at step {result.steps}: {reason} has stopped falling."
+            result = replace(result, status="converged", success=True, message=message)
+        elif result.status == "budget" and self.tol and "callback" in options:
+            message = f"The objective was still falling after {options['epochs']} epochs."
+            result = replace(result, success=False, message=message)
+        report(self, result)
+        self.result_ = result
+
+    def _sampling(self, n: int) -> dict[str, Any]:
+        """The budget and the batches of a sampling method, and a look at the objective after each epoch."""
+        batch_size = min(self.batch_size or BATCH, n)
+        epochs = self.epochs or EPOCHS
+        steps = math.ceil(epochs * n / batch_size)
+        return {
+            "epochs": epochs,
+            "batch_size": batch_size,
+            "sampling": "replace" if isinstance(getattr(self.solver, "rule", None), optim.SAG) else "shuffle",
+            "record": np.linspace(0, steps, epochs + 1).astype(int),
+            "jit": steps > EAGER_STEPS and "auto",
+        }
+
+    def _partial_fit(self, X: Any, y: np.ndarray, weights: Any) -> None:
+        """One pass over the rows in order. Unless `fit` came first, the columns stay as they are."""
+        self._check_arguments()
+        if self.early_stopping:
+            raise ValueError("partial_fit trains on every row that it gets, so it needs early_stopping=False")
+        method = chosen_solver(self.solver, sampling=True) or optim.Adam(LR)
+        n = len(y)
+        weight = float(n if weights is None else weights.sum())
+        first = not hasattr(self, "result_")
+        if first:
+            self._seen_ = {"rows": 0, "weight": 0.0}
+            self._x_units_ = np.zeros(X.shape[1]), np.ones(X.shape[1])
+        self._seen_ = {"rows": self._seen_["rows"] + n, "weight": self._seen_["weight"] + weight}
+        X = self._standardized(X)
+        # Rows count by their own weights, so the penalty must count by the mean weight.
+        l2 = self._l2() * self._seen_["weight"] / self._seen_["rows"]
+        self.result_ = run(
+            self._problem(X, y, weights, l2, mean_weight=weight / n),
+            self._network(X, draw_seed(self.random_state)) if first else self.result_.x,
+            method,
+            state=state_to_continue(self, method),
+            sampling="order",
+            epochs=1,
+            batch_size=min(self.batch_size or 32, n),
+            record=2,
+        )
+
+    def _check_arguments(self) -> None:
+        for width in self._widths():
+            check_count("each width in hidden", width)
+        for name in ("epochs", "batch_size"):
+            check_count(name, getattr(self, name), optional=True)
+        check_number("l2", self.l2, optional=True)
+        check_number("tol", self.tol)
+        check_flag("early_stopping", self.early_stopping)
+
+    def _widths(self) -> list[Any]:
+        return list(self.hidden) if np.ndim(self.hidden) else [self.hidden]
+
+    def _l2(self) -> float:
+        return L2 / self._seen_["weight"] if self.l2 is None else float(self.l2)
+
+    def _network(self, X: np.ndarray, seed: Any) -> MLP:
+        return MLP([X.shape[1], *self._widths(), math.prod(self._score_shape())], self.activation, seed, X.dtype)
+
+    def _problem(self, X: np.ndarray, y: np.ndarray, weights: Any, l2: float, mean_weight: float = 1) -> Any:
+        loss = scaled_loss(partial(_network_loss, self._loss(), self._score_shape()), mean_weight)
+        return optim.FiniteSum(loss, X, y, weights=weights, penalty=optim.L2(l2) if l2 else None)
+
+    def _standardized(self, X: Any) -> np.ndarray:
+        if hasattr(X, "toarray"):
+            if math.prod(X.shape) > MAX_DENSE:
+                raise ValueError(
+                    f"a network works on dense rows, and a sparse X of shape {X.shape} is too large to expand; "
+                    "use partial_fit on pieces, reduce the columns with TruncatedSVD, or use a linear model"
+                )
+            X = X.toarray()
+        mean, scale = self._x_units_
+        X = np.subtract(X, mean, out=np.empty(X.shape, X.dtype), casting="same_kind")
+        X /= scale
+        return X
+
+    def _scores(self, X: Any) -> np.ndarray:
+        X = self._prediction_data(X)
+        rows = max(2**20 // max([X.shape[1], *self._widths()]), 1)
+        parts = [self.result_.x.predict(self._standardized(X[i : i + rows])) for i in range(0, X.shape[0], rows)]
+        return np.concatenate(parts).reshape(-1, *self._score_shape())
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
+
+
+class MLPClassifier(Classifier, NeuralModel):
+    """A multilayer perceptron trained on the cross-entropy, on columns that it standardizes itself.
+
+    `hidden` lists the widths of the hidden layers. `solver` is "auto", which is Adam, or any method of `optim`.
+    The fit ends once the objective has not fallen by `tol` for 10 epochs or, with `early_stopping`, once the loss on
+    a held-out tenth of the rows has not fallen for as long. `result_` holds the run, and `result_.x` the network.
+
+    >>> X, y = [[0, 0], [0, 1], [1, 0], [1, 1]] * 10, ["even", "odd", "odd", "even"] * 10
+    >>> MLPClassifier(random_state=0).fit(X, y).predict([[0, 1], [1, 1]]).tolist()
+    ['odd', 'even']
+    """
+
+    def __init__(
+        self,
+        hidden: Any = (100,),
+        activation: Activation = "relu",
+        l2: float | None = None,
+        solver: Any = "auto",
+        batch_size: int | None = None,
+        early_stopping: bool = False,
+        *,
+        class_weight: Any = None,
+        tol: float = 1e-4,
+        epochs: int | None = None,
+        random_state: Any = None,
+    ) -> None:
+        self.hidden = hidden
+        self.activation = activation
+        self.l2 = l2
+        self.solver = solver
+        self.batch_size = batch_size
+        self.early_stopping = early_stopping
+        self.class_weight = class_weight
+        self.tol = tol
+        self.epochs = epochs
+        self.random_state = random_state
+
+    @all_or_nothing
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Train a new network. A row of weight 2 counts as two rows."""
+        self._fit(*self._labelled_data(X, y, sample_weight))
+        return self
+
+    @all_or_nothing
+    def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
+        """Go on with one pass over these rows, in order. Scale the columns first. The first call lists `classes`."""
+        self._partial_fit(*self._labelled_part(X, y, sample_weight, classes))
+        return self
+
+
+class MLPRegressor(RegressorMixin, NeuralModel):
+    """A multilayer perceptron trained on the squared loss, on columns and targets that it standardizes itself.
+
+    y has one column or several. The arguments are those of `MLPClassifier`.
+
+    >>> X = np.linspace(-1, 1, 100)[:, None]
+    >>> MLPRegressor(random_state=0).fit(X, 1000 * X[:, 0] ** 2).score(X, 1000 * X[:, 0] ** 2) > 0.99
+    True
+    """
+
+    def __init__(
+        self,
+        hidden: Any = (100,),
+        activation: Activation = "relu",
+        l2: float | None = None,
+        solver: Any = "auto",
+        batch_size: int | None = None,
+        early_stopping: bool = False,
+        *,
+        tol: float = 1e-4,
+        epochs: int | None = None,
+        random_state: Any = None,
+    ) -> None:
+        self.hidden = hidden
+        self.activation = activation
+        self.l2 = l2
+        self.solver = solver
+        self.batch_size = batch_size
+        self.early_stopping = early_stopping
+        self.tol = tol
+        self.epochs = epochs
+        self.random_state = random_state
+
+    @all_or_nothing
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Train a new network. A row of weight 2 counts as two rows."""
+        X, y, weights = self._training_data(X, y, sample_weight)
+        mean, scale = (part.reshape(y.shape[1:]) for part in _units(y.reshape(len(y), -1), weights))
+        self._y_units_ = mean, scale
+        self._fit(X, (y - mean) / scale, weights)
+        return self
+
+    @all_or_nothing
+    def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Go on with one pass over these rows, in order. Scale the columns and y first."""
+        first = not hasattr(self, "result_")
+        X, y, weights = self._training_data(X, y, sample_weight, reset=first)
+        if first:
+            self._y_units_ = np.zeros(y.shape[1:]), np.ones(y.shape[1:])
+        mean, scale = self._y_units_
+        if y.shape[1:] != mean.shape:
+            raise ValueError(f"the rows of y have shape {y.shape[1:]}, but in the earlier fit {mean.shape}")
+        self._partial_fit(X, (y - mean) / scale, weights)
+        return self
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The network's output, in the units of y."""
+        scores = self._scores(X)
+        mean, scale = self._y_units_
+        return mean + scale * scores
+
+    def _loss(self) -> Callable[..., Any]:
+        return optim.losses.squared
+
+    def _score_shape(self) -> tuple[int, ...]:
+        return self._y_units_[0].shape
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        return tags
+
+
+def _network_loss(loss: Callable[..., Any], shape: tuple[int, ...], network: MLP, X: Any, y: Any) -> Any:
+    return loss(network(X).reshape(len(X), *shape), y)
+
+
+def _units(X: Any, weights: Any) -> tuple[np.ndarray, np.ndarray]:
+    """What to subtract from each column, and what to divide it by."""
+    mean, deviation = columns.moments(columns.as_array(X), weights)
+    return mean, np.where(deviation > 0, deviation, 1.0)
+
+
+def _held_out(y: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """A mask of the rows to validate on: a random sample that is spread evenly over the values of y."""
+    if len(y) < 2 * HELD_OUT:
+        raise ValueError(f"early_stopping holds out a tenth of the rows and needs {2 * HELD_OUT} of them, not {len(y)}")
+    order = np.lexsort((rng.random(len(y)), y.reshape(len(y), -1)[:, 0]))
+    return np.isin(np.arange(len(y)), order[HELD_OUT // 2 :: HELD_OUT])
+
+
+def _has_levelled_off(tol: float, result: optim.Result) -> bool:
+    values = result.history["value"]
+    return tol > 0 and len(values) > PATIENCE and values[-PATIENCE:].min() > values[:-PATIENCE].min() - tol
+
+
+LR, BATCH, EPOCHS, L2 = 0.01, 32, 200, 0.1

@@ -1,0 +1,45 @@
+"""The `solver` argument of the linear and neural estimators, and how `partial_fit` continues a run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+
+def chosen_solver(solver: Any, sampling: bool = False) -> Any:
+    """The method that the user chose, or None for "auto". With `sampling`, it must be one that takes a few rows."""
+    if isinstance(solver, str) and solver == "auto":
+        return None
+    if solver is None or isinstance(solver, (str, type)):
+        raise ValueError(f'solver must be "auto" or a method of optim, such as optim.SAGA(), not {solver!r}')
+    if sampling and is_full_batch(solver):
+        raise ValueError(f"partial_fit needs a sampling method, such as optim.SGD(), but {solver!r} uses all rows")
+    return solver
+
+
+def is_full_batch(method: Any) -> bool:
+    return getattr(method, "default_batch", None) is None
+
+
+def state_to_continue(estimator: Any, method: Any) -> Any:
+    """The step count, moments and average of the last call, unless the solver has since been exchanged."""
+    last = getattr(estimator, "result_", None)
+    return last.state if last is not None and _kinds(last.method) == _kinds(method) else None
+
+
+def _kinds(method: Any) -> list[type]:
+    return [type(method), *_kinds(method.method)] if hasattr(method, "method") else [type(method)]
+
+
+def scaled_loss(loss: Callable[..., Any], mean_weight: float) -> Callable[..., Any]:
+    """The loss times the mean weight. A problem rescales its weights to mean 1, but across calls their size matters."""
+    if mean_weight == 1:
+        return loss
+
+    def scaled(*args: Any) -> Any:
+        values = loss(*args)
+        return values * np.asarray(mean_weight, values.dtype)
+
+    return scaled
