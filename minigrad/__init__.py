@@ -1,8 +1,9 @@
 """minigrad: a tensor DAG with forward and reverse mode, batching, a compiler and pictures."""
 
+from minigrad.anomaly import detect_anomaly
 from minigrad.autodiff import grad, hessian, hvp, jacfwd, jacrev, jvp, value_and_grad, vjp
 from minigrad.batching import vmap
-from minigrad.checking import check_grads, detect_anomaly
+from minigrad.checking import check_grads
 from minigrad.control import scan
 from minigrad.custom import custom_vjp, elementwise
 from minigrad.drawing import draw

@@ -1,18 +1,16 @@
-"""Finding wrong derivatives, and the origin of a NaN."""
+"""`check_grads`: forward mode against finite differences, element by element, and reverse mode against forward."""
 
 from __future__ import annotations
 
-import inspect
-import linecache
-import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from minigrad.autodiff import jvp, vjp
-from minigrad.graph import BUNDLE, IDENTITY, MODE, NO_BACKWARD, Node, using
+from minigrad.graph import Node, using
 from minigrad.ops.pointwise import as_float
 from minigrad.tensor import Tensor, as_tensor
 from minigrad.trees import flatten
@@ -21,8 +19,9 @@ from minigrad.trees import flatten
 def check_grads(f: Callable[..., Any], args: Sequence[Any], order: int = 2) -> None:
     """Compare the derivatives of f at `args` with finite differences, in both modes, up to the given order.
 
-    Raises AssertionError on a mismatch. Directions are random but seeded. The check runs in float64, whatever
-    the arguments' dtype, and cannot pass at a kink.
+    Raises AssertionError on a mismatch. Directions are random but seeded. The check runs in float64, whatever the
+    arguments' dtype, and sees relative errors of 1e-5, or of 1e-2 if f rounds to float32 inside. It cannot pass
+    at a kink.
 
     >>> check_grads(lambda x, y: np.tanh(x) * y, (np.array([0.5, 1.0]), 2.0))
     """
@@ -31,120 +30,102 @@ def check_grads(f: Callable[..., Any], args: Sequence[Any], order: int = 2) -> N
     if order < 1:
         raise ValueError(f"order must be at least 1, not {order}")
     leaves, structure = flatten(tuple(args))
-    given = [as_float(x).numpy() for x in leaves]
+    point = [as_float(x).numpy().astype(np.float64) for x in leaves]
 
     def flat_f(*xs: Any) -> list[Tensor]:
         results = map(as_tensor, flatten(f(*structure.build(map(as_tensor, xs))))[0])
         return [y for y in results if y.dtype.kind == "f"]
 
-    with using(recording=False):
-        # f may round to float32 inside, as a layer does; then the steps must be much longer.
-        point = [x.astype(np.float64) for x in given]
-        with using(observer=(precision := _PrecisionWatch())):
-            if not flat_f(*point):
-                raise TypeError("check_grads has nothing to check: f returns no floating-point value")
-        _check(flat_f, point, order, precision.single, np.random.default_rng(0), [])
+    with using(recording=False), np.errstate(all="ignore"):
+        with using(observer=(precision := _Precision())):
+            if not point or not flat_f(*point):
+                raise TypeError("check_grads has nothing to check: f needs an argument and a floating-point result")
+        _check(flat_f, point, order, precision, np.random.default_rng(0), [])
 
 
-class _PrecisionWatch:
-    """Notes whether any op gives float32."""
+@dataclass
+class _Precision:
+    """How closely numbers can be expected to agree. It watches one run of f for any op in float32."""
 
-    single = False
+    eps: float = 2.0**-52
+    relative: float = 1e-6
+    absolute: float = 1e-12
 
     def made(self, node: Node) -> None:
-        self.single |= node.dtype == np.float32
+        if node.dtype == np.float32:
+            self.eps, self.relative, self.absolute = 2.0**-23, 1e-3, 1e-6
 
     def derived(self, node: Node, derivative: Any) -> None:
         pass
 
 
-def _check(f: Any, xs: list[Any], order: int, single: bool, rng: np.random.Generator, modes: list[str]) -> None:
-    random_like = lambda arrays: [rng.standard_normal(x.shape) for x in arrays]
-    inner = lambda left, right: sum(float(np.sum(a * b)) for a, b in zip(left, right))
-    values, pullback = vjp(f, *xs)
-    g = random_like(values)
-    gradients = pullback(g)
-    magnitude = inner(map(np.abs, values), map(np.abs, g))
+def _joined(arrays: Sequence[Any]) -> np.ndarray:
+    return np.concatenate([as_tensor(x).numpy().ravel() for x in arrays], dtype=np.float64)
 
-    def compare(i: int, direction: Any, reach: float) -> bool:
-        """Check one direction in input i; false if finite differences have no answer there."""
+
+def _check(f: Any, xs: list[Any], order: int, precision: _Precision, rng: Any, modes: list[str]) -> None:
+    values, pullback = vjp(f, *xs)
+    g = [np.where(np.isinf(y), 0, rng.standard_normal(y.shape)) for y in values]
+    value, weights, gradients = _joined(values), _joined(g), pullback(g)
+    rounding = 100 * precision.eps * np.nansum(abs(weights * value)) + precision.absolute
+
+    def compare(i: int, direction: Any, steps: list[float]) -> None:
+        def fail(mode: str, found: float, expected: float) -> None:
+            raise AssertionError(
+                f"the derivative of order {len(modes) + 1} ({' over '.join([mode, *modes])} mode) in input {i} is "
+                f"{found:.9g} along a random direction, but finite differences give {expected:.9g}"
+                + ("" if math.isfinite(expected) else ": f is not finite around this point")
+            )
+
         v = [direction if j == i else np.zeros_like(x) for j, x in enumerate(xs)]
-        at = lambda t: inner([as_tensor(y).numpy() for y in f(*(x + t * d for x, d in zip(xs, v)))], g)
-        expected, tolerance = _slope(at, magnitude, reach, single)
-        if not np.isfinite(expected):
-            return False
-        for mode, slope in {"forward": inner(jvp(f, xs, v)[1], g), "reverse": inner(gradients, v)}.items():
-            if not abs(slope - expected) <= tolerance:
-                raise AssertionError(
-                    f"the derivative of order {len(modes) + 1} ({' over '.join([mode, *modes])} mode) in input {i} is "
-                    f"{slope:.9g} along a random direction, but finite differences give {expected:.9g}"
-                )
-        return True
+        slopes = np.where(np.isinf(value), 0, _joined(jvp(f, xs, v)[1]))
+        moved = lambda t: _joined(f(*(x + t * d for x, d in zip(xs, v))))
+        if mismatch := _first_mismatch(moved, value, slopes, steps, precision):
+            fail("forward", *mismatch)
+        # Now that Jv is right, Jᵀg must satisfy (Jᵀg)·v = g·(Jv).
+        found, expected = gradients[i] * direction, weights * slopes
+        if not abs(found.sum() - expected.sum()) <= precision.relative * abs(expected).sum() + rounding:
+            fail("reverse", found.sum(), expected.sum())
 
     # So that nothing large hides something small: one input at a time, with its elements moving alike, and then
-    # each in proportion to its size.
-    for i, (x, direction) in enumerate(zip(xs, random_like(xs))):
-        sizes = np.where(np.isfinite(x), np.abs(x), 0)
-        largest = float(np.max(sizes, initial=0)) or 1.0
-        if not any([compare(i, direction, largest), compare(i, direction * sizes / largest, largest)]):
-            raise AssertionError(f"f is not finite around input {i}, so its derivative cannot be checked there")
+    # each in proportion to its size. No one step suits all functions, so the steps cover every scale in the input.
+    for i, x in enumerate(xs):
+        sizes = np.where(np.isfinite(x), abs(x), 0)
+        largest, smallest = np.max(sizes, initial=1), np.min(sizes, initial=1, where=sizes > 0)
+        steps = [10.0**k for k in range(round(math.log10(largest)) - 1, round(math.log10(smallest)) - 9, -1)]
+        direction = rng.standard_normal(x.shape)
+        compare(i, direction, steps)
+        compare(i, direction * sizes / largest, steps)
+
     if order > 1:
-        v = random_like(xs)
-        _check(lambda *xs: jvp(f, xs, v)[1], xs, order - 1, single, rng, ["forward", *modes])
-        _check(lambda *xs: list(vjp(f, *xs)[1](g)), xs, order - 1, single, rng, ["reverse", *modes])
+        precision = replace(precision, absolute=rounding)  # a derivative inherits the rounding of its function
+        v = [rng.standard_normal(x.shape) for x in xs]
+        _check(lambda *xs: jvp(f, xs, v)[1], xs, order - 1, precision, rng, ["forward", *modes])
+        _check(lambda *xs: list(vjp(f, *xs)[1](g)), xs, order - 1, precision, rng, ["reverse", *modes])
 
 
-def _slope(f: Callable[[float], float], magnitude: float, scale: float, single: bool) -> tuple[float, float]:
-    """The slope of f at 0 and a tolerance. No one step suits all functions: take the one whose error looks least."""
-    best = (np.inf, np.nan)
-    rounding = np.finfo(np.float32 if single else np.float64).eps * magnitude
-    with np.errstate(all="ignore"):
-        for step in {size * 10.0**-k for size in (1.0, scale or 1.0) for k in range(2, 5 if single else 8)}:
-            try:
-                wide, narrow = (f(step) - f(-step)) / (2 * step), (f(step / 2) - f(-step / 2)) / step
-            except np.linalg.LinAlgError:  # the step left the domain
-                continue
-            if (error := abs(wide - narrow) + rounding / step) < best[0]:
-                best = (error, (4 * narrow - wide) / 3)
-    return best[1], 10 * best[0] + (1e-3 if single else 1e-6) * abs(best[1]) + (1e-6 if single else 1e-11)
+def _first_mismatch(
+    f: Callable[[float], Any], value: Any, slopes: Any, steps: list[float], precision: _Precision
+) -> tuple[float, float] | None:
+    """A claimed slope of f at 0 that central differences contradict, and what they give instead."""
+    confirmed = np.isinf(value)
+    rows = []
+    for step in steps:
+        try:
+            rows.append((f(step) - f(-step)) / (2 * step))
+        except (ValueError, ArithmeticError):  # the step left f's domain
+            rows.append(np.full_like(value, np.nan))
+        confirmed |= abs(rows[-1] - slopes) < precision.relative * abs(slopes)  # too close to be chance
+        if confirmed.all():
+            return None
 
-
-class _AnomalyWatch:
-    def __init__(self) -> None:
-        self.lines: dict[int, str] = {}  # by node number, so that no graph is kept alive
-
-    def made(self, node: Node) -> None:
-        if node.tags:
-            self.lines[node.order] = _users_line()
-        # Inside a derivative rule a NaN may yet meet a zero, so only the rule's result counts.
-        if MODE.get().sweep is None and node.dtype is not BUNDLE and _has_nan(node.value):
-            what = "an argument" if node.op in (IDENTITY, NO_BACKWARD) else f"the result of {node.op.name}"
-            raise FloatingPointError(f"NaN in {what}, at {_users_line()}")
-
-    def derived(self, node: Node, derivative: Any) -> None:
-        if not isinstance(derivative, dict) and _has_nan(as_tensor(derivative).node.value):
-            line = self.lines.get(node.order, "a line that ran outside detect_anomaly")
-            raise FloatingPointError(f"NaN in the derivative of {node.op.name}, at {line}")
-
-
-def _has_nan(value: Any) -> bool:
-    return value is not None and bool(np.isnan(value).any())
-
-
-def _users_line() -> str:
-    libraries = tuple(os.path.dirname(file) + os.sep for file in (__file__, np.__file__))
-    frame: Any = inspect.currentframe()
-    while frame.f_back and frame.f_code.co_filename.startswith(libraries):
-        frame = frame.f_back
-    file, line = frame.f_code.co_filename, frame.f_lineno
-    return f"{file}, line {line}: {linecache.getline(file, line).strip()}".removesuffix(": ")
-
-
-@contextmanager
-def detect_anomaly() -> Iterator[None]:
-    """A block in which the first NaN, in a value or a derivative, raises FloatingPointError with the op and your line.
-
-    Jitted functions run eagerly inside it, and everything is slower.
-    """
-    with using(observer=_AnomalyWatch()), np.errstate(invalid="ignore"):
-        yield
+    # The rest may be zero, or lost in rounding. Judge each by the step whose error looks least: what it differs from
+    # the step before, and the noise in f that any shorter step shows.
+    estimates, lengths = np.array(rows[1:]), np.array(steps[1:])[:, None]
+    changes = abs(np.diff(rows, axis=0))
+    noise = np.fmax.accumulate((changes * lengths)[::-1])[::-1] + precision.eps * abs(value)
+    errors = np.nan_to_num(changes + noise / lengths, nan=np.inf, posinf=np.inf)
+    best = errors.argmin(0), np.arange(len(value))
+    tolerance = 10 * errors[best] + precision.absolute
+    confirmed |= (abs(estimates[best] - slopes) <= tolerance) & np.isfinite(tolerance)
+    return next(zip(slopes[~confirmed], estimates[best][~confirmed]), None)

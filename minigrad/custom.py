@@ -15,7 +15,7 @@ from minigrad.ops.base import Parts, infer_bundle, unbundle
 from minigrad.ops.pointwise import Elementwise, lift
 from minigrad.ops.shapes import or_zeros, with_batch
 from minigrad.sweeps import sum_to
-from minigrad.tensor import NUMBERS, Tensor, as_tensor, bind
+from minigrad.tensor import NUMBERS, Tensor, as_tensor, bind, check_dtype
 from minigrad.trees import flatten
 
 
@@ -34,13 +34,15 @@ def elementwise(value: Callable[..., Any], *partials: Callable[..., Any]) -> Cal
         raise TypeError("elementwise takes the op's function, then one function per input for its partial derivative")
 
     def checked_value(*xs: Any) -> Any:
-        if isinstance(xs[0], Tensor):  # the compiler is trying to trace it
-            return as_tensor(value(*xs)).astype(xs[0].dtype)
         shape = np.broadcast_shapes(*(x.shape for x in xs))
-        result = np.asarray(value(*(np.broadcast_to(x, shape) for x in xs)))  # read-only, so nodes stay immutable
+        if isinstance(xs[0], Tensor):  # the compiler is trying to trace it
+            result: Any = as_tensor(value(*xs))
+        else:
+            result = np.asarray(value(*(np.broadcast_to(x, shape) for x in xs)))  # read-only: nodes are immutable
         if result.shape != shape:
             raise ValueError(f"an elementwise op must keep the shape {shape}, but its value has shape {result.shape}")
-        return result.astype(xs[0].dtype, casting="same_kind")
+        check_dtype(result.dtype)
+        return result.astype(xs[0].dtype)
 
     def on_tensors(partial: Callable[..., Any]) -> Callable[..., Any]:
         def rule(*args: Any) -> Any:

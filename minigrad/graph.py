@@ -131,6 +131,7 @@ class Mode:
     stage: Callable[[], None] | None = None  # set while tracing, and called for every op that is put off
     observer: Observer | None = None
     sweep: str | None = None  # "reverse" or "forward" while derivative rules run
+    redoing: Node | None = None  # for the observer: the node of a stored graph that is being replayed
 
 
 EAGER = Mode()

@@ -68,6 +68,7 @@ class Tensor:
 
     __slots__ = ("__weakref__", "grad", "node")
     __pandas_priority__ = 5000  # above a DataFrame's, so that pandas leaves its operators to us
+    _thaws = 0  # how often a constant became a parameter; a trace from before may have frozen its value
     node: Node
     grad: np.ndarray | None
 
@@ -78,7 +79,8 @@ class Tensor:
         self.node = Node(value, value.shape, value.dtype)
         self.grad = None
         self.name = name
-        self.requires_grad = requires_grad
+        if requires_grad:
+            self._become_leaf(True)
 
     @property
     def shape(self) -> Shape:
@@ -123,6 +125,11 @@ class Tensor:
             raise ValueError(
                 "requires_grad can be changed only on a leaf that no transform tracks; .detach() gives one"
             )
+        self._become_leaf(bool(wanted))
+        Tensor._thaws += bool(wanted)
+
+    def _become_leaf(self, wanted: bool) -> None:
+        old = self.node
         if wanted and old.dtype.kind != "f":
             raise TypeError(f"only float32 and float64 tensors can require a gradient, not {old.dtype}")
         self.node = Node(old.value, old.shape, old.dtype, tags=(BACKWARD,) if wanted else ())

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,9 +31,11 @@ class Graph:
         redo = redo or redo_op
         values: dict[Node, Any] = dict(zip(self.inputs, args, strict=True))
         uses = Counter(x for node in self.nodes for x in node.inputs) + Counter(self.outputs)
+        observed = MODE.get().observer is not None
         fetch = lambda x: values[x] if x in values else wrap(x)
         for node in self.nodes:
-            values[node] = redo(node, [fetch(x) for x in node.inputs])
+            with using(redoing=node) if observed else nullcontext():
+                values[node] = redo(node, [fetch(x) for x in node.inputs])
             for x in node.inputs:
                 uses[x] -= 1
                 if not uses[x]:

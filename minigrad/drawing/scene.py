@@ -32,11 +32,15 @@ class Scene:
     note: str = ""
 
     def made(self, node: Node) -> None:
-        if sweep := MODE.get().sweep:
-            self.groups[node] = (sweep, 0)
+        mode = MODE.get()
+        if mode.sweep is not None:
+            self.groups[node] = (mode.sweep, 0)
+        elif mode.redoing in self.groups:  # a batched sweep, as for a Jacobian
+            self.groups[node] = self.groups[mode.redoing]
 
     def derived(self, node: Node, derivative: Any) -> None:
-        self.differentiated.append(node)
+        if node.value is not None:  # a traced node only stands in for those that its replay will make
+            self.differentiated.append(node)
 
     def add_outputs(self, nodes: Sequence[Node], paths: Sequence[str]) -> None:
         for node, path in zip(nodes, paths):

@@ -265,7 +265,7 @@ class At:
             raise TypeError(
                 f"writing floats into a Tensor of dtype {x.dtype} would cut them; call .astype(float) first"
             )
-        first, *others = self.index if isinstance(self.index, tuple) and self.index else (self.index,)
+        first, *others = (self.index or (...,)) if isinstance(self.index, tuple) else (self.index,)
         first = _parse_item(first)
         whole_rows = all(item is Ellipsis or (isinstance(item, slice) and item == slice(None)) for item in others)
         index = _Index(self.index, x.shape)

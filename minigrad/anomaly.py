@@ -1,0 +1,64 @@
+"""`detect_anomaly`: finding the origin of a NaN."""
+
+from __future__ import annotations
+
+import inspect
+import linecache
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from minigrad.graph import BUNDLE, IDENTITY, MODE, NO_BACKWARD, Node, using
+from minigrad.tensor import as_node
+
+
+class _AnomalyWatch:
+    def __init__(self) -> None:
+        # What to blame for a NaN in a node, and the user's line; by node number, so that no graph is kept alive.
+        self.origins: dict[int, tuple[str | None, str]] = {}
+
+    def made(self, node: Node) -> None:
+        mode = MODE.get()
+        if mode.redoing is not None and mode.redoing.order in self.origins:
+            self.check(node, *self.origins[mode.redoing.order])
+        elif mode.sweep is not None:  # inside a rule a NaN may yet meet a zero, so only the rule's result counts
+            self.check(node, None, _users_line())
+        else:
+            what = "an argument" if node.op in (IDENTITY, NO_BACKWARD) else f"the result of {node.op.name}"
+            self.check(node, what, _users_line())
+
+    def derived(self, node: Node, derivative: Any) -> None:
+        if not isinstance(derivative, dict):
+            result = as_node(derivative, copy=False)
+            what = self.origins.get(result.order, (None,))[0]
+            if what is None or result.value is not None:  # a rule may hand on what another computed
+                line = self.origins.get(node.order, (None, "a line that ran outside detect_anomaly"))[1]
+                self.check(result, f"the derivative of {node.op.name}", line)
+
+    def check(self, node: Node, what: str | None, line: str) -> None:
+        if node.tags or node.value is None:
+            self.origins[node.order] = what, line
+        if what and node.value is not None and node.dtype is not BUNDLE and np.isnan(node.value).any():
+            raise FloatingPointError(f"NaN in {what}, at {line}")
+
+
+def _users_line() -> str:
+    libraries = tuple(os.path.dirname(file) + os.sep for file in (__file__, np.__file__))
+    frame: Any = inspect.currentframe()
+    while frame.f_back and frame.f_code.co_filename.startswith(libraries):
+        frame = frame.f_back
+    file, line = frame.f_code.co_filename, frame.f_lineno
+    return f"{file}, line {line}: {linecache.getline(file, line).strip()}".removesuffix(": ")
+
+
+@contextmanager
+def detect_anomaly() -> Iterator[None]:
+    """A block in which the first NaN, in a value or a derivative, raises FloatingPointError with the op and your line.
+
+    Jitted functions run eagerly inside it, and everything is slower.
+    """
+    with using(observer=_AnomalyWatch()), np.errstate(invalid="ignore"):
+        yield
