@@ -133,4 +133,4 @@ class Comparison(Mapping[str, Result]):
             raise NoBound("the gradients were not exact, and their noise is unknown")
         if isinstance(self._problem, FiniteSum) and self._is_sampled(run) and run.sampling != "replace":
             raise NoBound("the theorems draw rows independently")
-        return bound(run.method, run.history["step"], **facts)
+        return bound(run.method, run.history["step"], on="gap", **facts)

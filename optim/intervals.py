@@ -1,5 +1,6 @@
 """Confidence intervals for the parameters that a run has fitted."""
 
+import math
 from statistics import NormalDist
 from typing import Any
 
@@ -40,6 +41,8 @@ def confidence_interval(result: Result, level: float = 0.95) -> tuple[Any, Any]:
     if not isinstance(result, Result):
         raise TypeError(f"confidence_interval takes the Result of a run, not {type(result).__name__}")
     problem = result.problem
+    if problem is None:
+        raise ValueError("a result that was pickled or loaded no longer has its data, which an interval needs")
     if not isinstance(problem, FiniteSum | Stream | Noisy):
         raise ValueError("a plain function involves no sampling, so its minimum has no confidence interval")
     if problem.penalty and not problem.penalty.smooth:
@@ -49,14 +52,17 @@ def confidence_interval(result: Result, level: float = 0.95) -> tuple[Any, Any]:
 
     objective = Objective(problem, result.x)
     v = objective.flatten(result.x)
-    one_pass = result.batch_size is not None and isinstance(result.method, Averaged)
-    if isinstance(problem, FiniteSum) and not (
-        one_pass and result.steps * result.batch_size < problem.n + result.batch_size
-    ):
+    if isinstance(problem, FiniteSum) and not _is_one_averaged_pass(result):
         half_width = NormalDist().inv_cdf((1 + level) / 2) * _sandwich_errors(problem, objective, v)
     else:
         half_width = _scaling_quantile(level) * _scaling_errors(result, objective)
     return objective.unflatten(v - half_width), objective.unflatten(v + half_width)
+
+
+def _is_one_averaged_pass(result: Result) -> bool:
+    if result.batch_size is None or not isinstance(result.method, Averaged):
+        return False
+    return result.steps <= math.ceil(result.problem.n / result.batch_size)
 
 
 def _sandwich_errors(problem: FiniteSum, objective: Objective, v: np.ndarray) -> np.ndarray:
@@ -67,14 +73,13 @@ def _sandwich_errors(problem: FiniteSum, objective: Objective, v: np.ndarray) ->
         raise ValueError(f"{n:g} rows are too few for an interval on {v.size} parameters (weights count as rows)")
     hessian = objective.hessian(v)
     check_definite(hessian, objective.eps, "the data do not determine x")
-    scale = np.sqrt(np.outer(np.diag(hessian), np.diag(hessian)))
-    inverse = np.linalg.inv(hessian / scale) / scale
+    units = np.sqrt(np.diag(hessian))
+    inverse = np.linalg.inv(hessian / np.outer(units, units)) / np.outer(units, units)
     variances = np.sum(inverse @ gradient_covariance(objective, v) * inverse, axis=1) / n
     errors = np.sqrt(np.maximum(variances, 0))
 
     # A Newton step tells how far the optimum still is. A perfect fit has no error to compare that with.
     remaining = np.abs(inverse @ objective.value_and_grad(v)[1])
-    units = np.sqrt(np.diag(hessian))
     if np.any(remaining > 0.25 * errors + np.sqrt(objective.eps) * np.linalg.norm(v * units) / units):
         raise ValueError(
             "x is too far from the optimum for an interval: run on to a smaller tol, for instance with LBFGS(). "
@@ -102,7 +107,7 @@ def _scaling_errors(result: Result, objective: Objective) -> np.ndarray:
             raise ValueError("weights count as repeated rows, which one pass does not see; run on to the optimum")
         if result.sampling == "replace":
             # Such a pass aims at the optimum of these rows, whose own error comes on top of that of the pass.
-            variances *= 1 + result.averaged_steps * result.batch_size / problem.n
+            variances *= 1 + result.averaged_steps * (result.batch_size or 1) / problem.n
     return np.sqrt(variances)
 
 

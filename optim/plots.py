@@ -50,12 +50,12 @@ def plot_runs(
     shown = np.concatenate([line.get_ydata() for line in lines])
     shown = shown[np.isfinite(shown)]
     if shown.size and shown.min() > 0:
-        ax.set_yscale("log")
         # A run that diverges would flatten all the others.
         starts = [line.get_ydata()[np.isfinite(line.get_ydata())][:1] for line in lines]
         ceiling = 1e3 * np.concatenate(starts).max()
         if shown.max() > ceiling:
             ax.set_ylim(shown.min() / 3, ceiling)
+        ax.set_yscale("log")
     _label(ax, x, "objective" if optimum is None else "f(x) − min f")
     for text in ax.legend(lines, names).get_texts():
         text.set_parse_math(False)  # a name is shown as typed, dollar signs included

@@ -1,5 +1,6 @@
 """How curved a problem is: the constants L, L_max and μ that step sizes and theorems are made of."""
 
+from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property, partial
 from typing import Any
@@ -39,10 +40,19 @@ class Constant(float):
 class Constants(Mapping[str, Constant]):
     """`L`, `L_max` and `mu`, as attributes or keys. Each is computed when it is first read."""
 
-    L: Constant
-    L_max: Constant
-    mu: Constant
     is_global: bool  # whether they hold everywhere; this is known without computing them
+
+    @cached_property
+    @abstractmethod
+    def L(self) -> Constant: ...
+
+    @cached_property
+    @abstractmethod
+    def L_max(self) -> Constant: ...
+
+    @cached_property
+    @abstractmethod
+    def mu(self) -> Constant: ...
 
     def __iter__(self) -> Iterator[str]:
         return iter(("L", "L_max", "mu"))
@@ -117,18 +127,18 @@ class _Global(Constants):
         self._ridge = np.append(np.full(problem.X.shape[1], float(self._l2)), np.zeros(int(problem.intercept)))
 
     @cached_property
-    def L(self) -> Constant:  # type: ignore[override]
-        return Constant(_lanczos(self._product, self._ridge.size, end=-1), self._kind)
+    def L(self) -> Constant:
+        return Constant(_lanczos(self._product, self._ridge.size), self._kind)
 
     @cached_property
-    def L_max(self) -> Constant:  # type: ignore[override]
+    def L_max(self) -> Constant:
         problem = self._problem
         largest = max(np.max(_squared_norms(problem, b) * _weights(problem, b)) for b in problem.blocks(4096))
         kind = "bound" if problem.intercept and self._l2 else self._kind
         return Constant(self._greatest * float(largest) + self._l2, kind)
 
     @cached_property
-    def mu(self) -> Constant:  # type: ignore[override]
+    def mu(self) -> Constant:
         size = self._ridge.size
         if self._least == 0 or size > _DENSE_SIZE:
             return Constant(self._ridge.min(), "bound")
@@ -161,17 +171,17 @@ class _Local(Constants):
         self._product = partial(objective.hvp, self._v)
 
     @cached_property
-    def L(self) -> Constant:  # type: ignore[override]
-        return Constant(_lanczos(self._product, self._v.size, end=-1), "local")
+    def L(self) -> Constant:
+        return Constant(_lanczos(self._product, self._v.size), "local")
 
     @cached_property
-    def mu(self) -> Constant:  # type: ignore[override]
+    def mu(self) -> Constant:
         if self._v.size > _DENSE_SIZE:
-            return Constant(_lanczos(self._product, self._v.size, end=0), "local")
+            return Constant(_lanczos(self._product, self._v.size, least=True), "local")
         return Constant(_least_eigenvalue(self._objective.hessian(self._v), self._objective.eps), "local")
 
     @cached_property
-    def L_max(self) -> Constant:  # type: ignore[override]
+    def L_max(self) -> Constant:
         problem = self._objective.problem
         if isinstance(problem, LinearSum):
             largest = max(self._of_linear_rows(problem, block) for block in problem.blocks(4096))
@@ -238,27 +248,32 @@ def _least_eigenvalue(matrix: np.ndarray, eps: float) -> float:
     return values[0] if values[0] > 8 * eps * values[-1] else 0.0
 
 
-def _lanczos(product: Callable[[np.ndarray], np.ndarray], size: int, end: int) -> float:
-    """The largest magnitude (end=-1) or the least value (end=0, at least 0) among a symmetric map's eigenvalues.
+def _lanczos(product: Callable[[np.ndarray], np.ndarray], size: int, least: bool = False) -> float:
+    """The largest magnitude among a symmetric map's eigenvalues or, with `least`, the least one (0 if negative).
 
     The Lanczos iteration projects the map on a small tridiagonal matrix, whose extreme eigenvalues close in on
     the map's from inside. The estimate is moved outwards by its remaining error, so that it is on the safe side.
     """
+    from scipy.linalg import eigh_tridiagonal
+
     q = np.random.default_rng(0).standard_normal(size)
     q, previous, beta = q / np.linalg.norm(q), np.zeros(size), 0.0
-    projected = np.zeros((_LANCZOS_STEPS + 1, _LANCZOS_STEPS + 1))
+    alphas: list[float] = []
+    betas: list[float] = []
     for k in range(_LANCZOS_STEPS):
         residual = _finite(product(q)) - beta * previous
-        projected[k, k] = q @ residual
-        residual -= projected[k, k] * q
-        projected[k + 1, k] = beta = float(np.linalg.norm(residual))
-        values, vectors = np.linalg.eigh(projected[: k + 1, : k + 1])  # reads the lower triangle
-        which = np.argmax(np.abs(values)) if end == -1 else 0
-        error = beta * abs(vectors[-1, which])
-        if error <= 1e-10 * np.abs(values).max():
+        alphas.append(q @ residual)
+        residual -= alphas[-1] * q
+        beta = float(np.linalg.norm(residual))
+        ends = [eigh_tridiagonal(alphas, betas, select="i", select_range=(i, i)) for i in (0, k)]
+        outermost = max(ends, key=lambda pair: abs(pair[0][0]))
+        (value,), vector = ends[0] if least else outermost
+        error = beta * abs(vector[-1, 0])
+        if error <= 1e-8 * abs(outermost[0][0]):
             break
+        betas.append(beta)
         q, previous = residual / beta, q
-    return abs(values[which]) + error if end == -1 else max(values[0] - error, 0.0)
+    return max(value - error, 0.0) if least else abs(value) + error
 
 
 def _finite(curvature: np.ndarray) -> np.ndarray:

@@ -13,9 +13,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optim.methods.search import FlatObjective, State
+from optim.methods.search import FlatObjective, State, rounding
 
 DECREASE = 1e-4  # c₁
+FLATTER = 0.9  # c₂
 TRIALS = 60
 
 
@@ -29,22 +30,24 @@ class Trial(NamedTuple):
     slope: float
 
 
-def line_search(objective: FlatObjective, state: State, direction: np.ndarray, flatter: float = 0.9) -> State | None:
-    """The state moved along `direction`, trying the whole of it first; None if no step helps. `flatter` is c₂."""
+def line_search(objective: FlatObjective, state: State, direction: np.ndarray) -> State | None:
+    """The state moved along `direction`, trying the whole of it first; None if no step helps."""
     origin = Trial(0.0, state["x"], state["value"], state["grad"], state["grad"] @ direction)
     if not -np.inf < origin.slope < 0:
         return None
-    expected = 4 * objective.eps * abs(origin.value)
-    noise = expected
-    found = _search(objective, origin, direction, flatter, noise)
+    # Once f is known to be noisy, it need only not rise by more than that.
+    noisy = state["noise"] > 0
+    found = _search(objective, origin, direction, 0 if noisy else DECREASE, rounding(objective, state))
     if found is None:
         # An f that is a small difference of large terms is noisier than its size suggests.
-        noise = _measure_noise(objective, origin)
-        if noise > expected:
-            found = _search(objective, origin, direction, flatter, noise)
+        known = rounding(objective, state)
+        state = state | {"noise": _measure_noise(objective, origin)}
+        if not noisy or state["noise"] > known:
+            found = _search(objective, origin, direction, 0, rounding(objective, state))
     if found is None:
         return None
-    return state | {"x": found.x, "value": found.value, "grad": found.grad, "noise": noise}
+    shrunk = abs(found.value / origin.value) if abs(found.value) < abs(origin.value) else 1.0
+    return state | {"x": found.x, "value": found.value, "grad": found.grad, "noise": state["noise"] * shrunk}
 
 
 def evaluate(objective: FlatObjective, x: np.ndarray, direction: np.ndarray, t: float) -> Trial:
@@ -57,16 +60,16 @@ def evaluate(objective: FlatObjective, x: np.ndarray, direction: np.ndarray, t: 
 
 
 def _search(
-    objective: FlatObjective, origin: Trial, direction: np.ndarray, flatter: float, noise: float
+    objective: FlatObjective, origin: Trial, direction: np.ndarray, decrease: float, noise: float
 ) -> Trial | None:
     # f goes down at `low`, and is too high or goes up at `high`, so an acceptable step lies between.
     low, high, best = origin, None, origin
     t, growth = 1.0, 4.0
     for _ in range(TRIALS):
         trial = evaluate(objective, origin.x, direction, t)
-        ceiling = min(origin.value + DECREASE * t * origin.slope, low.value)
+        ceiling = min(origin.value + decrease * t * origin.slope, low.value)
         low_enough = trial.value <= ceiling + noise
-        if low_enough and abs(trial.slope) <= -flatter * origin.slope:
+        if low_enough and abs(trial.slope) <= -FLATTER * origin.slope:
             return trial
         if low_enough and trial.value < best.value - noise:
             best = trial
@@ -106,7 +109,7 @@ def _interpolate(low: Trial, high: Trial, noise: float) -> float:
 
 def _measure_noise(objective: FlatObjective, origin: Trial) -> float:
     """A bound on f's rounding error: the part of its changes, over tiny moves, that its slopes do not explain."""
-    errors = [0.0]
+    errors = [np.finfo(float).tiny]
     for signs in np.random.default_rng(0).uniform(-1, 1, (4, origin.x.size)):
         nudge = objective.eps**0.75 * signs * origin.x
         trial = evaluate(objective, origin.x, nudge, 1.0)

@@ -8,7 +8,7 @@ import numpy as np
 
 from optim.methods.line_search import evaluate, line_search
 from optim.methods.quasi_newton import update_diagonal
-from optim.methods.search import FlatObjective, Search, State
+from optim.methods.search import FlatObjective, Search, State, rounding
 
 DENSE_SIZE = 500  # up to this many variables the Hessian is formed; beyond, only its products are
 PROBE_PRODUCTS = 100  # how many products may go into looking for a way down from a stationary point
@@ -56,9 +56,8 @@ class Newton(Search):
             return None
         # The curvature along it is -1, so a step t promises a decrease of t²/2.
         x, value = state["x"], state["value"]
-        noise = max(state["noise"], 4 * objective.eps * abs(value))
         promises = max(abs(value), 1.0) / 16.0 ** np.arange(30)
-        for promise in promises[promises > 10 * noise]:
+        for promise in promises[promises > 10 * rounding(objective, state)]:
             for sign in (1, -1):
                 trial = evaluate(objective, x, direction, sign * np.sqrt(2 * promise))
                 if trial.value < value - promise / 2:

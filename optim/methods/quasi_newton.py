@@ -9,6 +9,7 @@ from optim.methods.line_search import line_search
 from optim.methods.search import FlatObjective, Search, State
 
 Pair = tuple[np.ndarray, np.ndarray, float]  # a step s, the change y of the gradient along it, and s·y
+_LAST_TRIES = 5  # a run that is about to stall spends these on a fresh start
 
 
 @dataclass(frozen=True)
@@ -17,7 +18,7 @@ class LBFGS(Search):
 
     The step is x ← x − tB∇f(x), where B estimates the inverse Hessian from the last `memory` steps s
     and changes of gradient y, so that By = s for the newest. B starts from a diagonal that is learned
-    over the whole run, which copes with variables of very different scales. An iteration takes about
+    as the run goes, which copes with variables of very different scales. An iteration takes about
     one gradient, and O(memory·d) time and storage. It needs a smooth, deterministic objective.
 
     >>> import optim
@@ -39,12 +40,16 @@ class LBFGS(Search):
 
     def _step(self, objective: FlatObjective, state: State) -> State | None:
         grad, pairs, diagonal = state["grad"], state["pairs"], state["diagonal"]
-        moved = line_search(objective, state, -_inverse_hessian_times(grad, pairs, diagonal)) if pairs else None
+        moved = None
+        if pairs and self._tries_left(state) != _LAST_TRIES:
+            moved = line_search(objective, state, -_inverse_hessian_times(grad, pairs, diagonal))
         if moved is None:
-            # Nothing is known of the curvature yet, or what was known misleads: start afresh.
-            pairs, diagonal = [], np.ones_like(grad)
-            downhill = -grad / np.abs(grad).max()  # so that the norm cannot overflow
-            moved = line_search(objective, state, downhill / np.linalg.norm(downhill))
+            # Nothing is known of the curvature yet, or what was known misleads: start afresh. After a
+            # failure, the sizes that the variables have reached are the best guess at their units.
+            units = np.where(state["x"] != 0, np.abs(state["x"]), 1.0) if pairs else np.ones_like(grad)
+            downhill = -grad * units / np.abs(grad * units).max()  # so that the norm cannot overflow
+            moved = line_search(objective, state, units * downhill / np.linalg.norm(downhill))
+            pairs, diagonal = [], units**2
         if moved is None:
             return None
 
@@ -72,11 +77,12 @@ def _inverse_hessian_times(v: np.ndarray, pairs: list[Pair], diagonal: np.ndarra
 def update_diagonal(diagonal: np.ndarray, s: np.ndarray, y: np.ndarray) -> np.ndarray:
     """A diagonal estimate of the inverse Hessian, after learning that the Hessian takes s to y.
 
-    The estimate is rescaled to fit the curvature along y. Then its inverse gets the BFGS update,
-    of which the diagonal is kept (Gilbert and Lemaréchal, 1989).
+    If it were right, each coordinate would have the same share in the length of s as in that of y, both measured
+    in its units. Each entry moves towards that balance, and then all are rescaled to fit the curvature along y.
+    This is like the diagonal BFGS update of Gilbert and Lemaréchal (1989), but does not slow down as d grows.
     """
-    curvature = s @ y
-    hessian = (y @ (diagonal * y) / curvature) / diagonal
-    share = hessian * s * s
-    updated = 1 / (hessian * (1 - share / share.sum()) + y * y / curvature)
-    return np.where((updated > 0) & (updated < np.inf), updated, diagonal)
+    of_step, of_change = s * s / diagonal, y * y * diagonal
+    inertia = min(32 / s.size, 0.25)  # a share below this is weak evidence, so one odd pair changes little
+    updated = diagonal * np.sqrt((inertia + of_step / of_step.sum()) / (inertia + of_change / of_change.sum()))
+    updated *= s @ y / (y @ (updated * y))
+    return updated if 0 < updated.min() <= updated.max() < np.inf else diagonal

@@ -53,8 +53,7 @@ class Search(ABC):
             moved = self._step(objective, state)
             if moved is not None:
                 moved = _note_progress(objective, moved)
-        # Long runs are ill-conditioned ones, whose gradient falls less regularly: they get more patience.
-        if moved is None or moved["idle"] > self._patience + moved["steps"] // 4:
+        if moved is None or self._tries_left(moved) < 0:
             return self.escape(objective, state) or state | {"stalled": True}
         return moved
 
@@ -62,16 +61,25 @@ class Search(ABC):
         """A lower state, if the method can tell that this stationary point is not a minimum."""
         return None
 
+    def _tries_left(self, state: State) -> int:
+        # Long runs are ill-conditioned ones, whose gradient falls less regularly: they get more patience.
+        return self._patience + (state["steps"] - state["idle"]) // 3 - state["idle"]
+
     @abstractmethod
     def _step(self, objective: FlatObjective, state: State) -> State | None:
         """The state at a better point, or None if there is none to be found."""
+
+
+def rounding(objective: FlatObjective, state: State) -> float:
+    """The least change of f that means anything: a few units in its last place, or the noise measured in it."""
+    return max(4 * objective.eps * abs(state["value"]), state["noise"])
 
 
 def _note_progress(objective: FlatObjective, state: State) -> State:
     """Count the steps since the last record. Near a minimum only the gradient can still set one."""
     value, norm = state["value"], float(np.linalg.norm(state["grad"]))
     records = {}
-    if value < state["best_value"] - max(state["noise"], 4 * objective.eps * abs(value)):
+    if value < state["best_value"] - rounding(objective, state):
         records = {"best_value": value, "best_norm": norm}
     elif norm < 0.9 * state["best_norm"]:
         records = {"best_norm": norm}
