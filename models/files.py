@@ -33,7 +33,8 @@ _CLASSES: dict[str, Any] = {kind.__name__: kind for kind in [*_DATACLASSES, *_SC
 def save(path: str | os.PathLike[str], estimator: Estimator) -> None:
     """Write an estimator, with its arguments and all that it has learned, to exactly `path`.
 
-    The write is atomic. The training data is not stored. A function or a class of your own is refused.
+    The write is atomic. A function or a class of your own is refused. The training data is not stored,
+    except for the rows that a `KernelRegressor` keeps as its centres.
     """
     if type(estimator) not in _ESTIMATORS:
         raise TypeError(

@@ -16,7 +16,9 @@ import optim
 from models import columns
 from models.base import Estimator, all_or_nothing, check_flag, check_number, draw_seed, report, run
 from models.classifier import Classifier
-from models.solvers import chosen_solver, is_full_batch, scaled_loss, state_to_continue
+from models.solvers import chosen_solver, default_budget, scaled_loss, state_to_continue
+
+COMPILED_ROWS = 20_000  # on fewer rows, the few passes of the default solver do not repay the compiler
 
 
 class LinearModel(Estimator):
@@ -48,7 +50,7 @@ class LinearModel(Estimator):
         factor = 1 if change.scale is None else change.scale[0]  # under a penalty, all columns have the same
         problem = self._problem(self._loss(), Z, y - level, weights, l1 / factor, l2 / factor**2)
 
-        tol, epochs = _default_budget(method)
+        tol, epochs = default_budget(method)
         result = run(
             problem,
             self._point(np.zeros((Z.shape[1], *shape)), np.zeros(shape)),
@@ -57,6 +59,7 @@ class LinearModel(Estimator):
             epochs=epochs if self.epochs is None else self.epochs,
             batch_size=self.batch_size,
             seed=draw_seed(self.random_state),
+            jit=False if isinstance(method, optim.ProximalNewton) and len(y) < COMPILED_ROWS else "auto",
         )
         if self.tol is None and result.status == "stalled" and result.grad_norm <= 1e-6 * unit:
             # The default asks for more digits than nearly dependent columns hold.
@@ -77,9 +80,10 @@ class LinearModel(Estimator):
         if getattr(method, "lr", None) is not None:
             return columns.Change()  # a step size that the user chose refers to the columns as they are
         (l1, l2), (n, d) = self._strengths(), X.shape
-        mean, deviation = columns.moments(X, weights)
         # The Newton method is indifferent to scale and correlation, but a huge offset would cost it digits.
         newton = isinstance(method, optim.ProximalNewton)
+        stride = max(n // 2000, 1) if newton and weights is None else 1  # a sample is enough to notice one
+        mean, deviation = columns.moments(X[::stride] if stride > 1 else X, weights)
         shift = columns.offsets(mean, deviation, beyond=100 if newton else 1) if self.fit_intercept else None
         if not newton:
             size = np.hypot(deviation, mean if shift is None else mean - shift)
@@ -276,12 +280,3 @@ class LogisticRegression(Classifier, LinearModel):
         self.coef_ = np.atleast_2d(w.T).copy()
         # Adding one number to all of a softmax's intercepts changes nothing; the convention is that they sum to 0.
         self.intercept_ = b - b.mean() if w.ndim == 2 else np.array([b])
-
-
-def _default_budget(method: Any) -> tuple[float, int]:
-    """A tolerance that the method can reach, and enough epochs for it."""
-    if isinstance(method, optim.ProximalNewton):
-        return 1e-10, 10_000
-    if is_full_batch(method):
-        return 1e-8, 10_000
-    return (1e-8, 1000) if isinstance(method, (optim.SAG, optim.SAGA, optim.SVRG)) else (1e-3, 100)

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+import optim
+
 
 def chosen_solver(solver: Any, sampling: bool = False) -> Any:
     """The method that the user chose, or None for "auto". With `sampling`, it must be one that takes a few rows."""
@@ -21,6 +23,15 @@ def chosen_solver(solver: Any, sampling: bool = False) -> Any:
 
 def is_full_batch(method: Any) -> bool:
     return getattr(method, "default_batch", None) is None
+
+
+def default_budget(method: Any) -> tuple[float, int]:
+    """A tolerance that the method can reach, and enough epochs for it."""
+    if isinstance(method, optim.ProximalNewton):
+        return 1e-10, 10_000
+    if is_full_batch(method):
+        return 1e-8, 10_000
+    return (1e-8, 1000) if isinstance(method, (optim.SAG, optim.SAGA, optim.SVRG)) else (1e-3, 100)
 
 
 def state_to_continue(estimator: Any, method: Any) -> Any:

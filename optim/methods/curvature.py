@@ -26,16 +26,36 @@ def ridge(objective: Any, strength: float) -> np.ndarray:
     return np.where(np.arange(objective.size) < penalized, float(strength), 0.0)
 
 
-def hessian_diagonal(objective: Any, x: np.ndarray) -> np.ndarray:
-    diagonal = _mean(objective, x, _diagonal_term)
-    return diagonal.ravel()[: objective.size] + ridge(objective, objective.penalty.l2)
+def column_moments(objective: Any, x: np.ndarray) -> dict[str, np.ndarray]:
+    """A Hessian that takes the columns to be uncorrelated: their means and variances, with D for weights.
+
+    All outputs share it, which keeps a softmax from drifting along the directions that add the same to each class.
+    """
+    problem = objective.problem
+    first, second, total = _means(objective, x, _moments_term)
+    mean = first / total if problem.intercept and total > 0 else np.zeros_like(first)
+    variance = np.maximum(second - total * mean**2, 1e-8 * second) + objective.penalty.l2
+    if problem.n < len(variance) and not objective.penalty.l1 + objective.penalty.l2:
+        variance[:] = variance.mean()  # of the many exact fits, unscaled steps from 0 lead to the shortest
+    diagonal = np.append(variance, [total] * problem.intercept)
+    return {"mean": mean, "diagonal": np.where(diagonal > 0, diagonal, diagonal.max() or 1.0)}
+
+
+def divide_by_moments(moments: dict[str, np.ndarray], free: np.ndarray, v: np.ndarray) -> np.ndarray:
+    """The inverse of that Hessian times v, in the `free` entries: a diagonal step, as if the columns had been centred."""
+    mean, diagonal = moments["mean"], moments["diagonal"]
+    v = v.reshape(len(diagonal), -1)
+    if len(mean) == len(diagonal):  # no intercept
+        return (v / diagonal[:, None]).ravel()
+    w = (v[:-1] - mean[:, None] * v[-1]) / diagonal[:-1, None] * free.reshape(v.shape)[:-1]
+    return np.append(w, v[-1] / diagonal[-1] - mean @ w)
 
 
 def hessian_block(objective: Any, x: np.ndarray, entries: np.ndarray) -> np.ndarray:
     """The rows and columns of the Hessian for some entries of x, in increasing order."""
     k = outputs(objective)
     columns, position = np.unique(entries // k, return_inverse=True)
-    hessian = _mean(objective, x, partial(_block_term, columns[columns < objective.problem.X.shape[1]]))
+    (hessian,) = _means(objective, x, partial(_block_term, columns[columns < objective.problem.X.shape[1]]))
     kept = position * k + entries % k
     return hessian[np.ix_(kept, kept)] + np.diag(ridge(objective, objective.penalty.l2)[entries])
 
@@ -64,31 +84,35 @@ def inverse_root(hessian: np.ndarray, hvp: Callable[[np.ndarray], np.ndarray]) -
     return root / scale[:, None], flat / scale[:, None]
 
 
-def _mean(objective: Any, x: np.ndarray, term: Callable[..., np.ndarray]) -> np.ndarray:
-    """The mean over the rows of term(X, D)."""
+def _means(objective: Any, x: np.ndarray, term: Callable[..., list[Any]]) -> list[np.ndarray]:
+    """The means over the rows of term(X, shape of the predictions, function that multiplies each row by its D)."""
     problem = copy.copy(objective.problem)
-    problem.block_rows = max(int(2**19 / max(problem.width, 16)), 1024)  # a product of matrices needs many rows
+    problem.block_rows = max(int(2**20 / max(problem.width, 64)), 1024)  # a product of matrices needs many rows
     objective.passes += 1
-    return problem.reduce(partial(_with_curvature, term, problem.outer), *objective.layout.split(x))[0] / problem.n
+    sums = problem.reduce(partial(_with_curvature, term, problem.outer), *objective.layout.split(x))
+    return [part / problem.n for part in sums]
 
 
-def _with_curvature(term: Any, outer: Any, block: Batch, w: np.ndarray, b: Any = 0.0) -> list[np.ndarray]:
+def _with_curvature(term: Any, outer: Any, block: Batch, w: np.ndarray, b: Any = 0.0) -> list[Any]:
     X = block[0].astype(np.float64, copy=False)
-    z = X @ w + b
-    # A row's loss depends on its own prediction only, so one product gives a column of every row's D.
-    units = np.eye(z[0].size).reshape(-1, *z.shape[1:])
+    z = (X @ w if w.any() else np.zeros((X.shape[0], *w.shape[1:]))) + b
+
+    def times_d(u: np.ndarray) -> np.ndarray:  # a row's loss depends on its own prediction only
+        return mg.hvp(lambda z: outer(z, block[1:]), z, u.reshape(z.shape)).reshape(u.shape)
+
     with mg.no_grad():
-        D = [mg.hvp(lambda z: outer(z, block[1:]), z, np.broadcast_to(unit, z.shape)) for unit in units]
-    return [term(X, np.reshape(D, (len(units), len(z), len(units))).transpose(0, 2, 1))]
+        return term(X, (len(z), z[0].size), times_d)
 
 
-def _diagonal_term(X: Any, D: np.ndarray) -> np.ndarray:
-    own = np.diagonal(D)
-    return np.vstack([(X**2).T @ own, own.sum(axis=0)])
+def _moments_term(X: Any, shape: tuple[int, int], times_d: Any) -> list[Any]:
+    signs = np.random.default_rng(0).choice([-1.0, 1.0], shape)
+    curvature = np.mean(signs * times_d(signs), axis=1)  # the mean of D's diagonal, in one product (Hutchinson, 1989)
+    return [X.T @ curvature, (X**2).T @ curvature, curvature.sum()]
 
 
-def _block_term(columns: np.ndarray, X: Any, D: np.ndarray) -> np.ndarray:
+def _block_term(columns: np.ndarray, X: Any, shape: tuple[int, int], times_d: Any) -> list[Any]:
     """XᵀDX for some columns, followed by the intercept's column of ones."""
+    D = np.array([times_d(np.broadcast_to(unit, shape)).T for unit in np.eye(shape[1])])
     X = X if len(columns) == X.shape[1] else X[:, columns]
     if is_sparse(X) and X.nnz > 0.05 * X.shape[0] * X.shape[1]:
         X = X.toarray()  # only this block, for which BLAS is faster
@@ -96,11 +120,11 @@ def _block_term(columns: np.ndarray, X: Any, D: np.ndarray) -> np.ndarray:
     hessian = np.empty((m + 1, k, m + 1, k))
     for i, j in zip(*np.triu_indices(k)):
         part = hessian[:, i, :, j]
-        part[:m, :m] = _gram(X, D[i, j])
+        part[:m, :m] = _gram(X, D[i, j]) if D[i, j].any() else 0
         part[m, :m] = part[:m, m] = X.T @ D[i, j]
         part[m, m] = D[i, j].sum()
         hessian[:, j, :, i] = part
-    return hessian.reshape((m + 1) * k, -1)
+    return [hessian.reshape((m + 1) * k, -1)]
 
 
 def _gram(X: Any, weights: np.ndarray) -> np.ndarray:

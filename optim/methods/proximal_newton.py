@@ -7,14 +7,15 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from optim import losses
 from optim.methods.active_set import lasso_step, least_subgradient
-from optim.methods.curvature import hessian_block, hessian_diagonal, inverse_root, outputs, ridge
+from optim.methods.curvature import column_moments, divide_by_moments, hessian_block, inverse_root, outputs, ridge
 from optim.methods.search import Search, State
 from optim.penalties import Constraint
 from optim.problems import LinearSum
 
 MAX_SIZE = 3000  # the side of the largest Hessian that is formed
-_CHEAP = 12  # a Hessian that costs no more than this many gradients is formed before the first step
+_CHEAP = 15  # a Hessian that costs no more than this many gradients is formed before the first step
 _MEMORY = 10  # pairs that L-BFGS keeps
 
 
@@ -72,13 +73,18 @@ class ProximalNewton(Search):
             moved["grad_norm"] > 0.2 * state["grad_norm"]
         ):  # progress is slow, so better curvature may be worth its price
             full = moved["spent"] >= _price(objective, moved)
-            if full or (moved["age"] >= _MEMORY and not _has_hessian(objective, moved)):
+            if full or (_is_stale(objective, moved) and not _has_hessian(objective, moved)):
                 moved = _aim(objective, _renew(objective, moved, full))
 
         value, norm = moved["value"] + objective.kink(moved["x"]), moved["grad_norm"]
         if value + 100 * objective.eps * abs(value) < state["best_value"] or norm < 0.9 * state["best_norm"]:
             return moved | {"best_value": min(value, state["best_value"]), "best_norm": norm, "idle": 0}
         return moved | {"idle": state["idle"] + 1}
+
+
+def _is_stale(objective: Any, state: State) -> bool:
+    """Whether D may have changed much. It settles as the run converges, and in least squares it is constant."""
+    return objective.problem.loss is not losses.squared and state["age"] >= max(5, 0.7 * state["steps"])
 
 
 def _free(objective: Any, state: State) -> np.ndarray:
@@ -115,8 +121,8 @@ def _price(objective: Any, state: State) -> float:
     problem, k, free = objective.problem, outputs(objective), _working_set(objective, state)
     if free.size > MAX_SIZE or (columns := np.unique(free // k).size) * k > MAX_SIZE:
         return np.inf
-    gradient = 1e6 + problem.n * (problem.width * (3 if problem.sparse else 1) * (1 + k / 4) + 30 * k)
-    products = problem.n * min(columns**2 / 25, 10 * problem.width**2) * k**2
+    gradient = 1e6 + problem.n * (problem.width * (2 if problem.sparse else 0.5) * (1 + k / 4) + 20 * k)
+    products = problem.n * (min(columns**2 / 20, 10 * problem.width**2) + 100) * k**2
     return (products + free.size**3 / (2 if objective.penalty.l1 else 10)) / gradient + k
 
 
@@ -124,12 +130,7 @@ def _renew(objective: Any, state: State, full: bool) -> State:
     """The state with the curvature at its x: the whole Hessian in the free entries, or the diagonal."""
     x, penalty = state["x"], objective.penalty
     if not full:
-        diagonal = hessian_diagonal(objective, x)
-        diagonal = np.where(diagonal > 0, diagonal, diagonal.max() or 1.0)
-        if objective.problem.n < objective.problem.X.shape[1] and not penalty.l1 + penalty.l2:
-            # Of the many exact fits, unscaled steps from 0 lead to the shortest.
-            diagonal = np.where(ridge(objective, 1) > 0, diagonal.mean(), diagonal)
-        return state | {"curvature": {"diagonal": diagonal}, "age": 0}
+        return state | {"curvature": column_moments(objective, x), "age": 0}
     entries = _working_set(objective, state)
     if penalty.l1 and objective.size <= 256:
         entries = np.arange(objective.size)  # so that entries can leave 0 without a new Hessian
@@ -163,10 +164,9 @@ def _aim(objective: Any, state: State) -> State:
             w = ridge(objective, 1) > 0
             direction -= flat @ np.linalg.lstsq(flat[w], (x + direction)[w], rcond=1e-7)[0]
     else:
-        free = _free(objective, state) if objective.penalty.l1 else slice(None)
-        least, diagonal = least_subgradient(x, grad, l1), curvature["diagonal"][free]
-        pairs = [(s[free], y[free]) for s, y in state["pairs"]]
-        direction[free] = -_two_loops(least[free], pairs, lambda v: v / diagonal)
+        least, free = least_subgradient(x, grad, l1), (x != 0) | (np.abs(grad) >= l1)
+        pairs = state["pairs"] if free.all() else [(s * free, y * free) for s, y in state["pairs"]]
+        direction = -_two_loops(least, pairs, partial(divide_by_moments, curvature, free))
         direction[(l1 > 0) & (x == 0) & (direction * least >= 0)] = 0
         squared = -least @ direction
     return state | {"direction": direction, "grad_norm": float(np.sqrt(abs(squared)))}
