@@ -143,7 +143,7 @@ class Jitted:
             inputs = [as_node(leaf, copy=False) for leaf in leaves]
             if MODE.get().stage or live_tags(inputs):  # the values may outlive this call
                 inputs = [as_node(leaf) for leaf in leaves]
-            key = (structure.root, *[x.spec for x in inputs], *[(type(x), x) for x in static.values()])
+            key = (Tensor._thaws, structure.root, *[x.spec for x in inputs], *[(type(x), x) for x in static.values()])
             hash(key)
         except TypeError as error:
             raise TypeError(f"jit takes trees of arrays and numbers, and hashable static_argnums: {error}") from None

@@ -99,6 +99,7 @@ _FUNCTIONS = {
     vecmath: "exp expm1 log log1p tanh",
     access: "operand load store spread blend fails prefetch address_of call_address invoke",
 }
+_SCALARS = [types.Number, types.Boolean]
 _LIBM = ["sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "hypot"]
 NAMES: dict[str, Any] = {
     **{name: getattr(module, name) for module, names in _FUNCTIONS.items() for name in names.split()},
@@ -109,7 +110,7 @@ NAMES: dict[str, Any] = {
 for function in NAMES.values():
     _expose(function)
 for name in ["add", "sub", "mul", "truediv", "and_", "or_", "xor", "lt", "le", "eq", "ne", "gt", "ge"]:
-    _expose(getattr(operator, name), (Vector, Vector), (Vector, types.Number), (types.Number, Vector))
+    _expose(getattr(operator, name), (Vector, Vector), *((Vector, x) for x in _SCALARS), *((x, Vector) for x in _SCALARS))
 for name in ["neg", "invert"]:
     _expose(getattr(operator, name), (Vector,))
 NAMES.update(LANES=LANES, inf=math.inf)

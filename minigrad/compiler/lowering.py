@@ -165,6 +165,8 @@ class _Block:
                 typed = any(other.dtype == x.dtype and literal(other) is None for other in user.inputs[-2:])
                 text = repr(number).removesuffix(".0") if number else repr(number)
                 return (f"({text})" if text[0] == "-" else text) if typed else f"{x.dtype}({text})"
+            if x.value is not None and not x.shape:  # an operand for each use: numbers that happen to be equal
+                return loop.read(in_loop(self.plan.constant(x.value), loop_shape(user)))  # must not change the source
             return loop.read(in_loop(self.view(x), loop_shape(user)))
 
         for node in group:
