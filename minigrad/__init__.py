@@ -1,5 +1,6 @@
 """minigrad: a tensor DAG with forward and reverse mode, batching, a compiler and pictures."""
 
+# ruff: noqa: I001  (the sorter would give each op a line)
 from minigrad.anomaly import detect_anomaly
 from minigrad.autodiff import grad, hessian, hvp, jacfwd, jacrev, jvp, value_and_grad, vjp
 from minigrad.batching import vmap

@@ -124,7 +124,7 @@ def custom_vjp(f: Callable[..., Any], pullback: Callable[..., Any]) -> Callable[
             trees = pullback(result.build(gs), result.build(ys), *rebuilt(xs))
             if not isinstance(trees, (tuple, list)) or len(trees) != len(args):
                 raise TypeError(f"the pullback must return a tuple with one entry for each of {len(args)} argument(s)")
-            found = []
+            found: list[Any] = []
             for arg, tree in zip(args, trees):
                 structure = flatten(arg)[1]
                 found += [None] * len(structure.places) if tree is None else structure.leaves_of(tree)

@@ -221,7 +221,7 @@ def _fit(saved: Any, like: Any, place: tuple[Any, ...]) -> Any:
     return Tensor(array, like.requires_grad, like.name) if isinstance(like, Tensor) else array
 
 
-def _fit_dict(saved: dict[Any, Any], like: dict[Any, Any], place: tuple[Any, ...]) -> Any:
+def _fit_dict(saved: Any, like: dict[Any, Any], place: tuple[Any, ...]) -> Any:
     if saved.keys() != like.keys():
         extra, missing = [key for key in saved if key not in like], [key for key in like if key not in saved]
         raise _mismatch(place, f"the extra names {extra}", f"the extra names {missing}")

@@ -85,7 +85,8 @@ NO_PARAMS: dict[str, Any] = {}
 class Node:
     """One value, and how it was made. Nodes point only at their inputs, so a graph has no reference cycle."""
 
-    __slots__ = ("dtype", "inputs", "name", "op", "order", "owner", "params", "shape", "tags", "value", "weak")
+    __slots__ = ("dtype", "inputs", "name", "op", "order", "owner", "params", "shape", "tags", "value", "weak", "whole")
+    whole: tuple[str, Node]  # only on the result of a composite: its name and its argument, for pictures
 
     def __init__(
         self,

@@ -102,7 +102,7 @@ def picture(scene: Scene) -> Picture:
 
 def _edge_style(scene: Scene, source: Node, target: Node, position: int) -> dict[str, str]:
     style = {"weight": "8"} if source.inputs else {}  # keeps the chain of ops straight, with the leaves beside it
-    if len(target.inputs) > 1 and target.op.name not in _SYMMETRIC:
+    if len(scene.recipe(target)[1]) > 1 and target.op.name not in _SYMMETRIC:
         style["label"] = str(position)
     kind = scene.groups.get(target, ("",))[0]
     if kind in ("reverse", "forward"):
@@ -123,7 +123,7 @@ def _label(scene: Scene, node: Node) -> str:
     if name := node.name or scene.names.get(node):
         rows.append(f"<B>{_text(str(name))}</B>")
     if node.inputs:
-        rows.append(_text(_operation(node)))
+        rows.append(_text(scene.recipe(node)[0] or _operation(node)))
     elif not name:
         rows.append(_text(scene.role(node), FAINT))
     if node.dtype is not BUNDLE:

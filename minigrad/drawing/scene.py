@@ -28,7 +28,7 @@ class Scene:
     names: dict[Node, str] = field(default_factory=dict)
     groups: dict[Node, tuple[str, int]] = field(default_factory=dict)  # a sweep or a kernel, and its number
     gradients: dict[Node, Any] = field(default_factory=dict)
-    differentiated: list[Node] = field(default_factory=list)  # a gradient may not need them, but a reader does
+    context: list[Node] = field(default_factory=list)  # what the result may not need, but a reader does
     note: str = ""
 
     def made(self, node: Node) -> None:
@@ -40,7 +40,7 @@ class Scene:
 
     def derived(self, node: Node, derivative: Any) -> None:
         if node.value is not None:  # a traced node only stands in for those that its replay will make
-            self.differentiated.append(node)
+            self.context.append(node)
 
     def add_outputs(self, nodes: Sequence[Node], paths: Sequence[str]) -> None:
         for node, path in zip(nodes, paths):
@@ -58,14 +58,20 @@ class Scene:
             node = node.inputs[-1]
         return node
 
+    def recipe(self, node: Node) -> tuple[str | None, Sequence[Node]]:
+        """The name of the composite that made a node, if it is shown as one op, and the inputs to show."""
+        if hasattr(node, "whole") and not self.groups:  # sweeps and kernels work on its parts
+            return node.whole[0], node.whole[1:]
+        return None, node.inputs
+
     def walk(self) -> tuple[dict[Node, list[Node]], int]:
         """The nodes nearest to the roots, each with its inputs, and the number of nodes that are left out."""
         inputs: dict[Node, list[Node]] = {}
-        for starts in (self.roots, self.differentiated):
+        for starts in (self.roots, self.context):
             queue = deque(map(self.visible, starts))
             while queue:
                 if (node := queue.popleft()) not in inputs:
-                    inputs[node] = [self.visible(x) for x in node.inputs]
+                    inputs[node] = [self.visible(x) for x in self.recipe(node)[1]]
                     queue += inputs[node]
         return dict(itertools.islice(inputs.items(), MAX_NODES)), max(len(inputs) - MAX_NODES, 0)
 
@@ -109,6 +115,7 @@ def function_scene(f: Callable[..., Any], args: tuple[Any, ...], grads: bool) ->
             node = Node(given.value, given.shape, given.dtype, given.weak, (tag, BACKWARD) if tracked else (tag,))
             scene.roles[node] = "parameter" if is_parameter(x) else "input"
             scene.names[node] = names[i] if structure.in_container[i] else given.name or names[i]
+            scene.context.append(node)
             leaves[i] = wrap(node)
         results, returned = flatten(f(*structure.build(leaves)))
     outputs = [as_tensor(y) for y in results]
@@ -127,10 +134,18 @@ def compiled_scene(f: Jitted, args: tuple[Any, ...]) -> Scene:
         scene.roles[node] = "parameter" if is_parameter(x) else "input"
         scene.names[node] = x.name if isinstance(x, Tensor) and x.name and not inside else name
     scene.roles.update(dict.fromkeys(graph.inputs[len(leaves) :], "parameter"))  # the ones that f closed over
-    scene.add_outputs(graph.outputs, [str(i) for i in range(len(graph.outputs))] if graph.outputs[1:] else [""])
+    scene.context += graph.inputs
+    scene.add_outputs(graph.outputs, f._prepare(args, {})[0].structure.paths)
     for number, nodes in enumerate(kernels, 1):
         for node in nodes:
             scene.groups.setdefault(node, ("kernel", number))
+    # What is left are views, which are only strides in the first kernel that reads them.
+    readers = [node for nodes in kernels for node in nodes]
+    for node in readers:
+        for x in node.inputs:
+            if x.inputs and x not in scene.groups:
+                scene.groups[x] = scene.groups[node]
+                readers.append(x)
     return scene
 
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from functools import wraps
+from typing import Any, TypeVar, cast
 
 from minigrad.graph import BUNDLE, Op, Spec
-from minigrad.tensor import FUNCTIONS, bind
+from minigrad.tensor import FUNCTIONS, Tensor, bind
 
 OPS: dict[str, Op] = {}
 F = TypeVar("F", bound=Callable[..., Any])
@@ -37,6 +38,19 @@ def register(*names: str) -> Callable[[F], F]:
         return function
 
     return decorate
+
+
+def composite(function: F) -> F:
+    """Mark a function of one array that is made of several ops, so that a picture can show it as one."""
+
+    @wraps(function)
+    def marked(*args: Any, **kwargs: Any) -> Any:
+        result = function(*args, **kwargs)
+        if args and isinstance(args[0], Tensor) and result.node.inputs and result.node is not args[0].node:
+            result.node.whole = function.__name__, args[0].node
+        return result
+
+    return cast(F, marked)
 
 
 class Parts(dict[int, Any]):

@@ -38,13 +38,13 @@ def _embed(x: Any, window: Window, shape: Shape) -> np.ndarray:
     return out
 
 
-SLICE = linear(
+SLICE: Op = linear(
     "slice",
     value=lambda x, window: x[_numpy_index(window)],
     infer=_sliced_shape,
     transpose=lambda g, x, window: bind(EMBED, g, window=window, shape=x.shape[x.ndim - len(window) :]),
 )
-EMBED = linear(
+EMBED: Op = linear(
     "embed",  # zeros, with x in the window
     value=_embed,
     infer=_embedded_shape,
@@ -73,7 +73,7 @@ def _batch_take(inputs: Any, batched: Any, size: int) -> Tensor:
     return bind(TAKE, *(_merge_batch(x, rows) if batched[0] else inputs))
 
 
-TAKE = linear(
+TAKE: Op = linear(
     "take",  # x[rows]
     value=lambda x, rows: x[rows],
     infer=lambda x, rows: (rows.shape + x.shape[1:], x.dtype),
@@ -107,7 +107,7 @@ def _batch_scatter(inputs: Any, batched: Any, size: int, add: bool) -> Tensor:
     return reshape(bind(SCATTER, *_merge_batch(x, rows), values, add=add), x.shape)
 
 
-SCATTER = primitive(
+SCATTER: Op = primitive(
     "scatter",  # a copy of x after x[rows] = values, or x[rows] += values
     value=_scatter,
     infer=lambda x, rows, values, add: (x.shape, x.dtype),
@@ -330,9 +330,9 @@ def diag(v: Any, k: int = 0) -> Tensor:
 
 @register()
 def tril(m: Any, k: int = 0) -> Tensor:
-    return where(np.tri(*m.shape[-2:], k=k, dtype=bool), m, 0)
+    return where(np.tri(m.shape[-2:][0], m.shape[-1], k, bool), m, 0)
 
 
 @register()
 def triu(m: Any, k: int = 0) -> Tensor:
-    return where(np.tri(*m.shape[-2:], k=k - 1, dtype=bool), 0, m)
+    return where(np.tri(m.shape[-2:][0], m.shape[-1], k - 1, bool), 0, m)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minigrad.ops.arithmetic import exp, sqrt, square, stop_gradient
-from minigrad.ops.base import primitive, register
+from minigrad.ops.base import composite, primitive, register
 from minigrad.ops.pointwise import as_float, astype, promote
 from minigrad.ops.shapes import moveaxis, reshape, with_rank
 from minigrad.tensor import Tensor, bind, wrap
@@ -38,7 +38,7 @@ SOLVE = primitive(
     value=np.linalg.solve,
     infer=lambda a, b: (np.broadcast_shapes(a.shape[:-2], b.shape[:-2]) + b.shape[-2:], a.dtype),
     pull=_pull_solve,
-    batch=lambda inputs, batched, size: _batch_solve(*inputs, batched),
+    batch=lambda inputs, batched, size: _batch_solve(inputs[0], inputs[1], batched),
 )
 CHOLESKY = primitive("cholesky", value=np.linalg.cholesky, infer=lambda a: (a.shape, a.dtype), pull=_pull_cholesky)
 LOGDET = primitive(
@@ -112,6 +112,7 @@ def det(a: Tensor) -> Tensor:
 
 
 @register("linalg.norm")
+@composite
 def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Tensor:
     """A vector norm of any order, or a matrix norm of order "fro", ±1 or ±inf. Its gradient at 0 is 0."""
     x = as_float(x)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from minigrad.ops.arithmetic import exp, isfinite, log, stop_gradient
-from minigrad.ops.base import OPS
+from minigrad.ops.base import OPS, composite
 from minigrad.ops.pointwise import as_float, declare, where
 from minigrad.ops.shapes import squeeze
 from minigrad.tensor import Tensor, bind
@@ -57,6 +57,7 @@ logaddexp = declare(
 )
 
 
+@composite
 def gelu(x: Any) -> Tensor:
     """The Gaussian error linear unit in its tanh form, x/2 · (1 + tanh(√(2/π) (x + 0.044715 x³)))."""
     x = as_float(x)
@@ -71,6 +72,7 @@ def _shift(x: Tensor, axis: Any) -> Tensor:
     return where(isfinite(largest), largest, 0)
 
 
+@composite
 def logsumexp(a: Any, axis: Any = None, *, keepdims: bool = False) -> Tensor:
     """log Σ exp(a), over the given axes or over all.
 
@@ -83,6 +85,7 @@ def logsumexp(a: Any, axis: Any = None, *, keepdims: bool = False) -> Tensor:
         return log(exp(a - shift).sum(axis, keepdims=keepdims)) + (shift if keepdims else squeeze(shift, axis))
 
 
+@composite
 def softmax(x: Any, axis: Any = -1) -> Tensor:
     """exp(x) / Σ exp(x), along the last axis by default."""
     x = as_float(x)
@@ -90,6 +93,7 @@ def softmax(x: Any, axis: Any = -1) -> Tensor:
     return weights / weights.sum(axis, keepdims=True)
 
 
+@composite
 def log_softmax(x: Any, axis: Any = -1) -> Tensor:
     """x - logsumexp(x), along the last axis by default."""
     x = as_float(x)

@@ -56,7 +56,8 @@ def declare(
 
     `code` is its expression in a kernel, with {0}, {1} for the inputs, or a function that builds it from other ops.
     By default the compiler traces `value`. `casts` says how dtypes are treated: "float" computes in floating
-    point, "same" keeps integers, "number" counts booleans as integers, "compare" gives booleans, "logic" takes and gives booleans.
+    point, "same" keeps integers, "number" counts booleans as integers, "compare" gives booleans, and "logic" takes
+    and gives booleans.
     """
     op = OPS[name] = Elementwise(name, value, partials, code, BOOL if casts == "compare" else None)
     function = lift(op, len(partials) or value.nin, casts)
@@ -126,7 +127,10 @@ def cast(node: Node, dtype: np.dtype, weak: bool = False) -> Node:
 def astype(x: Any, dtype: Any, copy: bool = True) -> Tensor:
     """Convert to another dtype. The derivative passes between float types, and stops at integers."""
     x, dtype = as_tensor(x), check_dtype(dtype)
-    return unchanged(x) if x.dtype == dtype else wrap(cast(x.node, dtype))
+    result = unchanged(x) if x.dtype == dtype else wrap(cast(x.node, dtype))
+    if not result.node.inputs:  # nothing is recorded, so in a picture the result stands for x
+        result.name = x.name
+    return result
 
 
 def as_number(x: Any) -> Tensor:

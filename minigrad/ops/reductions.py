@@ -11,7 +11,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from minigrad.graph import Op, Shape
 from minigrad.ops.arithmetic import isnan, sqrt, square
-from minigrad.ops.base import linear, primitive, register
+from minigrad.ops.base import composite, linear, primitive, register
 from minigrad.ops.pointwise import as_float, astype, chain, where
 from minigrad.ops.shapes import concatenate, moveaxis, ones_like, reshape
 from minigrad.tensor import FUNCTIONS, Tensor, as_tensor, bind, unchanged
@@ -33,7 +33,7 @@ def _kept(reduced: Any, x: Any, axes: Axes) -> Any:
     return reduced.reshape(reduced_shape(x.shape, axes)) if reduced.ndim else reduced
 
 
-def _sum(x: Any, axes: Axes, keepdims: bool) -> Any:
+def _sum(x: Any, axes: Axes, keepdims: Any) -> Any:
     if x.dtype == np.float32 and x.size > 4096:  # NumPy sums pairwise only along the contiguous axis
         return np.add.reduce(x, axes, np.float64, keepdims=keepdims).astype(np.float32)
     return np.add.reduce(x, axes, x.dtype, keepdims=keepdims)
@@ -112,6 +112,7 @@ def min(a: Any, axis: Any = None, *, keepdims: bool = False) -> Tensor:
 
 
 @register()
+@composite
 def mean(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
     """The average over the given axes, or over all."""
     a = as_float(a) if dtype is None else astype(a, dtype)
@@ -119,6 +120,7 @@ def mean(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False)
 
 
 @register()
+@composite
 def var(a: Any, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Tensor:
     """The variance, Σ(a - mean)² / (n - ddof)."""
     a = as_float(a) if dtype is None else astype(a, dtype)
@@ -127,12 +129,14 @@ def var(a: Any, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdim
 
 
 @register()
+@composite
 def std(a: Any, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Tensor:
     """The standard deviation, the square root of `var`."""
     return sqrt(var(a, axis, dtype, ddof=ddof, keepdims=keepdims))
 
 
 @register()
+@composite
 def prod(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
     """The product over the given axes. It multiplies pairs, never divides, and so is right at zeros to any order."""
     a = _accumulable(a, dtype)
@@ -164,12 +168,14 @@ def _first(extremum: Any, a: Any, axis: int | None, keepdims: bool) -> Tensor:
 
 
 @register()
+@composite
 def argmax(a: Any, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
     """The position of the first largest element, along an axis or in the flattened array."""
     return _first(max, a, axis, keepdims)
 
 
 @register()
+@composite
 def argmin(a: Any, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
     """The position of the first smallest element, along an axis or in the flattened array."""
     return _first(min, a, axis, keepdims)

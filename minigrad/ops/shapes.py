@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from minigrad.graph import Shape
+from minigrad.graph import Op, Shape
 from minigrad.ops.base import linear, primitive, register
 from minigrad.ops.pointwise import astype, promote
 from minigrad.tensor import FUNCTIONS, Tensor, as_tensor, bind, unchanged, wrap
@@ -36,26 +36,26 @@ def with_batch(inputs: Sequence[Any], batched: Sequence[bool], size: int) -> lis
     return [x if has else broadcast_to(x, (size, *x.shape)) for x, has in zip(inputs, batched)]
 
 
-RESHAPE = linear(
+RESHAPE: Op = linear(
     "reshape",
     value=lambda x, shape: x.reshape(shape),
     infer=lambda x, shape: (shape, x.dtype),
     transpose=lambda g, x, shape: g.reshape(x.shape),
-    batch=lambda inputs, batched, size, shape: reshape(inputs[0], (size, *shape)),
+    batch=lambda inputs, batched, size, shape: bind(RESHAPE, inputs[0], shape=(size, *shape)),
 )
-TRANSPOSE = linear(
+TRANSPOSE: Op = linear(
     "transpose",
     value=lambda x, axes: x.transpose(axes),
     infer=lambda x, axes: (tuple(x.shape[axis] for axis in axes), x.dtype),
     transpose=lambda g, x, axes: g.transpose([axes.index(axis) for axis in range(len(axes))]),
-    batch=lambda inputs, batched, size, axes: transpose(inputs[0], (0, *(axis + 1 for axis in axes))),
+    batch=lambda inputs, batched, size, axes: bind(TRANSPOSE, inputs[0], axes=(0, *(axis + 1 for axis in axes))),
 )
-BROADCAST = linear(
+BROADCAST: Op = linear(
     "broadcast_to",
     value=lambda x, shape: np.broadcast_to(x, shape),
     infer=lambda x, shape: (shape, x.dtype),
     transpose=lambda g, x, shape: g,  # the sweep sums over broadcast axes, here as for every op
-    batch=lambda inputs, batched, size, shape: broadcast_to(with_rank(inputs[0], len(shape)), (size, *shape)),
+    batch=lambda inputs, batched, size, shape: bind(BROADCAST, with_rank(inputs[0], len(shape)), shape=(size, *shape)),
 )
 
 
@@ -70,13 +70,13 @@ def _joined_shape(*inputs: Any, axis: int) -> tuple[Shape, np.dtype]:
     return tuple(shape), inputs[0].dtype
 
 
-CONCATENATE = primitive(
+CONCATENATE: Op = primitive(
     "concatenate",
     value=lambda *xs, axis: np.concatenate(xs, axis),
     infer=_joined_shape,
     pull=_split_cotangent,
     push=lambda tangents, out, inputs, axis: bind(CONCATENATE, *map(or_zeros, tangents, inputs), axis=axis),
-    batch=lambda inputs, batched, size, axis: concatenate(with_batch(inputs, batched, size), axis),
+    batch=lambda inputs, batched, size, axis: bind(CONCATENATE, *with_batch(inputs, batched, size), axis=axis),
 )
 
 

@@ -74,8 +74,13 @@ def test_the_backward_pass_is_set_apart(transform):
     assert "sin" in titles(picture) and not {"identity", "no_grad"} & set(titles(picture))
 
 
+def test_a_composite_is_one_node_and_a_cast_keeps_a_name():
+    w, x = mg.Tensor([1.0, 2.0], True, "w"), mg.Tensor([1, 2], name="x")
+    assert titles(mg.draw(mg.softmax(w * x.astype(float)).mean())) == ["mean", "multiply", "softmax", "w", "x"]
+
+
 def test_kernels_are_boxes():
-    picture = mg.draw(mg.jit(lambda a, n, x: np.tanh(a @ x + n).sum(), 1), np.ones((3, 2)), 7, np.ones(2))
+    picture = mg.draw(mg.jit(lambda a, n, x: np.tanh(a @ x + n).sum(), 1), np.ones((99, 99)), 7, np.ones((99, 99)))
     assert list(clusters(picture).values()) == [["matmul"], ["7", "add", "sum", "tanh"]]
     assert titles(picture, "input") == ["a", "x"]
 
