@@ -34,6 +34,10 @@ def is_sparse(data: Any) -> bool:
     return sparse is not None and sparse.issparse(data)
 
 
+def as_dense(arrays: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(array.toarray() if is_sparse(array) else array for array in arrays)
+
+
 def as_table(arrays: dict[str, Any]) -> tuple[Any, ...]:
     """The named arrays as finite, read-only arrays with the same, positive number of rows."""
     table = {name: as_rows(name, array) for name, array in arrays.items()}

@@ -42,7 +42,7 @@ def minimize(
     batch_size     rows in a step; by default, the method's own
     sampling       "replace", "shuffle" or "order"
     tol            stop once the norm of the full (proximal) gradient is this small. The default is 1e-8 (1e-4 in
-                   float32) or, for a sampling method with a budget, 0, which runs the whole budget
+                   float32) or, with patience or for a sampling method with a budget, 0, which never stops
     seed           fixes the rows and the noise
     record         how many points the history has, or the steps to keep
     monitor        {name: function of x}, added to the history
@@ -61,6 +61,8 @@ def minimize(
     ('converged', array([1., 1.]))
     """
     objective = Objective(problem, x0)
+    if tol is None and patience is not None:
+        tol = 0  # validation says when to stop
     plan = make_plan(objective, method, steps, epochs, batch_size, sampling, tol, seed)
     held_out = None if validation is None else Objective(validation, x0)
     observers = Observers(record, {} if monitor is None else monitor, held_out, patience, callback, progress)

@@ -57,11 +57,18 @@ class History:
         rows = self.rows
         if end and self.keeps_end and not (rows and rows[-1]["step"] == end["step"]):
             rows = [*rows, end]
-        return {name: np.array([row[name] for row in rows]) for name in (rows[0] if rows else ())}
+        return {name: _column([row[name] for row in rows]) for name in (rows[0] if rows else ())}
 
 
-def make_history(record: Any, plan: Plan, checks: Grid, pass_seconds: float, watched: bool, validated: bool) -> History:
-    """`watched` says that a monitor or a callback wants to see the run, and `validated` that a validation does."""
+def _column(values: list[Any]) -> np.ndarray:
+    try:
+        return np.array(values)
+    except ValueError:  # a monitor may return anything, and that must not cost the finished run
+        return np.fromiter(values, object, len(values))
+
+
+def make_history(record: Any, plan: Plan, checks: Grid, affordable: float, validated: bool) -> History:
+    """The history that `record` asks for. Left open, it has `affordable` points, or one for every 50 epochs."""
     if isinstance(record, Iterable):
         return History(listed({as_count("each step to record", step, least=0) for step in record}), keeps_end=False)
     points = None if record is None else max(as_count("record", record, least=0), 2)
@@ -72,9 +79,7 @@ def make_history(record: Any, plan: Plan, checks: Grid, pass_seconds: float, wat
         return History(checks, (points or MAX_POINTS) - 1)  # these points are evaluated anyway
     epochs = plan.steps / plan.epoch
     if points is None:
-        # Each point is a pass, so take as many as fit into a hundredth of a second, or a few percent of the run.
-        passes = 100 if watched or validated else max(0.01 / pass_seconds, epochs / 50)
-        points = 1 + int(min(max(passes, 1), 100))
+        points = 101 if validated else 1 + int(min(max(affordable, epochs / 50, 1), 100))
         if plan.epoch > 1 and epochs >= min(10, points):
             return History(periodic(plan.epoch * math.ceil(int(epochs) / (points - 1))))
     points = min(points, int(plan.steps) + 1)

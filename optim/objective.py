@@ -1,15 +1,16 @@
 """Full passes over a problem: its value, gradient and curvature as functions of one flat float64 vector."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 import minigrad as mg
-from optim.checks import is_sparse
+from optim.checks import as_dense
 from optim.leaves import Layout, Leaves, to_numpy
 from optim.penalties import Penalty
-from optim.problems import Batch, LinearSum, as_problem
+from optim.problems import Batch, FiniteSum, LinearSum, as_problem
 
 _HESSIAN_NUMBERS = 2**18  # rows × parameters in one block of a Hessian, whose sweep carries every direction at once
 
@@ -32,18 +33,30 @@ class Objective:
         self.penalty = self.problem.penalty or Penalty()
         self.size, self.eps = self.layout.size, self.layout.eps
         self.passes = 0
+        self.sweep_seconds = 1.5e-4 * (1 + len(self.layout.start))  # roughly what an eager gradient costs in Python
         # The penalized leaves come first, so they are a prefix of the vector.
         self._penalized = slice(sum(leaf.size for leaf in self.problem.penalized(self.layout.start)))
         self.use_jit(jit)
 
     def use_jit(self, jit: bool) -> None:
         """Compile the passes from now on, or run them eagerly."""
+        self.jit = jit
         wrap: Any = mg.jit if jit else lambda f: f
         problem = self.problem
         if isinstance(problem, LinearSum) and problem.sparse:
             self.terms: Terms = SparseTerms(problem, self.layout, wrap)
         else:
             self.terms = Terms(problem.total, self.layout, wrap)
+
+    def pass_seconds(self) -> float:
+        """A rough cost of one pass. It comes from sizes alone, so that no decision depends on the clock."""
+        problem, blocks, arithmetic = self.problem, 1, 1e-8 * self.size
+        if isinstance(problem, FiniteSum):
+            # Each parameter meets each row, but in a sparse X only at the row's entries.
+            density = problem.width / max(problem.X.shape[1], 1) if isinstance(problem, LinearSum) else 1
+            arithmetic += problem.n * (1e-9 * (problem.width + 10) + 1e-10 * self.size * density)
+            blocks = math.ceil(problem.n / problem.block_rows)
+        return blocks * 1e-4 + arithmetic if self.jit else blocks * self.sweep_seconds + 2.5 * arithmetic
 
     def flatten(self, x: Any) -> np.ndarray:
         return self.layout.join(self.layout.leaves(x))
@@ -135,7 +148,7 @@ class Terms:
         return self._hvp(x, u, block)
 
     def hessian(self, block: Batch, v: np.ndarray) -> Leaves:
-        return [self._hessian(v, tuple(array.toarray() if is_sparse(array) else array for array in block))]
+        return [self._hessian(v, as_dense(block))]
 
 
 class SparseTerms(Terms):

@@ -84,13 +84,22 @@ def default_method(objective: Objective, batch_size: int | None) -> Method | Sea
         return Averaged(SGD())
     if isinstance(problem, FiniteSum) and batch_size:
         return SAGA() if isinstance(problem, LinearSum) else SVRG()
-    if objective.penalty.l1 and isinstance(problem, LinearSum) and problem.loss in _CURVED_CONVEX:
+    is_convex_linear = isinstance(problem, LinearSum) and problem.loss in _CURVED_CONVEX
+    if is_convex_linear and (objective.penalty.l1 or (smooth and _has_uneven_columns(problem))):
         return ProximalNewton()
     if not smooth:
         return Backtracking(Nesterov(), restart=True)
     # Newton is indifferent to the scale and correlation of columns, so it wins wherever a Hessian is cheap.
     hessian_is_cheap = objective.size <= 200 and problem.n * objective.size**2 <= 1e8
     return Newton() if isinstance(problem, LinearSum) and hessian_is_cheap else LBFGS()
+
+
+def _has_uneven_columns(problem: Any) -> bool:
+    """Whether a large sparse X has common and rare columns, as text has. Scaling by the curvature pays then."""
+    if not problem.sparse or problem.X.nnz < 10**5:
+        return False
+    counts = np.bincount(problem.X.indices[:: 1 + problem.X.nnz // 10**5])  # a sample is enough
+    return counts.max() > 10 * max(counts.mean(), 3)
 
 
 def _batch_size(objective: Objective, method: Method | Search, asked: int | None) -> int | None:

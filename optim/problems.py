@@ -23,7 +23,7 @@ from optim.schedules import Schedule
 
 Batch = tuple[Any, ...]  # rows of each array, followed by their weights if there are any
 
-_BLOCK_NUMBERS = 2**17  # a block stays in the processor's cache between the forward and the backward sweep
+_BLOCK_NUMBERS = 2**19  # a block stays in the processor's cache between the forward and the backward sweep
 
 
 class Problem:
@@ -58,7 +58,7 @@ class Problem:
         """Refuse a point that does not suit the problem."""
 
     def __call__(self, x: Any) -> Any:
-        """The objective at x, penalty included: a number, or a Tensor while it is being differentiated."""
+        """The objective at x, penalty included: a number, also for a module, but a Tensor for a Tensor."""
         x = lists_as_arrays(x)
         self.check(x)
         value = sum(_evaluate(partial(self._mean_part, block), x) for block in self.blocks())
@@ -238,6 +238,9 @@ def check_mean(loss: Callable[..., Any], x: Any, rows: Batch) -> None:
 
 def _evaluate(f: Callable[[Any], Any], x: Any) -> Any:
     """f(x) as a transform returns it, so that a module's own parameters do not make it a Tensor."""
+    leaves, structure = flatten(x)
+    if any(isinstance(leaf, Tensor) and not in_module for leaf, in_module in zip(leaves, structure.in_container)):
+        return f(x)
     return mg.vjp(f, x)[0]
 
 

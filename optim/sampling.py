@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from optim.checks import as_plain, as_table, is_plain, is_sparse
+from optim.checks import as_dense, as_plain, as_table, is_plain, is_sparse
 from optim.leaves import Leaves
 from optim.problems import Batch, FiniteSum, Noisy, Problem, Stream
 from optim.schedules import Schedule
@@ -88,7 +88,7 @@ class Source:
         self.problem = problem
         self.batch_size = problem.n
 
-    def draw(self, start: int, count: int) -> tuple[int, Draws]:
+    def draw(self, start: int, count: int, compiled: bool = False) -> tuple[int, Draws]:
         """How many of these steps there is data for, and what they need. Asking again gives the same."""
         return count, {}
 
@@ -112,7 +112,7 @@ class NoiseSource(Source):
 
         self.noise = Blocks(make, steps)
 
-    def draw(self, start: int, count: int) -> tuple[int, Draws]:
+    def draw(self, start: int, count: int, compiled: bool = False) -> tuple[int, Draws]:
         sigma = self.sigma.take(start, start + count) / math.sqrt(self.batch_size)
         return count, {"noise": list(self.noise.take(start, start + count)), "sigma": sigma}
 
@@ -130,26 +130,22 @@ class RowSource(Source):
         self.most_steps = max(_BLOCK // batch_size, 1)
         if all(is_plain(array) for array in problem.data):
             self.fixed = problem.data
-        self.gathers = False
+        self.dense_width = sum(math.prod(array.shape[1:]) for array in problem.data)
 
-    def gather_ahead(self) -> None:
-        """Copy the batches into the draws, for a compiled loop over data that it cannot read in place."""
-        self.gathers = True
-        width = sum(math.prod(array.shape[1:]) for array in self.rows_at(slice(1)))
-        self.most_steps = max(_BLOCK_NUMBERS // (width * self.batch_size), 1)
-
-    def draw(self, start: int, count: int) -> tuple[int, Draws]:
+    def draw(self, start: int, count: int, compiled: bool = False) -> tuple[int, Draws]:
+        gathers = compiled and not self.fixed  # kernels cannot read these arrays in place, so they get copies
+        if gathers:
+            count = min(count, max(_BLOCK_NUMBERS // (self.dense_width * self.batch_size), 1))
         (rows,) = self.rows.take(start * self.batch_size, (start + count) * self.batch_size)
         draws = {"rows": rows.reshape(count, self.batch_size)}
         if self.mark_repeats:
             draws["first"] = _first_copies(draws["rows"])
-        if self.gathers:
-            dense = tuple(array.toarray() if is_sparse(array) else array for array in self.rows_at(rows))
-            draws["batch"] = _by_step(dense, count)
+        if gathers:
+            draws["batch"] = _by_step(as_dense(self.rows_at(rows)), count)
         return count, draws
 
     def batch(self, draw: Draws, fixed: Batch) -> Batch:
-        if self.gathers:
+        if "batch" in draw:
             return draw["batch"]
         return tuple(array[draw["rows"]] for array in fixed) if fixed else self.rows_at(draw["rows"])
 
@@ -178,7 +174,7 @@ class SampleSource(Source):
         """The first rows."""
         return self.rows.take(0, min(self.rows.size, 1024))
 
-    def draw(self, start: int, count: int) -> tuple[int, Draws]:
+    def draw(self, start: int, count: int, compiled: bool = False) -> tuple[int, Draws]:
         rows = self.rows.take(start * self.batch_size, (start + count) * self.batch_size)
         return count, {"batch": _by_step(rows, count)}
 
@@ -208,7 +204,7 @@ class ChunkSource(Source):
     def head(self) -> Batch:
         return self.like
 
-    def draw(self, start: int, count: int) -> tuple[int, Draws]:
+    def draw(self, start: int, count: int, compiled: bool = False) -> tuple[int, Draws]:
         wanted = start * self.batch_size
         while True:
             passed = min(wanted - self.position, len(self.held[0]))

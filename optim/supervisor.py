@@ -12,14 +12,13 @@ import numpy as np
 import minigrad as mg
 from optim.checkpoint import Checkpoint
 from optim.checks import as_count
-from optim.history import History, is_on, make_history, periodic
+from optim.history import is_on, make_history, periodic
 from optim.leaves import to_numpy
 from optim.objective import Objective
 from optim.plan import Plan
 from optim.problems import Noisy, Stream
 from optim.result import Result
 from optim.runs.base import Point, Run, SearchRun, uninterrupted
-from optim.runs.launch import pass_seconds
 
 PIECE_SECONDS = 0.1  # a compiled loop cannot see Ctrl-C, so it comes back this often
 SMALL_X = 100  # the history keeps x itself up to this many numbers
@@ -62,9 +61,9 @@ class Supervisor:
         self.checks = periodic(plan.epoch, thinning=not isinstance(run, SearchRun))
         is_free = self.is_stream or isinstance(run, SearchRun)
         watched = bool(is_free or observers.monitor or observers.callback)
-        self.history: History = make_history(
-            observers.record, plan, self.checks, pass_seconds(self.objective), watched, observers.validation is not None
-        )
+        # Each point of the history is a pass. By default there are as many as would go unnoticed.
+        affordable = 100 if watched else (0.01 if self.objective.jit else 0.06) / self.objective.pass_seconds()
+        self.history = make_history(observers.record, plan, self.checks, affordable, observers.validation is not None)
         self.seconds = 0.0  # spent on steps, and not on looking at them
         self.piece = 1
         self.bar: Any = None
@@ -194,7 +193,7 @@ class Supervisor:
 
     def _partial_result(self) -> Result:
         """After Ctrl-C. A long pass would keep the user waiting, so the value may be unknown."""
-        is_quick = self.is_stream or isinstance(self.run, SearchRun) or pass_seconds(self.objective) < 0.2
+        is_quick = self.is_stream or isinstance(self.run, SearchRun) or self.objective.pass_seconds() < 0.2
         point = self.run.measure() if is_quick else Point(self.run.answer(), math.nan, math.nan)
         return self._result("stopped", self.best or point, self.latest)
 

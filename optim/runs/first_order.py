@@ -63,21 +63,16 @@ class FirstOrderRun(Run):
             return {"anchor": x, "mean": [np.zeros_like(leaf) for leaf in x]}
         return {"mean": [np.zeros_like(leaf) for leaf in x]} if self.table else {}
 
-    def compile(self) -> str | None:
-        """Compile the loop over steps, or else say why that cannot be done."""
-        if self.step.in_blocks:
-            return None  # the time goes into the passes, which the objective compiles
-        source = self.source
-        if isinstance(source, RowSource) and not source.fixed:
-            source.gather_ahead()
-        _, draws = self._draw(1)
-        state = self.state, self.table
-        first = mg.tree_map(lambda array: array[0], draws)
-        if reason := extend.why_not_compilable(self._step_with_table, state, first, source.fixed):
-            return reason
-        self.loop = extend.Loop(self._step_with_table, state, draws, source.fixed)
-        self.state, self.table = self.loop.state
-        return None
+    def why_not_compilable(self) -> str | None:
+        draw = mg.tree_map(lambda array: array[0], self._draw(1, compiled=True)[1])
+        return extend.why_not_compilable(self._step_with_table, (self.state, self.table), draw, self.source.fixed)
+
+    def compile(self) -> None:
+        """Compile the loop over steps. A step in blocks stays in Python: its time goes into the objective's passes."""
+        if not self.step.in_blocks:
+            _, draws = self._draw(1, compiled=True)
+            self.loop = extend.Loop(self._step_with_table, (self.state, self.table), draws, self.source.fixed)
+            self.state, self.table = self.loop.state
 
     def _step_with_table(self, both: tuple[State, Leaves], draw: Draws, fixed: Batch) -> tuple[State, Leaves]:
         state, stored = self._step_on_rows(both[0], [table[draw["rows"]] for table in both[1]], draw, fixed)
@@ -95,7 +90,7 @@ class FirstOrderRun(Run):
             if self.steps % self.epoch_length == 0:
                 self._move_anchor()
             count = min(count, self.epoch_length - self.steps % self.epoch_length)
-        count, draws = self._draw(min(count, self.source.most_steps))
+        count, draws = self._draw(min(count, self.source.most_steps), isinstance(self.loop, extend.Loop))
         if count == 0:
             self.ended = "budget"
         else:
@@ -124,9 +119,9 @@ class FirstOrderRun(Run):
                 table[draw["rows"]] = to_numpy(rows)
             self.steps += 1
 
-    def _draw(self, count: int) -> tuple[int, Draws]:
+    def _draw(self, count: int, compiled: bool) -> tuple[int, Draws]:
         k = self.first_k + self.steps
-        count, draws = self.source.draw(self.steps if self.restarts_data else k, count)
+        count, draws = self.source.draw(self.steps if self.restarts_data else k, count, compiled)
         if count:
             draws |= {"k": np.arange(k, k + count, dtype=np.float64), "lr": self.lr.take(k, k + count)}
             if self.needs_next_lr:

@@ -1,6 +1,5 @@
 """Turn a plan into a run: settle the step size, and choose between the backends."""
 
-import math
 from dataclasses import replace
 from typing import Any
 
@@ -8,10 +7,11 @@ import numpy as np
 
 import minigrad as mg
 from minigrad import extend
+from optim.checks import as_dense
 from optim.methods.backtracking import Backtracking
 from optim.methods.descent import GD, Nesterov
 from optim.methods.search import Search
-from optim.methods.variance_reduction import SVRG, Tabled
+from optim.methods.variance_reduction import Tabled
 from optim.objective import Objective
 from optim.plan import Plan
 from optim.problems import Equation, FiniteSum, LinearSum, Noisy, Stream, check_mean
@@ -20,6 +20,8 @@ from optim.runs.base import Run, SearchRun
 from optim.runs.first_order import FirstOrderRun, table_specs
 from optim.sampling import ChunkSource, NoiseSource, RowSource, SampleSource, Source
 from optim.step_sizes import decaying, derive_lr, has_fresh_noise, is_globally_smooth
+
+_LOADING_SECONDS = 0.4
 
 
 def launch(objective: Objective, plan: Plan, jit: bool | str, state: Any, chosen: bool) -> tuple[Run, Plan]:
@@ -57,10 +59,11 @@ def _search_run(objective: Objective, plan: Plan, jit: bool | str, start: np.nda
     method = plan.method
     if not isinstance(method, Search):
         method = Backtracking(method if isinstance(method, Nesterov) else None)
-    repays = min(plan.steps, 100) * pass_seconds(objective) > 0.2
-    compiled = (repays if jit == "auto" else jit) and _compile_passes(objective, jit)
+    repays = min(plan.steps, 30) * objective.pass_seconds() > _LOADING_SECONDS
+    if (repays if jit == "auto" else jit) and _accept(_why_loss_is_eager(objective), jit):
+        objective.use_jit(True)
     run = SearchRun(objective, method, start)
-    run.backend = "numba" if compiled else "numpy"
+    run.backend = "numba" if objective.jit else "numpy"
     return run
 
 
@@ -68,48 +71,37 @@ def _first_order_run(
     objective: Objective, plan: Plan, jit: bool | str, start: np.ndarray, source: Source, state: Any
 ) -> Run:
     wanted = _repays(objective, plan, source) if jit == "auto" else jit
-    kind = sparse.SparseRun if wanted and sparse.applies(objective, plan) else FirstOrderRun
-    run = kind(objective, plan, source, start)
+    is_lazy = wanted and sparse.applies(objective, plan)
+    run = (sparse.SparseRun if is_lazy else FirstOrderRun)(objective, plan, source, start)
     if state is not None:
         run.take_over(state)
-    if wanted and jit == "auto" and kind is FirstOrderRun and _is_too_wide(objective, plan):
+    if jit == "auto" and not is_lazy and _is_too_wide(objective, plan):
         wanted = False
-    if not wanted or not _accept(run.compile(), jit):
-        return run
-    # A few passes over little data are not worth kernels of their own. What is recorded must play no part in this.
-    takes_passes = run.step.in_blocks or plan.tol > 0 or isinstance(run.rule, SVRG)
-    worth_it = run.step.in_blocks or pass_seconds(objective) > (0.001 if takes_passes else 0.005)
-    if worth_it and not isinstance(objective.problem, Stream):
-        wanted = _compile_passes(objective, jit) or not run.step.in_blocks
-    run.backend = "numba" if wanted else "numpy"
+    # Our own rules are known to compile. Then it is enough, and quicker, to try the loss and not the whole step.
+    is_known = type(run.rule).__module__.startswith("optim.") and not isinstance(objective.problem, Stream)
+    if wanted and is_known:
+        wanted = _accept(_why_loss_is_eager(objective), jit)
+    elif wanted:
+        wanted = _accept(_why_loss_is_eager(objective) if run.step.in_blocks else run.why_not_compilable(), jit)
+    if wanted:
+        try:
+            run.compile()
+        except mg.TraceError as error:  # the derivative of a user's op may branch, though its value does not
+            _accept(str(error), jit)
+            return run
+        objective.use_jit(True)
+        run.backend = "numba"
     return run
-
-
-def pass_seconds(objective: Objective) -> float:
-    """A rough cost of one eager pass, from sizes alone, so that no decision depends on the clock."""
-    problem = objective.problem
-    per_block = 1e-4 * (1 + len(objective.layout.start))
-    if not isinstance(problem, FiniteSum):
-        return per_block + 2e-8 * objective.size
-    # Each parameter meets each row, but in a sparse X only at the row's entries.
-    products = problem.n * objective.size
-    if isinstance(problem, LinearSum):
-        products *= problem.width / max(problem.X.shape[1], 1)
-    return (
-        per_block * math.ceil(problem.n / problem.block_rows)
-        + 1e-9 * problem.n * (problem.width + 30)
-        + 1e-10 * products
-    )
 
 
 def _repays(objective: Objective, plan: Plan, source: Source) -> bool:
     """Whether the eager run would take longer than loading the compiler and its cached kernels."""
-    steps = plan.steps if plan.has_budget else min(plan.steps, max(30 * plan.epoch, 1000))
+    steps = plan.steps if plan.has_budget else min(plan.steps, max(30 * plan.epoch, 500))
     if isinstance(source, ChunkSource):
         steps = min(plan.steps, source.expected_steps)
     if plan.batch_size is None:
-        return steps * pass_seconds(objective) > 0.3 + 0.2 * (not plan.has_budget)
-    return steps * (1e-4 * (1 + len(objective.layout.start)) + 1e-8 * objective.size) > 0.3
+        return steps * objective.pass_seconds() > _LOADING_SECONDS
+    return steps * (objective.sweep_seconds + 1e-8 * objective.size) > _LOADING_SECONDS
 
 
 def _is_too_wide(objective: Objective, plan: Plan) -> bool:
@@ -118,17 +110,10 @@ def _is_too_wide(objective: Objective, plan: Plan) -> bool:
     return isinstance(problem, LinearSum) and problem.sparse and (plan.batch_size or 0) * problem.X.shape[1] > 2**18
 
 
-def _compile_passes(objective: Objective, jit: bool | str) -> bool:
+def _why_loss_is_eager(objective: Objective) -> str | None:
     problem, layout = objective.problem, objective.layout
-    rows = next(problem.blocks(2))
-    if isinstance(problem, LinearSum) and problem.sparse:
-        rows = rows[0].toarray(), *rows[1:]
-    reason = extend.why_not_compilable(
-        lambda x, rows: problem.total(layout.structure.build(x), rows), layout.start, rows
-    )
-    if _accept(reason, jit):
-        objective.use_jit(True)
-    return reason is None
+    rows = as_dense(next(problem.blocks(2)))
+    return extend.why_not_compilable(lambda x, rows: problem.total(layout.structure.build(x), rows), layout.start, rows)
 
 
 def _accept(reason: str | None, jit: bool | str) -> bool:

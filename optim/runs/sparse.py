@@ -42,7 +42,7 @@ def applies(objective: Objective, plan: Plan) -> bool:
 class SparseRun(FirstOrderRun):
     """The lazy form is the truth. The buffers of the base class are brought up to date whenever someone looks."""
 
-    def compile(self) -> str | None:
+    def compile(self) -> None:
         problem: Any = self.objective.problem
         w = self.objective.layout.start[0]
         self.d, self.outputs = len(w), w[0].size
@@ -51,14 +51,11 @@ class SparseRun(FirstOrderRun):
         # Row weights multiply the slopes in the loop, but only the weighted sum insists on one loss a row.
         ones = (np.ones(b),) if problem.weights is not None else ()
         slopes = mg.grad(lambda z, y: problem.outer(z, (y, *ones)))
-        if reason := extend.why_not_compilable(slopes, *example):
-            return reason
         self.loop = extend.export(slopes, *example)
         self.y = as_plain(problem.y)
         self.table = [table.astype(np.float64) for table in self.table]
         self._wind_up()
         self._call(self.cells, self.now, {})  # compiles the loop now, while Ctrl-C is still heard
-        return None
 
     def _wind_up(self) -> None:
         """Make the lazy form from the buffers. The intercept is one more row of weights, which is never behind."""
@@ -192,14 +189,16 @@ def _steps(
         for i in range(b):
             place = step * b + i
             row = rows[place]
-            if place + 4 < steps * b:  # random rows are bound by memory latency
-                far, near = rows[place + 4], rows[place + 2]
+            if place + 6 < steps * b:  # random rows are bound by memory latency, so fetch ahead, link by link
+                far, near, following = rows[place + 6], rows[place + 3], rows[place + 1]
                 prefetch(indptr, far)
                 prefetch(y, far * y_width)
                 prefetch(table, far * outputs)
                 for p in range(indptr[near], indptr[near + 1], 8):
                     prefetch(columns, p)
                     prefetch(entries, p)
+                for p in range(indptr[following], indptr[following + 1]):
+                    prefetch(cells, 4 * columns[p] * outputs)
             for c in range(outputs):
                 at_x, at_anchor = 0.0, 0.0
                 for p in range(indptr[row], indptr[row + 1]):
