@@ -1,0 +1,140 @@
+"""What graders are written with, and how a file of answers is graded.
+
+A grader file has one function for each exercise, under the name of the function or class that the reader writes:
+
+    @exercise(hint="What does the chain rule say about a square?")
+    def slope(answer):
+        for x in (0.0, 1.5, -2.0):
+            expect_close(answer(x), 2 * x, f"slope({x})")
+"""
+
+import runpy
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import minigrad as mg
+
+ROOT = Path(__file__).resolve().parent
+
+
+class Mistake(Exception):
+    """What is wrong with an answer, in words for the reader."""
+
+
+@dataclass(frozen=True)
+class Exercise:
+    """A check that takes the reader's function or class and raises `Mistake`, and a hint to give if it does."""
+
+    name: str
+    check: Callable[[Any], None]
+    hint: str
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """How one exercise went. `problem` is None if it passed."""
+
+    exercise: Exercise
+    problem: str | None = None
+    started: bool = True
+
+
+def exercise(hint: str) -> Callable[[Callable[[Any], None]], Exercise]:
+    """Declare the decorated function as the check of the answer that has its name."""
+    return lambda check: Exercise(check.__name__, check, hint)
+
+
+def expect(ok: Any, problem: str) -> None:
+    """Fail the exercise with the message `problem` unless `ok`."""
+    if not ok:
+        raise Mistake(problem)
+
+
+def numbers(value: Any, what: str, shape: tuple[int, ...] | None = None) -> np.ndarray:
+    """The reader's number, list, array or Tensor as a float array. `what` names it in messages."""
+    expect(value is not None, f"{what} is None. Is a `return` missing?")
+    not_numeric = f"{what} should be a number or an array of numbers, not this {type(value).__name__}: {value!r:.80}"
+    try:
+        array = np.asarray(value.numpy() if isinstance(value, mg.Tensor) else value)
+    except (TypeError, ValueError):
+        raise Mistake(not_numeric) from None
+    expect(array.dtype.kind in "biuf", not_numeric)
+    expect(shape is None or array.shape == shape, f"{what} has shape {array.shape}, but should have shape {shape}.")
+    return array.astype(float)
+
+
+def parts(value: Any, count: int, what: str) -> tuple[Any, ...]:
+    """The `count` results of a function that returns several."""
+    expect(value is not None, f"{what} is None. Is a `return` missing?")
+    ok = isinstance(value, tuple | list) and len(value) == count
+    expect(ok, f"{what} should be a tuple of {count} results, not this {type(value).__name__}: {value!r:.80}")
+    return tuple(value)
+
+
+def expect_close(got: Any, wanted: Any, what: str, rtol: float = 1e-6, atol: float = 1e-9) -> None:
+    """Fail unless `got` has the shape of `wanted` and its values. The message shows the first entry that differs."""
+    wanted = np.asarray(wanted, dtype=float)
+    got = numbers(got, what, wanted.shape)
+    wrong = np.argwhere(~np.isclose(got, wanted, rtol=rtol, atol=atol))
+    if len(wrong):
+        index = tuple(wrong[0].tolist())
+        place = f" at index {list(index)}" if index else ""
+        raise Mistake(f"{what} is {got[index]:.8g}{place}, but should be {wanted[index]:.8g}.")
+
+
+def lessons() -> dict[str, str]:
+    """The file name of each lesson that has a grader, by its number."""
+    return {path.name[:2]: path.name for path in sorted((ROOT / "graders").glob("[0-9][0-9]_*.py"))}
+
+
+def exercises(lesson: str) -> list[Exercise]:
+    """The exercises of the lesson with this file name, in order."""
+    names = runpy.run_path(str(ROOT / "graders" / lesson))
+    return [value for value in names.values() if isinstance(value, Exercise)]
+
+
+def grade(lesson: str, path: Path) -> list[Verdict]:
+    """Grade the answers in the file at `path`. Raises `Mistake` if that file does not run at all."""
+    expect(path.is_file(), f"There is no file {path}.")
+    try:
+        answers = runpy.run_path(str(path), run_name="answers")
+    except SyntaxError as error:
+        shown = "".join(traceback.format_exception_only(error)).rstrip()
+        raise Mistake(f"Python cannot read your file, so nothing was graded:\n{shown}") from None
+    except (Exception, SystemExit) as error:
+        raise Mistake(f"Your file stopped while loading, so nothing was graded.\n{_explain(error, path)}") from None
+    return [_judge(item, answers, path) for item in exercises(lesson)]
+
+
+def _judge(item: Exercise, answers: dict[str, Any], path: Path) -> Verdict:
+    if not callable(answers.get(item.name)):
+        return Verdict(item, f"Your file has no function or class `{item.name}`. Was it renamed?")
+    try:
+        with np.errstate(all="ignore"):  # an overflow shows in the message about the wrong value
+            item.check(answers[item.name])
+    except Mistake as mistake:
+        return Verdict(item, str(mistake))
+    except (Exception, SystemExit) as error:
+        lines = _own_lines(error, path)
+        if lines and lines[-1].line == "raise NotImplementedError":
+            return Verdict(item, f"Fill in the blank on line {lines[-1].lineno}.", started=False)
+        return Verdict(item, _explain(error, path))
+    return Verdict(item)
+
+
+def _own_lines(error: BaseException, path: Path) -> list[traceback.FrameSummary]:
+    """The part of the traceback that lies in the reader's file."""
+    return [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
+
+
+def _explain(error: BaseException, path: Path) -> str:
+    summary = f"{type(error).__name__}: {error}"
+    lines = _own_lines(error, path)
+    if lines:
+        return f"Line {lines[-1].lineno}, `{lines[-1].line}`, raised {summary}"
+    return f"Your answer could not be used. Does it take and return what its docstring says?\n{summary}"
