@@ -79,7 +79,9 @@ def _search(
             high = trial
 
         # The first guess may be off by many orders of magnitude, so blind moves get bolder.
-        if high is None:
+        if high is None and trial.slope > origin.slope:
+            t *= min(origin.slope / (origin.slope - trial.slope), 1000)  # to where the slope is heading for zero
+        elif high is None:
             t, growth = t * growth, growth * 2
         elif high.value == np.inf and low is origin:
             t, growth = t / growth, growth * 2

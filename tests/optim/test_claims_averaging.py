@@ -90,8 +90,8 @@ def test_averaged_accelerated_sgd_has_both_optimal_rates():
     noisy = risks(additive(spectrum, 1.0, 16), spectrum, method, k, 16)
     assert np.all(quiet <= bound(method, k, L=1, D=1, tau=0, d=d))
     assert np.all(noisy <= bound(method, k, L=1, D=1, tau=1, d=d))
-    assert quiet[-1] < 1e-8
-    assert noisy[-1] == pytest.approx(1.5 * d / 10_000, rel=0.3)
+    assert quiet[-1] == pytest.approx(1e-9, rel=0.2)
+    assert noisy[-1] == pytest.approx(2.7e-3, rel=0.2)
 
     plain = risks(additive(spectrum, 0.0, 16), spectrum, optim.Averaged(optim.SGD(1.0)), k, 16)
     assert plain[-1] == pytest.approx(2e-5, rel=0.3)
