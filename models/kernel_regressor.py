@@ -8,13 +8,11 @@ import numpy as np
 from sklearn.base import MultiOutputMixin, RegressorMixin
 from sklearn.utils.metaestimators import available_if
 
-import optim
-from models.base import Estimator, all_or_nothing, check_flag, check_number, draw_seed, report
-from models.kernels.functions import Gaussian, as_kernel, check_definite, require_count, require_number, wave
+from models.base import Estimator, all_or_nothing, check_count, check_flag, check_number, draw_seed, report
+from models.kernels.functions import Gaussian, as_kernel, check_definite, require_number, wave
 from models.kernels.one_pass import Progress
 from models.kernels.pairwise import Pairwise, spans
 from models.kernels.ridge import BLOCK, Expansion, Rows
-from models.kernels.selection import merged
 from models.kernels.solvers import MAX_COMPONENTS, MAX_NUMBERS, NAMES, Fit, Solvers
 
 
@@ -91,7 +89,7 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, Estimator):
         (solvers.kernel if first else self.kernel_).check(rows.X)
         if first:
             check_definite(solvers.kernel, rows.X)
-            start = solvers.start(merged(rows, solvers.rng))
+            start = solvers.start(rows)
         else:
             shape, last = self.dual_coef_.shape[1:], Progress(**self._progress_)
             if self.solver_ == "features":
@@ -117,15 +115,14 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, Estimator):
 
     def _solvers(self, solver: Any) -> Solvers:
         """The arguments, once they have been checked."""
-        is_method = isinstance(solver, (optim.LBFGS, optim.Newton)) or hasattr(solver, "rule")
-        if isinstance(solver, type) or not (is_method or solver in NAMES):
+        is_method = solver not in NAMES
+        if is_method and (isinstance(solver, (str, type)) or not hasattr(solver, "__dict__")):
             raise ValueError(f"solver must be one of {NAMES} or a method of optim such as LBFGS(), not {solver!r}")
         check_number("l2", self.l2, optional=True)
         check_number("tol", self.tol, optional=True)
         check_flag("fit_intercept", self.fit_intercept)
-        for name in ("n_components", "epochs"):
-            if getattr(self, name) is not None:
-                require_count(name, getattr(self, name))
+        check_count("n_components", self.n_components, optional=True)
+        check_count("epochs", self.epochs, optional=True)
         if (self.n_components or 0) > MAX_COMPONENTS:
             raise ValueError(f"n_components must be at most {MAX_COMPONENTS:,}; solver='asgd' needs no basis")
         if self.lr is not None and is_method:

@@ -41,6 +41,9 @@ def accelerate(
         raise ValueError(f"the step size {lr:.3g} would make the fit diverge; use an lr of at most {stable:.3g}")
     lr = lr or stable
     y = (rows.y - spectrum.y_mean) * (rows.weights / rows.weights.mean())[:, None]
+    # The iterates swing ever wider while their average settles. In this unit, that is not mistaken for divergence.
+    unit = math.sqrt(epochs * np.sum(y**2)) or 1.0
+    y /= unit
 
     def loss(theta: Any, x: Any, y: Any) -> Any:
         return mg.sum(curvatures * theta**2) / 2 - mg.sum(y * (x @ theta), axis=1)
@@ -53,10 +56,10 @@ def accelerate(
     method = optim.AveragedAccelerated(lr, momentum=(1 - root) / (1 + root), reg=l2)
     start = np.zeros_like(spectrum.moments)
     result = run(optim.Stream(loss, chunks()), start, method, steps=epochs * len(y), record=2)
-    return spectrum.expansion(basis, result.x), result
+    return spectrum.expansion(basis, unit * result.x), result
 
 
-def accelerated_penalty(spectrum: Spectrum, penalties: np.ndarray) -> float:
+def accelerated_penalty(spectrum: Spectrum, rows: Rows, penalties: np.ndarray) -> float:
     """The penalty with the least estimated risk, given that all of y, not only its noise, shakes the gradient."""
-    variance = spectrum.y_variance * spectrum.freedom(penalties) / spectrum.effective_rows
+    variance = np.sum((rows.shares()[:, None] * (rows.y - spectrum.y_mean)) ** 2) * spectrum.freedom(penalties)
     return float(penalties[np.argmin(spectrum.training_error(penalties) + variance)])

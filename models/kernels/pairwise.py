@@ -32,10 +32,13 @@ class Pairwise:
         return mg.vmap(one_row, in_axes=(0, None))(rows, columns)
 
     def _tiles(self, X: np.ndarray, Y: np.ndarray) -> Iterator[tuple[slice, slice, np.ndarray]]:
-        for across in spans(len(Y), TILE):
+        # Run eagerly, a tile may have any shape, so a few rows meet many columns at once.
+        width = TILE if self.compiled else max(_TILE_NUMBERS // X.size, TILE)
+        for across in spans(len(Y), width):
             columns = np.ascontiguousarray(self._padded(Y[across], TILE).T)
             for down in spans(len(X), self.height):
-                tile = self._evaluate(self._padded(X[down], self.height), columns)
+                with np.errstate(all="ignore"):  # the callers raise an error instead
+                    tile = self._evaluate(self._padded(X[down], self.height), columns)
                 tile = tile.numpy() if isinstance(tile, mg.Tensor) else tile  # the function may use a module
                 yield down, across, tile[: down.stop - down.start, : across.stop - across.start]
 

@@ -70,7 +70,7 @@ def eigenvalue_decay(kernel: Any, X: Any) -> float:
     sample = X[np.random.default_rng(0).permutation(len(X))[:_SAMPLE]].astype(np.float64)
     eigenvalues = np.linalg.eigvalsh(as_kernel(kernel)(sample))[::-1]
     # A sample says little about the late eigenvalues, and the first few do not follow the law yet.
-    last = min(len(sample) // 10, np.count_nonzero(eigenvalues > 1e-13 * eigenvalues[0]))
+    last = min(len(sample) // 10, int(np.sum(eigenvalues > 1e-13 * eigenvalues[0])))
     if last < 4:
         raise ValueError("a slope needs at least 40 rows, and a kernel with at least 4 non-zero eigenvalues on them")
     ranks = np.arange(last // 8 + 1, last + 1)

@@ -48,13 +48,13 @@ class Selector:
     least: float = 0.0
 
     def nystrom(self, kernel: Kernel, rows: Rows, sizes: list[int]) -> tuple[Kernel, Basis, Choice]:
-        """Make all choices, in the first Nyström basis of these sizes that leaves the fit room."""
+        """Make all choices, in the first Nyström basis of these sizes that is large enough."""
         n, columns = rows.X.shape
         for size in sizes:
             tuned = self.bandwidth(kernel, rows, size)
             basis = nystrom_basis(Pairwise(tuned.pair, n * size, columns), rows.X[:size])
             choice = self.penalty(basis, rows)
-            if not choice.is_cramped(size):
+            if not choice.is_cramped(size) and _missed(tuned, basis, rows.X[-64:]) < 0.01:
                 break
         return tuned, basis, choice
 
@@ -90,28 +90,38 @@ class Selector:
         """The kernel with its best bandwidth, if it lacks one, for a basis of this size."""
         if not isinstance(kernel, Radial) or kernel.bandwidth is not None:
             return kernel
-        # Each trial is a fit, so on many rows it gets a sample of them and a quarter of the basis.
-        size = 500 if len(rows.X) <= BLOCK else min(max(size // 4, 200), 800)
-        sample = rows.take(slice(10 * size))
+        # Each trial is a fit, so on many rows it gets a sample of them and a third of the basis.
+        size = 500 if len(rows.X) <= BLOCK else min(max(size // 3, 200), 500)
+        sample = rows.take(slice(max(10 * size, min(len(rows.X) // 20, 10_000))))
         spread = kernel.adapted(sample.X, sample.weights).bandwidth or 1.0
         if len(sample.X) < 3:
             return replace(kernel, bandwidth=spread)
         centres = sample.X[:size]
         squared = Pairwise(squared_distance, len(sample.X) * len(centres), centres.shape[1]).matrix(sample.X, centres)
 
-        def error(bandwidth: float) -> float:
+        def trial(bandwidth: float) -> Choice:
             values = kernel.profile(squared / bandwidth**2).numpy()
             kept, mix = orthonormalize(values[:size])
-            return self._by_leaving_out(mixed(mix, values.take(kept, 1)), sample).error
+            return self._by_leaving_out(mixed(mix, values.take(kept, 1)), sample)
 
         # The error may have several valleys, so halve all the way from well above the spread of the data to the
         # distance between neighbouring centres, and only then refine.
         spacing = math.sqrt(np.median(np.partition(squared[:size], 1)[:, 1]))
         halvings = math.ceil(math.log2(2 * spread / np.clip(spacing, 1e-9 * spread, spread)))
-        errors = {bandwidth: error(bandwidth) for bandwidth in spread * 2.0 ** np.arange(3, -halvings, -1)}
-        best = min(errors, key=errors.__getitem__)
-        errors |= {bandwidth: error(bandwidth) for bandwidth in (best * math.sqrt(2), best / math.sqrt(2))}
-        return replace(kernel, bandwidth=float(min(errors, key=errors.__getitem__)))
+        trials = {float(bandwidth): trial(bandwidth) for bandwidth in spread * 2.0 ** np.arange(3, -halvings, -1)}
+        best = min(trials, key=lambda bandwidth: trials[bandwidth].error)
+        if len(sample.X) < len(rows.X) and trials[best].is_cramped(size):
+            # The small basis blurs the differences. Of those within a standard error, take the smoothest.
+            good = trials[best].error * (1 + math.sqrt(2 / len(sample.X)))
+            return replace(kernel, bandwidth=max(bandwidth for bandwidth in trials if trials[bandwidth].error <= good))
+        trials |= {bandwidth: trial(bandwidth) for bandwidth in (best * math.sqrt(2), best / math.sqrt(2))}
+        return replace(kernel, bandwidth=min(trials, key=lambda bandwidth: trials[bandwidth].error))
+
+
+def _missed(kernel: Kernel, basis: Basis, X: np.ndarray) -> float:
+    """The share of K(x, x) on these rows that lies outside the basis."""
+    whole = np.trace(kernel(X))
+    return 1 - np.sum(basis.features(X) ** 2) / whole if whole else 0.0
 
 
 def _best(spectrum: Spectrum, penalties: np.ndarray, errors: np.ndarray) -> Choice:

@@ -11,14 +11,15 @@ from models.kernels import iterative
 from models.kernels.functions import Kernel
 from models.kernels.one_pass import Progress, averaged_sgd, unsorted
 from models.kernels.pairwise import Pairwise
-from models.kernels.ridge import BLOCK, Basis, Expansion, Rows, fourier_basis, solve_exactly
+from models.kernels.ridge import BLOCK, Basis, Expansion, Rows, fourier_basis, nystrom_basis, solve_exactly
 from models.kernels.selection import Choice, Selector, merged
+from models.solvers import default_budget
 
 NAMES = ("auto", "exact", "nystrom", "features", "asgd", "accelerated")
 MAX_EXACT_ROWS = 20_000  # a kernel matrix of 3.2 GB
 MAX_COMPONENTS = 10_000
 MAX_NUMBERS = 150_000_000  # 1.2 GB: the most that a sparse X, or the features for an optim method, may expand to
-_SIZES = (800, 1600, 3200)  # of the bases that are tried in turn
+_SIZES = (600, 1200, 2400)  # of the bases that are tried in turn
 
 
 class Fit(NamedTuple):
@@ -44,11 +45,11 @@ class Solvers:
     rng: np.random.Generator
 
     def fit(self, solver: Any, given: Rows) -> Fit:
+        if solver in ("asgd", "accelerated"):
+            return getattr(self, solver)(unsorted(given, self.rng))
         rows = merged(given, self.rng)
         if solver == "auto":
             solver = "exact" if len(rows.X) <= BLOCK and self.n_components is None else "nystrom"
-        if solver in ("asgd", "accelerated"):
-            return getattr(self, solver)(rows, unsorted(given, self.rng))
         return getattr(self, solver)(rows) if solver in NAMES else self.by_method(rows, solver)
 
     def exact(self, rows: Rows) -> Fit:
@@ -64,6 +65,11 @@ class Solvers:
         else:
             kernel, l2 = selector.bandwidth(self.kernel, rows, size), self.l2
         pairwise = Pairwise(kernel.pair, n * n, columns)
+        if n <= MAX_COMPONENTS and l2 < 1e-13 * kernel(rows.X[:32]).max():
+            # So small a penalty leaves a singular matrix singular. Keep only the rows that are independent.
+            basis = nystrom_basis(pairwise, rows.X)
+            if len(basis.centres) < n:
+                return _ridge("exact", kernel, basis, Selector(self.fit_intercept, l2).penalty(basis, rows))
         function, value = solve_exactly(pairwise, rows, l2, self.fit_intercept)
         return Fit("exact", kernel, l2, function, _direct(function, value, pairwise))
 
@@ -88,31 +94,36 @@ class Solvers:
                 f"{8e-9 * n * size:,.1f} GB; lower n_components, or use solver='nystrom'"
             )
         # A first-order method would take for ever on the tiny penalties that suit the others.
-        least = 0.0 if isinstance(method, (optim.LBFGS, optim.Newton)) else 0.1 / n
+        least = 0.1 / n if hasattr(method, "lr") else 0.0
         kernel, basis, choice = Selector(self.fit_intercept, self.l2, least).nystrom(self.kernel, rows, [size])
-        options = {"tol": self.tol, "epochs": self.epochs, "seed": int(self.rng.integers(2**31))}
+        tol, epochs = default_budget(method)
+        options = {"tol": tol if self.tol is None else self.tol, "epochs": self.epochs or epochs}
+        options["seed"] = int(self.rng.integers(2**31))
         function, result = iterative.minimize(basis, choice.spectrum, rows, choice.l2, method, **options)
         return Fit(method, kernel, choice.l2, function, result)
 
-    def accelerated(self, rows: Rows, sequence: Rows) -> Fit:
-        epochs = self.epochs or 1
+    def accelerated(self, sequence: Rows) -> Fit:
+        rows, epochs = merged(sequence, self.rng), self.epochs or 1
         steps = epochs * len(sequence.X)
         selector = Selector(self.fit_intercept, self.l2, least=1 / steps)
         kernel, basis, (spectrum, _, _) = selector.nystrom(self.kernel, rows, [self.n_components or _SIZES[0]])
         if self.l2 is None and self.lr is not None:
             l2 = 1 / (self.lr * steps**2)
         else:
-            l2 = iterative.accelerated_penalty(spectrum, Selector(self.fit_intercept, self.l2).candidates(spectrum))
+            penalties = Selector(self.fit_intercept, self.l2).candidates(spectrum)
+            l2 = iterative.accelerated_penalty(spectrum, sequence, penalties)
         return Fit("accelerated", kernel, l2, *iterative.accelerate(basis, spectrum, sequence, l2, self.lr, epochs))
 
-    def asgd(self, rows: Rows, sequence: Rows) -> Fit:
-        return self.resume(sequence, *self.start(rows), self.epochs or 1)
+    def asgd(self, sequence: Rows) -> Fit:
+        return self.resume(sequence, *self.start(sequence), self.epochs or 1)
 
-    def start(self, rows: Rows) -> tuple[Kernel, Expansion, Progress]:
+    def start(self, sequence: Rows) -> tuple[Kernel, Expansion, Progress]:
         """Averaged SGD before its first step. Stopping after n steps acts much like the penalty 2/n."""
-        selector = Selector(self.fit_intercept, None, (self.l2 or 0) + 2 / (len(rows.X) * (self.epochs or 1)))
-        zero = Expansion(rows.X[:0], rows.y[:0], np.zeros(rows.y.shape[1]))
-        return selector.bandwidth(self.kernel, rows, _SIZES[0]), zero, Progress(zero.coef, zero.intercept)
+        rows = merged(sequence, self.rng)
+        selector = Selector(self.fit_intercept, None, (self.l2 or 0) + 2 / (len(sequence.X) * (self.epochs or 1)))
+        # The start is part of the average, so an intercept of 0 would leave a bias where y is far from 0.
+        first = Expansion(rows.X[:0], rows.y[:0], sequence.y[0] * self.fit_intercept)
+        return selector.bandwidth(self.kernel, rows, _SIZES[1]), first, Progress(first.coef, first.intercept)
 
     def resume(self, rows: Rows, kernel: Kernel, average: Expansion, last: Progress, epochs: int = 1) -> Fit:
         """Go on with averaged SGD."""
