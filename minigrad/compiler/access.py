@@ -33,6 +33,8 @@ class Pointer:
 
 def operand(args: Pointer, slots: Pointer, position: Lanes, dtype: np.dtype) -> Pointer:
     """The array at a position among a call's arguments, which give it as a slot and a distance from that address."""
+    # Every kernel starts here. Its loops are vectorized already; unrolling them would only slow down short rows.
+    args.builder.function.attributes.add("optsize")
     address = slots[args[2 * position]] + args[2 * position + 1]
     pointer = args.builder.inttoptr(address.lane(), element_type(_stored(dtype)).as_pointer())
     return Pointer(args.builder, pointer, dtype)
@@ -47,14 +49,35 @@ def _mask(live: Lanes) -> Lanes:
     return _positions(live, INT32) < where(live < LANES, live, LANES).astype(INT32)
 
 
-def _masked(array: Pointer, index: Lanes, live: Lanes, stride: Lanes | None) -> tuple[str, list[ir.Value]]:
-    """The spelling of the type, and the address, alignment and mask, that LLVM's masked loads and stores take."""
-    address, spelling = array.at(index), "p0"
+def _transfer(array: Pointer, index: Lanes, live: Lanes, stride: Lanes | None, x: Lanes, writes: bool) -> ir.Value:
+    """Load or store the first `live` lanes of a vector. `x` is what to store, or what the other lanes get."""
+    builder, address, align = array.builder, array.at(index), array.dtype.itemsize
+
+    def masked(kind: str, where: ir.Value, spelling: str) -> ir.Value:
+        args = [where, I32(align), _mask(live).value]
+        name = f"llvm.masked.{kind}.{x.suffix}.{spelling}"
+        return (
+            call(builder, name, VOID, x.value, *args) if writes else call(builder, name, x.value.type, *args, x.value)
+        )
+
     if stride is not None:
-        start = Lanes.of(array.builder, array.builder.ptrtoint(address, I64), INT64)
-        addresses = start + _positions(start, INT64) * (stride * array.dtype.itemsize)
-        address, spelling = array.builder.inttoptr(addresses.value, ir.VectorType(address.type, LANES)), f"v{LANES}p0"
-    return spelling, [address, I32(array.dtype.itemsize), _mask(live).value]
+        start = Lanes.of(builder, builder.ptrtoint(address, I64), INT64)
+        addresses = (start + _positions(start, INT64) * (stride * align)).value
+        pointers = builder.inttoptr(addresses, ir.VectorType(address.type, LANES))
+        return masked("scatter" if writes else "gather", pointers, f"v{LANES}p0")
+    # Without AVX-512 a mask is slow, so only the last vector of a row gets one.
+    with builder.if_else((live >= LANES).lane(), likely=True) as (if_full, if_partial):
+        with if_full:
+            vector = builder.bitcast(address, x.value.type.as_pointer())
+            full = builder.store(x.value, vector, align) if writes else builder.load(vector, align=align)
+        with if_partial:
+            partial = masked("store" if writes else "load", address, "p0")
+    if writes:
+        return x.value
+    loaded = builder.phi(x.value.type)
+    loaded.add_incoming(full, full.parent)
+    loaded.add_incoming(partial, partial.parent)
+    return loaded
 
 
 def load(array: Pointer, index: Lanes, live: Lanes | None = None, stride: Lanes | None = None) -> Lanes:
@@ -62,9 +85,7 @@ def load(array: Pointer, index: Lanes, live: Lanes | None = None, stride: Lanes 
     if live is None:
         return array[index]
     zeros = live.astype(_stored(array.dtype)).constant(0).widened()
-    spelling, args = _masked(array, index, live, stride)
-    name = f"llvm.masked.{'load' if stride is None else 'gather'}.{zeros.suffix}.{spelling}"
-    return zeros.holding(call(array.builder, name, zeros.value.type, *args, zeros.value)).astype(array.dtype)
+    return zeros.holding(_transfer(array, index, live, stride, zeros, writes=False)).astype(array.dtype)
 
 
 def store(array: Pointer, index: Lanes, x: Lanes, live: Lanes | None = None, stride: Lanes | None = None) -> None:
@@ -72,11 +93,8 @@ def store(array: Pointer, index: Lanes, x: Lanes, live: Lanes | None = None, str
     x = x.astype(array.dtype).astype(_stored(array.dtype))
     if live is None:
         array.builder.store(x.lane(), array.at(index))
-        return
-    x = x.widened()
-    spelling, args = _masked(array, index, live, stride)
-    name = f"llvm.masked.{'store' if stride is None else 'scatter'}.{x.suffix}.{spelling}"
-    call(array.builder, name, VOID, x.value, *args)
+    else:
+        _transfer(array, index, live, stride, x.widened(), writes=True)
 
 
 def spread(x: Lanes) -> Lanes:
@@ -89,9 +107,10 @@ def blend(new: Lanes, old: Lanes, live: Lanes) -> Lanes:
     return where(_mask(live), new, old)
 
 
-def fails(ok: Lanes, live: Lanes) -> ir.Value:
-    """Whether any of the first `live` lanes is false."""
-    bits = ok.builder.bitcast((~ok.astype(BOOL) & _mask(live)).value, ir.IntType(LANES))
+def fails(ok: Lanes, live: Lanes | None = None) -> ir.Value:
+    """Whether one number, or any of the first `live` lanes, is false."""
+    bad = ~ok if live is None else ~ok & _mask(live)
+    bits = ok.builder.bitcast(bad.value, ir.IntType(bad.count))
     return ok.builder.icmp_unsigned("!=", bits, bits.type(0))
 
 

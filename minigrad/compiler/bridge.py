@@ -110,7 +110,9 @@ NAMES: dict[str, Any] = {
 for function in NAMES.values():
     _expose(function)
 for name in ["add", "sub", "mul", "truediv", "and_", "or_", "xor", "lt", "le", "eq", "ne", "gt", "ge"]:
-    _expose(getattr(operator, name), (Vector, Vector), *((Vector, x) for x in _SCALARS), *((x, Vector) for x in _SCALARS))
+    _expose(
+        getattr(operator, name), (Vector, Vector), *((Vector, x) for x in _SCALARS), *((x, Vector) for x in _SCALARS)
+    )
 for name in ["neg", "invert"]:
     _expose(getattr(operator, name), (Vector,))
 NAMES.update(LANES=LANES, inf=math.inf)

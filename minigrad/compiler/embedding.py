@@ -107,8 +107,8 @@ class Exported:
     def __init__(self, f: Callable[..., Any], examples: tuple[Any, ...]) -> None:
         traced, values = _trace_call(f, examples)
         self._tape = tape = Program(traced.graph).tape
-        if not all(isinstance(step.code, str) for step in tape.steps.values()):
-            raise TraceError("the function uses an op that only NumPy can run, so a kernel cannot call it")
+        if not all(step.is_native for step in tape.steps.values()):
+            raise TraceError("the function needs NumPy or threads between its kernels, so a kernel cannot call it")
         arrays = [_own_copy(x) for x in values]
         self.inputs = arrays[: len(arrays) - len(traced.captured)]
         self.outputs = [aligned_empty(y.shape, y.dtype) for y in traced.graph.outputs]

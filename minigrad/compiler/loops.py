@@ -1,27 +1,19 @@
-"""Write the source of a fused loop. Sizes and strides are arguments, so one kernel serves every shape."""
+"""A fused loop: the order of its axes, which of them is vectorized, and whether threads share it."""
 
 from __future__ import annotations
 
-from collections import defaultdict
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-import numpy as np
-
-from minigrad.compiler.memory import Step, View
+from minigrad.compiler.lanes import LANES
+from minigrad.compiler.memory import Split, Step, View
+from minigrad.compiler.nests import Nest, neutral
 from minigrad.graph import Shape
 
-COMBINE = {"sum": "{} + {}", "max": "maximum({}, {})", "min": "minimum({}, {})"}
-
-
-def neutral(reduction: str, dtype: np.dtype) -> float:
-    """Where a reduction starts."""
-    if reduction == "sum":
-        return 0
-    if dtype.kind == "b":
-        return int(reduction == "min")
-    low, high = (-np.inf, np.inf) if dtype.kind == "f" else (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))
-    return low if reduction == "max" else high
+SHARED_WORK = 4_000_000  # elements times statements; about 0.3 ms, which repays waking another thread
+PIECES = 16  # of a shared loop. A fixed number, so that sums round alike on any number of cores
+CACHED_ROWS = 256  # walking down this many rows at a time does not leave the cache
 
 
 @dataclass
@@ -34,7 +26,7 @@ class Result:
 
 
 class FusedLoop:
-    """Collects the reads, statements and results of one loop over `shape`, and turns them into a step."""
+    """Collects the reads, statements and results of one loop over `shape`, and turns them into steps."""
 
     def __init__(self, shape: Shape) -> None:
         self.shape = shape
@@ -53,28 +45,72 @@ class FusedLoop:
 
     def check(self, ok: str, error: Callable[[], Exception]) -> None:
         self.errors.append(error)
-        self.statements.append(f"if fails({ok}, live): return {len(self.errors)}")
+        self.statements.append(f"if fails({ok}{', live' if self.shape else ''}): return {len(self.errors)}")
 
-    def steps(self, in_order: bool = False) -> list[Step]:
-        """The loop's step, after any that it needs first. `in_order` visits one element at a time, in C order."""
+    def steps(self, in_order: bool = False, alone: bool = False) -> list[Step]:
+        """The loop's step, with any that it needs around it. `in_order` visits one element at a time, in C order;
+        `alone` keeps it to one thread."""
         views = [*self.reads, *(result.view for result in self.results)]
-        lengths, strides = _nest(self.shape, views, in_order)
-        source = _Source(lengths, vector=bool(lengths) and not in_order)
-        for (view, name), walk in zip(self.reads.items(), strides):
-            place = source.place(f"x{name[1:]}", view, walk)
-            source.lines[place.depth].append(f"{name} = {place.load()}")
-        source.lines[len(lengths)] += self.statements
-        first: list[Step] = []
-        for number, (result, walk) in enumerate(zip(self.results, strides[len(self.reads) :])):
-            source.write(source.place(f"y{number}", result.view, walk), result, f"total{number}")
-            if result.reduction and 0 in walk[:-1]:  # the loop comes back to each element, and adds to it
-                whole = View.new((result.view.buffer.nbytes // result.view.dtype.itemsize,), result.view.dtype)
-                first += fill(replace(whole, buffer=result.view.buffer), neutral(result.reduction, whole.dtype))
-        writes = views[len(self.reads) :]
-        return [
-            *first,
-            Step(source.text(), list(self.reads), writes, source.numbers, self.errors, in_place=not in_order),
-        ]
+        axes = _axes(self.shape, views, in_order)
+        vector = None if in_order or not axes else len(axes) - 1
+        if vector == 1 and self._by_columns(axes):
+            axes, vector = axes[::-1], 0
+        lengths = [n for n, _ in axes]
+        walks = [tuple(strides[i] for _, strides in axes) for i in range(len(views))]
+        split = None if vector is None or alone else self._split(lengths, vector)
+
+        nest, before, after = Nest(lengths, vector), [], []
+        if split:
+            split.moves = [split.length * walk[split.level] * x.dtype.itemsize for x, walk in zip(views, walks)]
+        for (view, name), walk in zip(self.reads.items(), walks):
+            nest.read(name, view.dtype, walk)
+        nest.body += self.statements
+        for i, result in enumerate(self.results, len(self.reads)):
+            if result.reduction is None:
+                nest.write(result.value, result.view.dtype, walks[i])
+                continue
+            if split and not walks[i][split.level]:  # each piece gets totals of its own, combined afterwards
+                views[i], combine = _totals_by_piece(result, split.pieces)
+                split.moves[i] = result.view.buffer.nbytes
+                after += combine
+            # Outer loops may come back to an element, and then add to it. One that turns just once does not.
+            turns = [-(-n // LANES) if level == vector else n for level, n in enumerate(lengths)]
+            revisits = any(n > 1 and not stride for n, stride in zip(turns[:-1], walks[i]))
+            if revisits:
+                before += fill(_flat(views[i]), neutral(result.reduction, result.view.dtype))
+            nest.reduce(result.reduction, result.value, result.view.dtype, walks[i], revisits)
+        reads, writes = views[: len(self.reads)], views[len(self.reads) :]
+        step = Step(nest.text(), reads, writes, nest.numbers, self.errors, in_place=not in_order, split=split)
+        return [*before, step, *after]
+
+    def _by_columns(self, axes: list[tuple[int, list[int]]]) -> bool:
+        """Whether a matrix is better walked down its columns, a vector wide: if its rows fit one vector, or if the
+        totals of its columns can then stay in registers."""
+        (rows, down), (width, _) = axes
+        totals = [stride for stride, result in zip(down[len(self.reads) :], self.results) if result.reduction]
+        return width <= LANES or (rows <= CACHED_ROWS and bool(totals) and not any(totals))
+
+    def _split(self, lengths: list[int], vector: int) -> Split | None:
+        level = int(vector == 0 and len(lengths) == 2 and lengths[0] <= LANES)
+        if math.prod(lengths) * (len(self.statements) + len(self.reads) + len(self.results)) < SHARED_WORK:
+            return None
+        length = -(-lengths[level] // PIECES)
+        length += -length % LANES if level == vector else 0
+        return Split(level, length, -(-lengths[level] // length)) if length < lengths[level] else None
+
+
+def _flat(view: View) -> View:
+    """All of a view's buffer."""
+    return replace(View.new((view.buffer.nbytes // view.dtype.itemsize,), view.dtype), buffer=view.buffer)
+
+
+def _totals_by_piece(result: Result, pieces: int) -> tuple[View, list[Step]]:
+    """Where the first piece of a shared loop puts its totals, and the steps that combine those of all pieces."""
+    whole = _flat(result.view)
+    totals = View.new((pieces, whole.size), whole.dtype)
+    loop = FusedLoop(totals.shape)
+    loop.results.append(Result(whole.broadcast(totals.shape), loop.read(totals), result.reduction))
+    return replace(result.view, buffer=totals.buffer), loop.steps(alone=True)
 
 
 def fill(view: View, value: float) -> list[Step]:
@@ -91,8 +127,8 @@ def copy(source: View, target: View) -> list[Step]:
     return [replace(step, copies=True) for step in loop.steps()]
 
 
-def _nest(shape: Shape, views: list[View], in_order: bool) -> tuple[list[int], list[Shape]]:
-    """The lengths of the nested loops, outermost first, and each view's stride in each."""
+def _axes(shape: Shape, views: list[View], in_order: bool) -> list[tuple[int, list[int]]]:
+    """The nested loops, outermost first: the length of each, and every view's stride in it."""
     axes = [(n, [view.strides[axis] for view in views]) for axis, n in enumerate(shape) if n != 1]
     if not in_order:  # innermost goes the axis along which the most arrays are contiguous
         scattered = lambda strides: sum(stride not in (0, 1) for stride in strides)
@@ -102,81 +138,4 @@ def _nest(shape: Shape, views: list[View], in_order: bool) -> tuple[list[int], l
         if merged[-1][1] == [n * stride for stride in strides]:  # two loops that walk like one
             n *= merged.pop()[0]
         merged.append((n, strides))
-    return [n for n, _ in merged], [tuple(strides[i] for _, strides in merged) for i in range(len(views))]
-
-
-@dataclass
-class _Place:
-    """Where an array's current element is."""
-
-    pointer: str
-    index: str
-    lanes: str  # the further arguments of a vector's load or store
-    depth: int  # how many loops are open where the index is known
-
-    def load(self) -> str:
-        return f"load({self.pointer}, {self.index}{self.lanes})"
-
-    def store(self, value: str) -> str:
-        return f"store({self.pointer}, {self.index}, {value}{self.lanes})"
-
-
-class _Source:
-    def __init__(self, lengths: list[int], vector: bool) -> None:
-        self.depth, self.vector = len(lengths), vector
-        self.counters = [*(f"i{depth}" for depth in range(self.depth - 1)), "j"][: self.depth]
-        self.names = [f"n{depth}" for depth in range(self.depth)]
-        self.numbers = list(lengths)
-        self.pointers: list[str] = []
-        self.lines: dict[int, list[str]] = defaultdict(list)  # by depth: what comes before the next loop opens
-        self.closing: list[str] = []  # what follows the innermost loop
-
-    def number(self, value: int) -> str:
-        self.names.append(f"s{len(self.names) - self.depth}")
-        self.numbers.append(value)
-        return self.names[-1]
-
-    def place(self, pointer: str, view: View, strides: Shape) -> _Place:
-        self.pointers.append(f"{pointer} = operand(args, slots, {len(self.pointers)}, {view.dtype})")
-        terms, lanes, depth = [], "", 0
-        for level, (counter, stride) in enumerate(zip(self.counters, strides), 1):
-            if stride:
-                step = "" if stride == 1 else self.number(stride)
-                terms.append(f"{counter} * {step}" if step else counter)
-                depth = level
-                if level == self.depth and self.vector:
-                    lanes = f", live, {step}" if step else ", live"
-        return _Place(pointer, " + ".join(terms) or "0", lanes, depth)
-
-    def write(self, place: _Place, result: Result, total: str) -> None:
-        body = self.lines[self.depth]
-        if result.reduction is None:
-            body.append(place.store(result.value))
-            return
-        combine = COMBINE[result.reduction].format
-        if place.lanes:
-            body.append(place.store(combine(place.load(), result.value)))
-            return
-        # The innermost axis is reduced: gather it in a register, one total a lane.
-        start = f"spread({result.view.dtype}({neutral(result.reduction, result.view.dtype)}))"
-        self.lines[self.depth - 1].append(f"{total} = {start}")
-        body.append(f"{total} = blend({combine(total, result.value)}, {total}, live)")
-        value = f"{result.reduction}_of_lanes({total})"
-        revisited = place.index.count("i") < self.depth - 1
-        self.closing.append(place.store(combine(place.load(), value) if revisited else value))
-
-    def text(self) -> str:
-        lines = ["def loop(args, slots):", *(f"    {line}" for line in self.pointers)]
-        if self.names:
-            fetches = (f"args[{2 * len(self.pointers) + i}]" for i in range(len(self.names)))
-            lines.append(f"    {', '.join(self.names)} = {', '.join(fetches)}")
-        for depth in range(self.depth + 1):
-            indent = "    " * (depth + 1)
-            if depth == self.depth and any("live" in line for line in self.lines[depth]):
-                lines.append(f"{indent}live = n{depth - 1} - j" if self.vector else f"{indent}live = 1")
-            lines += [indent + line for line in self.lines[depth]]
-            if depth < self.depth:
-                bounds = f"0, n{depth}, LANES" if self.vector and depth == self.depth - 1 else f"n{depth}"
-                lines.append(f"{indent}for {self.counters[depth]} in range({bounds}):")
-        lines += ["    " * self.depth + line for line in self.closing]
-        return "\n".join([*lines, "    return 0", ""])
+    return merged

@@ -98,6 +98,16 @@ class View:
         return replace(self, shape=shape, strides=strides)
 
 
+@dataclass
+class Split:
+    """How a loop is cut into pieces that can run at the same time."""
+
+    level: int  # of the loop that is cut, which is also the place of its length among the step's numbers
+    length: int  # of a piece; the last may be shorter
+    pieces: int
+    moves: list[int] = field(default_factory=list)  # for each array, the bytes from one piece to the next
+
+
 @dataclass(eq=False)
 class Step:
     """One call: of a kernel, given by its source, or of a Python function of the arrays."""
@@ -109,12 +119,18 @@ class Step:
     errors: list[Callable[[], Exception]] = field(default_factory=list)  # for the statuses 1, 2, … of the kernel
     in_place: bool = False  # it reads each element before it writes the same one
     copies: bool = False
+    split: Split | None = None
     keeps: list[View] = field(default_factory=list)  # not arguments, but needed until this step
     jumps_to: Step | None = None  # the step that opened the loop which this one closes
 
     @property
     def views(self) -> list[View]:
         return self.reads + self.writes + self.keeps
+
+    @property
+    def is_native(self) -> bool:
+        """Whether the driver can run it without returning to Python."""
+        return isinstance(self.code, str) and self.split is None
 
     @property
     def is_idle(self) -> bool:

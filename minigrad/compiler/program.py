@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,8 +12,9 @@ import numpy as np
 
 from minigrad.compiler import cache, templates
 from minigrad.compiler.lowering import Plan
-from minigrad.compiler.memory import ARENA, Step, View, aligned_empty, lay_out
+from minigrad.compiler.memory import ARENA, Split, Step, View, aligned_empty, lay_out
 from minigrad.compiler.simplify import simplify
+from minigrad.compiler.threads import share
 from minigrad.tracing import Graph
 
 _DRIVER = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)  # releases the GIL
@@ -37,6 +38,21 @@ class Frame:
         return np.asarray(SimpleNamespace(__array_interface__={**interface, "version": 3}))
 
 
+def _words(calls: list[int]) -> Any:
+    return (ctypes.c_int64 * (len(calls) + 2))(*calls)  # the zeros at the end stop the driver
+
+
+def _cut(args: list[int], split: Split) -> Iterator[list[int]]:
+    """The arguments of each piece of a shared loop."""
+    length_at = 2 * len(split.moves) + split.level
+    for piece in range(split.pieces):
+        moved = list(args)
+        for array, move in enumerate(split.moves):
+            moved[2 * array + 1] += piece * move
+        moved[length_at] = min(split.length, args[length_at] - piece * split.length)
+        yield moved
+
+
 class Tape:
     """The machine code for a plan. It never changes, so threads can share it, each with a frame of its own."""
 
@@ -44,6 +60,7 @@ class Tape:
         self.plan = plan
         self.arena_bytes = lay_out(plan.steps)
         self.steps: dict[int, Step] = {}  # by position
+        self.pieces: dict[Step, list[Any]] = {}  # of a step that threads share: a short tape for each
         words: list[int] = []
         ends: dict[Step, int] = {}
         for step in plan.steps:
@@ -54,9 +71,12 @@ class Tape:
             args = [word for root, offset in places for word in (root.slot, root.offset + offset)] + step.numbers
             if step.jumps_to is not None:
                 args.append(ends[step.jumps_to] - len(words))
-            words += [cache.kernel(step.code) if isinstance(step.code, str) else 0, len(args) + 2, *args]
+            address = cache.kernel(step.code) if isinstance(step.code, str) else 0
+            if step.split is not None:
+                self.pieces[step] = [_words([address, len(args) + 2, *piece]) for piece in _cut(args, step.split)]
+            words += [address if step.is_native else 0, len(args) + 2, *args]
             ends[step] = len(words)
-        self.words = (ctypes.c_int64 * (len(words) + 2))(*words)
+        self.words = _words(words)
         self.driver = cache.kernel(templates.DRIVE)
         self._drive = _DRIVER(self.driver)
 
@@ -68,9 +88,13 @@ class Tape:
         while outcome := self._drive(self.words, frame.slots, position):
             position, status = divmod(outcome, 1 << 16)
             step = self.steps[position]
-            if isinstance(step.code, str):
+            if callable(step.code):
+                step.code(*map(frame.array, step.reads + step.writes))
+                status = 0
+            elif step.split is not None:
+                status = share(lambda piece: self._drive(piece, frame.slots, 0), self.pieces[step])
+            if status:
                 raise step.errors[status - 1]()
-            step.code(*map(frame.array, step.reads + step.writes))
             position += self.words[position + 1]
 
     def source(self) -> str:
@@ -84,6 +108,7 @@ class Tape:
             depth -= step.jumps_to is not None
             arrays = [", ".join(map(self._describe, views)) for views in (step.reads, step.writes)]
             calls.append(f"# {'    ' * depth}{name}({arrays[0]})" + f" -> {arrays[1]}" * bool(step.writes))
+            calls[-1] += f" in {step.split.pieces} pieces" if step.split else ""
             depth += step.code is templates.OPEN_LOOP
         kernels = [f"def {name}{source[source.index('(') :]}" for source, name in names.items()]
         heading = f"# The calls, in order. Their arena takes {self.arena_bytes} bytes."
