@@ -259,11 +259,12 @@ class Tensor:
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         name = f"{function.__module__}.{function.__name__}".removeprefix("numpy.")
-        if name in FUNCTIONS:
+        if name in FUNCTIONS and kwargs.get("out") is None:
+            kwargs.pop("out", None)
             return FUNCTIONS[name](*args, **kwargs)
         if name in _INSPECTIONS:
             args = tuple(x.detach() if isinstance(x, Tensor) else x for x in args)
-        return _in_numpy(function, f"np.{name}, which minigrad does not have,", args, kwargs)
+        return _in_numpy(function, f"np.{name}, which minigrad does not have in this form,", args, kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Copies and pickles hold the value, not the graph behind it.

@@ -11,6 +11,7 @@ from minigrad.graph import STOP_GRADIENT, apply
 from minigrad.ops.base import register
 from minigrad.ops.pointwise import Elementwise, as_float, chain, declare, promote
 from minigrad.tensor import FUNCTIONS, Tensor, as_node, unchanged, wrap
+from minigrad.trees import Container, tree_map
 
 # fmt: off
 one = lambda out, *inputs: 1
@@ -112,8 +113,10 @@ def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: 
 
 
 @register()
-def stop_gradient(x: Any) -> Tensor:
-    """The value of x, as a constant for every derivative."""
+def stop_gradient(x: Any) -> Any:
+    """The value of x, an array or a tree, as a constant for every derivative."""
+    if isinstance(x, (tuple, list, dict, Container)):
+        return tree_map(stop_gradient, x)
     node = as_node(x)
     return wrap(apply(STOP_GRADIENT, (node,), weak=node.weak))
 

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minigrad.ops.arithmetic import exp, sqrt, square, stop_gradient
+from minigrad.ops.arithmetic import exp, square, stop_gradient
 from minigrad.ops.base import composite, primitive, register
 from minigrad.ops.pointwise import as_float, astype, promote
+from minigrad.ops.reductions import root
 from minigrad.ops.shapes import moveaxis, reshape, with_rank
 from minigrad.tensor import Tensor, bind, wrap
 
@@ -118,7 +119,7 @@ def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> T
     x = as_float(x)
     axes = tuple(range(x.ndim)) if axis is None else np.lib.array_utils.normalize_axis_tuple(axis, x.ndim)
     if ord is None or (ord, len(axes)) in [(2, 1), ("fro", 2)]:
-        return sqrt(square(x).sum(axes, keepdims=keepdims))
+        return root(square(x).sum(axes, keepdims=keepdims))
     if len(axes) == 2 and ord in (1, -1, math.inf, -math.inf):
         lines = abs(x).sum(axes[0] if abs(ord) == 1 else axes[1], keepdims=True)
         return (lines.max if ord > 0 else lines.min)(axes, keepdims=keepdims)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
@@ -62,6 +63,7 @@ def declare(
     op = OPS[name] = Elementwise(name, value, partials, code, BOOL if casts == "compare" else None)
     function = lift(op, len(partials) or value.nin, casts)
     function.__doc__ = doc
+    function.__module__ = sys._getframe(1).f_globals["__name__"]  # the declaring module, where pickle will look
     return register(name)(function)
 
 
@@ -199,6 +201,8 @@ def where(condition: Any, x: Any = None, y: Any = None) -> Any:
     """
     if x is None and y is None:
         return np.nonzero(as_tensor(condition).numpy())
+    if x is None or y is None:
+        raise ValueError("where takes both branches or neither")
     mask = cast(as_node(condition), BOOL)
     branches, weak = promote([x, y])
     return wrap(apply(WHERE, (mask, *branches), weak=weak and mask.weak))

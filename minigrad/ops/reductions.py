@@ -10,10 +10,11 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from minigrad.graph import Op, Shape
-from minigrad.ops.arithmetic import isnan, sqrt, square
+from minigrad.ops.arithmetic import isnan, maximum, minimum, sqrt, square
 from minigrad.ops.base import composite, linear, primitive, register
-from minigrad.ops.pointwise import as_float, astype, chain, where
-from minigrad.ops.shapes import concatenate, moveaxis, ones_like, reshape
+from minigrad.ops.pointwise import as_float, astype, chain
+from minigrad.ops.pointwise import where as select
+from minigrad.ops.shapes import broadcast_to, concatenate, moveaxis, ones_like, reshape
 from minigrad.tensor import FUNCTIONS, Tensor, as_tensor, bind, unchanged
 
 Axes = tuple[int, ...]  # counted from the end, so that a batch axis in front changes nothing
@@ -93,53 +94,99 @@ def _accumulable(a: Any, dtype: Any) -> Tensor:
     return astype(a, dtype or {"f": a.dtype, "u": np.uint64}.get(a.dtype.kind, np.int64))
 
 
+def _chosen(a: Tensor, mask: Any, neutral: Any) -> Tensor:
+    """NumPy's `where=`: the elements that the mask leaves out become neutral."""
+    return a if mask is True else select(broadcast_to(mask, a.shape), a, astype(neutral, a.dtype))
+
+
 @register()
-def sum(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
+def sum(
+    a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, initial: Any = None, where: Any = True
+) -> Tensor:
     """The sum over the given axes, or over all."""
-    return _reduce(SUM, _accumulable(a, dtype), axis, keepdims)
+    total = _reduce(SUM, _chosen(_accumulable(a, dtype), where, 0), axis, keepdims)
+    return total if initial is None else total + astype(initial, total.dtype)
+
+
+def _extreme(op: Op, pairwise: Any, a: Tensor, axis: Any, keepdims: bool, initial: Any, mask: Any) -> Tensor:
+    if initial is None:
+        if mask is not True:
+            raise ValueError(f"{op.name} with `where` needs `initial`, for when no element is chosen")
+        return _reduce(op, a, axis, keepdims)
+    initial = astype(initial, a.dtype)
+    if not _count(a, axis):
+        return broadcast_to(initial, reduced_shape(a.shape, _axes(a, axis), keepdims))
+    return pairwise(_reduce(op, _chosen(a, mask, initial), axis, keepdims), initial)
 
 
 @register("max", "amax")
-def max(a: Any, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+def max(a: Any, axis: Any = None, *, keepdims: bool = False, initial: Any = None, where: Any = True) -> Tensor:
     """The largest element over the given axes. Ties share the derivative equally."""
-    return _reduce(MAX, as_tensor(a), axis, keepdims)
+    return _extreme(MAX, maximum, as_tensor(a), axis, keepdims, initial, where)
 
 
 @register("min", "amin")
-def min(a: Any, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+def min(a: Any, axis: Any = None, *, keepdims: bool = False, initial: Any = None, where: Any = True) -> Tensor:
     """The smallest element over the given axes. Ties share the derivative equally."""
-    return _reduce(MIN, as_tensor(a), axis, keepdims)
+    return _extreme(MIN, minimum, as_tensor(a), axis, keepdims, initial, where)
+
+
+def _divisor(a: Tensor, axis: Any, keepdims: bool, mask: Any, ddof: float = 0) -> Any:
+    if mask is True:
+        return a.dtype.type(builtins.max(_count(a, axis) - ddof, 0))
+    return astype(maximum(sum(broadcast_to(mask, a.shape), axis, keepdims=keepdims) - ddof, 0), a.dtype)
 
 
 @register()
 @composite
-def mean(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
+def mean(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, where: Any = True) -> Tensor:
     """The average over the given axes, or over all."""
     a = as_float(a) if dtype is None else astype(a, dtype)
-    return sum(a, axis, keepdims=keepdims) / a.dtype.type(_count(a, axis))
+    return sum(a, axis, keepdims=keepdims, where=where) / _divisor(a, axis, keepdims, where)
+
+
+@register()
+def average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = False) -> Tensor:
+    if weights is None:
+        return mean(a, axis, keepdims=keepdims)
+    a, weights = as_tensor(a), as_tensor(weights)
+    if weights.shape != a.shape:
+        if axis is None or weights.shape != (a.shape[axis],):
+            raise ValueError(f"weights of shape {weights.shape} do not fit shape {a.shape} and axis {axis}")
+        weights = reshape(weights, (-1,) + (1,) * (a.ndim - 1 - axis % a.ndim))
+    return sum(a * weights, axis, keepdims=keepdims) / sum(broadcast_to(weights, a.shape), axis, keepdims=keepdims)
 
 
 @register()
 @composite
-def var(a: Any, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Tensor:
+def var(
+    a: Any, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False, where: Any = True
+) -> Tensor:
     """The variance, Σ(a - mean)² / (n - ddof)."""
     a = as_float(a) if dtype is None else astype(a, dtype)
-    squares = sum(square(a - mean(a, axis, keepdims=True)), axis, keepdims=keepdims)
-    return squares / a.dtype.type(builtins.max(_count(a, axis) - ddof, 0))
+    squares = square(a - mean(a, axis, keepdims=True, where=where))
+    return sum(squares, axis, keepdims=keepdims, where=where) / _divisor(a, axis, keepdims, where, ddof)
+
+
+def root(squares: Tensor) -> Tensor:
+    """The square root of a sum of squares, with slope 0 at 0 even if the squares only underflowed."""
+    return sqrt(select(squares == 0, 0, squares))
 
 
 @register()
 @composite
-def std(a: Any, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Tensor:
+def std(
+    a: Any, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False, where: Any = True
+) -> Tensor:
     """The standard deviation, the square root of `var`."""
-    return sqrt(var(a, axis, dtype, ddof=ddof, keepdims=keepdims))
+    return root(var(a, axis, dtype, ddof=ddof, keepdims=keepdims, where=where))
 
 
 @register()
 @composite
-def prod(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
+def prod(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, where: Any = True) -> Tensor:
     """The product over the given axes. It multiplies pairs, never divides, and so is right at zeros to any order."""
-    a = _accumulable(a, dtype)
+    a = _chosen(_accumulable(a, dtype), where, 1)
     axes = _axes(a, axis)
     shape = reduced_shape(a.shape, axes, keepdims)
     factors = reshape(moveaxis(a, axes, range(len(axes))), (_count(a, axis), *shape))
@@ -164,7 +211,7 @@ def _first(extremum: Any, a: Any, axis: int | None, keepdims: bool) -> Tensor:
     shape = a.shape if axis is None else (-1,) + (1,) * (a.ndim - 1 - normalize_axis_index(axis, a.ndim))
     positions = np.arange(_count(a, axis)).reshape(shape)
     winners = (a == extremum(a, axis, keepdims=True)) | isnan(a)
-    return min(where(winners, positions, positions.size), axis, keepdims=keepdims)
+    return min(select(winners, positions, positions.size), axis, keepdims=keepdims)
 
 
 @register()

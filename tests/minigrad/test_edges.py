@@ -22,6 +22,7 @@ GRADIENTS = {
     "a loser of max": (lambda x: np.log(x).max(), [0, 2], [0, 0.5]),
     "a squared norm at its minimum": (lambda w: np.linalg.norm(w - np.array([1, 2])) ** 2, [1, 2], [0, 0]),
     "norms at zero": (lambda x: sum(np.linalg.norm(x, p) for p in (None, 1, 3, inf)), [0, 0], [0, 0]),
+    "a norm that underflows to zero": (np.linalg.norm, [1e-200, 0], [0, 0]),
     "the deviation of a constant": (np.std, [2, 2], [0, 0]),
     "hypot at zero": (lambda x: np.hypot(x[0], x[1]), [0, 0], [0, 0]),
     "repeated indices": (lambda x: x[[2, 0, 2, 2]] @ np.array([1, 10, 100, 1000]), [1, 2, 3], [10, 0, 1101]),

@@ -37,6 +37,7 @@ LOSSES = {
     "in place": add_in_place,
     "assignment": write_into,
     "out": lambda t: np.exp(t, out=np.zeros(2)),
+    "out of a function": lambda t: np.cumsum(t, out=np.zeros(2)),
     "unsupported function": np.fft.fft,
     "unsupported ufunc": np.cbrt,
     "unsupported argument": lambda t: np.add(t, 1, dtype=np.float32),
@@ -183,6 +184,11 @@ def test_a_duplicate_is_a_parameter_of_its_own(duplicate, equals):
     (twin * w.numpy()).sum().backward()
     assert w.grad is None and twin.name == "w"
     equals(twin.grad, [1, 2])
+
+
+def test_public_functions_pickle_by_name():  # a module may hold one as its activation
+    for name in set(mg.__all__) - {"linalg"}:
+        assert pickle.loads(pickle.dumps(getattr(mg, name))) is getattr(mg, name)
 
 
 def test_repr():

@@ -137,7 +137,7 @@ def test_no_grad_concerns_backward_only(run, equals):
 
 
 def test_stop_gradient_stops_every_derivative(run, equals):
-    f = run(lambda x: mg.stop_gradient(x * x) * x * x)
+    f = run(lambda x: mg.stop_gradient({"square": x * x})["square"] * x * x)
     w = mg.Tensor(3.0, requires_grad=True)
     f(w).backward()
     equals([w.grad, mg.jacfwd(f)(3.0), mg.hessian(f)(3.0)], [54, 54, 18])
