@@ -45,7 +45,7 @@ def _emit(function: Callable[..., Any], builder: ir.IRBuilder, kinds: Any, value
         if isinstance(kind, types.CPointer):
             return Pointer(builder, value, _dtype(kind.dtype))
         if isinstance(kind, types.Function):  # a cast, such as float32, names its dtype
-            return kind.typing_key.dtype
+            return np.dtype(next(name for name, cast in NAMES.items() if cast is kind.typing_key))
         return Lanes.of(builder, value, _dtype(kind), weak=True)
 
     return function(*map(argument, kinds, values))
@@ -88,9 +88,7 @@ def _expose(function: Callable[..., Any], *patterns: tuple[Any, ...]) -> None:
 
 
 def _cast(dtype: np.dtype) -> Callable[[Lanes], Lanes]:
-    cast: Any = lambda x: Lanes(x.builder, x.astype(dtype).value, dtype)
-    cast.dtype = dtype
-    return cast
+    return lambda x: Lanes(x.builder, x.astype(dtype).value, dtype)
 
 
 _FUNCTIONS = {

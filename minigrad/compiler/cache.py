@@ -90,7 +90,7 @@ def _compile(function: Any, parameters: list[str], path: Path, key: str) -> tupl
     named.__qualname__ = f"{function.__name__}_{key}"
     kinds = [getattr(numba.types, name.rstrip("*")) for name in parameters]
     kinds = [numba.types.CPointer(kind) if name.endswith("*") else kind for name, kind in zip(parameters, kinds)]
-    result = numba.cfunc(numba.int64(*kinds), error_model="numpy", no_rewrites=True)(named)
+    result: Any = numba.cfunc(numba.int64(*kinds), error_model="numpy")(named)
     payload = marshal.dumps((result.native_name, result._library.serialize_using_object_code()))
     with contextlib.suppress(OSError):  # a folder that cannot be written costs time, nothing else
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -15,8 +15,7 @@ from minigrad.compiler.loops import FusedLoop, Result, copy, fill
 from minigrad.compiler.memory import ALIGNMENT, ARENA, Buffer, Lifetimes, Step, View
 from minigrad.compiler.simplify import literal
 from minigrad.graph import Node, Shape
-from minigrad.ops.base import OPS
-from minigrad.ops.pointwise import REQUIRE
+from minigrad.ops.pointwise import REQUIRE, Elementwise
 from minigrad.ops.reductions import reduced_shape
 from minigrad.tracing import Graph
 
@@ -41,7 +40,7 @@ class Plan:
         return View.new(shape, dtype, self.slot())
 
     def constant(self, value: Any) -> View:
-        array = np.require(value, requirements="CA")
+        array = np.require(value, requirements=["C", "A"])
         view = self.external(array.shape, array.dtype)
         self.constants[view.buffer.slot] = array
         return view
@@ -80,7 +79,7 @@ class Plan:
     def loop(
         self, body: Graph, turns: View, carry: list[View], xs: list[View], fixed: list[View], ys: list[View]
     ) -> None:
-        """Add a loop that updates `carry` in place, reads the rows of xs and writes those of ys. It turns at least once."""
+        """Add a loop of one or more turns that updates `carry` in place, reads rows of xs and writes rows of ys."""
         counter, rows = self.slot(), []
         for view in xs + ys:
             slot = self.slot()
@@ -98,7 +97,7 @@ class Plan:
 
 
 class _Block:
-    """The lowering of one graph. An op that is not fused is lowered by the method `lower_<its name>`, if there is one."""
+    """The lowering of one graph. An op that is not fused has a method `lower_<its name>`, or is left to NumPy."""
 
     def __init__(self, plan: Plan, graph: Graph, inputs: Sequence[View]) -> None:
         self.plan = plan
@@ -116,8 +115,8 @@ class _Block:
                 self.lower_fused(group)
             else:
                 (node,) = group
-                lower = getattr(self, f"lower_{node.op.name}", None) if OPS.get(node.op.name) is node.op else None
-                lower = self.lower_scan if node.op.value is None else lower or partial(self.lower_in_numpy, node.op)
+                name = "in_numpy" if isinstance(node.op, Elementwise) else node.op.name  # a user's op may have any name
+                lower = getattr(self, f"lower_{name}", self.lower_in_numpy)
                 self.views[node] = lower(node, *map(self.view, node.inputs), **node.params)
 
     def new(self, shape: Shape, dtype: np.dtype) -> View:
@@ -184,10 +183,10 @@ class _Block:
                 loop.results.append(Result(in_loop(self.views[node], node.shape), names[node]))
         self.plan.steps += loop.steps()
 
-    def lower_in_numpy(self, op: Any, node: Node, *inputs: View, **params: Any) -> View:
+    def lower_in_numpy(self, node: Node, *inputs: View, **params: Any) -> View:
         def run(*arrays: np.ndarray) -> None:
             with np.errstate(all="ignore"):
-                arrays[-1][...] = op.value(*arrays[:-1], **params)
+                arrays[-1][...] = node.op.value(*arrays[:-1], **params)
 
         out = self.new(node.shape, node.dtype)
         self.plan.steps.append(Step(run, list(inputs), [out]))
@@ -252,7 +251,7 @@ class _Block:
             return for_blas(self.plan.copied(view))
 
         if max(m, n, k) >= 2**31:
-            return self.lower_in_numpy(node.op, node, a, b)
+            return self.lower_in_numpy(node, a, b)
         (a, flip_a, lda), (b, flip_b, ldb), out = for_blas(a), for_blas(b), self.new(node.shape, node.dtype)
         numbers = [
             _gemm(node.dtype),

@@ -169,7 +169,7 @@ class Lifetimes:
 def lay_out(steps: Sequence[Step]) -> int:
     """Give each buffer of the arena the lowest offset that is free during its life. Returns the arena's size."""
     lifetimes = Lifetimes(steps)
-    deaths = defaultdict(list)
+    deaths: dict[int, list[tuple[int, int]]] = defaultdict(list)
     taken: list[tuple[int, int]] = []
     size = now = 0
     for buffer, born in lifetimes.first.items():

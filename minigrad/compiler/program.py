@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-
 from collections.abc import Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any

@@ -11,6 +11,7 @@ import numpy as np
 
 from minigrad.control import SCAN
 from minigrad.graph import BUNDLE, NO_PARAMS, Node, Op, Spec, ancestors
+from minigrad.ops.arithmetic import INTEGER_POWER
 from minigrad.ops.base import OPS, PICK
 from minigrad.ops.pointwise import Elementwise
 from minigrad.ops.products import MATMUL
@@ -126,10 +127,10 @@ class _Rewriter:
 
     def elementwise(self, op: Op, inputs: list[Node], params: Any, shape: Any, dtype: np.dtype) -> Node | None:
         numbers = [x.value.item() if x.weak else None for x in inputs]
-        if op.name == "power" and numbers[1] in POWERS and (dtype.kind == "f" or numbers[1] in (0, 1, 2, 3, 4)):
+        if (op is OPS["power"] or (op is INTEGER_POWER and (numbers[1] or 0) >= 0)) and numbers[1] in POWERS:
             return self.expand(POWERS[numbers[1]], inputs[0])
-        if op is not OPS.get(op.name) or op.code is None:
-            return self.traced_value(op, inputs, shape) if op.code is None else None
+        if op.code is None:
+            return self.traced_value(op, inputs, shape)
         if op.name in ("multiply", "chain") and 1 in numbers:
             return inputs[1 - numbers.index(1)]
         if op.name == "chain" and 0 in numbers:

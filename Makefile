@@ -1,0 +1,38 @@
+# Every target sets up what it needs, in a virtual environment of its own.
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+
+.PHONY: demo test lint notebooks bench clean
+
+demo: $(VENV)/with-plot
+	$(BIN)/python -m tutorials.demo
+
+# One BLAS thread each, since the tests already run on every core.
+test: $(VENV)/with-plot,dask,dev
+	OPENBLAS_NUM_THREADS=1 OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+
+lint: $(VENV)/with-plot,dask,dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+notebooks: $(VENV)/with-plot,dask,dev
+	mkdir -p out/notebooks
+	for lesson in tutorials/lessons/*.py; do \
+		$(BIN)/jupytext --quiet --to notebook --output out/notebooks/$$(basename $$lesson .py).ipynb $$lesson || exit 1; \
+	done
+
+# RACES picks some of them, as in `make bench RACES="small saga"`.
+bench: $(VENV)/with-plot,bench
+	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m benchmarks $(RACES)
+
+clean:
+	rm -rf $(VENV) out build dist *.egg-info
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/with-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	touch $@
