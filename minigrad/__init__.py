@@ -18,11 +18,11 @@ from minigrad.ops.arithmetic import (
     logical_xor, maximum, minimum, multiply, negative, not_equal, power, remainder, sign, sin, sinh, sqrt, square,
     stop_gradient, subtract, tan, tanh,
 )  # fmt: skip
-from minigrad.ops.indexing import diag, take_along_axis
 from minigrad.ops.neural import gelu, log_softmax, logaddexp, logsumexp, relu, sigmoid, softmax, softplus
 from minigrad.ops.pointwise import astype, where
 from minigrad.ops.products import dot, einsum, matmul, outer, trace
 from minigrad.ops.reductions import argmax, argmin, cumsum, max, mean, min, prod, std, sum, var
+from minigrad.ops.selection import diag, take_along_axis
 from minigrad.ops.shapes import (
     broadcast_to, concatenate, expand_dims, ones_like, pad, reshape, roll, squeeze, stack, transpose, zeros_like,
 )  # fmt: skip

@@ -12,8 +12,8 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from minigrad.graph import Shape
 from minigrad.ops.base import primitive, register
-from minigrad.ops.indexing import diagonal
 from minigrad.ops.pointwise import promote
+from minigrad.ops.selection import diagonal
 from minigrad.ops.shapes import moveaxis, reshape, squeeze, transpose, with_rank
 from minigrad.tensor import FUNCTIONS, Tensor, as_tensor, bind, wrap
 
