@@ -123,7 +123,7 @@ class Solvers:
         selector = Selector(self.fit_intercept, None, (self.l2 or 0) + 2 / (len(sequence.X) * (self.epochs or 1)))
         # The start is part of the average, so an intercept of 0 would leave a bias where y is far from 0.
         first = Expansion(rows.X[:0], rows.y[:0], sequence.y[0] * self.fit_intercept)
-        return selector.bandwidth(self.kernel, rows, _SIZES[1]), first, Progress(first.coef, first.intercept)
+        return selector.bandwidth(self.kernel, rows, _SIZES[0]), first, Progress(first.coef, first.intercept)
 
     def resume(self, rows: Rows, kernel: Kernel, average: Expansion, last: Progress, epochs: int = 1) -> Fit:
         """Go on with averaged SGD."""
