@@ -117,7 +117,8 @@ class Tape:
     def _describe(view: View) -> str:
         root = view.buffer.root
         where = f"arena+{root.offset}" if root.slot == ARENA else f"slot{root.slot}"
-        return f"{view.dtype}{list(view.shape)}@{where}".replace(" ", "")
+        shape = [n for n, stride in zip(view.shape, view.strides) if stride and n != 1]  # what is really stored
+        return f"{view.dtype}{shape}@{where}".replace(" ", "")
 
 
 def point_at(frame: Frame, first_slot: int, arrays: Sequence[Any]) -> list[np.ndarray]:
