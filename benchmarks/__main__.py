@@ -1,0 +1,49 @@
+"""Run the races and our own costs, print them as Markdown, and draw out/speed.png."""
+
+import argparse
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks import costs, engine, kernels, networks, report, solvers
+from benchmarks.harness import run_race
+
+RACES = {
+    "tiny": [networks.tiny],
+    "small": [networks.small],
+    "wide": [networks.wide],
+    "fused": [partial(engine.fused, np.float32), partial(engine.fused, np.float64)],
+    "eager": [engine.eager],
+    "saga": [solvers.saga],
+    "dense": [solvers.dense],
+    "sparse": [solvers.sparse],
+    "kernel": [kernels.friedman],
+    "others": networks.OTHERS,
+}
+COSTS = {"first": costs.first_call, "growth": costs.growth, "memory": costs.memory}
+
+
+def main() -> None:
+    names = [*RACES, *COSTS]
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"any of {', '.join(names)}; by default, all")
+    chosen = parser.parse_args().names or names
+    if unknown := set(chosen) - set(names):
+        parser.error(f"no such benchmark: {', '.join(unknown)}")
+
+    print(report.machine(), report.RACE_HEADER, sep="\n\n", flush=True)
+    results = []
+    for race in (race for name in chosen for race in RACES.get(name, [])):
+        results.append(run_race(race()))
+        print(report.rows(results[-1]), flush=True)
+    print("\n| Cost | Measured |\n|---|---|")
+    for name in filter(COSTS.get, chosen):
+        for what, measured in COSTS[name]():
+            print(f"| {what} | {measured} |", flush=True)
+    if results:
+        Path("out").mkdir(exist_ok=True)
+        report.chart(results, Path("out/speed.png"))
+
+
+main()

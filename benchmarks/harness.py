@@ -1,0 +1,74 @@
+"""How a race is run: same answer first, then interleaved rounds, then ratios."""
+
+from __future__ import annotations
+
+import gc
+import importlib.util
+import statistics
+import time
+import tracemalloc
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+OURS = "minigrad"
+MODULES = {"PyTorch": "torch", "JAX": "jax", "scikit-learn": "sklearn", "autograd": "autograd", "Cyanure": "cyanure"}
+SETTLE = 0.25  # seconds between runs: the last library's worker threads spin for a while before they sleep
+
+
+@dataclass
+class Race:
+    """`entrants` maps a name to a function that sets up, and returns the function to time."""
+
+    title: str
+    entrants: dict[str, Callable[[], Callable[[], Any]]]
+    check: Callable[[dict[str, Any]], None]  # raises unless the entrants' answers agree
+    targets: dict[str, float] = field(default_factory=dict)  # the ratio that we aim at, by peer
+    units: int | dict[str, int] = 1  # steps, ops or epochs in a run, by entrant if they differ; times are for one
+    rounds: int = 9
+
+
+def installed(entrant: str) -> bool:
+    return entrant == OURS or importlib.util.find_spec(MODULES[entrant.split()[0]]) is not None
+
+
+def seconds(run: Callable[[], Any]) -> float:
+    gc.collect()
+    time.sleep(SETTLE)
+    start = time.perf_counter()
+    run()
+    return time.perf_counter() - start
+
+
+def peak_bytes(run: Callable[[], Any]) -> int:
+    """The most that Python and NumPy hold during a call, beyond what they held before. Our kernels allocate nothing."""
+    tracemalloc.start()
+    run()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak
+
+
+def run_race(race: Race) -> dict[str, Any]:
+    runs = {name: set_up() for name, set_up in race.entrants.items() if installed(name)}
+    race.check({name: run() for name, run in runs.items()})  # this is also the warm-up
+    times: dict[str, list[float]] = {name: [] for name in runs}
+    for _ in range(race.rounds):
+        for name, run in runs.items():
+            times[name].append(seconds(run) / (race.units if isinstance(race.units, int) else race.units[name]))
+    peers = {}
+    for name in list(runs)[1:]:
+        ratios = [theirs / ours for theirs, ours in zip(times[name], times[OURS])]
+        peers[name] = {
+            "seconds": statistics.median(times[name]),
+            "ratio": statistics.median(ratios),
+            "spread": (min(ratios), max(ratios)),
+            "target": race.targets.get(name),
+        }
+    return {
+        "title": race.title,
+        "seconds": statistics.median(times[OURS]),
+        "peak": peak_bytes(runs[OURS]),
+        "peers": peers,
+        "skipped": [name for name in race.entrants if name not in runs],
+    }

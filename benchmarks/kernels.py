@@ -1,0 +1,56 @@
+"""Kernel regression on Friedman's first problem."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from sklearn.datasets import make_friedman1
+from sklearn.kernel_approximation import Nystroem
+from sklearn.kernel_ridge import KernelRidge
+from sklearn.linear_model import Ridge
+from sklearn.pipeline import make_pipeline
+
+import models
+from benchmarks.harness import OURS, Race
+
+GAMMA, ALPHA = 0.2, 1e-3  # the best of a grid search for KernelRidge; the peers get them for free
+
+
+def friedman() -> Race:
+    X, y = make_friedman1(10_000, noise=1.0, random_state=0)
+    X_test, y_test = make_friedman1(5_000, noise=1.0, random_state=1)
+    error = lambda model: float(np.mean((model.predict(X_test) - y_test) ** 2))
+    exact = KernelRidge(kernel="rbf", gamma=GAMMA, alpha=ALPHA)
+    allowed = 1.02 * error(exact.fit(X, y))
+
+    def smallest(make: Callable[[int], Any]) -> Callable[[], Any]:
+        """The fit with the fewest components that is accurate enough."""
+        size = next(size for size in range(100, 3000, 100) if error(make(size).fit(X, y)) <= allowed)
+        print(f"  {type(make(size)).__name__}: {size} components", file=sys.stderr)
+        return lambda: make(size).fit(X, y)
+
+    def ours(size: int) -> Any:
+        kernel = models.kernels.Gaussian((2 * GAMMA) ** -0.5)
+        return models.KernelRegressor(kernel, l2=ALPHA / len(X), solver="nystrom", n_components=size, random_state=0)
+
+    def nystrom(size: int) -> Any:
+        return make_pipeline(Nystroem(gamma=GAMMA, n_components=size, random_state=0), Ridge(ALPHA))
+
+    def check(fitted: dict[str, Any]) -> None:
+        errors = {name: error(model) for name, model in fitted.items()}
+        assert max(errors.values()) <= allowed, errors
+
+    return Race(
+        "Kernel regression, Friedman 1, 10,000 rows, to within 2% of kernel ridge's test error",
+        {
+            OURS: lambda: smallest(ours),
+            "scikit-learn KernelRidge": lambda: lambda: exact.fit(X, y),
+            "scikit-learn Nystroem": lambda: smallest(nystrom),
+        },
+        check,
+        {"scikit-learn KernelRidge": 15, "scikit-learn Nystroem": 1},
+        rounds=5,
+    )

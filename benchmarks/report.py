@@ -1,0 +1,58 @@
+"""The results as Markdown and as a chart."""
+
+from __future__ import annotations
+
+import os
+import platform
+import textwrap
+from importlib.metadata import distributions
+from pathlib import Path
+from typing import Any
+
+import llvmlite.binding
+from matplotlib.figure import Figure
+
+LIBRARIES = ["numpy", "scipy", "numba", "torch", "jax", "optax", "autograd", "scikit-learn", "cyanure"]
+RACE_HEADER = "| Work | Ours | Our peak memory | Peer | Its time | Ratio (least–most) | Target |\n" + "|---" * 7 + "|"
+
+
+def machine() -> str:
+    versions = {package.name: package.version for package in distributions()}
+    libraries = ", ".join(f"{name} {versions[name]}" for name in LIBRARIES if name in versions)
+    hardware = f"{os.cpu_count()} cores ({llvmlite.binding.get_host_cpu_name()}), {platform.system()}"
+    return f"{hardware}, Python {platform.python_version()}, {libraries}"
+
+
+def duration(seconds: float) -> str:
+    unit, scale = next((pair for pair in [("s", 1), ("ms", 1e-3)] if seconds >= pair[1]), ("µs", 1e-6))
+    return f"{seconds / scale:.3g} {unit}"
+
+
+def rows(result: dict[str, Any]) -> str:
+    lines = []
+    for name, peer in result["peers"].items():
+        ratio = "{:.3g}× ({:.3g}–{:.3g})".format(peer["ratio"], *peer["spread"])
+        target = peer["target"] and f"{peer['target']}×" + ", **missed**" * (peer["ratio"] < peer["target"])
+        lines.append(f"{name} | {duration(peer['seconds'])} | {ratio} | {target or ''} |")
+    lines += [f"{name} | skipped: not installed | | |" for name in result["skipped"]]
+    ours = f"| {result['title']} | {duration(result['seconds'])} | {result['peak'] / 1e6:.1f} MB | "
+    return ours + "\n| | | | ".join(lines)
+
+
+def chart(results: list[dict[str, Any]], path: Path) -> None:
+    """One bar for each race: the ratio to its fastest peer."""
+    results = [result for result in results if result["peers"]]
+    figure = Figure((9, 0.9 + 0.5 * len(results)), layout="constrained")
+    axes = figure.subplots()
+    for row, result in enumerate(results):
+        name, peer = min(result["peers"].items(), key=lambda item: item[1]["ratio"])
+        axes.barh(row, peer["ratio"] - 1, 0.6, left=1, color="tab:blue" if peer["ratio"] >= 1 else "tab:red")
+        axes.plot(peer["spread"], [row, row], color="black", linewidth=1)
+        axes.text(max(peer["spread"][1], 1) * 1.06, row, f"{peer['ratio']:.1f}× {name}", va="center", fontsize=9)
+    axes.set_yticks(range(len(results)), [textwrap.fill(result["title"], 52) for result in results], fontsize=8)
+    axes.set(xscale="log", xlim=(0.5, 40), ylim=(len(results) - 0.5, -0.5))
+    axes.set_xticks([0.5, 1, 2, 5, 10, 20], ["0.5×", "1×", "2×", "5×", "10×", "20×"])
+    axes.set_xlabel("the fastest peer's time over ours (median and range)")
+    axes.minorticks_off()
+    axes.axvline(1, color="black", linewidth=0.8)
+    figure.savefig(path, dpi=110)
