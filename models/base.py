@@ -5,9 +5,12 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
+import sys
 import warnings
 from collections.abc import Callable, Iterator
+from itertools import takewhile
 from numbers import Integral, Real
+from traceback import walk_stack
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -37,6 +40,8 @@ class Estimator(BaseEstimator):
     def _training_data(self, X: Any, y: Any, sample_weight: Any, reset: bool = True) -> tuple[Any, np.ndarray, Any]:
         """X as floats, y as floats or labels, and the weights or None. With `reset`, remember X's columns."""
         tags = get_tags(self)
+        if y is not None and _has_gaps(y):
+            raise ValueError("y has missing values (NaN or None); drop those rows")
         X, y = validate_data(self, X, y, reset=reset, multi_output=True, **self._format(X))
         if hasattr(y, "toarray"):
             raise TypeError("y must be dense; call y.toarray()")
@@ -105,7 +110,13 @@ def report(estimator: Estimator, result: optim.Result, advice: str = "Raise `epo
     """Warn, as scikit-learn's estimators do, if the run fell short."""
     if not result.success:
         message = f"{type(estimator).__name__} did not converge: {result.message.rstrip('.')}. {advice}"
-        warnings.warn(message, ConvergenceWarning, stacklevel=4)  # past `fit` and its decorator
+        warn(message)
+
+
+def warn(message: str) -> None:
+    """A `ConvergenceWarning` that points at the user's line."""
+    inside = takewhile(lambda entry: entry[0].f_globals.get("__package__") == __package__, walk_stack(sys._getframe()))
+    warnings.warn(message, ConvergenceWarning, stacklevel=len(list(inside)) + 1)
 
 
 def draw_seed(random_state: Any) -> int:
@@ -150,6 +161,14 @@ def _weights(sample_weight: Any, n: int) -> np.ndarray | None:
     if not weights.any():
         raise ValueError("the weights in sample_weight are all zero, so there is nothing to fit")
     return weights
+
+
+def _has_gaps(y: Any) -> bool:
+    if np.ma.is_masked(y):
+        return True
+    if hasattr(y, "isna"):
+        return bool(np.any(y.isna()))
+    return np.asarray(y).dtype == object and any(value is None for value in np.asarray(y).flat)
 
 
 def _holds_numbers(column: Any) -> bool:

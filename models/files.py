@@ -54,9 +54,12 @@ def load(path: str | os.PathLike[str]) -> Any:
         case _:
             raise ValueError(f"{path} holds no estimator; minigrad.load reads other trees")
     try:
-        return _decode(tree)
+        estimator = _decode(tree)
     except (KeyError, TypeError, AttributeError, ValueError) as error:
         raise ValueError(f"{path} is damaged, or was written by a newer minigrad: {error!r}") from error
+    if type(estimator) not in _ESTIMATORS:
+        raise ValueError(f"{path} is damaged: it holds a {type(estimator).__name__} in place of an estimator")
+    return estimator
 
 
 def _tagged(name: str, fields: dict[Any, Any], place: str) -> dict[str, Any]:
@@ -73,7 +76,7 @@ def _encode(x: Any, place: str) -> Any:
     if isinstance(x, dict):
         return _tagged("dict", x, place)
     if type(x) is MLP:
-        layers = [(layer.weight.numpy(), layer.bias.numpy()) for layer in x.layers]  # type: ignore[union-attr]
+        layers = [tuple(mg.stop_gradient(p).numpy() for p in (layer.weight, layer.bias)) for layer in x.layers]
         return _tagged("MLP", {"activation": x.activation, "layers": layers}, place)
     if isinstance(x, (np.random.RandomState, np.random.Generator)):
         return None  # it has served its purpose, and had no fixed value to begin with

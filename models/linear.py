@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Self
@@ -10,11 +9,10 @@ from typing import Any, Self
 import numpy as np
 from scipy import sparse
 from sklearn.base import RegressorMixin
-from sklearn.exceptions import ConvergenceWarning
 
 import optim
 from models import columns
-from models.base import Estimator, all_or_nothing, check_flag, check_number, draw_seed, report, run
+from models.base import Estimator, all_or_nothing, check_flag, check_number, draw_seed, report, run, warn
 from models.classifier import Classifier
 from models.solvers import chosen_solver, default_budget, scaled_loss, state_to_continue
 
@@ -73,7 +71,9 @@ class LinearModel(Estimator):
         if Z is not X or np.any(level):
             del Z, problem
             problem = self._problem(self._loss(), X, y, weights, l1, l2)
-        self.result_ = replace(result, x=self._point(*self._coefficients()), problem=problem, state=None)
+        history = {name: values for name, values in result.history.items() if name != "x"}
+        x = self._point(*self._coefficients())
+        self.result_ = replace(result, x=x, problem=problem, history=history, x0=None, last=None, state=None)
 
     def _preconditioner(self, X: Any, weights: Any, method: Any, outputs: int) -> columns.Change:
         """A change of columns that helps this method. Each part copies X, so it is used only where it matters."""
@@ -263,8 +263,7 @@ class LogisticRegression(Classifier, LinearModel):
         """Find the coefficients. A row of weight 2 counts as two rows."""
         self._fit(*self._labelled_data(X, y, sample_weight), self._score_shape())
         if not any(self._strengths()) and self.result_.value < 1e-6 / self._seen_["rows"]:
-            message = "the classes are perfectly separable, so without a penalty there is no optimum; set l2 > 0"
-            warnings.warn(message, ConvergenceWarning, stacklevel=3)
+            warn("the classes are perfectly separable, so without a penalty there is no optimum; set l2 > 0")
         return self
 
     @all_or_nothing

@@ -18,8 +18,10 @@ from models.classifier import Classifier
 from models.layers import MLP, Activation
 from models.solvers import chosen_solver, is_full_batch, scaled_loss, state_to_continue
 
+LR = 0.002  # Adam's default step on minibatches; on exact gradients it is ten times as long
 PATIENCE = 10  # epochs without progress that end a fit
 HELD_OUT = 10  # early stopping holds out one row in this many
+SMALL = 512  # up to this many rows are one batch
 EAGER_STEPS = 2000  # a fit this short ends sooner than the compiler would
 MAX_DENSE = 2**28  # the most numbers that a sparse X is expanded to
 
@@ -48,6 +50,9 @@ class NeuralModel(Estimator):
         self._seen_ = {"rows": len(y), "weight": float(len(y) if weights is None else weights.sum())}
         self._x_units_ = _units(X, weights)
         X = self._standardized(X)
+        if self.l2 is None and not isinstance(self, Classifier):
+            # The best penalty is about the noise's variance over that of the weights, as in Bayesian regression.
+            self._seen_["precision"] = 20 * _noise_variance(X, y)
 
         validation = None
         if self.early_stopping:
@@ -55,12 +60,13 @@ class NeuralModel(Estimator):
             validation = self._problem(X[held], y[held], None if weights is None else weights[held], l2=0)
             X, y, weights = X[~held], y[~held], None if weights is None else weights[~held]
 
-        method = chosen_solver(self.solver) or optim.Adam(LR)
+        batch_size = min(self.batch_size or (len(y) if len(y) <= SMALL else min(max(len(y) // 64, 32), 256)), len(y))
+        method = chosen_solver(self.solver) or optim.Adam(10 * LR if batch_size == len(y) else LR)
         options: dict[str, Any]
         if is_full_batch(method):
             options = {"epochs": self.epochs or 1000, "batch_size": self.batch_size, "tol": self.tol}
         else:
-            options = self._sampling(len(y)) | {"callback": partial(_has_levelled_off, self.tol)}
+            options = self._sampling(len(y), batch_size)
         if validation is not None:
             options |= {"validation": validation, "patience": PATIENCE}
         problem = self._problem(X, y, weights, self._l2())
@@ -76,16 +82,17 @@ class NeuralModel(Estimator):
         report(self, result)
         self.result_ = result
 
-    def _sampling(self, n: int) -> dict[str, Any]:
-        """The budget and the batches of a sampling method, and a look at the objective after each epoch."""
-        batch_size = min(self.batch_size or BATCH, n)
-        epochs = self.epochs or EPOCHS
+    def _sampling(self, n: int, batch_size: int) -> dict[str, Any]:
+        """The budget and the batches of a sampling method, and when to look at the objective."""
+        epochs = self.epochs or max(200, math.ceil(EAGER_STEPS * batch_size / n))
         steps = math.ceil(epochs * n / batch_size)
+        looks = epochs if self.early_stopping else min(epochs, math.ceil(steps / 10))  # each costs a pass
         return {
             "epochs": epochs,
             "batch_size": batch_size,
             "sampling": "replace" if isinstance(getattr(self.solver, "rule", None), optim.SAG) else "shuffle",
-            "record": np.linspace(0, steps, epochs + 1).astype(int),
+            "record": np.linspace(0, steps, looks + 1).astype(int),
+            "callback": partial(_has_levelled_off, self.tol, max(PATIENCE * n / batch_size, 30)),
             "jit": steps > EAGER_STEPS and "auto",
         }
 
@@ -129,7 +136,7 @@ class NeuralModel(Estimator):
         return list(self.hidden) if np.ndim(self.hidden) else [self.hidden]
 
     def _l2(self) -> float:
-        return L2 / self._seen_["weight"] if self.l2 is None else float(self.l2)
+        return self._seen_.get("precision", 0.5) / self._seen_["weight"] if self.l2 is None else float(self.l2)
 
     def _network(self, X: np.ndarray, seed: Any) -> MLP:
         return MLP([X.shape[1], *self._widths(), math.prod(self._score_shape())], self.activation, seed, X.dtype)
@@ -304,9 +311,21 @@ def _held_out(y: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     return np.isin(np.arange(len(y)), order[HELD_OUT // 2 :: HELD_OUT])
 
 
-def _has_levelled_off(tol: float, result: optim.Result) -> bool:
-    values = result.history["value"]
-    return tol > 0 and len(values) > PATIENCE and values[-PATIENCE:].min() > values[:-PATIENCE].min() - tol
+def _has_levelled_off(tol: float, window: float, result: optim.Result) -> bool:
+    """Whether the last `window` steps gained less than `tol`. A run is never ended on a spike of its loss."""
+    values, is_recent = result.history["value"], result.history["step"] > result.steps - window
+    recent, earlier = values[is_recent], values[~is_recent]
+    return tol > 0 and earlier.size > 0 and recent.min() > earlier.min() - tol and values[-1] <= np.median(recent)
 
 
-LR, BATCH, EPOCHS, L2 = 0.01, 32, 200, 0.1
+def _noise_variance(X: np.ndarray, y: np.ndarray) -> float:
+    """The share of a standardized y that X cannot explain. Of two estimates that err upwards, the smaller."""
+    rows = np.random.default_rng(0).permutation(len(y))[:1000]
+    distinct = np.unique(np.column_stack([X[rows], y[rows]]), axis=0)  # a repeated row would predict itself
+    X, y = np.hsplit(distinct, [X.shape[1]])
+    gram = X @ X.T
+    distances = np.diag(gram) - 2 * gram + np.diag(np.full(len(y), np.inf))
+    by_neighbours = np.mean((y - y[distances.argmin(axis=1)]) ** 2) / 2
+    inverse = np.linalg.inv(gram + np.eye(len(y)))
+    by_ridge = np.mean((inverse @ y / np.diag(inverse)[:, None]) ** 2)  # its leave-one-out error
+    return float(min(by_neighbours, by_ridge))

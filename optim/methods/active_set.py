@@ -17,8 +17,8 @@ def lasso_step(hessian: np.ndarray, grad: np.ndarray, x: np.ndarray, l1: np.ndar
     a sign would change, and correct the guess (feature-sign search; Lee, Battle, Raina and Ng, 2006).
     Unlike coordinate descent, this takes no longer on nearly collinear columns.
 
-    >>> lasso_step(np.eye(2), np.array([-3.0, -0.5]), np.zeros(2), np.ones(2)).round(9)
-    array([2., 0.])
+    >>> lasso_step(np.eye(2), np.array([-3.0, -0.5]), np.array([0.0, 0.25]), np.ones(2)).round(9)
+    array([ 2.  , -0.25])
     """
     hessian = hessian + _DAMPING * np.diag(np.where(np.diag(hessian) > 0, np.diag(hessian), 1.0))
     scale = np.sqrt(np.diag(hessian))

@@ -160,7 +160,10 @@ def _aim(objective: Any, state: State) -> State:
         root, flat = curvature["root"], curvature["flat"]
         direction = -_two_loops(grad, state["pairs"], lambda v: root @ (v @ root))
         squared = -grad @ direction
-        if flat.size:  # the objective is indifferent to these directions, so use them to keep the coefficients short
+        slopes = grad @ flat
+        if slopes @ slopes > 1e-10 * abs(state["value"]):  # a loss that is straight here, like Huber's far out
+            direction, squared = direction - flat @ slopes, squared + slopes @ slopes
+        elif flat.size:  # the objective is indifferent to these directions, so use them to keep the coefficients short
             w = ridge(objective, 1) > 0
             direction -= flat @ np.linalg.lstsq(flat[w], (x + direction)[w], rcond=1e-7)[0]
     else:

@@ -1,0 +1,92 @@
+"""The neural estimators, against scikit-learn's and against what their arguments promise."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import sparse
+from sklearn import datasets, neural_network
+from sklearn.linear_model import LinearRegression
+from sklearn.model_selection import KFold, cross_val_score
+from sklearn.preprocessing import scale
+
+import optim
+from models import MLPClassifier, MLPRegressor
+
+X, Y = datasets.make_friedman1(100, noise=1, random_state=0)
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+@pytest.mark.parametrize("name", ["iris", "wine", "breast_cancer", "digits", "diabetes"])
+def test_scores_on_raw_columns_match_scikit_learns_on_raw_and_scaled_ones(name):
+    X, y = getattr(datasets, f"load_{name}")(return_X_y=True)
+    ours, peer = MLPClassifier, neural_network.MLPClassifier
+    if name == "diabetes":
+        ours, peer = MLPRegressor, neural_network.MLPRegressor
+
+    def score(kind, X):
+        return cross_val_score(kind(random_state=0), X, y, cv=KFold(3, shuffle=True, random_state=0)).mean()
+
+    best = max(score(peer, X), score(peer, scale(X)))
+    standard_error = 0 if name == "diabetes" else np.sqrt(best * (1 - best) / len(y))
+    assert score(ours, X) >= best - standard_error
+
+
+def test_the_default_penalty_follows_the_noise():
+    X, y = datasets.load_diabetes(return_X_y=True)
+    noisy = MLPRegressor(random_state=0).fit(X[:300], y[:300])
+    assert noisy.score(X[300:], y[300:]) > 0.85 * LinearRegression().fit(X[:300], y[:300]).score(X[300:], y[300:])
+    t = np.linspace(-3, 3, 200)[:, None]
+    assert MLPRegressor(random_state=0).fit(t[::2], np.sin(t[::2, 0])).score(t[1::2], np.sin(t[1::2, 0])) > 0.995
+
+
+def test_units_and_sparsity_change_nothing():
+    fit = lambda X, y: MLPRegressor(8, epochs=20, tol=0, random_state=0).fit(X, y).predict(X)
+    expected = fit(X, Y)
+    assert_allclose(fit(X * np.logspace(-6, 6, 10) + 1, 1000 * Y + 5), 1000 * expected + 5, rtol=1e-6)
+    assert_allclose(fit(sparse.csr_array(X), Y), expected)
+
+
+def test_without_hidden_layers_it_is_least_squares():
+    weights = np.arange(100) % 3
+    model = MLPRegressor((), l2=0, solver=optim.LBFGS(), tol=1e-10).fit(X, Y, weights)
+    assert_allclose(model.predict(X), LinearRegression().fit(X, Y, weights).predict(X))
+
+
+def test_class_weights_set_the_probabilities():
+    model = MLPClassifier((), l2=0, solver=optim.Newton(), tol=1e-10, class_weight={"a": 3})
+    assert_allclose(model.fit([[0], [0]], ["a", "b"]).predict_proba([[0]]), [[0.75, 0.25]])
+
+
+def test_early_stopping_returns_the_best_network():
+    noise = np.random.default_rng(0).normal(size=100)
+    result = MLPRegressor(l2=0, early_stopping=True, random_state=0).fit(X, noise).result_
+    best = result.history["validation"].argmin()
+    assert result.success and len(result.history["step"]) == best + 11
+    assert result.value == result.history["value"][best]
+
+
+def test_early_stopping_refuses_three_rows():
+    with pytest.raises(ValueError, match="early_stopping holds out a tenth"):
+        MLPRegressor(early_stopping=True).fit(X[:3], Y[:3])
+
+
+def test_partial_fit_goes_on_from_a_fit():
+    model = MLPRegressor(8, epochs=20, tol=0, random_state=0).fit(X, Y)
+    before = model.predict(X)
+    assert_allclose(model.set_params(solver=optim.SGD(1e-12)).partial_fit(X, Y).predict(X), before)
+    score = model.score(X, Y)
+    assert model.set_params(solver=optim.SGD(0.02)).partial_fit(X, Y).score(X, Y) > score
+
+
+@pytest.mark.parametrize("solver", [optim.SVRG(0.05), optim.SAG(0.05), optim.Averaged(optim.RMSProp(0.01))], ids=str)
+def test_any_method_trains_it_repeatably(solver):
+    model = MLPClassifier(8, solver=solver, batch_size=10, epochs=10, tol=0, random_state=0)
+    labels = X[:, 0] > 0.5
+    first = model.fit(X, labels).decision_function(X)
+    assert model.score(X, labels) > 0.7
+    assert_array_equal(model.fit(X, labels).decision_function(X), first)
+
+
+def test_a_huge_sparse_table_is_refused():
+    with pytest.raises(ValueError, match="too large to expand"):
+        MLPRegressor().fit(sparse.eye_array(20_000, format="csr"), np.arange(20_000))
