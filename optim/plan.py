@@ -35,6 +35,7 @@ class Plan:
     has_budget: bool  # whether the user set it
     epoch: float  # steps in an epoch
     tol: float
+    has_tol: bool
 
 
 def make_plan(
@@ -58,6 +59,7 @@ def make_plan(
     has_budget = steps is not None or epochs is not None
     epoch = problem.n / batch_size if batch_size and isinstance(problem, FiniteSum) else 1.0
     samples = batch_size is not None
+    has_tol = tol is not None
     if tol is None:
         tol = 0.0 if samples and (has_budget or isinstance(problem, Stream)) else default_tol(objective)
     check_number("tol", tol)
@@ -65,7 +67,7 @@ def make_plan(
         raise ValueError("tol bounds the full gradient, which a stream does not have; give steps, or validation")
     budget = _budget(objective, method, steps, epochs, epoch, samples)
     seed = int(np.random.default_rng().integers(2**63)) if seed is None else as_count("seed", seed, least=0)
-    return Plan(method, batch_size, sampling, seed, budget, has_budget, epoch, float(tol))
+    return Plan(method, batch_size, sampling, seed, budget, has_budget, epoch, float(tol), has_tol)
 
 
 def default_tol(objective: Objective) -> float:

@@ -209,6 +209,8 @@ class Stream(Problem):
     ) -> None:
         if not callable(sample) and not isinstance(sample, Iterable):
             raise TypeError(f"sample must be a function sample(rng, n) or an iterable of chunks, not {sample!r}")
+        if isinstance(sample, tuple) and any(isinstance(chunk, np.ndarray) for chunk in sample):
+            raise TypeError("sample is one chunk, not an iterable of them: wrap it in a list, or use a FiniteSum")
         self.loss = _function("loss", loss)
         self.sample = sample
         self.penalty = _penalty(penalty)

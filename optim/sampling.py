@@ -92,6 +92,10 @@ class Source:
         """How many of these steps there is data for, and what they need. Asking again gives the same."""
         return count, {}
 
+    def head(self) -> Batch:
+        """The first rows of a stream."""
+        return ()
+
     def batch(self, draw: Draws, fixed: Batch) -> Batch:
         """The batch of one step, from its entry of the draws."""
         return draw.get("batch", fixed)
@@ -171,7 +175,6 @@ class SampleSource(Source):
         return chunk
 
     def head(self) -> Batch:
-        """The first rows."""
         return self.rows.take(0, min(self.rows.size, 1024))
 
     def draw(self, start: int, count: int, compiled: bool = False) -> tuple[int, Draws]:

@@ -16,13 +16,13 @@ from optim.history import is_on, make_history, periodic
 from optim.leaves import to_numpy
 from optim.objective import Objective
 from optim.plan import Plan
-from optim.problems import Noisy, Stream
+from optim.problems import Stream
 from optim.result import Result
 from optim.runs.base import Point, Run, SearchRun, uninterrupted
+from optim.verdict import Judge
 
 PIECE_SECONDS = 0.1  # a compiled loop cannot see Ctrl-C, so it comes back this often
 SMALL_X = 100  # the history keeps x itself up to this many numbers
-BLOWN_UP = 1e4  # a run that ends this many times above its start has diverged, even if it has not yet overflowed
 _NAMES = {"step", "passes", "time", "value", "grad_norm", "x", "validation"}
 
 
@@ -53,6 +53,8 @@ class Observers:
 
 
 class Supervisor:
+    """Drives a run to its end."""
+
     def __init__(self, run: Run, plan: Plan, observers: Observers, checkpoint: Checkpoint | None) -> None:
         self.run, self.plan, self.observers, self.checkpoint = run, plan, observers, checkpoint
         self.objective = run.objective
@@ -69,7 +71,7 @@ class Supervisor:
         self.bar: Any = None
         self.measured: tuple[int, Point] | None = None
         self.latest: dict[str, Any] | None = None  # the last row recorded
-        self.first_value = math.nan
+        self.judge = Judge(run, plan)
         self.finite: Point | None = None  # the last finite point recorded
         self.best: Point | None = None  # on validation
         self.best_score, self.waited = math.inf, 0
@@ -115,21 +117,24 @@ class Supervisor:
         is_last = run.steps >= plan.steps or run.ended is not None
         is_check = is_on(self.checks, run.steps)
         if is_on(self.history.grid, run.steps) and not (self.latest and self.latest["step"] == run.steps):
-            if not self._is_finite(self._measure()):
+            if not self.judge.is_finite(self._measure()):
                 return "diverged"
             self._record()
             if self.observers.callback and self._wants_to_stop():
                 return "stopped"
-        if self.observers.patience and self.waited >= self.observers.patience:
+        if self._is_out_of_patience():
             return "stopped"
         if is_last or (is_check and plan.tol):
-            if not self._is_finite(self._measure()):
+            if not self.judge.is_finite(self._measure()):
                 return "diverged"
         elif is_check and not np.isfinite(run.answer()).all():
             return "diverged"
-        if plan.tol and (is_check or is_last) and self._measure().grad_norm <= plan.tol:
+        if plan.tol and (is_check or is_last) and self.judge.has_converged(self._measure()):
             return self._inspect() if not is_last and run.escape() else "converged"
         return (run.ended or "budget") if is_last else None
+
+    def _is_out_of_patience(self) -> bool:
+        return self.observers.patience is not None and self.waited >= self.observers.patience
 
     def _wants_to_stop(self) -> bool:
         assert self.observers.callback
@@ -140,10 +145,6 @@ class Supervisor:
         if self.measured is None or self.measured[0] != self.run.steps:
             self.measured = self.run.steps, self.run.measure()
         return self.measured[1]
-
-    def _is_finite(self, point: Point) -> bool:
-        is_sound = math.isfinite(point.value) and (self.is_stream or math.isfinite(point.grad_norm))
-        return is_sound and bool(np.isfinite(point.x).all())
 
     def _row(self, point: Point) -> dict[str, Any]:
         """A point as the history keeps it."""
@@ -166,7 +167,7 @@ class Supervisor:
             self.run.recorded()
             self.latest, self.finite = row, point
             if self.run.steps == 0:
-                self.first_value = point.value
+                self.judge.begin(point)
             self._note_score(row, point)
 
     def _note_score(self, row: dict[str, Any], point: Point) -> None:
@@ -182,8 +183,7 @@ class Supervisor:
         if row is None or row["step"] != self.run.steps:
             row = self._row(point)
             self._note_score(row, point)
-        ceiling = self.first_value + BLOWN_UP * max(abs(self.first_value), 1)
-        if status != "converged" and point.value > ceiling and not isinstance(self.objective.problem, Noisy):
+        if status != "converged" and self.judge.has_blown_up(point):
             status = "diverged"
         return self._result(status, self.best or point, row)
 
@@ -199,7 +199,6 @@ class Supervisor:
 
     def _result(self, status: str, point: Point, end: dict[str, Any] | None) -> Result:
         run, plan, objective = self.run, self.plan, self.objective
-        met_tol = not plan.tol or point.grad_norm <= plan.tol or status == "converged"
         return Result(
             x=objective.unflatten(point.x),
             value=point.value,
@@ -207,49 +206,17 @@ class Supervisor:
             steps=run.steps,
             epochs=run.steps / plan.epoch,
             status=status,
-            success=status != "diverged" and met_tol and self._is_finite(point),
-            message=self._message(status, point, met_tol),
+            success=self.judge.is_success(status, point),
+            message=self.judge.explain(status, point, self._is_out_of_patience()),
             history=self.history.arrays(end),
             last=objective.unflatten(point.x if status == "diverged" else run.iterate()),
-            backend=run.backend,
+            backend="numba" if objective.jit else "numpy",
             method=plan.method,
             problem=objective.problem,
             x0=objective.layout.tree(objective.layout.start),
             batch_size=plan.batch_size,
             sampling=plan.sampling,
             **({} if status == "diverged" else run.details()),
-        )
-
-    def _message(self, status: str, point: Point, met_tol: bool) -> str:
-        steps, tol, patience = self.run.steps, self.plan.tol, self.observers.patience
-        if status == "diverged":
-            return self._explain_divergence()
-        if status == "converged":
-            return f"Converged: the gradient norm is below tol={tol:g} at step {steps}."
-        if status == "stopped" and patience and self.waited >= patience:
-            message = f"Stopped early at step {steps}: validation has not improved for {patience} records."
-        elif status == "budget" and self.run.ended:
-            message = f"The stream ended after {steps} steps."
-        else:
-            message = {
-                "budget": f"Used the whole budget of {steps} steps.",
-                "stalled": f"Stalled at step {steps}: rounding, bad scaling or a kink prevents progress.",
-                "stopped": f"Stopped on request at step {steps}.",
-                "running": f"At step {steps}.",
-            }[status]
-        unmet = f" It did not converge: the gradient norm is {point.grad_norm:.3g}, above tol={tol:g}."
-        return message if met_tol or status == "running" else message + unmet
-
-    def _explain_divergence(self) -> str:
-        if self.finite is None:
-            return "Diverged at once: the objective or its gradient is not finite at x0. Start inside its domain."
-        if isinstance(self.run, SearchRun):
-            return f"Diverged by step {self.run.steps}: the objective or its gradient overflowed."
-        lr = self.plan.method.rule.lr
-        size = f"{float(lr(0)):g} at first" if callable(lr) else f"{lr:g}"
-        return (
-            f"Diverged by step {self.run.steps}: the step size (lr={size}) is too large for this problem; "
-            "try a smaller one. x is the last finite point recorded."
         )
 
     def _show_progress(self, elapsed: float) -> None:
@@ -264,11 +231,11 @@ class Supervisor:
                 self.bar.set_postfix(value=f"{self.latest['value']:.4g}", refresh=False)
             self.bar.update(self.run.steps - self.bar.n)
 
-    _KEPT = ("seconds", "latest", "first_value", "best_score", "waited")
+    _KEPT = ("seconds", "latest", "best_score", "waited")
 
     def _save(self, essential: bool = False) -> None:
         if self.checkpoint:
-            points = [point and list(point) for point in (self.finite, self.best)]
+            points = [point and list(point) for point in (self.judge.first, self.finite, self.best)]
             history = [self.history.rows, self.history.offered, self.history.stride]
             snapshot = {name: getattr(self, name) for name in self._KEPT}
             snapshot |= {"run": self.run.snapshot(), "points": points, "history": history}
@@ -277,7 +244,9 @@ class Supervisor:
     def _restore(self, snapshot: dict[str, Any]) -> None:
         self.run.restore(snapshot["run"])
         vars(self).update({name: snapshot[name] for name in self._KEPT})
-        self.finite, self.best = (point and Point(*point) for point in snapshot["points"])
+        first, self.finite, self.best = (point and Point(*point) for point in snapshot["points"])
+        if first:
+            self.judge.begin(first)
         self.history.rows, self.history.offered, self.history.stride = snapshot["history"]
         if self.finite and self.latest and self.latest["step"] == self.run.steps:
             self.measured = self.run.steps, self.finite

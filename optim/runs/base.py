@@ -1,9 +1,10 @@
 """What the driver needs from a run, and the simplest run: that of a line-search method."""
 
+import math
 import signal
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -11,6 +12,8 @@ import numpy as np
 
 from optim.methods.search import Search
 from optim.objective import Objective
+
+_BOTTOMLESS = -1e200  # a line search that gets this low would go on until f overflows
 
 
 class Point(NamedTuple):
@@ -26,7 +29,6 @@ class Run(ABC):
 
     def __init__(self, objective: Objective) -> None:
         self.objective = objective
-        self.backend = "numpy"
         self.steps = 0
         self.ended: str | None = None  # the status, once no further step can be taken
 
@@ -69,19 +71,28 @@ class Run(ABC):
 
 
 class SearchRun(Run):
-    """A method that Python drives; only its objective may be compiled."""
+    """A method that Python drives. Only its objective may be compiled, by `compile` after `eager_passes` passes."""
 
-    def __init__(self, objective: Objective, method: Search, start: np.ndarray) -> None:
+    def __init__(
+        self, objective: Objective, method: Search, start: np.ndarray, compile: Callable[[], None], eager_passes: float
+    ) -> None:
         super().__init__(objective)
-        self.method = method
+        self.method, self.compile, self.eager_passes = method, compile, eager_passes
+        self._compile_if_due()
         self._move(method.start(objective, start), 0)
+
+    def _compile_if_due(self) -> None:
+        if self.objective.passes >= self.eager_passes:
+            self.eager_passes = math.inf
+            self.compile()
 
     def _move(self, state: dict[str, Any], steps: int) -> None:
         with uninterrupted():
             self.state, self.steps, self._passes = state, steps, self.objective.passes
-            self.ended = "stalled" if state["stalled"] else None
+            self.ended = "diverged" if state["value"] < _BOTTOMLESS else "stalled" if state["stalled"] else None
 
     def advance(self, count: int) -> None:
+        self._compile_if_due()
         state = self.method.advance(self.objective, self.state)
         self._move(state, self.steps + (not state["stalled"]))
 

@@ -153,8 +153,7 @@ class FirstOrderRun(Run):
 
     def _seen_at_head(self, x: Leaves) -> np.ndarray:
         """What a stream's first rows show at x, for want of a running loss."""
-        source: Any = self.source
-        rows = DrawnRows(self.objective, source.head())
+        rows = DrawnRows(self.objective, self.source.head())
         with np.errstate(all="ignore"), mg.no_grad():
             rows.gradient([Tensor(leaf) for leaf in x])
         return to_numpy(rows.seen[0])

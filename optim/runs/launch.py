@@ -1,5 +1,6 @@
 """Turn a plan into a run: settle the step size, and choose between the backends."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +12,7 @@ from optim.checks import as_dense
 from optim.methods.backtracking import Backtracking
 from optim.methods.descent import GD, Nesterov
 from optim.methods.search import Search
-from optim.methods.variance_reduction import Tabled
+from optim.methods.variance_reduction import Tabled, VarianceReduced
 from optim.objective import Objective
 from optim.plan import Plan
 from optim.problems import Equation, FiniteSum, LinearSum, Noisy, Stream, check_mean
@@ -40,7 +41,7 @@ def launch(objective: Objective, plan: Plan, jit: bool | str, state: Any, chosen
         return _search_run(objective, plan, jit, start), plan
 
     source = _source(objective, plan)
-    if isinstance(source, SampleSource | ChunkSource) and isinstance(problem, Stream) and type(problem) is not Equation:
+    if isinstance(problem, Stream) and not isinstance(problem, Equation):
         check_mean(problem.loss, objective.unflatten(start), tuple(array[:2] for array in source.head()))
     table_specs(objective, method.rule)
     if method.rule.lr is None:
@@ -59,12 +60,15 @@ def _search_run(objective: Objective, plan: Plan, jit: bool | str, start: np.nda
     method = plan.method
     if not isinstance(method, Search):
         method = Backtracking(method if isinstance(method, Nesterov) else None)
-    repays = min(plan.steps, 30) * objective.pass_seconds() > _LOADING_SECONDS
-    if (repays if jit == "auto" else jit) and _accept(_why_loss_is_eager(objective), jit):
-        objective.use_jit(True)
-    run = SearchRun(objective, method, start)
-    run.backend = "numba" if objective.jit else "numpy"
-    return run
+
+    def compile() -> None:
+        objective.use_jit(_accept(_why_loss_is_eager(objective), jit))
+
+    # Nobody knows how many passes a search will take. Compile at once if a few dozen would repay it, and otherwise
+    # when the eager passes have cost twice what compiling will.
+    affordable = _LOADING_SECONDS / objective.pass_seconds()
+    eager_passes = 0 if affordable < min(plan.steps, 30) else 2 * affordable
+    return SearchRun(objective, method, start, compile, eager_passes if jit == "auto" else 0 if jit else math.inf)
 
 
 def _first_order_run(
@@ -90,13 +94,14 @@ def _first_order_run(
             _accept(str(error), jit)
             return run
         objective.use_jit(True)
-        run.backend = "numba"
     return run
 
 
 def _repays(objective: Objective, plan: Plan, source: Source) -> bool:
     """Whether the eager run would take longer than loading the compiler and its cached kernels."""
-    steps = plan.steps if plan.has_budget else min(plan.steps, max(30 * plan.epoch, 500))
+    steps = plan.steps
+    if not plan.has_budget and (plan.batch_size is None or isinstance(plan.method.rule, VarianceReduced)):
+        steps = min(steps, max(30 * plan.epoch, 500))  # these meet their tolerance, as a rule long before the budget
     if isinstance(source, ChunkSource):
         steps = min(plan.steps, source.expected_steps)
     if plan.batch_size is None:
@@ -112,7 +117,8 @@ def _is_too_wide(objective: Objective, plan: Plan) -> bool:
 
 def _why_loss_is_eager(objective: Objective) -> str | None:
     problem, layout = objective.problem, objective.layout
-    rows = as_dense(next(problem.blocks(2)))
+    is_sparse = isinstance(problem, LinearSum) and problem.sparse
+    rows = as_dense(next(problem.blocks(2 if is_sparse else 256)))  # enough that two random masks will differ
     return extend.why_not_compilable(lambda x, rows: problem.total(layout.structure.build(x), rows), layout.start, rows)
 
 

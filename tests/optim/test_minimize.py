@@ -60,6 +60,43 @@ def test_badly_scaled_columns_are_solved_by_default():
     np.testing.assert_allclose(result.x * scales, np.linalg.lstsq(X, Y)[0], rtol=1e-6)
 
 
+@pytest.mark.parametrize("method", [None, optim.LBFGS(), optim.GD(), optim.SAGA()], ids=repr)
+def test_small_units_are_not_mistaken_for_convergence(method):
+    result = minimize(optim.LinearSum(losses.squared, X * 1e-6, Y * 1e-6), W0, method)
+    np.testing.assert_allclose(result.x, np.linalg.lstsq(X, Y)[0], atol=1e-6)
+
+
+def test_large_units_are_not_mistaken_for_failure():
+    result = minimize(optim.LinearSum(losses.squared, X * 1e3, Y * 1e7), W0)
+    assert result.status == "converged"
+    np.testing.assert_allclose(result.x, 1e4 * np.linalg.lstsq(X, Y)[0])
+
+
+@pytest.mark.parametrize("method", SOLVERS[:5], ids=repr)
+def test_start_at_an_exact_fit_returns_at_once(method):
+    y = X @ [0.1, 0.2, 0.3]
+    assert minimize(optim.LinearSum(losses.squared, X, y), np.linalg.lstsq(X, y)[0], method).steps == 0
+
+
+@pytest.mark.parametrize("method", [optim.LBFGS(), optim.GD()], ids=repr)
+def test_unbounded_objective_is_named(method):
+    with pytest.warns(optim.ConvergenceWarning, match="unbounded below"):
+        minimize(lambda x: -x, 0.0, method)
+
+
+def test_step_far_too_large_is_named_even_if_gradients_are_bounded():
+    with pytest.warns(optim.ConvergenceWarning, match="step size"):
+        minimize(optim.LinearSum(losses.logistic, X, Y > 0), W0, optim.SGD(1e4), epochs=3)
+
+
+def test_long_search_goes_over_to_compiled_passes(tmp_path):
+    valley = lambda x: (1 - x[0]) ** 2 + 100 * (x[1] - x[0] ** 2) ** 2
+    run = lambda steps, **options: minimize(valley, [-1.2, 1], optim.GD(), steps=steps, tol=0, **options)
+    assert run(100, checkpoint=tmp_path / "run").backend == "numpy"
+    resumed, whole = run(2000, checkpoint=tmp_path / "run"), run(2000)
+    assert whole.backend == "numba" and np.array_equal(resumed.x, whole.x)
+
+
 @pytest.mark.parametrize("jit", [False, True])
 @pytest.mark.parametrize("steps", [4, 5000])
 def test_divergence_names_the_step(steps, jit):
