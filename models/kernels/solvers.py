@@ -16,7 +16,7 @@ from models.kernels.selection import Choice, Selector, merged
 from models.solvers import default_budget
 
 NAMES = ("auto", "exact", "nystrom", "features", "asgd", "accelerated")
-MAX_EXACT_ROWS = 20_000  # a kernel matrix of 3.2 GB
+MAX_EXACT_ROWS = 15_000  # a kernel matrix of 1.8 GB; OpenBLAS's threaded Cholesky crashes on one of 20,000 rows
 MAX_COMPONENTS = 10_000
 MAX_NUMBERS = 150_000_000  # 1.2 GB: the most that a sparse X, or the features for an optim method, may expand to
 _SIZES = (600, 1200, 2400)  # of the bases that are tried in turn

@@ -227,7 +227,7 @@ def test_a_run_that_falls_short_warns(data):
 
 
 def test_too_many_rows_for_the_exact_solver_are_refused_before_any_work():
-    with pytest.raises(ValueError, match="20,000 .*nystrom"):
+    with pytest.raises(ValueError, match="15,000 .*nystrom"):
         KernelRegressor(solver="exact").fit(np.arange(200_000)[:, None], np.zeros(200_000))
 
 
