@@ -222,8 +222,8 @@ class _Block:
         out, length, width = self.new(node.shape, node.dtype), table.shape[0], math.prod(table.shape[1:])
         table, rows = self._rows(table, length, width), self._rows(rows, 1, rows.size)
         counter, move = self.plan.cursors.get(rows.buffer.slot, (0, 0))
-        turns_ahead = max(1, 8 // rows.size) if move and table.size * table.dtype.itemsize > CACHED_TABLE else 0
-        source = templates.TAKE.format(dtype=node.dtype, line=ALIGNMENT // node.dtype.itemsize)
+        turns_ahead = max(1, 4 // rows.size) if move and table.size * table.dtype.itemsize > CACHED_TABLE else 0
+        source = templates.TAKE.format(dtype=node.dtype, line=ALIGNMENT // node.dtype.itemsize, **_row_walk(width))
         numbers = [rows.size, length, width, table.strides[0], counter, turns_ahead, turns_ahead * move]
         self.plan.steps.append(Step(source, [table, rows], [out], numbers, [_bad_index(length)]))
         return out
@@ -234,7 +234,7 @@ class _Block:
             return x
         values, rows = self._rows(values, rows.size, width), self._rows(rows, 1, rows.size)
         out = self.new_copy(x)
-        source = templates.SCATTER.format(dtype=node.dtype, old="load(table, at, live) + " * add)
+        source = templates.SCATTER.format(dtype=node.dtype, result="old + new" if add else "new", **_row_walk(width))
         numbers = [rows.size, length, width, values.strides[0]]
         self.plan.steps.append(Step(source, [values, rows], [out], numbers, [_bad_index(length)]))
         return out
@@ -277,6 +277,11 @@ class _Block:
         ys = [self.new(spec.shape, spec.dtype) for spec in specs[counts[0] :]]
         self.plan.loop(body, self.plan.constant(np.int64(xs[0].shape[0])), carry, xs, fixed, ys)
         return carry + ys
+
+
+def _row_walk(width: int) -> dict[str, str]:
+    """How a template goes along a row. A lone number gets no mask: a load must wait long for a masked store."""
+    return {"lanes": "LANES", "live": ", width - j"} if width > 1 else {"lanes": "1", "live": ""}
 
 
 def _bad_index(length: int) -> Any:

@@ -50,8 +50,8 @@ def take(args, slots):
         row = rows[i] + (length if rows[i] < 0 else 0)
         if row < 0 or row >= length:
             return 1
-        for j in range(0, width, LANES):
-            store(out, i * width + j, load(table, row * stride + j, width - j), width - j)
+        for j in range(0, width, {lanes}):
+            store(out, i * width + j, load(table, row * stride + j{live}){live})
     return 0
 """
 SCATTER = """\
@@ -63,9 +63,9 @@ def scatter(args, slots):
         row = rows[i] + (length if rows[i] < 0 else 0)
         if row < 0 or row >= length:
             return 1
-        for j in range(0, width, LANES):
-            at, live = row * width + j, width - j
-            store(table, at, {old}load(values, i * stride + j, live), live)
+        for j in range(0, width, {lanes}):
+            old, new = load(table, row * width + j{live}), load(values, i * stride + j{live})
+            store(table, row * width + j, {result}{live})
     return 0
 """
 
