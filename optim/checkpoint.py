@@ -15,7 +15,7 @@ from optim.checks import as_plain, is_sparse
 from optim.leaves import to_numpy
 from optim.objective import Objective
 from optim.plan import Plan
-from optim.problems import Batch, Stream
+from optim.problems import Batch, Equation, Stream
 
 KIND = "optim checkpoint"
 INTERVAL = 3.0  # seconds between saves, unless saving is so slow that this would cost over 5% of the run
@@ -112,21 +112,24 @@ def _describe(thing: Any, ks: list[int]) -> Any:
     return {"class": type(thing).__name__, "fields": _describe(parts, ks)}
 
 
-def _probe(objective: Objective, head: Batch) -> list[np.ndarray] | None:
-    """A loss is known by what it returns near x0. None for one that draws its own random numbers."""
+def _probe(objective: Objective, head: Batch) -> list[Any] | None:
+    """A loss is known by what it returns on the first rows, at and near x0. None if it draws random numbers."""
     layout, problem = objective.layout, objective.problem
     start = layout.join(layout.start)
-    nearby = start + 0.25 * (1 + abs(start)) * np.cos(np.arange(layout.size))
+    nearby = start + 0.25 * (1 + abs(start)) * np.cos(np.arange(layout.size))  # at 0, many losses agree
+    rows = head if isinstance(problem, Stream) else next(problem.blocks(1024))
 
-    def values() -> list[np.ndarray]:
-        with np.errstate(all="ignore"), mg.no_grad():
-            if not isinstance(problem, Stream):
-                return [np.array([objective.value(start), objective.value(nearby)])]
-            outputs = [problem.loss(objective.unflatten(v), *head) for v in (start, nearby)]
-            return [to_numpy(leaf) for leaf in flatten(outputs)[0]]
+    def output(v: np.ndarray) -> list[np.ndarray] | None:
+        x = layout.structure.build(map(mg.Tensor, layout.split(v)))
+        try:
+            with np.errstate(all="ignore"), mg.no_grad():
+                returned = problem.loss(x, *rows) if isinstance(problem, Equation) else problem.total(x, rows)
+        except (ValueError, ArithmeticError):  # outside the domain; at x0 the run itself will report that
+            return None
+        return [to_numpy(leaf) for leaf in flatten(returned)[0]]
 
-    first = values()
-    return first if _same(first, values()) else None
+    first, second = ([output(start), output(nearby)] for _ in range(2))
+    return first if _same(first, second) else None
 
 
 def _same(a: Any, b: Any, rtol: float = 1e-12) -> bool:

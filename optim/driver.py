@@ -8,8 +8,9 @@ from typing import Any
 from optim.checkpoint import Checkpoint
 from optim.objective import Objective
 from optim.plan import make_plan
-from optim.problems import Equation, Stream
+from optim.problems import Equation
 from optim.result import ConvergenceWarning, Result
+from optim.runs.first_order import FirstOrderRun
 from optim.runs.launch import launch
 from optim.supervisor import Observers, Supervisor
 
@@ -66,11 +67,10 @@ def minimize(
     plan = make_plan(objective, method, steps, epochs, batch_size, sampling, tol, seed)
     held_out = None if validation is None else Objective(validation, x0)
     observers = Observers(record, {} if monitor is None else monitor, held_out, patience, callback, progress)
-    run: Any
     run, plan = launch(objective, plan, jit, state, chosen=method is None)
     saver = None
     if checkpoint is not None:
-        head = run.source.head() if isinstance(objective.problem, Stream) else ()
+        head = run.source.head() if isinstance(run, FirstOrderRun) else ()
         validated = None if held_out is None else held_out.value(objective.flatten(x0))
         settings = {"monitor": sorted(map(str, observers.monitor)), "validation": validated, "state": state}
         saver = Checkpoint(checkpoint, objective, plan, head, settings | {"use of patience": patience is not None})

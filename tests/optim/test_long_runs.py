@@ -160,6 +160,13 @@ def test_checkpoint_of_another_run_is_refused_and_left_alone(change, named, tmp_
     assert path.read_bytes() == before
 
 
+def test_checkpoint_of_a_function_that_raises_outside_its_domain(tmp_path):
+    f = lambda x: -mg.log(mg.linalg.cholesky(1 - 100 * x.reshape(1, 1))).sum() - 100 * x
+    for steps in (2, 4):
+        result = minimize(f, -0.01, optim.SGD(1e-6), steps=steps, checkpoint=tmp_path / "run")
+    assert result.x == minimize(f, -0.01, optim.SGD(1e-6), steps=4).x
+
+
 def test_other_files_are_not_overwritten(tmp_path):
     mg.save(tmp_path / "weights", W0)
     (tmp_path / "notes").write_text("mine")
