@@ -17,7 +17,7 @@ WRONG = {
     "sign": sine_with(lambda x: -np.cos(x)),
     "zero": sine_with(lambda x: 0),
     "NaN": sine_with(lambda x: np.cos(x) * np.nan),
-    "slightly": sine_with(lambda x: 1.0001 * np.cos(x)),
+    "slightly": sine_with(lambda x: 1.00001 * np.cos(x)),
     "in one element": sine_with(lambda x: np.cos(x) * np.where(x < 0, 1.01, 1)),
     "in the second order": sine_with(lambda x: np.cos(mg.stop_gradient(x))),
     "in a small share of a sum": lambda x: np.sum(1e3 * x) + sine_with(lambda x: 1.1 * np.cos(x))(x).sum(),
@@ -50,7 +50,7 @@ def test_the_order_is_honoured_and_named():
 def test_a_function_that_rounds_to_float32_inside():
     mg.check_grads(lambda x: np.sin(x.astype(np.float32)) * X, (X,))
     with pytest.raises(AssertionError):
-        mg.check_grads(lambda x: sine_with(lambda x: 1.02 * np.cos(x))(x.astype(np.float32)), (X,))
+        mg.check_grads(lambda x: sine_with(lambda x: 1.01 * np.cos(x))(x.astype(np.float32)), (X,))
 
 
 RIGHT = {

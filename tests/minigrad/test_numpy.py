@@ -120,7 +120,9 @@ def test_network_functions(name, run, same):
     x = np.array([[-800, -30, -1.5, 0.1], [0.5, 2, 30, 800]])
     same(run(getattr(mg, name))(x), NEURAL[name](x))
     same(run(getattr(mg, name))(x.astype(np.float32)), NEURAL[name](x).astype(np.float32))
-    mg.check_grads(run(getattr(mg, name)), (x[:, 1:3],))
+    mg.check_grads(getattr(mg, name), (x[:, 1:3],))
+    gradient = mg.grad(lambda x: getattr(mg, name)(x).reshape(-1)[-1])
+    same(run(gradient)(x[:, :3]), gradient(x[:, :3]))
 
 
 @pytest.mark.parametrize("axis", [None, 0, -1, (0, 2)])

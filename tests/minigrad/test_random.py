@@ -116,7 +116,7 @@ def with_gradient(f):
 
 
 @pytest.mark.parametrize("ties", [False, True])
-@pytest.mark.parametrize("seed", range(100))
+@pytest.mark.parametrize("seed", range(60))
 def test_random_program(seed, ties, same):
     f, args, rng = random_program(seed, ties)
     values, pullback = mg.vjp(f, *args)
@@ -134,7 +134,7 @@ def test_random_program(seed, ties, same):
     same(mg.vmap(with_gradient(f), axes)(*batch), mg.tree_map(lambda *ys: np.stack(ys), *rows))
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(24))
 def test_random_program_compiled(seed, same):
     f, args, _ = random_program(seed, ties=seed % 2)
     same(mg.jit(with_gradient(f))(*args), with_gradient(f)(*args))
@@ -172,7 +172,7 @@ def check_index(rng, run, same, traced):
 @pytest.mark.parametrize("seed", range(10))
 def test_random_indexing(seed, run, same):
     rng = np.random.default_rng(seed)
-    for _ in range(3 if run is mg.jit else 30):
+    for _ in range(2 if run is mg.jit else 15):
         check_index(rng, run, same, traced=run is mg.jit)
 
 

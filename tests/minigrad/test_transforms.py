@@ -221,7 +221,7 @@ WRAPPERS = {
 sine = mg.elementwise(np.sin, lambda out, x: np.cos(x))
 
 
-@pytest.mark.parametrize("outer, inner", itertools.product(WRAPPERS, repeat=2))
+@pytest.mark.parametrize("outer, inner", list(itertools.product(WRAPPERS, repeat=2)))
 def test_any_two_features_nest_under_every_derivative(outer, inner, equals):
     f, x = WRAPPERS[outer](WRAPPERS[inner](sine)), 0.7
     equals(mg.value_and_grad(f)(x), [np.sin(x), np.cos(x)])
