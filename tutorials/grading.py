@@ -121,7 +121,7 @@ def _judge(item: Exercise, answers: dict[str, Any], path: Path) -> Verdict:
         return Verdict(item, str(mistake))
     except (Exception, SystemExit) as error:
         lines = _own_lines(error, path)
-        if lines and lines[-1].line == "raise NotImplementedError":
+        if lines and (lines[-1].line or "").startswith("raise NotImplementedError"):
             return Verdict(item, f"Fill in the blank on line {lines[-1].lineno}.", started=False)
         return Verdict(item, _explain(error, path))
     return Verdict(item)
