@@ -10,6 +10,7 @@ from optim.problems import Noisy, Stream
 from optim.runs.base import Point, Run, SearchRun
 
 BLOWN_UP = 100  # a run that ends this many times above its start has diverged, even if nothing has overflowed
+BEYOND_DOUBT = 1e20  # the same, where a rise may be innocent
 TINY = 1e-4  # under an objective as small as this, the default tolerance shrinks with it
 
 
@@ -43,11 +44,12 @@ class Judge:
         return self.tol > 0 and point.grad_norm <= (self.tol_at_stall if self.run.ended == "stalled" else self.tol)
 
     def has_blown_up(self, point: Point) -> bool:
-        # Added noise may rightly hold a run far above its start. And a stream's value is that of the iterates,
-        # which may wander widely around a good average.
+        # A start at the value 0 gives no unit to measure by. Added noise may rightly hold a run far above its start.
+        # And a stream's value is that of the iterates, which may wander widely around a good average.
+        start = self.first.value if self.first else 0.0
         is_averaged = isinstance(self.problem, Stream) and not isinstance(self.plan.method, Rule)
-        factor = 1e12 if is_averaged or isinstance(self.problem, Noisy) else BLOWN_UP
-        return self.first is not None and point.value > self.first.value + factor * max(abs(self.first.value), 1)
+        is_doubtful = start == 0 or is_averaged or isinstance(self.problem, Noisy)
+        return point.value > start + (BEYOND_DOUBT if is_doubtful else BLOWN_UP) * max(abs(start), 1)
 
     def is_success(self, status: str, point: Point) -> bool:
         met_tol = not self.tol or status == "converged" or self.has_converged(point)

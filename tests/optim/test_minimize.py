@@ -107,6 +107,15 @@ def test_divergence_names_the_step(steps, jit):
     assert np.isfinite(result.history["value"]).all()
 
 
+def test_iterates_that_swing_around_a_good_average_have_not_diverged():
+    curvatures = 1 / np.arange(1, 26) ** 3
+    loss = lambda x, noise: (curvatures * x * x / 2 - noise * x).sum(axis=1)
+    stream = optim.Stream(loss, lambda rng, n: (100 * np.sqrt(curvatures) * rng.normal(size=(n, 25)),))
+    result = minimize(stream, np.zeros(25), optim.AveragedAccelerated(1.0), steps=10_000)
+    assert result.success and result.value > optim.verdict.BLOWN_UP
+    assert curvatures @ result.x**2 < 8 * 100**2 * 25 / 10_000  # the bound 8τ²d/n
+
+
 def test_unmet_tolerance_warns():
     with pytest.warns(optim.ConvergenceWarning, match="did not converge"):
         result = minimize(PROBLEM, W0, optim.SGD(0.1), epochs=2, tol=1e-9)
