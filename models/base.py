@@ -48,6 +48,8 @@ class Estimator(BaseEstimator):
         if not tags.target_tags.multi_output:
             y = column_or_1d(y, warn=True)
         if tags.estimator_type == "regressor":
+            if y.dtype.kind in "OUS" and not _holds_numbers(y):
+                raise ValueError("y holds text, but a regressor predicts numbers; use a classifier for labels")
             y = check_array(y, dtype=np.float64, ensure_2d=False, input_name="y")
         return X, y, _weights(sample_weight, X.shape[0])
 
@@ -84,8 +86,7 @@ def all_or_nothing(fit: Method) -> Method:
                     delattr(self, name)
             return fit(self, *args, **kwargs)
         except BaseException:
-            vars(self).clear()
-            vars(self).update(before)
+            self.__dict__ = before
             raise
 
     return guarded  # type: ignore[return-value]
@@ -109,14 +110,9 @@ def run(problem: Any, x0: Any, method: Any, **options: Any) -> optim.Result:
 def report(estimator: Estimator, result: optim.Result, advice: str = "Raise `epochs` or `tol`.") -> None:
     """Warn, as scikit-learn's estimators do, if the run fell short."""
     if not result.success:
-        message = f"{type(estimator).__name__} did not converge: {result.message.rstrip('.')}. {advice}"
-        warn(message)
-
-
-def warn(message: str) -> None:
-    """A `ConvergenceWarning` that points at the user's line."""
-    inside = takewhile(lambda entry: entry[0].f_globals.get("__package__") == __package__, walk_stack(sys._getframe()))
-    warnings.warn(message, ConvergenceWarning, stacklevel=len(list(inside)) + 1)
+        message = f"{type(estimator).__name__}: {result.message} {advice}"
+        ours = takewhile(lambda entry: entry[0].f_globals.get("__package__") == "models", walk_stack(sys._getframe()))
+        warnings.warn(message, ConvergenceWarning, stacklevel=len(list(ours)) + 1)  # points at the user's line
 
 
 def draw_seed(random_state: Any) -> int:
@@ -168,7 +164,11 @@ def _has_gaps(y: Any) -> bool:
         return True
     if hasattr(y, "isna"):
         return bool(np.any(y.isna()))
-    return np.asarray(y).dtype == object and any(value is None for value in np.asarray(y).flat)
+    if isinstance(y, np.ndarray) and y.dtype != object:
+        return False  # scikit-learn finds NaN among numbers, but among text it would become the label "nan"
+    return any(
+        value is None or (isinstance(value, float) and math.isnan(value)) for value in np.asarray(y, object).flat
+    )
 
 
 def _holds_numbers(column: Any) -> bool:

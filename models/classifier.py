@@ -75,7 +75,10 @@ class Classifier(ClassifierMixin, Estimator):
         if unknown := set(y.tolist()) - set(self.classes_.tolist()):
             raise ValueError(f"y has the labels {list(unknown)[:5]}, which are not in classes={self.classes_.tolist()}")
         numbers = np.searchsorted(self.classes_, y)
-        return X, numbers, self._with_class_weights(numbers, weights)
+        weights = self._with_class_weights(numbers, weights)
+        if weights is not None and not weights.any():
+            raise ValueError("class_weight gives all of these rows the weight zero, so there is nothing to fit")
+        return X, numbers, weights
 
     def _with_class_weights(self, numbers: np.ndarray, weights: Any) -> Any:
         if self.class_weight is None:

@@ -1,4 +1,4 @@
-"""Statistics of the columns of X, and changes of variables that make a linear fit easier and leave its optimum alone."""
+"""Statistics of the columns of X, and changes of variables that ease a linear fit without moving its optimum."""
 
 from __future__ import annotations
 
@@ -15,17 +15,18 @@ def as_array(X: Any) -> Any:
     return sparse.csr_array(X, dtype=np.float64) if sparse.issparse(X) else X
 
 
+@np.errstate(over="ignore", invalid="ignore")
 def moments(X: Any, weights: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
     """The weighted mean and standard deviation of each column. The deviation of a constant column is exactly 0."""
     shares = np.full(X.shape[0], 1 / X.shape[0]) if weights is None else weights / weights.sum()
     mean, square = _power_sums(X, shares, None)
+    if not np.isfinite(square).all() or np.any((square < 1e-300) & (mean != 0)):
+        raise ValueError("a column is too large or too small to be squared (beyond 1e±150); rescale it")
     variance = square - mean**2
     if np.any(variance < 1e-6 * square):  # the subtraction cancelled most digits: measure again, from a typical row
         origin = np.where(variance < 1e-6 * square, _dense(X[[int(shares.argmax())]])[0], 0.0)
         mean, square = _power_sums(X, shares, origin)
         mean, variance = origin + mean, square - mean**2
-    if not np.isfinite(variance).all():
-        raise ValueError("the data holds numbers whose squares overflow (beyond 1e154); rescale it")
     return mean, np.sqrt(np.maximum(variance, 0))
 
 
@@ -33,9 +34,8 @@ def _power_sums(X: Any, shares: np.ndarray, origin: np.ndarray | None) -> tuple[
     first, second = np.zeros((2, X.shape[1]))
     for rows, block in _blocks(X):
         block = block.astype(np.float64, copy=False) if origin is None else _shifted(block, origin)
-        with np.errstate(over="ignore"):
-            first += shares[rows] @ block
-            second += shares[rows] @ block**2
+        first += shares[rows] @ block
+        second += shares[rows] @ block**2
     return first, second
 
 

@@ -24,7 +24,7 @@ from models.neural import MLPClassifier, MLPRegressor
 FORMAT, VERSION = "minigrad estimator", 1
 
 _EXPORTED = [getattr(package, name) for package in (optim, kernels) for name in package.__all__]
-_DATACLASSES = [kind for kind in _EXPORTED if dataclasses.is_dataclass(kind)]
+_DATACLASSES: list[Any] = [kind for kind in _EXPORTED if dataclasses.is_dataclass(kind)]
 _SCHEDULES = [optim.schedules.Power, optim.schedules.Cosine, optim.schedules.Warmup]
 _ESTIMATORS = [LinearRegression, LogisticRegression, MLPClassifier, MLPRegressor, KernelRegressor]
 _CLASSES: dict[str, Any] = {kind.__name__: kind for kind in [*_DATACLASSES, *_SCHEDULES, *_ESTIMATORS]}

@@ -12,7 +12,7 @@ from sklearn.base import RegressorMixin
 
 import optim
 from models import columns
-from models.base import Estimator, all_or_nothing, check_flag, check_number, draw_seed, report, run, warn
+from models.base import Estimator, all_or_nothing, check_flag, check_number, draw_seed, report, run
 from models.classifier import Classifier
 from models.solvers import chosen_solver, default_budget, scaled_loss, state_to_continue
 
@@ -49,6 +49,7 @@ class LinearModel(Estimator):
         problem = self._problem(self._loss(), Z, y - level, weights, l1 / factor, l2 / factor**2)
 
         tol, epochs = default_budget(method)
+        may_separate = isinstance(self, Classifier) and l1 + l2 == 0
         result = run(
             problem,
             self._point(np.zeros((Z.shape[1], *shape)), np.zeros(shape)),
@@ -57,12 +58,16 @@ class LinearModel(Estimator):
             epochs=epochs if self.epochs is None else self.epochs,
             batch_size=self.batch_size,
             seed=draw_seed(self.random_state),
+            callback=(lambda so_far: so_far.value < 1e-6 / len(y)) if may_separate else None,
             jit=False if isinstance(method, optim.ProximalNewton) and len(y) < COMPILED_ROWS else "auto",
         )
         if self.tol is None and result.status == "stalled" and result.grad_norm <= 1e-6 * unit:
             # The default asks for more digits than nearly dependent columns hold.
             result = replace(result, status="converged", success=True, message="converged as far as rounding allows")
         advice = "Raise `epochs` or `tol`, or scale the columns." if self.solver == "auto" else 'Try solver="auto".'
+        if result.status == "stopped":
+            message = "It cannot converge: the classes are separable, so without a penalty there is no optimum."
+            result, advice = replace(result, success=False, message=message), "Set l2 > 0."
         report(self, result, advice)
 
         w, b = change.undo(*self._pair(result.x))
@@ -262,8 +267,6 @@ class LogisticRegression(Classifier, LinearModel):
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Find the coefficients. A row of weight 2 counts as two rows."""
         self._fit(*self._labelled_data(X, y, sample_weight), self._score_shape())
-        if not any(self._strengths()) and self.result_.value < 1e-6 / self._seen_["rows"]:
-            warn("the classes are perfectly separable, so without a penalty there is no optimum; set l2 > 0")
         return self
 
     @all_or_nothing

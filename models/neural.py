@@ -72,12 +72,12 @@ class NeuralModel(Estimator):
         problem = self._problem(X, y, weights, self._l2())
         result = run(problem, self._network(X, rng), method, seed=draw_seed(rng), **options)
 
-        if result.status == "stopped":
+        if result.status in ("stopped", "stalled"):  # a line search stalls at the kinks of relu
             reason = "the loss on held-out rows or the objective" if self.early_stopping else "the objective"
             message = f"Converged at step {result.steps}: {reason} has stopped falling."
             result = replace(result, status="converged", success=True, message=message)
         elif result.status == "budget" and self.tol and "callback" in options:
-            message = f"The objective was still falling after {options['epochs']} epochs."
+            message = f"It did not converge: the objective was still falling after {options['epochs']} epochs."
             result = replace(result, success=False, message=message)
         report(self, result)
         self.result_ = result

@@ -1,8 +1,11 @@
 """The lasso on a quadratic, solved exactly: the inner problem of a proximal Newton step."""
 
+from contextlib import suppress
+
 import numpy as np
 
-_DAMPING = 1e-12  # added to a unit diagonal, so that equal columns, or more columns than rows, can be factorized
+# Added to a unit diagonal, so that equal columns, or more columns than rows, can be factorized.
+_DAMPINGS = (1e-12, 1e-8, 1e-4)
 
 
 def least_subgradient(x: np.ndarray, grad: np.ndarray, l1: np.ndarray) -> np.ndarray:
@@ -20,7 +23,14 @@ def lasso_step(hessian: np.ndarray, grad: np.ndarray, x: np.ndarray, l1: np.ndar
     >>> lasso_step(np.eye(2), np.array([-3.0, -0.5]), np.array([0.0, 0.25]), np.ones(2)).round(9)
     array([ 2.  , -0.25])
     """
-    hessian = hessian + _DAMPING * np.diag(np.where(np.diag(hessian) > 0, np.diag(hessian), 1.0))
+    diagonal = np.diag(np.where(np.diag(hessian) > 0, np.diag(hessian), 1.0))
+    for damping in _DAMPINGS:
+        with suppress(np.linalg.LinAlgError):  # rounding has made H indefinite
+            return _search_signs(hessian + damping * diagonal, grad, x, l1)
+    return _search_signs(diagonal, grad, x, l1)
+
+
+def _search_signs(hessian: np.ndarray, grad: np.ndarray, x: np.ndarray, l1: np.ndarray) -> np.ndarray:
     scale = np.sqrt(np.diag(hessian))
     step = np.zeros_like(x)
     settled = False  # whether the point is the best one with its signs

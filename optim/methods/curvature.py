@@ -42,7 +42,7 @@ def column_moments(objective: Any, x: np.ndarray) -> dict[str, np.ndarray]:
 
 
 def divide_by_moments(moments: dict[str, np.ndarray], free: np.ndarray, v: np.ndarray) -> np.ndarray:
-    """The inverse of that Hessian times v, in the `free` entries: a diagonal step, as if the columns had been centred."""
+    """That Hessian's inverse times v, in the `free` entries: a diagonal step, as if the columns were centred."""
     mean, diagonal = moments["mean"], moments["diagonal"]
     v = v.reshape(len(diagonal), -1)
     if len(mean) == len(diagonal):  # no intercept
@@ -82,6 +82,16 @@ def inverse_root(hessian: np.ndarray, hvp: Callable[[np.ndarray], np.ndarray]) -
     flat = weak[:, ~curved]
     flat[np.linalg.norm(flat, axis=1) < 1e-7] = 0  # a column that is in no dependence has only rounding here
     return root / scale[:, None], flat / scale[:, None]
+
+
+def softmax_root(hessian: np.ndarray, hvp: Callable[[np.ndarray], np.ndarray], k: int) -> tuple[np.ndarray, ...]:
+    """`inverse_root` among the steps that sum to 0 over k classes. Along the others, H is little but rounding."""
+    from scipy.linalg import helmert
+
+    contrasts = helmert(k)
+    narrow = lambda a: (contrasts @ a.reshape(len(a) // k, k, -1)).reshape(len(a) // k * (k - 1), *a.shape[1:])
+    widen = lambda a: (contrasts.T @ a.reshape(len(a) // (k - 1), k - 1, -1)).reshape(len(hessian), *a.shape[1:])
+    return tuple(map(widen, inverse_root(narrow(narrow(hessian).T), lambda u: narrow(hvp(widen(u))))))
 
 
 def _means(objective: Any, x: np.ndarray, term: Callable[..., list[Any]]) -> list[np.ndarray]:

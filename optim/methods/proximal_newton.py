@@ -9,7 +9,15 @@ import numpy as np
 
 from optim import losses
 from optim.methods.active_set import lasso_step, least_subgradient
-from optim.methods.curvature import column_moments, divide_by_moments, hessian_block, inverse_root, outputs, ridge
+from optim.methods.curvature import (
+    column_moments,
+    divide_by_moments,
+    hessian_block,
+    inverse_root,
+    outputs,
+    ridge,
+    softmax_root,
+)
 from optim.methods.search import Search, State
 from optim.penalties import Constraint
 from optim.problems import LinearSum
@@ -44,6 +52,10 @@ class ProximalNewton(Search):
     def start(self, objective: Any, x: np.ndarray) -> State:
         if not isinstance(objective.problem, LinearSum) or isinstance(objective.penalty, Constraint):
             raise ValueError("ProximalNewton needs a LinearSum with no constraint; try Newton, LBFGS or Nesterov")
+        if _is_softmax(objective) and not objective.penalty.l1:
+            # Adding a number to every class changes no probability, so the optimum is where the classes sum to 0.
+            by_class = x.reshape(-1, outputs(objective))
+            x = (by_class - by_class.mean(axis=1, keepdims=True)).ravel()
         state = super().start(objective, x) | {"pairs": [], "age": 0, "spent": 0, "best_value": np.inf}
         if state["stalled"]:
             return state
@@ -60,7 +72,7 @@ class ProximalNewton(Search):
             if state["age"] == 0:
                 return state | {"stalled": True}
             # Before giving up, try the best curvature that can be had.
-            fresh = state | {"pairs": [], "idle": self._patience + state["steps"] // 4}
+            fresh: State = state | {"pairs": [], "idle": self._patience + state["steps"] // 4}
             return _aim(objective, _renew(objective, fresh, _price(objective, state) < np.inf))
 
     def _step(self, objective: Any, state: State) -> State | None:
@@ -85,6 +97,10 @@ class ProximalNewton(Search):
 def _is_stale(objective: Any, state: State) -> bool:
     """Whether D may have changed much. It settles as the run converges, and in least squares it is constant."""
     return objective.problem.loss is not losses.squared and state["age"] >= max(5, 0.7 * state["steps"])
+
+
+def _is_softmax(objective: Any) -> bool:
+    return objective.problem.loss is losses.cross_entropy and outputs(objective) > 1
 
 
 def _free(objective: Any, state: State) -> np.ndarray:
@@ -138,7 +154,9 @@ def _renew(objective: Any, state: State, full: bool) -> State:
     if penalty.l1:
         curvature = {"hessian": hessian}
     else:
-        curvature = dict(zip(("root", "flat"), inverse_root(hessian, partial(objective.hvp, x))))
+        hvp, k = partial(objective.hvp, x), outputs(objective)
+        root, flat = softmax_root(hessian, hvp, k) if _is_softmax(objective) else inverse_root(hessian, hvp)
+        curvature = {"root": root, "flat": flat}
     return state | {"curvature": curvature | {"entries": entries}, "pairs": [], "age": 0, "spent": 0}
 
 
@@ -162,7 +180,7 @@ def _aim(objective: Any, state: State) -> State:
         squared = -grad @ direction
         slopes = grad @ flat
         if slopes @ slopes > 1e-10 * abs(state["value"]):  # a loss that is straight here, like Huber's far out
-            direction, squared = direction - flat @ slopes, squared + slopes @ slopes
+            direction, squared = direction - 1e6 * flat @ slopes, squared + slopes @ slopes
         elif flat.size:  # the objective is indifferent to these directions, so use them to keep the coefficients short
             w = ridge(objective, 1) > 0
             direction -= flat @ np.linalg.lstsq(flat[w], (x + direction)[w], rcond=1e-7)[0]
@@ -184,7 +202,7 @@ def _two_loops(v: np.ndarray, pairs: list[Any], inverse: Callable[[np.ndarray], 
         v = v - weights[-1] * y
     v = inverse(v)
     for _, y, curvature in pairs[-1:]:
-        v *= curvature / (y @ inverse(y))
+        v *= curvature / (y @ inverse(y) or curvature)
     for s, y, curvature in pairs:
         v += (weights.pop() - y @ v / curvature) * s
     return v

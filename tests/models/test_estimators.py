@@ -79,6 +79,8 @@ def test_tiny_fits_load_no_compiler():
         (FRAME.assign(town="Lyon"), "column 'town' of X holds text"),
         (FRAME.assign(day=pd.Timestamp("2020-01-01")), "column 'day'"),
         (np.ma.masked_greater(FRAME.to_numpy(), 7.8), "masked"),
+        (FRAME * 1e200, "too large or too small"),
+        (FRAME * 1e-200, "too large or too small"),
         (FRAME[:100], "inconsistent numbers of samples"),
     ],
 )
@@ -109,6 +111,8 @@ def test_bad_labels_are_refused(kind):
         kind().fit(FRAME[:50], SPECIES[:50])
     with pytest.raises(ValueError, match="missing"):
         kind().fit(FRAME, SPECIES.mask(SPECIES == "setosa"))
+    with pytest.raises(ValueError, match="missing"):
+        kind().fit(FRAME[:3], ["a", np.nan, "b"])
     with pytest.raises(ValueError, match="needs `classes`"):
         kind().partial_fit(FRAME, SPECIES)
     with pytest.raises(ValueError, match="virginica.*not in classes"):

@@ -196,6 +196,14 @@ def test_the_penalty_may_raise_the_data_term():
     assert_allclose(model.coef_, [1])
 
 
+def test_multinomial_without_a_penalty_gives_coefficients_that_sum_to_zero():
+    X, y, labels = table()
+    X, classes = awkward(X, 1e-5), labels + (y > 1)
+    model = LogisticRegression(l2=0).fit(X, classes)
+    assert violation(model, X, classes, 0, 0) < 1e-8
+    assert_allclose(model.coef_.sum(axis=0) * X.std(0), 0, atol=1e-6)
+
+
 def test_separable_classes_without_a_penalty_warn():
     with pytest.warns(ConvergenceWarning, match="separable"):
         model = LogisticRegression(l2=0).fit([[0], [1], [2], [3]], [0, 0, 1, 1])
