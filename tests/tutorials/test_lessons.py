@@ -2,6 +2,7 @@
 
 import ast
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -71,3 +72,9 @@ def test_blank_and_solution_have_the_same_signatures(lesson):
     blank, solution = signatures("exercises"), signatures("solutions")
     for item in exercises(lesson):
         assert blank.get(item.name) == solution.get(item.name)
+
+
+def test_the_index_links_to_every_lesson_and_to_nothing_missing():
+    links = {ROOT / link for link in re.findall(r"\]\((.+?)\)", (ROOT / "README.md").read_text(encoding="utf-8"))}
+    assert {*ROOT.glob("lessons/*.py"), *ROOT.glob("exercises/*.py")} <= links
+    assert all(link.exists() for link in links)

@@ -117,7 +117,7 @@ fig.savefig(OUT / "05_errors.png")
 
 # %% [markdown]
 # A larger class approximates better and estimates worse. The dashed line is Var/(2n) once for each coefficient. The
-# measured error lies above it, because the features left out act as more noise, and because as d grows some
+# measured error leaves it at both ends: for small d the features left out act as more noise, and for large d some
 # directions are barely sampled.
 #
 # ## Rademacher complexity

@@ -67,6 +67,8 @@ errors = [np.linalg.norm(run["x"] - flow(step * run["step"]), axis=1).max() for 
 assert np.isclose(errors[-2] / errors[-1], 2, rtol=0.05)
 right.loglog(steps, errors, "o", label="measured")
 right.loglog(steps, errors[-1] * steps / steps[-1], "k--", linewidth=1, label="proportional to γ")
+right.set_xticks(steps, [f"1/{1 / step:.0f}" for step in steps])
+right.set_xticks([], minor=True)
 right.set(xlabel="step size γ", ylabel="greatest distance from the flow", title="Half the step, half the error")
 right.legend()
 fig.savefig(OUT / "06_flow.png")
