@@ -73,9 +73,10 @@ class LinearModel(Estimator):
         w, b = change.undo(*self._pair(result.x))
         self._store(w, b + level)
         # The result is to describe the user's problem, for example to `optim.confidence_interval`.
-        if Z is not X or np.any(level):
+        loss = _centred_cross_entropy if self._loss() is optim.losses.cross_entropy and not l1 else self._loss()
+        if Z is not X or np.any(level) or loss is not problem.loss:
             del Z, problem
-            problem = self._problem(self._loss(), X, y, weights, l1, l2)
+            problem = self._problem(loss, X, y, weights, l1, l2)
         history = {name: values for name, values in result.history.items() if name != "x"}
         x = self._point(*self._coefficients())
         self.result_ = replace(result, x=x, problem=problem, history=history, x0=None, last=None, state=None)
@@ -282,3 +283,8 @@ class LogisticRegression(Classifier, LinearModel):
         self.coef_ = np.atleast_2d(w.T).copy()
         # Adding one number to all of a softmax's intercepts changes nothing; the convention is that they sum to 0.
         self.intercept_ = b - b.mean() if w.ndim == 2 else np.array([b])
+
+
+def _centred_cross_entropy(logits: Any, labels: Any) -> Any:
+    """Of all the optima of the cross-entropy this keeps one, whose logits sum to 0, so that intervals exist."""
+    return optim.losses.cross_entropy(logits, labels) + logits.mean(axis=1) ** 2

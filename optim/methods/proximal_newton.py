@@ -138,7 +138,7 @@ def _price(objective: Any, state: State) -> float:
     if free.size > MAX_SIZE or (columns := np.unique(free // k).size) * k > MAX_SIZE:
         return np.inf
     gradient = 1e6 + problem.n * (problem.width * (2 if problem.sparse else 0.5) * (1 + k / 4) + 20 * k)
-    products = problem.n * (min(columns**2 / 20, 10 * problem.width**2) + 100) * k**2
+    products = problem.n * (min(columns**2 / 15, 10 * problem.width**2) + 300) * k**2
     return (products + free.size**3 / (2 if objective.penalty.l1 else 10)) / gradient + k
 
 

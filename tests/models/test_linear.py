@@ -221,6 +221,18 @@ def test_intervals_are_those_of_the_sandwich_formula():
     assert_allclose([low + half, high - half], [np.append(model.coef_, model.intercept_)] * 2, rtol=1e-4)
 
 
+def test_multinomial_intervals_are_those_of_the_sandwich_formula():
+    X, y, labels = table()
+    classes = labels + (y > 1)
+    model = LogisticRegression(l2=0).fit(X, classes)
+    A, P = np.column_stack([X, np.ones(len(y))]), model.predict_proba(X)
+    hessian = sum(np.kron(np.outer(a, a), np.diag(p) - np.outer(p, p)) for a, p in zip(A, P))
+    gradients = [np.kron(a, residual) for a, residual in zip(A, P - np.eye(3)[classes])]
+    half = 1.959964 * np.linalg.norm(gradients @ np.linalg.pinv(hessian, 1e-10), axis=0)
+    low, high = (np.append(*end) for end in optim.confidence_interval(model.result_))
+    assert_allclose((high - low) / 2, half, rtol=1e-5)
+
+
 @FORMS
 def test_partial_fit_is_sgd_on_the_rows_in_order(form):
     X, y, _ = table(n=20)
