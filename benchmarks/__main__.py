@@ -18,7 +18,7 @@ RACES = {
     "saga": [solvers.saga],
     "dense": [solvers.dense],
     "sparse": [solvers.sparse],
-    "kernel": [kernels.friedman],
+    "kernel": [partial(kernels.friedman, tuned=True), partial(kernels.friedman, tuned=False)],
     "others": networks.OTHERS,
 }
 COSTS = {"first": costs.first_call, "growth": costs.growth, "memory": costs.memory}

@@ -16,12 +16,12 @@ from sklearn.pipeline import make_pipeline
 import models
 from benchmarks.harness import OURS, Race
 
-GAMMA, ALPHA = 0.2, 1e-3  # the best of a grid search for KernelRidge; the peers get them for free
+GAMMA, ALPHA = 0.1, 2e-4  # the best of a grid search for KernelRidge; the peers get them for free
 
 
-def friedman() -> Race:
-    X, y = make_friedman1(10_000, noise=1.0, random_state=0)
-    X_test, y_test = make_friedman1(5_000, noise=1.0, random_state=1)
+def friedman(tuned: bool) -> Race:
+    """With `tuned`, we are told the bandwidth and the penalty too. Otherwise choosing them is part of our time."""
+    (X, X_test), (y, y_test) = (np.split(a, [10_000]) for a in make_friedman1(15_000, noise=1.0, random_state=0))
     error = lambda model: float(np.mean((model.predict(X_test) - y_test) ** 2))
     exact = KernelRidge(kernel="rbf", gamma=GAMMA, alpha=ALPHA)
     allowed = 1.02 * error(exact.fit(X, y))
@@ -44,13 +44,14 @@ def friedman() -> Race:
         assert max(errors.values()) <= allowed, errors
 
     return Race(
-        "Kernel regression, Friedman 1, 10,000 rows, to within 2% of kernel ridge's test error",
+        "Kernel regression, Friedman 1, 10,000 rows, within 2% of kernel ridge's test error; "
+        + ("all tuned in advance" if tuned else "our defaults against tuned peers"),
         {
-            OURS: lambda: smallest(ours),
+            OURS: lambda: smallest(ours) if tuned else lambda: models.KernelRegressor(random_state=0).fit(X, y),
             "scikit-learn KernelRidge": lambda: lambda: exact.fit(X, y),
             "scikit-learn Nystroem": lambda: smallest(nystrom),
         },
         check,
         {"scikit-learn KernelRidge": 15, "scikit-learn Nystroem": 1},
-        rounds=5,
+        rounds=3,
     )

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import inspect
 import itertools
+import operator
 import types
 from collections.abc import Callable, Sequence
 from functools import cached_property, update_wrapper
 from typing import Any
+
+import numpy as np
 
 from minigrad.autodiff import Recording
 from minigrad.compiler.fusion import fuse
@@ -16,7 +20,7 @@ from minigrad.control import SCAN
 from minigrad.graph import BACKWARD, MODE, NO_BACKWARD, Node, Op, Spec, Tag, apply, live_tags
 from minigrad.ops.arithmetic import stop_gradient
 from minigrad.ops.base import Parts, infer_bundle, unbundle
-from minigrad.tensor import Tensor, as_node, release, wrap
+from minigrad.tensor import Tensor, as_node, as_tensor, release, wrap
 from minigrad.tracing import Graph, Trace, redo_op, trace
 from minigrad.trees import flatten
 
@@ -106,19 +110,26 @@ CALL = Op(
 )
 
 
+def _exactly(static: Any) -> Any:
+    """A key for a static argument that tells 1 from 1.0 and True, and 0.0 from -0.0."""
+    if isinstance(static, tuple):
+        return type(static), *map(_exactly, static)
+    return type(static), repr(static) if isinstance(static, float) else static
+
+
 class Jitted:
     """A compiled function; see `jit`."""
 
     def __init__(self, f: Callable[..., Any], static_argnums: int | Sequence[int]) -> None:
         update_wrapper(self, f, updated=())
         self._f = f
-        self._static = (static_argnums,) if isinstance(static_argnums, int) else tuple(static_argnums)
+        self._static = tuple(map(operator.index, np.atleast_1d(static_argnums)))
         self._variants: dict[Any, tuple[Trace, Compiled]] = {}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if MODE.get().observer is not None:  # so that it sees every op, and the user's lines
-            _, inputs, call = self._bind(args, kwargs)
-            leaves, structure = flatten(call(*map(wrap, inputs)), buffers=True)
+            _, leaves, _, call = self._bind(args, kwargs)
+            leaves, structure = flatten(call(*map(as_tensor, leaves)), buffers=True)
             return structure.build(map(release, leaves))
         traced, compiled, inputs = self._prepare(args, kwargs)
         return traced.structure.build(compiled(inputs))
@@ -132,30 +143,35 @@ class Jitted:
         graph = simplify(self._prepare(args, kwargs)[1].graph)
         return graph, fuse(graph)
 
-    def _bind(self, args: Any, kwargs: Any) -> tuple[Any, list[Node], Callable[..., Any]]:
-        """Split a call into what selects a variant, the inputs of its graph, and f as a function of those."""
+    def _bind(self, args: Any, kwargs: Any) -> tuple[Any, list[Any], list[Node], Callable[..., Any]]:
+        """Split a call into what selects a variant, its leaves, their nodes, and f as a function of those."""
         if not all(-len(args) <= i < len(args) for i in self._static):
-            raise TypeError(f"static_argnums={self._static}, but the call has {len(args)} positional argument(s)")
+            bound = inspect.signature(self._f).bind(*args, **kwargs)  # it may be named, or left at its default
+            bound.apply_defaults()
+            args, kwargs = bound.args, bound.kwargs
+            if not all(-len(args) <= i < len(args) for i in self._static):
+                raise TypeError(f"static_argnums={self._static}, but the call has {len(args)} positional argument(s)")
         static = {i % len(args): args[i] for i in self._static}
         dynamic = tuple(None if i in static else x for i, x in enumerate(args)) if static else args
         leaves, structure = flatten((dynamic, kwargs), buffers=True)
         try:
             inputs = [as_node(leaf, copy=False) for leaf in leaves]
-            if MODE.get().stage or live_tags(inputs):  # the values may outlive this call
-                inputs = [as_node(leaf) for leaf in leaves]
-            key = (Tensor._thaws, structure.root, *[x.spec for x in inputs], *[(type(x), x) for x in static.values()])
+            key = (Tensor._thaws, structure.root, *[x.spec for x in inputs], *map(_exactly, static.values()))
             hash(key)
         except TypeError as error:
-            raise TypeError(f"jit takes trees of arrays and numbers, and hashable static_argnums: {error}") from None
+            raise TypeError(
+                "jit takes trees of arrays and numbers. List any other argument, which must be hashable, in "
+                f"static_argnums. ({error})"
+            ) from None
 
         def call(*placeholders: Tensor) -> Any:
             args, kwargs = structure.build(placeholders)
             return self._f(*(static.get(i, x) for i, x in enumerate(args)), **kwargs)
 
-        return key, inputs, call
+        return key, leaves, inputs, call
 
     def _prepare(self, args: Any, kwargs: Any) -> tuple[Trace, Compiled, list[Node]]:
-        key, inputs, call = self._bind(args, kwargs)
+        key, leaves, inputs, call = self._bind(args, kwargs)
         variant = self._variants.get(key)
         if variant is None:
             traced = trace(call, [x.spec for x in inputs], limited=True, buffers=True)
@@ -164,8 +180,8 @@ class Jitted:
             if all(x.node.owner is not None and x.requires_grad for x in traced.captured):
                 self._variants = dict([*self._variants.items(), (key, variant)][-MAX_VARIANTS:])
         captured = [x.node for x in variant[0].captured]
-        if captured and live_tags(captured):
-            inputs = [x if x.op or x.tags else as_node(x.value) if not x.weak else x for x in inputs]
+        if MODE.get().stage or live_tags(inputs + captured):  # the values will outlive this call: copy them
+            inputs = [as_node(leaf) for leaf in leaves]
         return *variant, inputs + captured
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
@@ -181,7 +197,6 @@ def jit(f: Callable[..., Any], static_argnums: int | Sequence[int] = ()) -> Jitt
     f is traced once for each combination of shapes, dtypes and static arguments, so it cannot branch on values and
     its side effects happen only then. Parameters that it closes over are read at each call; arrays are frozen.
 
-    >>> import numpy as np
     >>> jit(lambda x: np.sum(x * x))(np.array([3.0, 4.0]))
     array(25.)
     """

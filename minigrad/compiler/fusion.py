@@ -19,7 +19,8 @@ from minigrad.tracing import Graph
 
 VIEWS = (RESHAPE, TRANSPOSE, BROADCAST, SLICE, PICK)  # these compute nothing: they become strides
 REDUCTIONS = (SUM, MAX, MIN)
-MAX_FUSED = 120  # ops in one loop; numba's compile time grows faster than the length of a function
+MAX_FUSED = 64  # ops in one loop; numba's compile time grows faster than the length of a function
+MAX_COMPILED = 800  # ops in all of a graph's different loops, at some 10 ms each
 
 
 def is_pointwise(node: Node) -> bool:
@@ -90,7 +91,15 @@ def fuse(graph: Graph) -> list[list[Node]]:
     for node in edges:
         groups[find(node)].append(node)
     ordered = sorted(groups.values(), key=lambda group: level[group[0]])
-    return [group[i : i + MAX_FUSED] for group in ordered for i in range(0, len(group), MAX_FUSED)]
+    return _cut(ordered, MAX_FUSED)
+
+
+def _cut(groups: list[list[Node]], length: int) -> list[list[Node]]:
+    """Cut long groups up. The shorter the pieces, the more of them are alike and share a kernel, so a huge graph gives
+    up some fusion to compile in seconds."""
+    pieces = [group[i : i + length] for group in groups for i in range(0, len(group), length)]
+    different = {tuple(node.op for node in piece) for piece in pieces}
+    return pieces if length == 1 or sum(map(len, different)) <= MAX_COMPILED else _cut(groups, length // 2)
 
 
 def _fuses(x: Node, user: Node) -> bool:

@@ -183,12 +183,18 @@ def from_libm(name: str) -> Callable[..., Lanes]:
 
     def function(*items: Lanes) -> Lanes:
         args = align(*items)
-        builder, result = args[0].builder, args[0].value
-        for i in range(args[0].count):
-            symbol = name + "f" * (args[0].dtype.itemsize == 4)
-            value = call(builder, symbol, result.type.element, *(x.lane(i) for x in args))
-            result = builder.insert_element(result, value, ir.IntType(32)(i))
-        return args[0].holding(result)
+        module, vector = args[0].builder.module, args[0].value.type
+        wrapper = module.globals.get(f"{name}_{args[0].suffix}")
+        if wrapper is None:  # once for a kernel, however often it is used: sixteen calls are slow to compile
+            wrapper = ir.Function(module, ir.FunctionType(vector, [vector] * len(args)), f"{name}_{args[0].suffix}")
+            wrapper.linkage = "internal"
+            builder, result = ir.IRBuilder(wrapper.append_basic_block()), wrapper.args[0]
+            for i in map(ir.IntType(32), range(vector.count)):
+                scalars = [builder.extract_element(x, i) for x in wrapper.args]
+                value = call(builder, name + "f" * (args[0].dtype.itemsize == 4), vector.element, *scalars)
+                result = builder.insert_element(result, value, i)
+            builder.ret(result)
+        return args[0].holding(args[0].builder.call(wrapper, [x.value for x in args]))
 
     return function
 

@@ -21,6 +21,7 @@ from minigrad.tensor import Tensor
 from minigrad.tracing import Graph, trace
 
 LONG_SUM = 256  # float32 terms; more are added up in float64
+_root = lambda x: np.sqrt(np.where(x == -math.inf, math.inf, x + 0))  # as pow has it at -inf and -0
 # The powers worth writing out: a call of pow costs as much as fifty products.
 POWERS: dict[float, Callable[[Tensor], Any]] = {
     0: np.ones_like,
@@ -29,8 +30,8 @@ POWERS: dict[float, Callable[[Tensor], Any]] = {
     3: lambda x: x * x * x,
     4: lambda x: (x * x) * (x * x),
     0.5: np.sqrt,
-    1.5: lambda x: x * np.sqrt(x),
-    -0.5: lambda x: 1 / np.sqrt(x),
+    1.5: lambda x: abs(x) * _root(x),
+    -0.5: lambda x: 1 / _root(x),
     -1: lambda x: 1 / x,
     -2: lambda x: (1 / x) * (1 / x),
 }

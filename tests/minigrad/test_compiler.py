@@ -7,7 +7,7 @@ import pytest
 
 import minigrad as mg
 from minigrad import extend
-from minigrad.compiler import loops
+from minigrad.compiler import fusion, loops, simplify
 from minigrad.extend import invoke, prefetch
 
 
@@ -215,3 +215,29 @@ def test_a_long_python_loop_compiles_and_a_huge_one_is_refused():
     np.testing.assert_allclose(mg.jit(f, static_argnums=1)(x, 2000), f(x, 2000))
     with pytest.raises(ValueError, match="mg.scan"):
         mg.jit(f, static_argnums=1)(x, 10**9)
+
+
+def test_a_huge_irregular_graph_shares_short_kernels():
+    ops = [np.tanh, np.negative, lambda x: x * 0.9, lambda x: x + 0.1]
+    choices = np.random.default_rng(0).integers(len(ops), size=3000)
+
+    def f(x):
+        for choice in choices:
+            x = ops[choice](x)
+        return x
+
+    graph, groups = mg.jit(f).kernels(random(3))
+    assert sum(map(len, groups)) == len(graph.nodes)
+    assert sum(map(len, {tuple(node.op for node in group) for group in groups})) <= fusion.MAX_COMPILED
+
+
+@pytest.mark.parametrize("exponent", sorted(simplify.POWERS))
+def test_powers_that_are_written_out_keep_their_special_values(exponent):
+    x = np.array([-np.inf, -2, -0.0, 0, 1e-200, 0.3, 1e200, np.inf, np.nan])
+    with np.errstate(all="ignore"):
+        np.testing.assert_allclose(mg.jit(lambda x: x**exponent)(x), x**exponent, rtol=1e-15)
+
+
+def test_static_arguments_may_be_named_and_are_told_apart_exactly():
+    f = mg.jit(lambda x, divisor=2: x / divisor, static_argnums=np.int64(1))
+    assert [f(1.0), f(1.0, divisor=4), f(1.0, 0.0), f(1.0, -0.0)] == [0.5, 0.25, np.inf, -np.inf]
