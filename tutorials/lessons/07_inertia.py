@@ -122,8 +122,8 @@ for name, gaps, expected in [("GD", slow, -1), ("Nesterov", fast, -2)]:
 #
 # Gradient descent follows the flow ẋ = −∇f, and a step advances time by γ. Write Nesterov's update as
 #
-# $$\frac{x_{k+1} - 2x_k + x_{k-1}}{\gamma} + \frac{1 - \beta_k}{\sqrt\gamma} \cdot \frac{x_k - x_{k-1}}{\sqrt\gamma}
-#   + \nabla f(y) = 0.$$
+# $$\frac{x_{k+1} - 2x_k + x_{k-1}}{\gamma} + \frac{1 - \beta_k}{\sqrt\gamma} \cdot \frac{x_k - x_{k-1}}{\sqrt\gamma} +
+#   \nabla f(y) = 0.$$
 #
 # If a step advances time by √γ, the first term is an acceleration and the second a velocity times about α/t. So as
 # γ → 0 the iterates follow (Su, Boyd and Candès, 2016)

@@ -26,10 +26,9 @@ plt.rcParams.update({"figure.constrained_layout.use": True, "savefig.dpi": 120})
 d, COPIES = 25, 16
 ranks = np.arange(1, d + 1)
 target = np.full(d, d**-0.5)  # θ*, at a distance D = 1 from 0
-n = np.unique(np.geomspace(1, 100_000, 41).round().astype(int))
 
 
-def risks(problem, spectrum, method, start):
+def risks(problem, spectrum, method, start, n):
     """The excess risk after each n. Σ is diagonal, and each column of θ is a run with label noise of its own."""
     theta0 = np.outer(start, np.ones(COPIES))
     monitor = {"risk": lambda theta: np.mean(spectrum @ (theta - target[:, None]) ** 2)}
@@ -53,6 +52,7 @@ def risks(problem, spectrum, method, start):
 # best one for this bound.
 
 # %%
+n = np.unique(np.geomspace(1, 100_000, 41).round().astype(int))
 spectrum = 1.0 / ranks**2
 R2 = spectrum.sum() + 2 * spectrum.max()  # for Gaussian rows
 sgd = optim.SGD(1 / (4 * R2))
@@ -67,10 +67,10 @@ def regression(sigma):
     return optim.Stream(lambda theta, X, y: optim.losses.squared(X @ theta, y), sample)
 
 
-total = risks(regression(1.0), spectrum, averaged, np.zeros(d))
-bias = risks(regression(0.0), spectrum, averaged, np.zeros(d))
-variance = risks(regression(1.0), spectrum, averaged, target)
-last = risks(regression(1.0), spectrum, sgd, np.zeros(d))
+total = risks(regression(1.0), spectrum, averaged, np.zeros(d), n)
+bias = risks(regression(0.0), spectrum, averaged, np.zeros(d), n)
+variance = risks(regression(1.0), spectrum, averaged, target, n)
+last = risks(regression(1.0), spectrum, sgd, np.zeros(d), n)
 
 fig, (left, right) = plt.subplots(1, 2, figsize=(10, 4), sharey=True)
 left.loglog(n, last, color="0.5", label="last iterate")
@@ -99,8 +99,8 @@ assert abs(total[-1] * n[-1] / d - 1) < 0.25 and last[-1] > 100 * total[-1]
 # it has learned nothing, but it has taken in no noise either. So d should be replaced by the number of directions with
 # λ > 1/(γn). A finer bound does that (Dieuleveut and Bach, 2016): for any a > 1 and 0 ≤ r ≤ ½,
 #
-# $$\mathbb E\, \text{risk}(\bar\theta_n) \le \frac{4\sigma^2 (\gamma n)^{1/a} \operatorname{tr} \Sigma^{1/a}}{n}
-#   + \frac{4 \|\Sigma^{1/2 - r} (\theta_0 - \theta^*)\|^2}{(\gamma n)^{2r}}.$$
+# $$\mathbb E\, \text{risk}(\bar\theta_n) \le \frac{4\sigma^2 (\gamma n)^{1/a} \operatorname{tr} \Sigma^{1/a}}{n} +
+#   \frac{4 \|\Sigma^{1/2 - r} (\theta_0 - \theta^*)\|^2}{(\gamma n)^{2r}}.$$
 #
 # It has no d at all, so it survives in infinite dimension, where lesson 11 will take it.
 
@@ -150,8 +150,8 @@ final = {}
 
 fig, axes = plt.subplots(1, 3, figsize=(11, 4), sharey=True)
 for ax, tau in zip(axes, [0, 0.01, 1]):
-    slow = risks(known_covariance(tau), steep, optim.Averaged(optim.SGD(1.0)), np.zeros(d))
-    fast = risks(known_covariance(tau), steep, accelerated, np.zeros(d))
+    slow = risks(known_covariance(tau), steep, optim.Averaged(optim.SGD(1.0)), np.zeros(d), n)
+    fast = risks(known_covariance(tau), steep, accelerated, np.zeros(d), n)
     promised = bound(accelerated, n, L=1, D=1, tau=tau, d=d)
     ax.loglog(n, slow, label="averaged")
     ax.loglog(n, fast, label="averaged and accelerated")

@@ -124,8 +124,8 @@ fig.savefig(OUT / "11_spectra.png")
 # After n steps, SGD has learned the directions with λᵢ > 1/(γn), and barely touched the rest. There are about
 # (γn)^(1/a) of the first kind, and each has taken in a noise of σ²/n. The rest are missing from the fit. So
 #
-# $$\text{risk} \approx \underbrace{\frac{\sigma^2 (\gamma n)^{1/a}}{n}}_{\text{variance}}
-#   + \underbrace{\frac{1}{(\gamma n)^{2r}}}_{\text{bias}},$$
+# $$\text{risk} \approx \underbrace{\frac{\sigma^2 (\gamma n)^{1/a}}{n}}_{\text{variance}} +
+#   \underbrace{\frac{1}{(\gamma n)^{2r}}}_{\text{bias}},$$
 #
 # up to constants and for r ≤ 1. So 1/(γn) plays the part of a ridge penalty. The two terms balance at
 #
@@ -247,6 +247,8 @@ fig.savefig(OUT / "11_accelerated.png")
 assert final["accelerated"] < final["asgd"]
 
 # %% [markdown]
+# On this many rows the plain average still does a little better than its limiting slope, but the gap is opening.
+#
 # ## When you do not know n
 #
 # On a stream there is no n to put in the rule. `online_step` gives row k the step that would suit a pass of k rows, and

@@ -200,7 +200,8 @@ assert misses["Richardson, 3 chains"] < 2 * sampling_error[-1]
 
 # %% [markdown]
 # Each curve stops at its own floor: √γ for the last iterate, γ for the average, and γ² for two chains. With three, the
-# floor is still below what two million rows can resolve.
+# floor is still below what two million rows can resolve. (The statistical limit is a root mean square over all runs, so
+# a single run may dip under it.)
 #
 # ## Exercises
 #
