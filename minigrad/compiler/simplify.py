@@ -52,6 +52,10 @@ def literal(node: Node) -> float | None:
     return None
 
 
+def _is_ordinary(x: Node) -> bool:
+    return x.value is not None and bool(np.all(np.isfinite(x.value) & (x.value != 0)))
+
+
 def _product_as_sum(a: Tensor, b: Tensor) -> Tensor:
     """A matrix product as elementwise products and a sum, which fuse with their neighbours."""
     if b.ndim == 1:
@@ -87,7 +91,7 @@ class _Rewriter:
     def constant(self, value: Any, weak: bool = False) -> Node:
         value = np.asarray(value)
         if value.ndim and value.size and not any(s for s, n in zip(value.strides, value.shape) if n > 1):
-            return self.broadcast(self.constant(value.flat[0], weak or value.flat[0] == 0), value.shape)
+            return self.broadcast(self.constant(value.flat[0], weak or value.flat[0] in (0, 1)), value.shape)
         weak = weak and not value.ndim
         key = (value.dtype, value.shape, weak, value.tobytes() if value.size <= 64 else id(value))
         return self.known.setdefault(key, Node(value, value.shape, value.dtype, weak))
@@ -136,7 +140,7 @@ class _Rewriter:
             return inputs[1 - numbers.index(1)]
         if op.name == "chain" and 0 in numbers:
             return self.broadcast(inputs[numbers.index(0)], shape)
-        if op.name == "chain" and any(n is not None and math.isfinite(n) for n in numbers):  # no zero meets an inf
+        if op.name == "chain" and any(map(_is_ordinary, inputs)):  # so no zero can meet an inf
             return self.emit(OPS["multiply"], inputs, NO_PARAMS, shape, dtype)
         if op.name in ("absolute", "negative") and inputs[0].op is OPS["negative"]:
             (x,) = inputs[0].inputs
