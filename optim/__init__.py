@@ -14,7 +14,7 @@ from optim.methods.newton import Newton
 from optim.methods.proximal_newton import ProximalNewton
 from optim.methods.quasi_newton import LBFGS
 from optim.methods.variance_reduction import SAG, SAGA, SVRG
-from optim.methods.wrappers import Averaged, AveragedAccelerated, Clipped, Richardson
+from optim.methods.wrappers import Averaged, AveragedAccelerated, Clipped, LocalSGD, Richardson
 from optim.optimizer import Optimizer
 from optim.penalties import L1, L2, Ball, Box, ElasticNet
 from optim.problems import FiniteSum, LinearSum, Noisy, Stream
@@ -41,6 +41,7 @@ __all__ = [
     "ElasticNet",
     "FiniteSum",
     "LinearSum",
+    "LocalSGD",
     "Nesterov",
     "Newton",
     "Noisy",

@@ -5,6 +5,7 @@ import time
 import warnings
 import zlib
 from dataclasses import fields, is_dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,10 +13,10 @@ import numpy as np
 import minigrad as mg
 from minigrad.extend import flatten
 from optim.checks import as_plain, is_sparse
-from optim.leaves import to_numpy
+from optim.leaves import Layout, to_numpy
 from optim.objective import Objective
 from optim.plan import Plan
-from optim.problems import Batch, Equation, Stream
+from optim.problems import Batch, Equation, Problem, Stream
 
 KIND = "optim checkpoint"
 INTERVAL = 3.0  # seconds between saves, unless saving is so slow that this would cost over 5% of the run
@@ -29,14 +30,14 @@ class Checkpoint:
         self.plan, self.problem = plan, objective.problem
         self.exact = {
             "kind of problem": type(self.problem).__name__,
-            "data": _checksum([head] if isinstance(self.problem, Stream) else self.problem.blocks()),
+            "data": _checksum([head]) if isinstance(self.problem, Stream) else _checksum_of_rows(self.problem),
             "penalty": _describe(self.problem.penalty, []),
             "starting point": [list(objective.layout.structure.paths), _checksum([objective.layout.start])],
             "seed": plan.seed,
             "batch size": plan.batch_size,
             "sampling": plan.sampling,
         } | {name: _describe(value, []) for name, value in settings.items()}
-        self.loss = _probe(objective, head)
+        self.loss = self.problem.probe(partial(_probe, objective.layout, head))
         self.due = 0.0
 
     def _call(self, steps: int) -> dict[str, Any]:
@@ -90,6 +91,11 @@ def _checksum(blocks: Any) -> int:
     return crc
 
 
+def _checksum_of_rows(problem: Problem) -> int:
+    """Where chunks are cut counts too, since that changes the rounding of a sum."""
+    return problem.fold(lambda part: _checksum(part.blocks()), lambda crc, more: zlib.crc32(more.to_bytes(4), crc))
+
+
 def _describe(thing: Any, ks: list[int]) -> Any:
     """A method or a penalty in terms that a file can hold."""
     if thing is None or isinstance(thing, str | bool):
@@ -112,9 +118,8 @@ def _describe(thing: Any, ks: list[int]) -> Any:
     return {"class": type(thing).__name__, "fields": _describe(parts, ks)}
 
 
-def _probe(objective: Objective, head: Batch) -> list[Any] | None:
+def _probe(layout: Layout, head: Batch, problem: Problem) -> list[Any] | None:
     """A loss is known by what it returns on the first rows, at and near x0. None if it draws random numbers."""
-    layout, problem = objective.layout, objective.problem
     start = layout.join(layout.start)
     nearby = start + 0.25 * (1 + abs(start)) * np.cos(np.arange(layout.size))  # at 0, many losses agree
     rows = head if isinstance(problem, Stream) else next(problem.blocks(1024))

@@ -42,19 +42,26 @@ def as_dense(arrays: tuple[Any, ...]) -> tuple[Any, ...]:
 def as_table(arrays: dict[str, Any]) -> tuple[Any, ...]:
     """The named arrays as finite, read-only arrays with the same, positive number of rows."""
     table = {name: as_rows(name, array) for name, array in arrays.items()}
+    check_lengths(table)
+    return tuple(table.values())
+
+
+def check_lengths(table: dict[str, Any]) -> None:
     lengths = {name: array.shape[0] for name, array in table.items()}
     if len(set(lengths.values())) > 1:
         listed = ", ".join(f"{name} has {length}" for name, length in lengths.items())
         raise ValueError(f"the arrays must have the same number of rows, but {listed}")
     if 0 in lengths.values():
         raise ValueError("the data is empty: there must be at least one row")
-    return tuple(table.values())
 
 
-def as_rows(name: str, data: Any) -> Any:
+def as_rows(name: str, data: Any, first_row: int = 0) -> Any:
     """A read-only view of `data` with contiguous rows. A memory-mapped array is never copied."""
     if is_sparse(data):
         return _as_csr(name, data)
+    if getattr(data, "rows_on_demand", False):  # it has a shape and a dtype, and computes the rows that are indexed
+        _check_finite(name, data, first_row)
+        return data
     if np.ma.is_masked(data):
         raise ValueError(f"{name} has masked entries; fill them in or drop their rows")
     array = np.asarray(data)
@@ -69,7 +76,7 @@ def as_rows(name: str, data: Any) -> Any:
         raise ValueError(f"{name} must have one entry or row for each example, but it is a single number")
     if not _is_mapped(array):
         array = as_plain(array)
-    _check_finite(name, array)
+    _check_finite(name, array, first_row)
     view = array.view()
     view.flags.writeable = False  # the engine borrows what is read-only, and copies the rest
     return view
@@ -94,7 +101,7 @@ def _is_mapped(array: Any) -> bool:
     return isinstance(array, np.memmap)
 
 
-def _check_finite(name: str, array: np.ndarray) -> None:
+def _check_finite(name: str, array: np.ndarray, first_row: int) -> None:
     if array.dtype.kind != "f" or array.size == 0:
         return
     rows = max(1, _SCAN * len(array) // array.size)
@@ -104,7 +111,7 @@ def _check_finite(name: str, array: np.ndarray) -> None:
             if np.isfinite(np.vdot(block, block)):  # the fastest scan there is; overflow is a false alarm
                 continue
         if len(bad := np.argwhere(~np.isfinite(block))):
-            raise ValueError(f"{name} contains NaN or infinity, first in row {start + bad[0, 0]}")
+            raise ValueError(f"{name} contains NaN or infinity, first in row {first_row + start + bad[0, 0]}")
 
 
 def _as_csr(name: str, data: Any) -> Any:

@@ -8,6 +8,7 @@ import numpy as np
 
 import minigrad as mg
 from optim.checks import as_dense
+from optim.chunks import Resident
 from optim.leaves import Layout, Leaves, to_numpy
 from optim.penalties import Penalty
 from optim.problems import Batch, FiniteSum, LinearSum, as_problem
@@ -56,6 +57,8 @@ class Objective:
             density = problem.width / max(problem.X.shape[1], 1) if isinstance(problem, LinearSum) else 1
             arithmetic += problem.n * (1e-9 * (problem.width + 10) + 1e-10 * self.size * density)
             blocks = math.ceil(problem.n / problem.block_rows)
+            if problem.chunked:  # what Dask takes to schedule a graph, and each of its tasks
+                arithmetic += 0.02 + 0.002 * problem.parts
         return blocks * 1e-4 + arithmetic if self.jit else blocks * self.sweep_seconds + 2.5 * arithmetic
 
     def flatten(self, x: Any) -> np.ndarray:
@@ -125,7 +128,7 @@ class Objective:
         return grad
 
 
-class Terms:
+class Terms(Resident):
     """What one block of rows adds to each kind of pass. It holds no data."""
 
     def __init__(self, total: Callable[[Any, Batch], Any], layout: Layout, wrap: Callable[..., Any]) -> None:

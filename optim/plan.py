@@ -17,7 +17,7 @@ from optim.methods.proximal_newton import ProximalNewton
 from optim.methods.quasi_newton import LBFGS
 from optim.methods.search import Search
 from optim.methods.variance_reduction import SAG, SAGA, SVRG, VarianceReduced
-from optim.methods.wrappers import Averaged, AveragedAccelerated, Richardson, layers
+from optim.methods.wrappers import Averaged, AveragedAccelerated, LocalSGD, Richardson, layers, local_steps
 from optim.objective import Objective
 from optim.problems import Equation, FiniteSum, LinearSum, Noisy, Stream
 from optim.schedules import power
@@ -58,6 +58,8 @@ def make_plan(
 
     has_budget = steps is not None or epochs is not None
     epoch = problem.n / batch_size if batch_size and isinstance(problem, FiniteSum) else 1.0
+    if local_steps(method):  # a step is a round, in which every chunk takes its local steps
+        epoch /= local_steps(method) * problem.parts
     samples = batch_size is not None
     has_tol = tol is not None
     if tol is None:
@@ -81,9 +83,11 @@ def default_method(objective: Objective, batch_size: int | None) -> Method | Sea
     if isinstance(problem, Equation):
         return Averaged(SGD(power(1.0, 0.6)), weights="linear")
     if is_network and smooth and isinstance(problem, FiniteSum | Stream):
-        return Adam()
+        return LocalSGD(Adam()) if problem.chunked else Adam()
     if isinstance(problem, Stream | Noisy):
         return Averaged(SGD())
+    if problem.chunked and batch_size:
+        return LocalSGD(SVRG())
     if isinstance(problem, FiniteSum) and batch_size:
         return SAGA() if isinstance(problem, LinearSum) else SVRG()
     is_convex_linear = isinstance(problem, LinearSum) and problem.loss in _CURVED_CONVEX
@@ -132,6 +136,14 @@ def _check_first_order(objective: Objective, method: Method, batch_size: int | N
         raise TypeError(f"{type(rule).__name__} needs a field lr, its step size")
     if rule.lr is not None and not callable(rule.lr):
         check_number("the step size lr", rule.lr, positive=True)
+    if local_steps(method) and not isinstance(problem, FiniteSum):
+        raise ValueError("LocalSGD shares out a fixed set of rows, so it needs a FiniteSum or a LinearSum")
+    if problem.chunked and batch_size and not local_steps(method):
+        raise ValueError(
+            f"{type(method).__name__} draws rows from all the data at each step, so it cannot run on Dask arrays. "
+            "These can: LBFGS, Newton, ProximalNewton, GD and Nesterov on all rows, and LocalSGD(method, local_steps) "
+            "around SGD, Adam, SVRG or another sampling method, but not SAG or SAGA"
+        )
     if isinstance(rule, VarianceReduced) and not isinstance(problem, FiniteSum):
         raise ValueError(
             f"{type(rule).__name__} remembers the gradients of a fixed set of rows, so it needs a FiniteSum or a "

@@ -3,20 +3,24 @@
 All have one shape. A batch is a tuple of arrays, `problem.total(x, batch)` is the sum of its rows'
 losses, and `problem.reduce` adds anything up over the data, one block of rows at a time. A plain
 function is the case of one row that holds no arrays.
+
+Rows in Dask arrays never come here. Whatever reads rows is a function that `problem.fold` takes to each chunk.
 """
 
+import copy
 import math
+import operator
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 import minigrad as mg
 from minigrad import Tensor
 from minigrad.extend import flatten
-from optim import losses
-from optim.checks import as_plain, as_table, check_number, is_sparse
+from optim import chunks, losses
+from optim.checks import as_plain, as_rows, as_table, check_number, is_sparse
 from optim.leaves import Leaves, lists_as_arrays, to_numpy
 from optim.penalties import Constraint, Penalty
 from optim.schedules import Schedule
@@ -26,29 +30,34 @@ Batch = tuple[Any, ...]  # rows of each array, followed by their weights if ther
 _BLOCK_NUMBERS = 2**19  # a block stays in the processor's cache between the forward and the backward sweep
 
 
+def _add(sums: Leaves, parts: Leaves) -> Leaves:
+    return [total + part for total, part in zip(sums, parts)]
+
+
 class Problem:
     """The base of all problems."""
 
     n = 1
+    chunked = False  # whether the rows are in Dask arrays
+    parts = 1  # and in how many chunks
     penalty: Penalty | None = None
     total: Callable[[Any, Batch], Any]  # holds no data, so it can be sent to wherever the rows are
 
     def blocks(self, rows: int | None = None) -> Iterator[Batch]:
-        """All the data as consecutive batches, of at most `rows` rows if that is given."""
+        """All the data as consecutive batches, of at most `rows` rows if that is given. Not for a chunked problem."""
         yield ()
 
-    def reduce(self, term: Callable[..., Any], *args: Any, rows: int | None = None) -> list[np.ndarray]:
-        """Σ term(block, *args) over the blocks, for a term that returns a sequence of arrays.
+    def fold(self, f: Callable[[Any], Any], combine: Callable[[Any, Any], Any] = _add) -> Any:
+        """f(part) for each part of the problem, combined. A part is a chunk of rows, or else the whole problem."""
+        return chunks.fold(self, f, combine) if self.chunked else f(self)
 
-        Every full pass goes through here, so data that lives elsewhere need only replace this method.
-        """
-        sums: list[np.ndarray] = []
-        for block in self.blocks(rows):
-            parts = term(block, *args)
-            sums = sums or [np.zeros(np.shape(part)) for part in parts]
-            for running, part in zip(sums, parts):
-                running += part
-        return sums
+    def probe(self, f: Callable[[Any], Any]) -> Any:
+        """f(part) for one part, to try something out on a few rows."""
+        return chunks.fold(self, f, None) if self.chunked else f(self)
+
+    def reduce(self, term: Callable[..., Any], *args: Any, rows: int | None = None) -> list[np.ndarray]:
+        """Σ term(block, *args) over the blocks, for a term that returns a sequence of arrays."""
+        return self.fold(partial(_sum_blocks, term, args, rows))
 
     def penalized(self, x: Leaves) -> Leaves:
         """The leading leaves of x, to which the penalty applies."""
@@ -61,8 +70,13 @@ class Problem:
         """The objective at x, penalty included: a number, also for a module, but a Tensor for a Tensor."""
         x = lists_as_arrays(x)
         self.check(x)
-        value = sum(_evaluate(partial(self._mean_part, block), x) for block in self.blocks())
+        if self.chunked and isinstance(_evaluate(lambda x: sum(map(mg.sum, flatten(x)[0])), x), Tensor):
+            raise TypeError("a derivative cannot be traced through Dask workers; give the problem itself to minimize")
+        value = self.fold(partial(self._share, x), operator.add)
         return value if self.penalty is None else value + _evaluate(partial(self._penalty_value, self.penalty), x)
+
+    def _share(self, x: Any, part: "Problem") -> Any:
+        return sum(_evaluate(partial(self._mean_part, block), x) for block in part.blocks())
 
     def _mean_part(self, block: Batch, x: Any) -> Any:
         return self.total(x, block) / self.n
@@ -102,11 +116,14 @@ class FiniteSum(Problem):
 
     `loss` gets b rows of each array and returns their b losses or, if there are no weights, the mean.
     A row of weight 2 counts as two rows. The arrays are borrowed, not copied: do not change them meanwhile.
+    They may be memory maps, or Dask arrays, whose rows stay on the workers.
 
     >>> problem = FiniteSum(lambda m, y: (m - y) ** 2, [0.0, 4.0], weights=[3, 1])
     >>> float(problem(1.0))
     3.0
     """
+
+    first_row = 0  # of a part, in the whole
 
     def __init__(
         self, loss: Callable[..., Any], *arrays: Any, weights: Any = None, penalty: Penalty | None = None
@@ -122,7 +139,10 @@ class FiniteSum(Problem):
         self.penalty = _penalty(penalty)
         self.row_loss = row_loss
         self.total = partial(_total, row_loss, weights is not None)
-        table = as_table(arrays if weights is None else arrays | {"weights": weights})
+        named = arrays if weights is None else arrays | {"weights": weights}
+        self.chunked = any(map(chunks.is_chunked, named.values()))
+        table = chunks.as_chunks(named) if self.chunked else as_table(named)
+        self.parts = table[0].npartitions if self.chunked else 1
         self.arrays = table[: len(arrays)]
         self.n = table[0].shape[0]
         self.weights = None if weights is None else table[-1]
@@ -130,6 +150,14 @@ class FiniteSum(Problem):
         # How many numbers a row holds, on average.
         self.width = sum(a.nnz if is_sparse(a) else a.size for a in self.data) / self.n
         self.block_rows = min(max(int(_BLOCK_NUMBERS / max(self.width, 1)), 128), 2048)  # a model's layers may be wide
+
+    def part(self, data: Batch, first_row: int) -> Self:
+        """The problem on some of its rows, which have been checked and are at hand."""
+        part = copy.copy(self)
+        part.chunked, part.parts, part.first_row, part.n = False, 1, first_row, data[0].shape[0]
+        part.data, part.arrays = data, data[: len(self.arrays)]
+        part.weights = None if self.weights is None else data[-1]
+        return part
 
     def rows(self, index: Any) -> Batch:
         """The batch at a slice or an array of row numbers."""
@@ -173,13 +201,20 @@ class LinearSum(FiniteSum):
         # The sum of the losses as a function of the predictions z: outer(z, (y,)) or outer(z, (y, weights)).
         self.outer = partial(_total, loss, weights is not None)
         self._hold(partial(_linear_loss, loss, self.predict), {"X": X, "y": y}, weights, penalty)
-        self.X, self.y = self.arrays
         if self.X.ndim != 2:
             raise ValueError(f"X must have shape (rows, columns), not {self.X.shape}; for one column use X[:, None]")
         if loss is losses.logistic and self.y.min() < 0 and not self.y.all():
             raise ValueError("the labels of the logistic loss must be 0 and 1, or -1 and 1, but y mixes both kinds")
         self.sparse = is_sparse(self.X)
         self.block_rows = self.n if self.sparse else max(int(_BLOCK_NUMBERS / max(self.width, 8)), 16)
+
+    @property
+    def X(self) -> Any:
+        return self.arrays[0]
+
+    @property
+    def y(self) -> Any:
+        return self.arrays[1]
 
     def penalized(self, x: Leaves) -> Leaves:
         return x[:1]
@@ -226,6 +261,16 @@ class Equation(Stream):
 
 def as_problem(problem: Any) -> Problem:
     return problem if isinstance(problem, Problem) else Function(problem)
+
+
+def _sum_blocks(term: Callable[..., Any], args: tuple[Any, ...], rows: int | None, problem: Problem) -> Leaves:
+    sums: list[np.ndarray] = []
+    for block in problem.blocks(rows):
+        parts = term(block, *args)
+        sums = sums or [np.zeros(np.shape(part)) for part in parts]
+        for running, part in zip(sums, parts):
+            running += part
+    return sums
 
 
 def check_mean(loss: Callable[..., Any], x: Any, rows: Batch) -> None:
@@ -281,16 +326,16 @@ def _linear_loss(loss: Callable[..., Any], predict: Callable[..., Any], x: Any, 
     return loss(predict(x, X), y)
 
 
-def _relative(weights: np.ndarray) -> np.ndarray:
+def _relative(weights: Any) -> Any:
     """The weights scaled to mean 1, so that a uniformly drawn row gives an unbiased gradient."""
     if weights.ndim != 1:
         raise ValueError(f"weights must be one number a row, not of shape {weights.shape}")
     if weights.min() < 0 or not weights.any():
         raise ValueError("weights must not be negative, and not all zero")
-    relative = np.divide(weights, weights.max(), dtype=np.float64)
-    relative /= relative.mean()
-    relative.flags.writeable = False
-    return relative
+    relative = weights.astype(np.float64)
+    relative /= float(weights.max())
+    relative /= float(relative.mean())
+    return relative if chunks.is_chunked(relative) else as_rows("weights", relative)
 
 
 def _function(name: str, f: Any) -> Any:

@@ -133,7 +133,8 @@ class _Global(Constants):
     @cached_property
     def L_max(self) -> Constant:
         problem = self._problem
-        largest = max(np.max(_squared_norms(problem, b) * _weights(problem, b)) for b in problem.blocks(4096))
+        longest = lambda part: max(np.max(_squared_norms(part, b) * _weights(part, b)) for b in part.blocks(4096))
+        largest = problem.fold(longest, max)
         kind = "bound" if problem.intercept and self._l2 else self._kind
         return Constant(self._greatest * float(largest) + self._l2, kind)
 
@@ -183,13 +184,14 @@ class _Local(Constants):
     @cached_property
     def L_max(self) -> Constant:
         problem = self._objective.problem
-        if isinstance(problem, LinearSum):
-            largest = max(self._of_linear_rows(problem, block) for block in problem.blocks(4096))
-        elif isinstance(problem, FiniteSum):
-            largest = self._of_any_rows(problem.rows(_steepest_rows(problem, max(BLOCK_NUMBERS // self._v.size, 16))))
-        else:
+        if not isinstance(problem, FiniteSum):
             return self.L
-        return Constant(largest + self._objective.penalty.l2, "local")
+        return Constant(problem.fold(self._of_rows, max) + self._objective.penalty.l2, "local")
+
+    def _of_rows(self, part: FiniteSum) -> float:
+        if isinstance(part, LinearSum):
+            return max(self._of_linear_rows(part, block) for block in part.blocks(4096))
+        return self._of_any_rows(part.rows(_steepest_rows(part, max(BLOCK_NUMBERS // self._v.size, 16))))
 
     def _of_linear_rows(self, problem: LinearSum, block: Batch) -> float:
         """A row's curvature is that of its loss in the prediction z, times its squared norm."""

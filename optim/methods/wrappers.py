@@ -11,7 +11,7 @@ from optim.checks import as_count, check_number
 from optim.leaves import Leaves, length, number, to_numpy
 from optim.methods.base import Clock, LearningRate, Method, Oracle, Rule, State
 from optim.methods.descent import SGD, Inertial
-from optim.methods.variance_reduction import VarianceReduced
+from optim.methods.variance_reduction import Tabled, VarianceReduced
 from optim.penalties import Penalty
 
 _SCALING_SIZE = 4096  # beyond this many parameters, an average does not pay for the variance of its intervals
@@ -182,6 +182,44 @@ class Richardson(Wrapper):
         factors = (2, -1) if self.chains == 2 else (8 / 3, -2, 1 / 3)
         means = zip(*(self._chain.answer(chain) for chain in state["chains"]))
         return [sum(factor * mean for factor, mean in zip(factors, leaf)) for leaf in means]
+
+
+@dataclass(frozen=True)
+class LocalSGD(Wrapper):
+    """Run `method` on every chunk of a Dask array side by side, and average after each `local_steps` (Stich, 2019).
+
+    One step of `minimize` is one such round. The whole state is averaged, momentum and moments too, and a chunk
+    counts by the weight of its rows. A schedule sees the number of local steps. Other data is a single chunk.
+
+    >>> import dask.array as da
+    >>> import optim
+    >>> problem = optim.FiniteSum(lambda m, y: (m - y) ** 2 / 2, da.from_array([0.0, 0.0, 0.0, 8.0], chunks=3))
+    >>> float(optim.minimize(problem, 0.0, LocalSGD(SGD(0.5), local_steps=2), steps=1).x)  # ¾ of 0 and ¼ of 6
+    1.5
+    """
+
+    local_steps: int = 100
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        as_count("local_steps", self.local_steps)
+        if local_steps(self.method):
+            raise ValueError("LocalSGD cannot wrap another LocalSGD")
+        if isinstance(self.rule, Tabled) or self.rule.default_batch is None:
+            raise ValueError(
+                "LocalSGD wraps a sampling method that stores nothing for each row, such as SGD, Adam or SVRG, "
+                f"not {type(self.rule).__name__}"
+            )
+        if getattr(self.rule, "epoch_length", None) is not None:
+            raise ValueError("under LocalSGD, SVRG renews its anchor every round; drop epoch_length")
+
+    def next_state(self, state: State, oracle: Oracle, clock: Clock) -> State:
+        return self.method.next_state(state, oracle, clock)
+
+
+def local_steps(method: Any) -> int:
+    """The steps in a round if the method is or wraps a `LocalSGD`, and otherwise 0."""
+    return next((int(layer.local_steps) for layer in layers(method) if isinstance(layer, LocalSGD)), 0)
 
 
 @dataclass(frozen=True)

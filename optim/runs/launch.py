@@ -13,12 +13,14 @@ from optim.methods.backtracking import Backtracking
 from optim.methods.descent import GD, Nesterov
 from optim.methods.search import Search
 from optim.methods.variance_reduction import Tabled, VarianceReduced
+from optim.methods.wrappers import local_steps
 from optim.objective import Objective
 from optim.plan import Plan
-from optim.problems import Equation, FiniteSum, LinearSum, Noisy, Stream, check_mean
+from optim.problems import Equation, FiniteSum, LinearSum, Noisy, Problem, Stream, check_mean
 from optim.runs import sparse
 from optim.runs.base import Run, SearchRun
 from optim.runs.first_order import FirstOrderRun, table_specs
+from optim.runs.local import LocalRun
 from optim.sampling import ChunkSource, NoiseSource, RowSource, SampleSource, Source
 from optim.step_sizes import decaying, derive_lr, has_fresh_noise, is_globally_smooth
 
@@ -34,7 +36,8 @@ def launch(objective: Objective, plan: Plan, jit: bool | str, state: Any, chosen
     if not objective.penalty.l1:
         start = objective.prox(start, 0.0)  # into the constraint
     if isinstance(problem, FiniteSum) and not isinstance(problem, LinearSum):
-        check_mean(problem.loss, objective.unflatten(start), problem.rows(slice(2))[: len(problem.arrays)])
+        x = objective.unflatten(start)
+        problem.probe(lambda part: check_mean(part.loss, x, part.rows(slice(2))[: len(part.arrays)]))
     if isinstance(method, Search) or _backtracks(objective, plan):
         if state is not None:
             raise ValueError("only a first-order method with a step size can continue from a state; start from its x")
@@ -76,7 +79,8 @@ def _first_order_run(
 ) -> Run:
     wanted = _repays(objective, plan, source) if jit == "auto" else jit
     is_lazy = wanted and sparse.applies(objective, plan)
-    run = (sparse.SparseRun if is_lazy else FirstOrderRun)(objective, plan, source, start)
+    kind = LocalRun if local_steps(plan.method) else sparse.SparseRun if is_lazy else FirstOrderRun
+    run = kind(objective, plan, source, start)
     if state is not None:
         run.take_over(state)
     if jit == "auto" and not is_lazy and _is_too_wide(objective, plan):
@@ -106,6 +110,8 @@ def _repays(objective: Objective, plan: Plan, source: Source) -> bool:
         steps = min(plan.steps, source.expected_steps)
     if plan.batch_size is None:
         return steps * objective.pass_seconds() > _LOADING_SECONDS
+    if local_steps(plan.method):
+        steps *= local_steps(plan.method) * objective.problem.parts
     return steps * (objective.sweep_seconds + 1e-8 * objective.size) > _LOADING_SECONDS
 
 
@@ -118,8 +124,13 @@ def _is_too_wide(objective: Objective, plan: Plan) -> bool:
 def _why_loss_is_eager(objective: Objective) -> str | None:
     problem, layout = objective.problem, objective.layout
     is_sparse = isinstance(problem, LinearSum) and problem.sparse
-    rows = as_dense(next(problem.blocks(2 if is_sparse else 256)))  # enough that two random masks will differ
-    return extend.why_not_compilable(lambda x, rows: problem.total(layout.structure.build(x), rows), layout.start, rows)
+
+    def why(part: Problem) -> str | None:
+        rows = as_dense(next(part.blocks(2 if is_sparse else 256)))  # enough that two random masks will differ
+        total = lambda x, rows: part.total(layout.structure.build(x), rows)
+        return extend.why_not_compilable(total, layout.start, rows)
+
+    return problem.probe(why)
 
 
 def _accept(reason: str | None, jit: bool | str) -> bool:
@@ -130,7 +141,7 @@ def _accept(reason: str | None, jit: bool | str) -> bool:
 
 def _source(objective: Objective, plan: Plan) -> Source:
     problem, b = objective.problem, plan.batch_size
-    if b is not None and isinstance(problem, FiniteSum):
+    if b is not None and isinstance(problem, FiniteSum) and not local_steps(plan.method):
         return RowSource(problem, b, plan.sampling, plan.seed, mark_repeats=isinstance(plan.method.rule, Tabled))
     if b is not None and isinstance(problem, Noisy):
         return NoiseSource(problem, objective.layout.start, b, plan.seed)
