@@ -20,12 +20,15 @@ from sklearn.utils import check_array, check_random_state, column_or_1d, get_tag
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 import optim
+from models import blockwise
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 class Estimator(BaseEstimator):
     """The base of the estimators. All that a fit learns is in attributes whose names end in an underscore."""
+
+    _fits_chunks = False  # whether `fit` takes Dask arrays
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         """The arguments of the constructor and, with `deep`, their fields, such as `solver__lr`."""
@@ -40,8 +43,9 @@ class Estimator(BaseEstimator):
     def _training_data(self, X: Any, y: Any, sample_weight: Any, reset: bool = True) -> tuple[Any, np.ndarray, Any]:
         """X as floats, y as floats or labels, and the weights or None. With `reset`, remember X's columns."""
         tags = get_tags(self)
-        if y is not None and _has_gaps(y):
-            raise ValueError("y has missing values (NaN or None); drop those rows")
+        _refuse_dask(X, y, sample_weight)
+        if y is not None:
+            check_no_gaps(y)
         X, y = validate_data(self, X, y, reset=reset, multi_output=True, **self._format(X))
         if hasattr(y, "toarray"):
             raise TypeError("y must be dense; call y.toarray()")
@@ -53,9 +57,16 @@ class Estimator(BaseEstimator):
             y = check_array(y, dtype=np.float64, ensure_2d=False, input_name="y")
         return X, y, _weights(sample_weight, X.shape[0])
 
+    def _chunked_data(self, X: Any, y: Any, sample_weight: Any) -> tuple[Any, Any, Any]:
+        """The same where any of them is in Dask, for a y of numbers. All three come back as Dask arrays."""
+        arrays = blockwise.aligned(X, y, sample_weight)
+        blockwise.check_columns(self, X if hasattr(X, "columns") else arrays[0], reset=True)
+        return arrays
+
     def _prediction_data(self, X: Any) -> Any:
         """X as floats, if the estimator is fitted and the columns are those that it saw."""
         check_is_fitted(self)
+        _refuse_dask(X)
         return validate_data(self, X, reset=False, **self._format(X))
 
     def _format(self, X: Any) -> dict[str, Any]:
@@ -157,6 +168,19 @@ def _weights(sample_weight: Any, n: int) -> np.ndarray | None:
     if not weights.any():
         raise ValueError("the weights in sample_weight are all zero, so there is nothing to fit")
     return weights
+
+
+def _refuse_dask(*arrays: Any) -> None:
+    if blockwise.is_chunked(*arrays):
+        raise TypeError(
+            "this would load a Dask array whole; call .compute() on it if it fits. Dask arrays go to the fit of "
+            "LinearRegression and LogisticRegression, or to optim.FiniteSum, which trains a network with LocalSGD"
+        )
+
+
+def check_no_gaps(y: Any) -> None:
+    if _has_gaps(y):
+        raise ValueError("y has missing values (NaN or None); drop those rows")
 
 
 def _has_gaps(y: Any) -> bool:

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 from sklearn.base import ClassifierMixin
+from sklearn.utils import check_array, column_or_1d
 from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
 
 import minigrad as mg
 import optim
-from models.base import Estimator, check_number
+from models import blockwise
+from models.base import Estimator, check_no_gaps, check_number
 
 
 class Classifier(ClassifierMixin, Estimator):
@@ -22,22 +25,36 @@ class Classifier(ClassifierMixin, Estimator):
     classes_: np.ndarray
     _scores: Callable[[Any], np.ndarray]
 
+    @blockwise.by_blocks
     def decision_function(self, X: Any) -> np.ndarray:
         """The log-odds of `classes_[1]`, shape (rows,), or with more than two classes the logits, (rows, classes)."""
         return self._scores(X)
 
+    @blockwise.by_blocks
     def predict(self, X: Any) -> np.ndarray:
         """The most probable label of each row."""
         best = self._logits(X).argmax(axis=1)
         return self.classes_[best]
 
+    @blockwise.by_blocks
     def predict_proba(self, X: Any) -> np.ndarray:
         """The probability of each class, in the order of `classes_`."""
         return np.array(mg.softmax(self._logits(X)))
 
+    @blockwise.by_blocks
     def predict_log_proba(self, X: Any) -> np.ndarray:
         """The logarithm of `predict_proba`, accurate also where that rounds to 0."""
         return np.array(mg.log_softmax(self._logits(X)))
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The share of the rows, by weight, whose label is predicted."""
+        if not blockwise.is_chunked(X, y, sample_weight):
+            return super().score(X, y, sample_weight)
+        guesses, numbers, weights = blockwise.aligned(self.predict_log_proba(X), self._numbers(y), sample_weight)
+        return float(np.average(guesses.argmax(axis=1) == numbers, weights=weights))
+
+    def _numbers(self, y: Any) -> Any:
+        return blockwise.each_chunk(partial(_positions, self.classes_), _as_labels(y), np.intp)
 
     def _logits(self, X: Any) -> np.ndarray:
         scores = self._scores(X)
@@ -51,11 +68,15 @@ class Classifier(ClassifierMixin, Estimator):
 
     def _labelled_data(self, X: Any, y: Any, sample_weight: Any) -> tuple[Any, np.ndarray, Any]:
         """For `fit`: X, the class numbers, and the weights with those of the classes included. Sets `classes_`."""
-        X, y, weights = self._training_data(X, y, sample_weight)
-        check_classification_targets(y)
-        self.classes_, numbers = np.unique(y, return_inverse=True)
+        if self._fits_chunks and blockwise.is_chunked(X, y, sample_weight):
+            self.classes_ = _classes(_as_labels(y))
+            X, numbers, weights = self._chunked_data(X, self._numbers(y), sample_weight)
+        else:
+            X, y, weights = self._training_data(X, y, sample_weight)
+            check_classification_targets(y)
+            self.classes_, numbers = np.unique(y, return_inverse=True)
         weights = self._with_class_weights(numbers, weights)
-        present = self.classes_[np.bincount(numbers, weights) > 0].tolist()
+        present = self.classes_[self._totals(numbers, weights) > 0].tolist()
         if len(present) < 2:
             raise ValueError(f"a classifier needs two classes or more, but only one class has any weight: {present}")
         return X, numbers, weights
@@ -88,8 +109,45 @@ class Classifier(ClassifierMixin, Estimator):
                 check_number(f"class_weight[{label!r}]", factor)
             factors = compute_class_weight(dict(self.class_weight), classes=self.classes_, y=self.classes_)
         elif isinstance(self.class_weight, str) and self.class_weight == "balanced":
-            totals = np.bincount(numbers, weights)
+            totals = self._totals(numbers, weights)
             factors = totals[totals > 0].mean() / np.where(totals > 0, totals, np.inf)
         else:
             raise ValueError(f'class_weight must be None, "balanced" or a dict by label, not {self.class_weight!r}')
-        return factors[numbers] if weights is None else factors[numbers] * weights
+        by_row = blockwise.each_chunk(factors.take, numbers, float)
+        return by_row if weights is None else by_row * weights
+
+    def _totals(self, numbers: Any, weights: Any) -> np.ndarray:
+        """The weight of each class."""
+        return np.asarray(np.bincount(numbers, weights, len(self.classes_)))
+
+
+def _as_labels(y: Any) -> Any:
+    """y as a vector, which stays lazy if it is in Dask."""
+    if not blockwise.is_chunked(y):
+        check_no_gaps(y)
+        return column_or_1d(y, warn=True)
+    y = blockwise.as_array(y)
+    if y.ndim == 0 or y.shape[1:] not in ((), (1,)):
+        raise ValueError(f"y must hold one label for each row, but has shape {y.shape}")
+    return y if y.ndim == 1 else y[:, 0]
+
+
+def _classes(y: Any) -> np.ndarray:
+    """The sorted labels. Each chunk reports its own, as objects, so that no text is cut to the length of another."""
+
+    def distinct(chunk: np.ndarray) -> np.ndarray:
+        if len(chunk):
+            check_no_gaps(chunk)
+            check_classification_targets(check_array(chunk, dtype=None, ensure_2d=False, input_name="y"))
+        return np.unique(chunk).astype(object)
+
+    found = np.asarray(blockwise.each_chunk(distinct, y, object))
+    return np.unique(found.astype(str if y.dtype.kind == "U" else y.dtype))
+
+
+def _positions(classes: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """The number of each label among the classes, or -1."""
+    if len(y) and isinstance(y[0], str) != isinstance(classes[0], str):
+        raise ValueError(f"y has labels such as {y[0]!r}, but the classes are {classes.tolist()}")
+    check_no_gaps(y)
+    return np.where(np.isin(y, classes), np.searchsorted(classes, y), -1)

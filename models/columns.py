@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from scipy import sparse
+
+from models import blockwise
 
 
 def as_array(X: Any) -> Any:
@@ -16,37 +17,36 @@ def as_array(X: Any) -> Any:
 
 
 @np.errstate(over="ignore", invalid="ignore")
-def moments(X: Any, weights: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+def moments(X: Any, weights: Any) -> tuple[np.ndarray, np.ndarray]:
     """The weighted mean and standard deviation of each column. The deviation of a constant column is exactly 0."""
-    shares = np.full(X.shape[0], 1 / X.shape[0]) if weights is None else weights / weights.sum()
+    n = X.shape[0]
+    shares = np.broadcast_to(1 / n, n) if weights is None else weights / float(weights.sum())
     mean, square = _power_sums(X, shares, None)
     if not np.isfinite(square).all() or np.any((square < 1e-300) & (mean != 0)):
         raise ValueError("a column is too large or too small to be squared (beyond 1e±150); rescale it")
     variance = square - mean**2
     if np.any(variance < 1e-6 * square):  # the subtraction cancelled most digits: measure again, from a typical row
-        origin = np.where(variance < 1e-6 * square, _dense(X[[int(shares.argmax())]])[0], 0.0)
+        origin = np.where(
+            variance < 1e-6 * square, _dense(X[[0 if weights is None else int(weights.argmax())]])[0], 0.0
+        )
         mean, square = _power_sums(X, shares, origin)
         mean, variance = origin + mean, square - mean**2
     return mean, np.sqrt(np.maximum(variance, 0))
 
 
 def _power_sums(X: Any, shares: np.ndarray, origin: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+    if blockwise.is_chunked(X):  # one graph, so that X is read once
+        X = X.astype(np.float64) - (0 if origin is None else origin)
+        weights = shares if blockwise.is_chunked(shares) else None
+        return tuple(np.asarray(np.stack([np.average(power, 0, weights) for power in (X, X**2)])))
     first, second = np.zeros((2, X.shape[1]))
-    for rows, block in _blocks(X):
+    for rows in [slice(None)] if sparse.issparse(X) else blockwise.spans(X):
+        block = X if sparse.issparse(X) else X[rows]
         block = block.astype(np.float64, copy=False) if origin is None else _shifted(block, origin)
-        first += shares[rows] @ block
-        second += shares[rows] @ block**2
+        share = np.ascontiguousarray(shares[rows])
+        first += share @ block
+        second += share @ block**2
     return first, second
-
-
-def _blocks(X: Any) -> Iterator[tuple[slice, Any]]:
-    """X in pieces that fit the processor's cache, so that no temporary is as large as the data."""
-    if sparse.issparse(X):
-        yield slice(None), X
-        return
-    step = max(2**16 // X.shape[1], 1)
-    for start in range(0, X.shape[0], step):
-        yield slice(start, start + step), X[start : start + step]
 
 
 def _dense(X: Any) -> np.ndarray:
@@ -69,6 +69,11 @@ class Change:
     axes: np.ndarray | None = None
 
     def apply(self, X: Any) -> Any:
+        """Z. That of a memory map is computed whenever its rows are read."""
+        is_change = any(part is not None for part in (self.shift, self.scale, self.axes))
+        return _Changed(X, self) if is_change and blockwise.is_mapped(X) else self.compute(X)
+
+    def compute(self, X: Any) -> Any:
         if self.shift is not None:
             X = _shifted(X, self.shift)
         if self.scale is not None:
@@ -81,6 +86,23 @@ class Change:
         if self.scale is not None:
             w = (w.T / self.scale).T
         return w, c if self.shift is None else c - self.shift @ w
+
+
+class _Changed:
+    """As much of an array as a problem needs to read rows."""
+
+    rows_on_demand, ndim, dtype = True, 2, np.dtype(np.float64)
+
+    def __init__(self, X: np.ndarray, change: Change) -> None:
+        self.X, self.change = X, change
+        self.shape = (len(X), self[:1].shape[1])
+        self.size = self.shape[0] * self.shape[1]
+
+    def __len__(self) -> int:
+        return len(self.X)
+
+    def __getitem__(self, rows: Any) -> np.ndarray:
+        return self.change.compute(np.asarray(self.X[rows], np.float64))
 
 
 def offsets(mean: np.ndarray, deviation: np.ndarray, beyond: float) -> np.ndarray | None:

@@ -7,11 +7,10 @@ from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
-from scipy import sparse
 from sklearn.base import RegressorMixin
 
 import optim
-from models import columns
+from models import blockwise, columns
 from models.base import Estimator, all_or_nothing, check_flag, check_number, draw_seed, report, run
 from models.classifier import Classifier
 from models.solvers import chosen_solver, default_budget, scaled_loss, state_to_continue
@@ -21,6 +20,8 @@ COMPILED_ROWS = 20_000  # on fewer rows, the few passes of the default solver do
 
 class LinearModel(Estimator):
     """Minimizes mean loss(X @ w + b, y) + l2/2·‖w‖² + l1·‖w‖₁. A subclass supplies the loss."""
+
+    _fits_chunks = True
 
     l2: float | None
     l1: float
@@ -50,6 +51,7 @@ class LinearModel(Estimator):
 
         tol, epochs = default_budget(method)
         may_separate = isinstance(self, Classifier) and l1 + l2 == 0
+        is_small = len(y) < COMPILED_ROWS and not blockwise.is_chunked(X)
         result = run(
             problem,
             self._point(np.zeros((Z.shape[1], *shape)), np.zeros(shape)),
@@ -59,7 +61,7 @@ class LinearModel(Estimator):
             batch_size=self.batch_size,
             seed=draw_seed(self.random_state),
             callback=(lambda so_far: so_far.value < 1e-6 / len(y)) if may_separate else None,
-            jit=False if isinstance(method, optim.ProximalNewton) and len(y) < COMPILED_ROWS else "auto",
+            jit=False if isinstance(method, optim.ProximalNewton) and is_small else "auto",
         )
         if self.tol is None and result.status == "stalled" and result.grad_norm <= 1e-6 * unit:
             # The default asks for more digits than nearly dependent columns hold.
@@ -96,7 +98,8 @@ class LinearModel(Estimator):
             return columns.Change(shift, columns.scales(size, alike=l1 + l2 > 0))
         # A rotation leaves an L2 penalty alone, and makes a Hessian that would be too large smaller, or diagonal.
         worthwhile = n < d or (l2 > 0 and d * outputs > 2000)
-        if worthwhile and l1 == 0 and min(n, d) <= 2000 and not sparse.issparse(X):
+        in_memory = isinstance(X, np.ndarray) and not blockwise.is_mapped(X)
+        if worthwhile and l1 == 0 and min(n, d) <= 2000 and in_memory:
             shift = mean if self.fit_intercept else None
             return columns.Change(shift, axes=columns.principal_axes(columns.Change(shift).apply(X)))
         return columns.Change(shift)
@@ -153,6 +156,10 @@ class LinearModel(Estimator):
         w, b = self._coefficients()
         return X @ w + b
 
+    def _format(self, X: Any) -> dict[str, Any]:
+        """A memory map keeps its dtype, and is converted block by block."""
+        return super()._format(X) | ({"dtype": None} if blockwise.is_mapped(X) else {})
+
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True
@@ -162,9 +169,9 @@ class LinearModel(Estimator):
 class LinearRegression(RegressorMixin, LinearModel):
     """Least squares, ridge, lasso and elastic net: mean ½(X @ w + b − y)² + l2/2·‖w‖² + l1·‖w‖₁.
 
-    X is dense or sparse, and y has one column or several. `solver` is "auto" or any method of `optim`; `tol`,
-    `epochs` and `batch_size` go to it, and None picks a value that suits it. A fit sets `coef_`, `intercept_`
-    and `result_`, from which `optim.confidence_interval` gives intervals.
+    X is dense, sparse, a memory map or a Dask array, and y has one column or several. `solver` is "auto" or any
+    method of `optim`; `tol`, `epochs` and `batch_size` go to it, and None picks a value that suits it. A fit sets
+    `coef_`, `intercept_` and `result_`, from which `optim.confidence_interval` gives intervals.
 
     >>> model = LinearRegression().fit([[0], [1], [2]], [100, 102, 104])
     >>> model.coef_.round(9), round(model.intercept_, 9)
@@ -195,7 +202,8 @@ class LinearRegression(RegressorMixin, LinearModel):
     @all_or_nothing
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Find the coefficients. A row of weight 2 counts as two rows."""
-        X, y, weights = self._training_data(X, y, sample_weight)
+        read = self._chunked_data if blockwise.is_chunked(X, y, sample_weight) else self._training_data
+        X, y, weights = read(X, y, sample_weight)
         mean, deviation = columns.moments(y.reshape(len(y), -1), weights)
         level = mean * bool(self.fit_intercept)
         sizes = np.hypot(deviation, mean - level)
@@ -210,9 +218,23 @@ class LinearRegression(RegressorMixin, LinearModel):
         self._partial_fit(X, y, weights, y.shape[1:])
         return self
 
+    @blockwise.by_blocks
     def predict(self, X: Any) -> np.ndarray:
         """X @ coef_.T + intercept_."""
         return self._scores(X)
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """R², the share of the variance of y that is explained, averaged over its columns."""
+        if not blockwise.is_chunked(X, y, sample_weight):
+            return super().score(X, y, sample_weight)
+        z = self.predict(X)
+        z, y, weights = blockwise.aligned(z[:, None] if z.ndim == 1 else z, y, sample_weight)
+        y = y.reshape(len(y), -1)
+        if y.shape != z.shape:
+            raise ValueError(f"y has {y.shape[1]} columns, but the model predicts {z.shape[1]}")
+        error, spread = np.hypot(*columns.moments(z - y, weights)), columns.moments(y, weights)[1]
+        # As in scikit-learn, a constant column scores 1 if it is met exactly, and otherwise 0.
+        return float(np.mean(1 - np.divide(error, spread, out=np.sign(error), where=spread > 0) ** 2))
 
     def _loss(self) -> Callable[..., Any]:
         return optim.losses.squared
