@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import sys
+import time
 import warnings
 from collections.abc import Callable
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -96,28 +98,34 @@ def to_optimum(title: str, X: Any, y: np.ndarray) -> Race:
     reaches = lambda w: objective(X, y, w) - least <= GAP
 
     def fastest(fit: Callable[..., np.ndarray], solvers: list[Any]) -> Callable[[], Any]:
-        ready = []
+        least_time, best = np.inf, partial(fit)
         for solver in solvers:
-            runs = (partial(fit, X, y, solver, tol=10 ** (-k / 2)) for k in range(4, 22))
-            ready += [next((run for run in runs if reaches(run())), None)]
-        best = min(filter(None, ready), key=lambda run: min(seconds(run) for _ in range(3)))
+            for k in range(6, 22):
+                run, start = partial(fit, X, y, solver, tol=10 ** (-k / 2)), time.perf_counter()
+                if reaches(run()):
+                    least_time, best = min(
+                        (least_time, best), (min(seconds(run), seconds(run)), run), key=itemgetter(0)
+                    )
+                    break
+                if time.perf_counter() - start > 3 * least_time:  # too slow already, and not there yet
+                    break
         print(f"  {fit.__name__}: {best.args[2]}, tol {best.keywords['tol']:.1g}", file=sys.stderr)
         return best
 
     def check(answers: dict[str, Any]) -> None:
         assert all(map(reaches, answers.values()))
 
-    theirs = ["lbfgs", "newton-cg", "liblinear", "sag"] + ["newton-cholesky"] * (X.shape[1] < 1000)
+    theirs = ["newton-cholesky"] * (X.shape[1] < 1000) + ["newton-cg", "liblinear", "lbfgs", "sag"]
     return Race(
         f"Logistic regression to a gap of 1e-8, {title}",
         {
             OURS: partial(fastest, minimized, [None, optim.LBFGS(), optim.SAGA()]),
             "scikit-learn": partial(fastest, by_sklearn, theirs),
-            "Cyanure": partial(fastest, by_cyanure, ["auto", "miso", "qning-ista"]),
+            "Cyanure": partial(fastest, by_cyanure, ["miso", "auto", "qning-ista"]),
         },
         check,
         {"scikit-learn": 1.5, "Cyanure": 1.5},
-        rounds=7,
+        rounds=5,
     )
 
 

@@ -78,10 +78,13 @@ def reverse(
                 reached[node] = g
                 if not node.inputs or node in starts:
                     continue
-            wanted = [tag in x.tags for x in node.inputs]
-            results = node.op.pull(g, see(node), [*map(see, node.inputs)], wanted, **node.params)
-            for parent, want, result in zip(node.inputs, wanted, results):
-                if want and result is not None:
+            inputs, wanted = [], []
+            for parent in node.inputs:
+                inputs.append(see(parent))
+                wanted.append(tag in parent.tags)
+            results = node.op.pull(g, see(node), inputs, wanted, **node.params)
+            for parent, result in zip(node.inputs, results):
+                if result is not None and tag in parent.tags:
                     if observer is not None:
                         observer.derived(node, result)
                     send(parent, result)

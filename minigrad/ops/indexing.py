@@ -212,8 +212,10 @@ def _take(x: Tensor, index: _Index) -> Tensor:
 
 @register()
 def getitem(x: Tensor, index: Any) -> Tensor:
-    if type(index) is int and x.shape and -x.shape[0] <= index < x.shape[0]:  # the commonest case, kept cheap
+    if type(index) is int and x.shape and -x.shape[0] <= index < x.shape[0]:  # the commonest cases, kept cheap
         return bind(SLICE, x, window=(index % x.shape[0], *map(range, x.shape[1:])))
+    if type(index) is slice and x.shape:
+        return bind(SLICE, x, window=(range(x.shape[0])[index], *map(range, x.shape[1:])))
     return _take(x, _Index(index, x.shape))
 
 

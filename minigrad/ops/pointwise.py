@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import sys
 from collections.abc import Callable, Sequence
 from functools import lru_cache
@@ -36,7 +35,12 @@ class Elementwise(Op):
             return shape, params.get("dtype", dtype or inputs[-1].dtype)
 
         def pull(g: Any, out: Any, inputs: Any, wanted: Any, **params: Any) -> list[Any]:
-            return [chain(g, partial(out, *inputs)) if want else None for partial, want in zip(partials, wanted)]
+            if len(partials) == 1:  # spelled out, as this is the hottest code of an eager sweep
+                return [chain(g, partials[0](out, inputs[0]))]
+            results = []
+            for partial, want in zip(partials, wanted):
+                results.append(chain(g, partial(out, *inputs)) if want else None)
+            return results
 
         def push(tangents: Any, out: Any, inputs: Any, **params: Any) -> Any:
             terms = [chain(t, partial(out, *inputs)) for partial, t in zip(partials, tangents) if t is not None]
@@ -106,6 +110,10 @@ def number(x: Any, dtype: np.dtype) -> Node:
 def promote(args: Sequence[Any], casts: str = "same") -> tuple[tuple[Node, ...], bool]:
     """Nodes of one dtype, by NumPy's rules, and whether all of them stand for Python numbers."""
     items = [x if type(x) in NUMBERS else as_node(x) for x in args]
+    if len(items) == 2 and casts != "logic":  # kept cheap: two arrays of one float type
+        a, b = items
+        if type(a) is type(b) is Node and a.dtype is b.dtype and a.dtype.kind == "f" and not (a.weak or b.weak):
+            return (a, b), False
     kinds = [x if type(x) in NUMBERS else x.dtype.type(0).item() if x.weak else x.dtype for x in items]
     dtype = BOOL if casts == "logic" else np.result_type(*kinds)
     if casts == "float" and dtype.kind != "f":
@@ -155,9 +163,9 @@ def _absorbing_product(a: Any, b: Any) -> Any:
 
 
 def _repaired(product: Any, a: Any, b: Any) -> Any:
-    if math.isnan(np.vdot(product, product)):  # the cheapest test for any NaN
-        return np.where((a == 0) | (b == 0), 0, product)
-    return product
+    # argmax stops at the first NaN, and is NumPy's cheapest way to find one.
+    probe = product.item(product.argmax()) if product.size > 1 else product.size and product.item()
+    return product if probe == probe else np.where((a == 0) | (b == 0), 0, product)
 
 
 # A product in which an exact zero absorbs inf and NaN, so that a branch which was not selected cannot spoil a

@@ -72,8 +72,8 @@ CUMSUM = linear(
 
 
 def _axes(x: Tensor, axis: Any) -> Axes:
-    axes = range(x.ndim) if axis is None else normalize_axis_tuple(axis, x.ndim)
-    return tuple(sorted(i - x.ndim for i in axes))
+    ndim = x.ndim
+    return tuple(range(-ndim, 0) if axis is None else sorted([i - ndim for i in normalize_axis_tuple(axis, ndim)]))
 
 
 def _count(x: Tensor, axis: Any) -> int:

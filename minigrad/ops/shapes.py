@@ -18,7 +18,7 @@ from minigrad.tensor import FUNCTIONS, Tensor, as_tensor, bind, unchanged, wrap
 
 
 def as_shape(shape: Any) -> Shape:
-    return tuple(map(operator.index, shape)) if np.ndim(shape) else (operator.index(shape),)
+    return tuple(map(operator.index, shape)) if type(shape) is tuple or np.ndim(shape) else (operator.index(shape),)
 
 
 def _hollow(x: Tensor) -> np.ndarray:
