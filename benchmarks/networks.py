@@ -144,7 +144,7 @@ class Job:
                 assert np.linalg.norm(weights - after[OURS]) < 0.02 * moved, f"{name} trained to other weights"
 
         # The slow entrants would take minutes: they do fewer steps, and all times are per step.
-        steps = {name: self.steps if name in (OURS, "JAX scan") else min(self.steps, 1000) for name in entrants}
+        steps = {name: self.steps if name in (OURS, "JAX scan") else min(self.steps, 500) for name in entrants}
         shape = "-".join(map(str, self.sizes))
         return Race(
             f"MLP {shape}, {self.activation}, {self.loss}, {self.rule}, batch {self.batch}; a step",
@@ -165,7 +165,7 @@ def small() -> Race:
 
 
 def wide() -> Race:
-    return Job([784, 256, 10], "relu", 128, 500).race({"PyTorch": 1, "JAX scan": 1})
+    return Job([784, 256, 10], "relu", 128, 2000).race({"PyTorch": 1, "JAX scan": 1})
 
 
 # Shapes, activations, losses and rules that no target names: the speed must be general.

@@ -119,7 +119,7 @@ def to_optimum(title: str, X: Any, y: np.ndarray) -> Race:
     return Race(
         f"Logistic regression to a gap of 1e-8, {title}",
         {
-            OURS: partial(fastest, minimized, [None, optim.LBFGS(), optim.SAGA()]),
+            OURS: partial(fastest, minimized, [optim.ProximalNewton(), optim.LBFGS(), optim.SAGA()]),
             "scikit-learn": partial(fastest, by_sklearn, theirs),
             "Cyanure": partial(fastest, by_cyanure, ["miso", "auto", "qning-ista"]),
         },

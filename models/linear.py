@@ -40,7 +40,7 @@ class LinearModel(Estimator):
         self, X: Any, y: np.ndarray, weights: Any, shape: tuple[int, ...], level: Any = 0, unit: float = 1
     ) -> None:
         """Fit scores of this shape to y − level. The gradient is measured in `unit`s."""
-        method = chosen_solver(self.solver) or optim.ProximalNewton()
+        method = chosen_solver(self.solver) or optim.ProximalNewton(unit_free=True)
         X = columns.as_array(X)
         self._seen_ = {"rows": X.shape[0], "weight": float(X.shape[0] if weights is None else weights.sum())}
         l1, l2 = self._strengths()

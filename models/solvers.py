@@ -27,7 +27,7 @@ def is_full_batch(method: Any) -> bool:
 
 def default_budget(method: Any) -> tuple[float, int]:
     """A tolerance that the method can reach, and enough epochs for it."""
-    if isinstance(method, optim.ProximalNewton):
+    if isinstance(method, optim.ProximalNewton) and method.unit_free:
         return 1e-10, 10_000
     if is_full_batch(method):
         return 1e-8, 10_000

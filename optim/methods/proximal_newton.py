@@ -18,6 +18,7 @@ from optim.methods.curvature import (
     ridge,
     softmax_root,
 )
+from optim.methods.quasi_newton import inverse_hessian_times
 from optim.methods.search import Search, State
 from optim.penalties import Constraint
 from optim.problems import LinearSum
@@ -36,8 +37,9 @@ class ProximalNewton(Search):
     since the last one have cost as much as a new one would. In between, and beyond 3,000 coefficients, where only
     its diagonal is formed, L-BFGS corrects it, within an orthant if there is an L1 penalty (Andrew and Gao, 2007).
 
-    Nothing depends on the units of the columns, not even `tol`: it bounds the Newton decrement √(gᵀH⁻¹g), which
-    is also the result's `grad_norm`. Among several optima it finds the shortest, if H is formed.
+    The steps do not depend on the units of the columns. With `unit_free`, neither does `tol`: it then bounds the
+    Newton decrement √(gᵀH⁻¹g), which is also the result's `grad_norm`. Among several optima the method finds the
+    shortest, if H is formed.
 
     >>> import optim
     >>> X, y = [[1.0, 0.0], [0.0, 1.0]], [3.0, 0.5]
@@ -46,8 +48,13 @@ class ProximalNewton(Search):
     array([2., 0.])
     """
 
+    unit_free: bool = False
+
     proximal: ClassVar[bool] = True
     _patience = 10
+
+    def own_norm(self, state: State) -> float | None:
+        return state.get("decrement") if self.unit_free else None
 
     def start(self, objective: Any, x: np.ndarray) -> State:
         if not isinstance(objective.problem, LinearSum) or isinstance(objective.penalty, Constraint):
@@ -81,14 +88,12 @@ class ProximalNewton(Search):
             return None
         pairs = [*state["pairs"], (moved["x"] - state["x"], moved["grad"] - state["grad"])][-_MEMORY:]
         moved = _aim(objective, moved | {"pairs": pairs} | {key: state[key] + 1 for key in ("steps", "age", "spent")})
-        if (
-            moved["grad_norm"] > 0.2 * state["grad_norm"]
-        ):  # progress is slow, so better curvature may be worth its price
+        if moved["decrement"] > 0.2 * state["decrement"]:  # slow progress: better curvature may be worth its price
             full = moved["spent"] >= _price(objective, moved)
             if full or (_is_stale(objective, moved) and not _has_hessian(objective, moved)):
                 moved = _aim(objective, _renew(objective, moved, full))
 
-        value, norm = moved["value"] + objective.kink(moved["x"]), moved["grad_norm"]
+        value, norm = moved["value"] + objective.kink(moved["x"]), moved["decrement"]
         if value + 100 * objective.eps * abs(value) < state["best_value"] or norm < 0.9 * state["best_norm"]:
             return moved | {"best_value": min(value, state["best_value"]), "best_norm": norm, "idle": 0}
         return moved | {"idle": state["idle"] + 1}
@@ -190,22 +195,14 @@ def _aim(objective: Any, state: State) -> State:
         direction = -_two_loops(least, pairs, partial(divide_by_moments, curvature, free))
         direction[(l1 > 0) & (x == 0) & (direction * least >= 0)] = 0
         squared = -least @ direction
-    return state | {"direction": direction, "grad_norm": float(np.sqrt(abs(squared)))}
+    return state | {"direction": direction, "decrement": float(np.sqrt(abs(squared)))}
 
 
 def _two_loops(v: np.ndarray, pairs: list[Any], inverse: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
     """An inverse Hessian times v, after rescaling it and a BFGS update for each step s and change of gradient y."""
     pairs = [(s, y, curvature) for s, y in pairs if (curvature := s @ y) > 0]
-    weights = []
-    for s, y, curvature in reversed(pairs):
-        weights.append(s @ v / curvature)
-        v = v - weights[-1] * y
-    v = inverse(v)
-    for _, y, curvature in pairs[-1:]:
-        v *= curvature / (y @ inverse(y) or curvature)
-    for s, y, curvature in pairs:
-        v += (weights.pop() - y @ v / curvature) * s
-    return v
+    scale = next((curvature / (y @ inverse(y) or curvature) for _, y, curvature in pairs[-1:]), 1.0)
+    return inverse_hessian_times(v, pairs, lambda v: scale * inverse(v))
 
 
 def _line_search(objective: Any, state: State) -> State | None:

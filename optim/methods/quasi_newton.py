@@ -1,6 +1,8 @@
 """L-BFGS: Newton's direction, estimated from the last few changes of the gradient."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from numbers import Integral
 
 import numpy as np
@@ -42,7 +44,7 @@ class LBFGS(Search):
         grad, pairs, diagonal = state["grad"], state["pairs"], state["diagonal"]
         moved = None
         if pairs and self._tries_left(state) != _LAST_TRIES:
-            moved = line_search(objective, state, -_inverse_hessian_times(grad, pairs, diagonal))
+            moved = line_search(objective, state, -inverse_hessian_times(grad, pairs, partial(np.multiply, diagonal)))
         if moved is None:
             # Nothing is known of the curvature yet, or what was known misleads: start afresh. After a
             # failure, the sizes that the variables have reached are the best guess at their units.
@@ -61,14 +63,14 @@ class LBFGS(Search):
         return moved | {"pairs": pairs, "diagonal": diagonal}
 
 
-def _inverse_hessian_times(v: np.ndarray, pairs: list[Pair], diagonal: np.ndarray) -> np.ndarray:
-    """Bv by the two-loop recursion, where B is the diagonal after a BFGS update for each pair."""
+def inverse_hessian_times(v: np.ndarray, pairs: list[Pair], first: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+    """Bv by the two-loop recursion, where B is the linear map `first` after a BFGS update for each pair."""
     v = v.copy()
     weights = []
     for s, y, curvature in reversed(pairs):
         weights.append(s @ v / curvature)
         v -= weights[-1] * y
-    v *= diagonal
+    v = first(v)
     for s, y, curvature in pairs:
         v += (weights.pop() - y @ v / curvature) * s
     return v

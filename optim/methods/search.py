@@ -61,6 +61,10 @@ class Search(ABC):
         """A lower state, if the method can tell that this stationary point is not a minimum."""
         return None
 
+    def own_norm(self, state: State) -> float | None:
+        """What `tol` is to bound, if not the norm of the gradient."""
+        return None
+
     def _tries_left(self, state: State) -> int:
         # Long runs are ill-conditioned ones, whose gradient falls less regularly: they get more patience.
         return self._patience + (state["steps"] - state["idle"]) // 3 - state["idle"]

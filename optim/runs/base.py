@@ -108,8 +108,8 @@ class SearchRun(Run):
 
     def measure(self) -> Point:
         state, objective = self.state, self.objective
-        # A method may have a better measure of its own, such as the Newton decrement.
-        grad_norm = state["grad_norm"] if "grad_norm" in state else objective.grad_norm(state["x"], state["grad"])
+        if (grad_norm := self.method.own_norm(state)) is None:
+            grad_norm = objective.grad_norm(state["x"], state["grad"])
         return Point(state["x"], state["value"] + objective.kink(state["x"]), float(grad_norm))
 
     def passes(self) -> float:

@@ -60,3 +60,14 @@ def test_it_finds_what_gradient_descent_finds(loss, penalty, max_size, monkeypat
 def test_other_problems_are_refused(problem):
     with pytest.raises(ValueError, match="needs a LinearSum with no constraint"):
         optim.minimize(problem, np.zeros(6), optim.ProximalNewton())
+
+
+def test_tol_bounds_the_proximal_gradient_whatever_the_units():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(200, 4)) * [1e4, 1e3, 1, 1]
+    y = X @ [1e-4, 1e-3, 1, 0] + rng.logistic(size=200) > 0
+    result = optim.minimize(optim.LinearSum(optim.losses.logistic, X, y, penalty=optim.L1(0.01)), np.zeros(4), tol=1e-3)
+    moved = result.x - X.T @ (1 / (1 + np.exp(-X @ result.x)) - y) / 200
+    norm = np.linalg.norm(result.x - np.sign(moved) * np.maximum(np.abs(moved) - 0.01, 0))
+    assert isinstance(result.method, optim.ProximalNewton)
+    assert result.success and norm <= 1e-3 and result.grad_norm == pytest.approx(norm, rel=1e-3, abs=1e-10)
