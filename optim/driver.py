@@ -1,13 +1,15 @@
 """The two entry points, `minimize` and `find_root`."""
 
+import math
 import os
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from optim.checkpoint import Checkpoint
 from optim.objective import Objective
-from optim.plan import make_plan
+from optim.plan import Plan, make_plan
 from optim.problems import Equation
 from optim.result import ConvergenceWarning, Result
 from optim.runs.first_order import FirstOrderRun
@@ -67,17 +69,31 @@ def minimize(
     plan = make_plan(objective, method, steps, epochs, batch_size, sampling, tol, seed)
     held_out = None if validation is None else Objective(validation, x0)
     observers = Observers(record, {} if monitor is None else monitor, held_out, patience, callback, progress)
-    run, plan = launch(objective, plan, jit, state, chosen=method is None)
-    saver = None
-    if checkpoint is not None:
-        head = run.source.head() if isinstance(run, FirstOrderRun) else ()
-        validated = None if held_out is None else held_out.value(objective.flatten(x0))
-        settings = {"monitor": sorted(map(str, observers.monitor)), "validation": validated, "state": state}
-        saver = Checkpoint(checkpoint, objective, plan, head, settings | {"use of patience": patience is not None})
-    result = Supervisor(run, plan, observers, saver).drive()
+    with _result_on_ctrl_c(objective, plan):
+        run, plan = launch(objective, plan, jit, state, chosen=method is None)
+        saver = None
+        if checkpoint is not None:
+            head = run.source.head() if isinstance(run, FirstOrderRun) else ()
+            validated = None if held_out is None else held_out.value(objective.flatten(x0))
+            settings = {"monitor": sorted(map(str, observers.monitor)), "validation": validated, "state": state}
+            saver = Checkpoint(checkpoint, objective, plan, head, settings | {"use of patience": patience is not None})
+        result = Supervisor(run, plan, observers, saver).drive()
     if not result.success:
         warnings.warn(result.message, ConvergenceWarning, stacklevel=2)
     return result
+
+
+@contextmanager
+def _result_on_ctrl_c(objective: Objective, plan: Plan) -> Iterator[None]:
+    """On large data, getting ready takes passes of its own. Interrupted there, the result so far is x0."""
+    try:
+        yield
+    except KeyboardInterrupt as interrupt:
+        if not hasattr(interrupt, "result"):
+            x, message = objective.layout.tree(objective.layout.start), "Stopped on request before the first step."
+            result = Result(x, math.nan, math.nan, 0, 0.0, "stopped", False, message, last=x, method=plan.method)
+            interrupt.result = result  # type: ignore[attr-defined]
+        raise
 
 
 def find_root(h: Callable[..., Any], x0: Any, sample: Any, method: Any = None, **same: Any) -> Result:

@@ -70,6 +70,7 @@ class Supervisor:
         self.piece = 1
         self.bar: Any = None
         self.measured: tuple[int, Point] | None = None
+        self.measuring_seconds = math.inf
         self.latest: dict[str, Any] | None = None  # the last row recorded
         self.judge = Judge(run, plan)
         self.finite: Point | None = None  # the last finite point recorded
@@ -143,7 +144,9 @@ class Supervisor:
 
     def _measure(self) -> Point:
         if self.measured is None or self.measured[0] != self.run.steps:
+            start = time.monotonic()
             self.measured = self.run.steps, self.run.measure()
+            self.measuring_seconds = time.monotonic() - start
         return self.measured[1]
 
     def _row(self, point: Point) -> dict[str, Any]:
@@ -193,8 +196,9 @@ class Supervisor:
 
     def _partial_result(self) -> Result:
         """After Ctrl-C. A long pass would keep the user waiting, so the value may be unknown."""
-        is_quick = self.is_stream or isinstance(self.run, SearchRun) or self.objective.pass_seconds() < 0.2
-        point = self.run.measure() if is_quick else Point(self.run.answer(), math.nan, math.nan)
+        is_quick = self.is_stream or isinstance(self.run, SearchRun) or self.measuring_seconds < 0.3
+        is_known = self.measured is not None and self.measured[0] == self.run.steps
+        point = self._measure() if is_quick or is_known else Point(self.run.answer(), math.nan, math.nan)
         return self._result("stopped", self.best or point, self.latest)
 
     def _result(self, status: str, point: Point, end: dict[str, Any] | None) -> Result:

@@ -86,6 +86,22 @@ def test_ctrl_c_saves_and_hands_over_the_result(name, tmp_path):
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
+@pytest.mark.parametrize("method", [optim.LBFGS(), optim.SGD(), optim.Adam()], ids=repr)
+def test_ctrl_c_in_the_first_pass_hands_over_the_start(method):
+    calls = []
+
+    def loss(w, X, y):
+        if len(X) == 30:
+            calls.append("a full pass")
+            signal.raise_signal(signal.SIGINT)
+        return row_loss(w, X, y)
+
+    with pytest.raises(KeyboardInterrupt) as caught:
+        minimize(optim.FiniteSum(loss, X, Y), W0 + 1, method, steps=5, jit=False)
+    assert (caught.value.result.status, caught.value.result.steps, len(calls)) == ("stopped", 0, 1)
+    np.testing.assert_array_equal(caught.value.result.x, W0 + 1)
+
+
 def test_early_stopping_resumes_with_its_best_point(tmp_path):
     options = {"validation": optim.LinearSum(losses.logistic, X[:9], Y[:9]), "patience": 4, "batch_size": 10}
     whole = minimize(PROBLEM, W0, optim.SGD(0.3), epochs=50, **options)
