@@ -83,16 +83,19 @@ def as_rows(name: str, data: Any, first_row: int = 0) -> Any:
 
 
 def as_plain(array: np.ndarray) -> np.ndarray:
-    """The array as kernels read it: C order, native bytes, no exotic float. A copy only if need be."""
+    """The array as kernels read it: C order, aligned, native bytes, no exotic float. A copy only if need be."""
     dtype = array.dtype.newbyteorder("=")
     if dtype.kind == "f":
         dtype = np.dtype(np.float32 if dtype.itemsize <= 4 else np.float64)
-    return np.ascontiguousarray(array, dtype)
+    plain = np.ascontiguousarray(array, dtype)
+    # What comes off a network may lie at any address, and NumPy would then add it up in another order.
+    return plain if plain.flags.aligned else plain.copy()
 
 
 def is_plain(array: Any) -> bool:
     """Whether kernels can read this array where it lies."""
-    return isinstance(array, np.ndarray) and array.flags.c_contiguous and as_plain(array[:1]).dtype == array.dtype
+    is_laid_out = isinstance(array, np.ndarray) and array.flags.c_contiguous and array.flags.aligned
+    return is_laid_out and as_plain(array[:1]).dtype == array.dtype
 
 
 def _is_mapped(array: Any) -> bool:

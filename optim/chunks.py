@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 import minigrad as mg
-from optim.checks import as_plain, as_rows, check_lengths, is_sparse
+from optim.checks import as_rows, check_lengths, is_sparse
 
 _FAN_IN = 8  # results that one task combines. The tree is fixed, so no sum depends on which task ends first.
 _MAX_JOINED_BYTES = 2**28  # of a chunk that is joined from column chunks
@@ -81,10 +81,14 @@ def _place(arrays: list[Any]) -> tuple[Any, ...]:
     client: Any = getattr(dask.base.get_scheduler(), "__self__", None)
     if not hasattr(client, "persist"):  # a local scheduler: to keep the arrays would be to load them whole
         return tuple(arrays)
-    limits = client.run(lambda dask_worker: dask_worker.memory_manager.memory_limit or math.inf)
+    from distributed import wait
+
+    limits = client.run(lambda dask_worker: dask_worker.memory_manager.memory_limit or math.inf, on_error="ignore")
     room = _KEPT_SHARE * sum(limits.values())
     if sum(array.nbytes for array in arrays) > room:
         return tuple(array.persist() if array.nbytes * len(arrays) <= room else array for array in arrays)
+    arrays = list(dask.persist(*arrays))
+    wait(arrays)  # while some workers are busy, Dask would rather move the large chunks to the small ones
     largest = max(arrays, key=lambda array: array.nbytes)
 
     def beside_largest(array: Any) -> Any:
@@ -119,7 +123,7 @@ def fold(problem: Any, f: Callable[[Any], Any], combine: Callable[[Any, Any], An
 
 def _visit(packed: bytes, dtypes: list[np.dtype], rows: range, *blocks: Any) -> Any:
     problem, f = pickle.loads(packed)
-    batch = tuple(as_plain(np.asarray(block, _at_least(block, dtype))).view() for block, dtype in zip(blocks, dtypes))
+    batch = tuple(np.asarray(block, _at_least(block, dtype)).view() for block, dtype in zip(blocks, dtypes))
     for array in batch:
         array.flags.writeable = False  # the engine borrows what is read-only, and copies the rest
     with np.errstate(all="ignore"), mg.no_grad():

@@ -110,7 +110,7 @@ class Objective:
                 moved = v - grad
                 # The same as v − prox(moved), but where the prox does nothing a large v cannot swallow the gradient.
                 grad = grad + (moved - self.prox(moved, 1.0))
-            return float(np.linalg.norm(grad))
+            return math.sqrt(_squared_norm(grad))
 
     def _mean(self, term: Callable[..., Any], *args: Any, rows: int | None = None) -> list[np.ndarray]:
         with np.errstate(all="ignore"), mg.no_grad():  # callers judge for themselves what is not finite
@@ -120,7 +120,7 @@ class Objective:
         """The value of the L2 penalty."""
         w = v[self._penalized]
         with np.errstate(all="ignore"):
-            return self.penalty.l2 / 2 * float(w @ w) if self.penalty.l2 else 0.0
+            return self.penalty.l2 / 2 * _squared_norm(w) if self.penalty.l2 else 0.0
 
     def _add_ridge(self, grad: np.ndarray, v: np.ndarray) -> np.ndarray:
         if self.penalty.l2:
@@ -174,6 +174,11 @@ class SparseTerms(Terms):
     def hvp(self, block: Batch, x: Leaves, u: Leaves) -> Leaves:
         X = block[0]
         return _transposed_times(X, self._hvp(_times(X, x), _times(X, u), block[1:]), x)
+
+
+def _squared_norm(v: np.ndarray) -> float:
+    """Not by BLAS: that would wake NumPy's threads, which then spin against SciPy's inside the compiled loop."""
+    return float(np.einsum("i,i", v, v))
 
 
 def _times(X: Any, x: Leaves) -> np.ndarray:

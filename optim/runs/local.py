@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from minigrad import TraceError, extend
+from optim.checks import as_plain
 from optim.chunks import Resident
 from optim.leaves import Leaves
 from optim.methods.wrappers import local_steps
@@ -72,7 +73,7 @@ class Walker(Resident):
 
     def walk(self, state: Leaves, first_k: int, done: int, part: FiniteSum) -> Leaves:
         """The chunk's weight, followed by the state after the local steps times that weight."""
-        weight = np.float64(part.n if part.weights is None else part.weights.sum())
+        weight = np.float64(part.n if part.weights is None else as_plain(part.weights).sum())
         if weight == 0:
             return [weight, *(np.zeros(leaf.shape) for leaf in state)]
         if part.weights is not None:  # of mean 1 within the chunk, so that the steps are as long as elsewhere

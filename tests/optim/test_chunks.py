@@ -79,6 +79,16 @@ def test_the_scheduler_changes_no_bit():
             np.testing.assert_array_equal(minimize(problem, W0, method, steps=3, tol=0, jit=True).x, threaded.x)
 
 
+def test_the_address_at_which_a_chunk_arrives_changes_no_bit():
+    def shifted(block):
+        return np.frombuffer(b" " + block.tobytes(), block.dtype, offset=1).reshape(block.shape)
+
+    rows = np.random.default_rng(0).normal(size=(20_000, 5))
+    X, y = chunked(rows[:, :4].copy(), 10_000), chunked(rows[:, 4].copy(), 10_000)
+    problems = (LinearSum(losses.squared, *data) for data in ((X, y), (X.map_blocks(shifted), y.map_blocks(shifted))))
+    np.testing.assert_array_equal(*(minimize(problem, W0, optim.ProximalNewton(), jit=False).x for problem in problems))
+
+
 def with_nan(array, row):
     array = array.astype(float)
     array[row] = np.nan
