@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks import costs, engine, kernels, networks, report, solvers
+from benchmarks import costs, engine, kernels, networks, report, scale, solvers
 from benchmarks.harness import run_race
 
 RACES = {
@@ -21,7 +21,7 @@ RACES = {
     "kernel": [partial(kernels.friedman, tuned=True), partial(kernels.friedman, tuned=False)],
     "others": networks.OTHERS,
 }
-COSTS = {"first": costs.first_call, "growth": costs.growth, "memory": costs.memory}
+COSTS = {"first": costs.first_call, "growth": costs.growth, "memory": costs.memory, "scale": scale.scale}
 
 
 def main() -> None:
@@ -46,4 +46,5 @@ def main() -> None:
         report.chart(results, Path("out/speed.png"))
 
 
-main()
+if __name__ == "__main__":  # Dask's workers import this module too
+    main()
