@@ -61,7 +61,7 @@ def fused(dtype: type, size: int = 1_000_000, calls: int = 30) -> Race:
     )
 
 
-def eager(ops: int = 3000, calls: int = 10) -> Race:
+def eager(ops: int = 3000, calls: int = 20) -> Race:
     start = np.linspace(-1, 1, 8)
 
     def chain(x: Any, xp: Any) -> Any:

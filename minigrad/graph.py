@@ -170,42 +170,52 @@ def apply(op: Op, inputs: tuple[Node, ...], params: dict[str, Any] = NO_PARAMS, 
     mode = MODE.get()
     tags: tuple[Tag, ...] = ()
     values = []
-    ordinary = mode is EAGER
+    ordinary = mode is EAGER  # the usual case, worth a shortcut: known values, and one live tag at most
     for node in inputs:
         values.append(node.value)
         if node.value is None:
             ordinary = False
-        elif not tags:
+        elif node.tags and node.tags is not tags:
+            if len(node.tags) > 1 or not node.tags[0].live or (tags and tags != node.tags):
+                ordinary = False
             tags = node.tags
-        elif node.tags and node.tags != tags:
-            ordinary = False
-    if not ordinary or (tags and (len(tags) > 1 or not tags[0].live)):  # a shortcut for the usual case of one tag
+    if not ordinary:
         tags = live_tags(inputs)
+        if op.value is None or any(map(is_traced, inputs)):
+            return _put_off(op, inputs, params, weak, tags, mode)
 
-    staged = not ordinary and (op.value is None or any(map(is_traced, inputs)))
-    if staged:
-        if mode.stage is None:
-            raise TraceError("a Tensor traced by jit, vmap or scan was used after its trace ended; return it instead")
-        mode.stage()
-        value = None
-        shape, dtype = op.infer(*inputs, **params)
-    else:
-        value = op.value(*values, **params) if params else op.value(*values)
-        shape, dtype = ((), BUNDLE) if type(value) is tuple else (value.shape, value.dtype)
-
-    if op.stops is not None or dtype.kind not in "fO":  # integers and booleans have no derivative
-        stops = op.stops or attrgetter("differentiates")
-        tags = tuple(tag for tag in tags if not stops(tag))
-    if not (tags or staged):
-        node = Node(value, shape, dtype, weak, (), op)
-    else:
-        node = Node(value, shape, dtype, weak, tags, op, inputs, params)
-
+    value = op.value(*values, **params) if params else op.value(*values)
+    dtype = BUNDLE if type(value) is tuple else value.dtype
+    if tags and (op.stops is not None or dtype.kind != "f"):
+        tags = _passing(tags, op, dtype)
+    shape = () if dtype is BUNDLE else value.shape
+    node = (
+        Node(value, shape, dtype, weak, tags, op, inputs, params) if tags else Node(value, shape, dtype, weak, (), op)
+    )
     if mode.observer is not None:
         mode.observer.made(node)
-    if staged and not mode.recording and op is not NO_BACKWARD and dtype is not BUNDLE:
+    return node
+
+
+def _put_off(op: Op, inputs: tuple[Node, ...], params: Any, weak: bool, tags: tuple[Tag, ...], mode: Mode) -> Node:
+    if mode.stage is None:
+        raise TraceError("a Tensor traced by jit, vmap or scan was used after its trace ended; return it instead")
+    mode.stage()
+    shape, dtype = op.infer(*inputs, **params)
+    node = Node(None, shape, dtype, weak, _passing(tags, op, dtype), op, inputs, params)
+    if mode.observer is not None:
+        mode.observer.made(node)
+    if not mode.recording and op is not NO_BACKWARD and dtype is not BUNDLE:
         return apply(NO_BACKWARD, (node,), weak=weak)  # a stored graph must remember where `no_grad` was on
     return node
+
+
+def _passing(tags: tuple[Tag, ...], op: Op, dtype: np.dtype) -> tuple[Tag, ...]:
+    """The tags that go on to an op's result. Integers and booleans have no derivative."""
+    if op.stops is None and dtype.kind in "fO":
+        return tags
+    stops = op.stops or attrgetter("differentiates")
+    return tuple(tag for tag in tags if not stops(tag))
 
 
 def _identity(name: str, stops: Callable[[Tag], bool] | None = None) -> Op:

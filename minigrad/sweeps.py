@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import heapq
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from heapq import heappop, heappush
 from operator import attrgetter
 from typing import Any
 
@@ -56,39 +56,34 @@ def reverse(
     reached: dict[Node, Any] = {}
     # Newest first: a node is visited after everything that used it, so its cotangent is complete.
     queue: list[tuple[int, Node]] = []
-
-    def send(node: Node, g: Any) -> None:
-        if type(g) is not Parts and (g.shape != node.shape or g.dtype is not node.dtype):
-            g = sum_to(g, node)
-        if node in pending:
-            pending[node] = pending[node] + g
-        else:
-            pending[node] = g
-            heapq.heappush(queue, (-node.order, node))
-
-    observer = MODE.get().observer
+    observer, node = MODE.get().observer, None
     with _rules_run_on(outputs, "reverse") as see:
-        for node, g in zip(outputs, cotangents):
-            if tag in node.tags:
-                send(node, wrap(as_node(g)) if see is wrap else g)
-        while queue:
-            node = heapq.heappop(queue)[1]
-            g = pending.pop(node)
-            if keep or not node.inputs or node in starts:
-                reached[node] = g
-                if not node.inputs or node in starts:
+        parents, results = outputs, [wrap(as_node(g)) if see is wrap else g for g in cotangents]
+        while True:
+            for parent, g in zip(parents, results):
+                if g is None or tag not in parent.tags:
                     continue
-            inputs, wanted = [], []
-            for parent in node.inputs:
-                inputs.append(see(parent))
-                wanted.append(tag in parent.tags)
-            results = node.op.pull(g, see(node), inputs, wanted, **node.params)
-            for parent, result in zip(node.inputs, results):
-                if result is not None and tag in parent.tags:
-                    if observer is not None:
-                        observer.derived(node, result)
-                    send(parent, result)
-    return reached
+                if observer is not None and node is not None:
+                    observer.derived(node, g)
+                if type(g) is not Parts and (g.shape != parent.shape or g.dtype is not parent.dtype):
+                    g = sum_to(g, parent)
+                if parent in pending:
+                    pending[parent] = pending[parent] + g
+                else:
+                    pending[parent] = g
+                    heappush(queue, (-parent.order, parent))
+            if not queue:
+                return reached
+            node = heappop(queue)[1]
+            g, parents = pending.pop(node), () if node in starts else node.inputs
+            if keep or not parents:
+                reached[node] = g
+            if parents:
+                inputs, wanted = [], []
+                for parent in parents:
+                    inputs.append(see(parent))
+                    wanted.append(tag in parent.tags)
+                results = node.op.pull(g, see(node), inputs, wanted, **node.params)
 
 
 def forward(tag: Tag, starts: Sequence[Node], tangents: Sequence[Any], outputs: Sequence[Node]) -> list[Any]:

@@ -35,12 +35,15 @@ class Elementwise(Op):
             return shape, params.get("dtype", dtype or inputs[-1].dtype)
 
         def pull(g: Any, out: Any, inputs: Any, wanted: Any, **params: Any) -> list[Any]:
-            if len(partials) == 1:  # spelled out, as this is the hottest code of an eager sweep
+            if len(inputs) == 1:  # one and two inputs are spelled out: this is the hottest code of an eager sweep
                 return [chain(g, partials[0](out, inputs[0]))]
-            results = []
-            for partial, want in zip(partials, wanted):
-                results.append(chain(g, partial(out, *inputs)) if want else None)
-            return results
+            if len(inputs) == 2:
+                (x, y), (in_x, in_y) = inputs, partials
+                return [
+                    chain(g, in_x(out, x, y)) if wanted[0] else None,
+                    chain(g, in_y(out, x, y)) if wanted[1] else None,
+                ]
+            return [chain(g, partial(out, *inputs)) if want else None for partial, want in zip(partials, wanted)]
 
         def push(tangents: Any, out: Any, inputs: Any, **params: Any) -> Any:
             terms = [chain(t, partial(out, *inputs)) for partial, t in zip(partials, tangents) if t is not None]
@@ -84,12 +87,12 @@ def lift(op: Op, arity: int, casts: str) -> Callable[..., Tensor]:
             if node is not None and not node.weak and (dtype := node.dtype).kind == "f":
                 if arity == 1:
                     return wrap(apply(op, (node,)))
-                if type(x) in NUMBERS:
-                    return wrap(apply(op, (number(x, dtype), node)))
-                if type(y) in NUMBERS:
-                    return wrap(apply(op, (node, number(y, dtype))))
                 if type(x) is type(y) and y.node.dtype is dtype:
                     return wrap(apply(op, (node, y.node)))
+                if type(y) in NUMBERS:
+                    return wrap(apply(op, (node, number(y, dtype))))
+                if type(x) in NUMBERS:
+                    return wrap(apply(op, (number(x, dtype), node)))
         nodes, weak = promote(args, casts)
         return wrap(apply(op, nodes, weak=weak))
 
@@ -181,6 +184,8 @@ _chain = lift(CHAIN, 2, "float")
 
 def chain(g: Any, partial: Any) -> Any:
     """One step of the chain rule: g times a partial derivative, with 0 * inf = 0 * NaN = 0."""
+    if type(partial) is np.ndarray is type(g) and partial.dtype is g.dtype:  # the usual case first
+        return _repaired(g * partial, g, partial)
     if type(partial) in NUMBERS:
         if partial == 1:
             return g
