@@ -108,7 +108,7 @@ def product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 class Spectrum:
     """Least squares on some features, in the eigenbasis of their covariance, where every penalty is cheap to try.
 
-    It takes one pass over blocks of features. An intercept is dealt with by centring them and y.
+    It takes one pass over blocks of features, which it overwrites. An intercept is dealt with by centring them and y.
     """
 
     def __init__(self, blocks: Iterator[tuple[slice, np.ndarray]], rows: Rows, fit_intercept: bool) -> None:
@@ -126,7 +126,7 @@ class Spectrum:
                 rough = features.mean(1, keepdims=True) * fit_intercept
                 covariance = np.zeros((len(features), len(features)), order="F")
                 moments = np.zeros((len(features), targets.shape[1]))
-            features = features - rough
+            features -= rough
             features *= roots[span]
             covariance = blas.dsyrk(1, features, 1, covariance, lower=True, overwrite_c=True)
             moments += blas.dgemm(1, features, targets[span])

@@ -73,7 +73,7 @@ class Selector:
 
     def _by_leaving_out(self, features: np.ndarray, rows: Rows) -> Choice:
         """Without row i in the fit, its residual would be larger by 1/(1 − leverage): no refit is needed."""
-        spectrum = Spectrum(iter([(slice(0, None), features)]), rows, self.fit_intercept)
+        spectrum = Spectrum(iter([(slice(0, None), features.copy("F"))]), rows, self.fit_intercept)
         penalties = self.candidates(spectrum)
         gains, rotated = spectrum.gains(penalties), spectrum.rotated(features)
         # A row that stands for a large part of the data leaves only in part, as it would in a 30-fold split.
