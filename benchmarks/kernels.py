@@ -26,18 +26,20 @@ def friedman(tuned: bool) -> Race:
     exact = KernelRidge(kernel="rbf", gamma=GAMMA, alpha=ALPHA)
     allowed = 1.02 * error(exact.fit(X, y))
 
-    def smallest(make: Callable[[int], Any]) -> Callable[[], Any]:
-        """The fit with the fewest components that is accurate enough."""
-        size = next(size for size in range(100, 3000, 100) if error(make(size).fit(X, y)) <= allowed)
-        print(f"  {type(make(size)).__name__}: {size} components", file=sys.stderr)
-        return lambda: make(size).fit(X, y)
+    def smallest(make: Callable[[int, int], Any]) -> Callable[[], Any]:
+        """A fit with the fewest components that are enough for most seeds: one lucky draw must not decide."""
+        for size in range(300, 3000, 100):
+            if len(good := [seed for seed in range(7) if error(make(size, seed).fit(X, y)) <= allowed]) > 3:
+                break
+        print(f"  {type(make(size, 0)).__name__}: {size} components", file=sys.stderr)
+        return lambda: make(size, good[0]).fit(X, y)
 
-    def ours(size: int) -> Any:
+    def ours(size: int, seed: int) -> Any:
         kernel = models.kernels.Gaussian((2 * GAMMA) ** -0.5)
-        return models.KernelRegressor(kernel, l2=ALPHA / len(X), solver="nystrom", n_components=size, random_state=0)
+        return models.KernelRegressor(kernel, l2=ALPHA / len(X), solver="nystrom", n_components=size, random_state=seed)
 
-    def nystrom(size: int) -> Any:
-        return make_pipeline(Nystroem(gamma=GAMMA, n_components=size, random_state=0), Ridge(ALPHA))
+    def nystrom(size: int, seed: int) -> Any:
+        return make_pipeline(Nystroem(gamma=GAMMA, n_components=size, random_state=seed), Ridge(ALPHA))
 
     def check(fitted: dict[str, Any]) -> None:
         errors = {name: error(model) for name, model in fitted.items()}

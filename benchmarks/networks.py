@@ -39,7 +39,7 @@ class Job:
         if self.loss == "cross-entropy":
             problem = optim.FiniteSum(lambda m, X, y: optim.losses.cross_entropy(m(X), y), self.X, self.y)
         else:
-            problem = optim.FiniteSum(lambda m, X, y: optim.losses.squared(m(X), y).mean(1), self.X, self.y)
+            problem = optim.FiniteSum(lambda m, X, y: optim.losses.squared(m(X), y) / y.shape[1], self.X, self.y)
         method = optim.Adam(LR) if self.rule == "Adam" else optim.SGD(LR, momentum=0.9)
         options = {"steps": steps, "batch_size": self.batch, "sampling": "order", "jit": True, "progress": False}
         return lambda: optim.minimize(problem, self.model, method, **options).x.parameters()[0].numpy()
