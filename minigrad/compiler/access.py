@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +13,7 @@ from llvmlite import ir
 from minigrad.compiler.lanes import BOOL, INT32, INT64, LANES, Lanes, call, element_type, where
 
 I32, I64, VOID = ir.IntType(32), ir.IntType(64), ir.VoidType()
+SCRATCH_BYTES = 1 << 15  # it fits the first cache
 
 
 def _stored(dtype: np.dtype) -> np.dtype:
@@ -97,6 +100,26 @@ def store(array: Pointer, index: Lanes, x: Lanes, live: Lanes | None = None, str
         _transfer(array, index, live, stride, x.widened(), writes=True)
 
 
+def scratch(like: Pointer) -> Pointer:
+    """An array of the same dtype and `SCRATCH_BYTES`, on the stack of the calling thread."""
+    with like.builder.goto_entry_block():
+        memory = like.builder.alloca(element_type(like.dtype), SCRATCH_BYTES // like.dtype.itemsize)
+    memory.align = 64
+    return Pointer(like.builder, memory, like.dtype)
+
+
+def transpose(to: Pointer, at: Lanes, down: Lanes, source: Pointer, *block: Lanes) -> None:
+    """Write a square of vectors: the transpose of the block (start, stride, rows, columns), with zeros around it."""
+    start, stride, rows, columns = block
+    vectors = [load(source, start + stride * i, where(rows > i, columns, 0)) for i in range(LANES)]
+    half = LANES // 2
+    orders = [[first + lane // 2 + lane % 2 * LANES for lane in range(LANES)] for first in (0, half)]
+    for _ in range(LANES.bit_length() - 1):  # a riffle shuffle, repeated
+        vectors = [x.shuffled(order, y) for x, y in zip(vectors[:half], vectors[half:]) for order in orders]
+    for i, vector in enumerate(vectors):
+        store(to, at + down * i, vector, rows.constant(LANES))
+
+
 def spread(x: Lanes) -> Lanes:
     """One number in every lane."""
     return x.widened()
@@ -122,6 +145,28 @@ def prefetch(array: Any, index: Any) -> None:
 
 def address_of(array: Pointer, index: Lanes) -> ir.Value:
     return array.builder.ptrtoint(array.at(index), I64)
+
+
+def words_at(address: Lanes) -> Pointer:
+    return Pointer(address.builder, address.builder.inttoptr(address.lane(), I64.as_pointer()), INT64)
+
+
+def peek(words: Pointer, index: Lanes) -> ir.Value:
+    """A word that other threads write. Whatever they wrote before it is then visible too."""
+    return words.builder.load_atomic(words.at(index), "acquire", 8)
+
+
+def _atomic(operation: str) -> Callable[[Pointer, Lanes, Lanes], ir.Value]:
+    """A change to a word that no other thread can come between. It returns the old value."""
+    return lambda words, index, x: words.builder.atomic_rmw(operation, words.at(index), x.lane(), "seq_cst")
+
+
+exchange, fetch_add, fetch_max = map(_atomic, ["xchg", "add", "max"])
+
+
+def give_way(like: Pointer) -> None:
+    """Let another thread have this core, if one is waiting for it."""
+    call(like.builder, "SwitchToThread" if os.name == "nt" else "sched_yield", I32)
 
 
 def call_address(function: Lanes, *args: Lanes | Pointer) -> ir.Value:

@@ -95,7 +95,8 @@ _FUNCTIONS = {
     lanes: "where maximum minimum absolute sign floor sqrt fma floor_divide remainder "
     "sum_of_lanes max_of_lanes min_of_lanes",
     vecmath: "exp expm1 log log1p tanh",
-    access: "operand load store spread blend fails prefetch address_of call_address invoke",
+    access: "operand load store scratch transpose spread blend fails prefetch address_of call_address invoke "
+    "words_at peek exchange fetch_add fetch_max give_way",
 }
 _SCALARS = [types.Number, types.Boolean]
 _LIBM = ["sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "hypot"]

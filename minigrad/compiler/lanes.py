@@ -80,9 +80,10 @@ class Lanes:
     def lane(self, index: int = 0) -> ir.Value:
         return self.builder.extract_element(self.value, ir.IntType(32)(index))
 
-    def shuffled(self, order: Any) -> Lanes:
+    def shuffled(self, order: Any, second: Lanes | None = None) -> Lanes:
+        """The lanes at these positions, which count on into the second vector."""
         positions = ir.Constant(ir.VectorType(ir.IntType(32), len(order)), list(order))
-        return self.holding(self.builder.shuffle_vector(self.value, self.value, positions))
+        return self.holding(self.builder.shuffle_vector(self.value, (second or self).value, positions))
 
     def widened(self, count: int = LANES) -> Lanes:
         return self if self.count == count else self.shuffled([0] * count)

@@ -11,7 +11,7 @@ from minigrad.compiler.memory import Split, Step, View
 from minigrad.compiler.nests import Nest, neutral
 from minigrad.graph import Shape
 
-SHARED_WORK = 4_000_000  # elements times statements; about 0.3 ms, which repays waking another thread
+SHARED_WORK = 1_000_000  # elements times statements; about 0.1 ms, which repays calling another thread
 PIECES = 16  # of a shared loop. A fixed number, so that sums round alike on any number of cores
 CACHED_ROWS = 256  # walking down this many rows at a time does not leave the cache
 
@@ -57,11 +57,9 @@ class FusedLoop:
             axes, vector = axes[::-1], 0
         lengths = [n for n, _ in axes]
         walks = [tuple(strides[i] for _, strides in axes) for i in range(len(views))]
-        split = None if vector is None or alone else self._split(lengths, vector)
+        split = None if vector is None or alone else self._split(lengths, vector, views, walks)
 
         nest, before, after = Nest(lengths, vector), [], []
-        if split:
-            split.moves = [split.length * walk[split.level] * x.dtype.itemsize for x, walk in zip(views, walks)]
         for (view, name), walk in zip(self.reads.items(), walks):
             nest.read(name, view.dtype, walk)
         nest.body += self.statements
@@ -90,13 +88,13 @@ class FusedLoop:
         totals = [stride for stride, result in zip(down[len(self.reads) :], self.results) if result.reduction]
         return width <= LANES or (rows <= CACHED_ROWS and bool(totals) and not any(totals))
 
-    def _split(self, lengths: list[int], vector: int) -> Split | None:
+    def _split(self, lengths: list[int], vector: int, views: list[View], walks: list[Shape]) -> Split | None:
         level = int(vector == 0 and len(lengths) == 2 and lengths[0] <= LANES)
         if math.prod(lengths) * (len(self.statements) + len(self.reads) + len(self.results)) < SHARED_WORK:
             return None
-        length = -(-lengths[level] // PIECES)
-        length += -length % LANES if level == vector else 0
-        return Split(level, length, -(-lengths[level] // length)) if length < lengths[level] else None
+        strides = [walk[level] * view.dtype.itemsize for view, walk in zip(views, walks)]
+        split = Split.of(level, lengths[level], -(-lengths[level] // PIECES), LANES if level == vector else 1, strides)
+        return split if split.pieces > 1 else None
 
 
 def _flat(view: View) -> View:

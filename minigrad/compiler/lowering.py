@@ -1,15 +1,15 @@
-"""Turn a simplified graph into steps: views become strides, fused groups become loops, products call BLAS."""
+"""Turn a simplified graph into steps: views become strides, and fused groups become loops."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from minigrad.compiler import templates
+from minigrad.compiler import products, templates
 from minigrad.compiler.fusion import REDUCTIONS, VIEWS, fuse, is_fusable, loop_shape, same_elements, squeezed
 from minigrad.compiler.loops import FusedLoop, Result, copy, fill
 from minigrad.compiler.memory import ALIGNMENT, ARENA, Buffer, Lifetimes, Step, View
@@ -240,35 +240,18 @@ class _Block:
         return out
 
     def lower_matmul(self, node: Node, a: View, b: View) -> View:
-        (m, k), n, count = a.shape[-2:], b.shape[-1], math.prod(node.shape[:-2])
+        def stacked(view: View) -> View:
+            lead, matrix = node.shape[:-2], view.shape[-2:]
+            stack = self.plan.reshaped(view.broadcast(lead + matrix), (math.prod(lead), *matrix))
+            return stack if products.blas_layout(stack) else stacked(self.plan.copied(view))
 
-        def for_blas(view: View) -> tuple[View, str, int]:
-            """A stack of matrices, whether BLAS must see them transposed, and the distance between their lines."""
-            stack = self.plan.reshaped(view.broadcast(node.shape[:-2] + view.shape[-2:]), (count, *view.shape[-2:]))
-            for flag, along, across in ("N", 2, 1), ("T", 1, 2):
-                if stack.strides[along] == 1 and stack.shape[along] <= stack.strides[across] < 2**31:
-                    return stack, flag, stack.strides[across]
-            return for_blas(self.plan.copied(view))
-
-        if max(m, n, k) >= 2**31:
+        if max(*a.shape[-2:], b.shape[-1]) >= 2**31:
             return self.lower_in_numpy(node, a, b)
-        (a, flip_a, lda), (b, flip_b, ldb), out = for_blas(a), for_blas(b), self.new(node.shape, node.dtype)
-        numbers = [
-            _gemm(node.dtype),
-            count,
-            a.strides[0],
-            b.strides[0],
-            m * n,
-            ord(flip_a),
-            ord(flip_b),
-            lda,
-            ldb,
-            m,
-            n,
-            k,
-        ]
-        scales = self.plan.constant(np.array([1, 0], node.dtype))
-        self.plan.steps.append(Step(templates.GEMM.format(dtype=node.dtype), [a, b, scales], [out], numbers))
+        a, b, out = stacked(a), stacked(b), self.new(node.shape, node.dtype)
+        if products.suits_tiles(a, b):
+            self.plan.steps.append(products.tiled_product(a, b, out))
+        else:
+            self.plan.steps.append(products.blas_product(a, b, self.plan.constant(np.array([1, 0], node.dtype)), out))
         return out
 
     def lower_scan(self, node: Node, *inputs: View, body: Graph, counts: tuple[int, int], specs: Any) -> list[View]:
@@ -286,11 +269,3 @@ def _row_walk(width: int) -> dict[str, str]:
 
 def _bad_index(length: int) -> Any:
     return partial(IndexError, f"an index is out of bounds for an axis of size {length}")
-
-
-@cache
-def _gemm(dtype: np.dtype) -> int:
-    """The address of SciPy's matrix product. It is an argument of the kernel, which can therefore be cached."""
-    from numba.extending import get_cython_function_address
-
-    return get_cython_function_address("scipy.linalg.cython_blas", "sgemm" if dtype == np.float32 else "dgemm")

@@ -105,7 +105,13 @@ class Split:
     level: int  # of the loop that is cut, which is also the place of its length among the step's numbers
     length: int  # of a piece; the last may be shorter
     pieces: int
-    moves: list[int] = field(default_factory=list)  # for each array, the bytes from one piece to the next
+    moves: list[int]  # for each array, the bytes from one piece to the next
+
+    @classmethod
+    def of(cls, level: int, total: int, least: int, multiple: int, strides: Sequence[int]) -> Split:
+        """Pieces of at least `least` turns, in multiples. `strides` are the bytes that each array moves in a turn."""
+        length = least + -least % multiple
+        return cls(level, length, -(-total // length), [length * stride for stride in strides])
 
 
 @dataclass(eq=False)
@@ -129,7 +135,7 @@ class Step:
 
     @property
     def is_native(self) -> bool:
-        """Whether the driver can run it without returning to Python."""
+        """Whether the driver never returns to Python for it. A shared step may, to call helper threads."""
         return isinstance(self.code, str) and self.split is None
 
     @property

@@ -9,11 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.compiler import cache, templates
+from minigrad.compiler import cache, templates, threads
 from minigrad.compiler.lowering import Plan
 from minigrad.compiler.memory import ARENA, Split, Step, View, aligned_empty, lay_out
 from minigrad.compiler.simplify import simplify
-from minigrad.compiler.threads import share
 from minigrad.tracing import Graph
 
 _DRIVER = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)  # releases the GIL
@@ -37,19 +36,15 @@ class Frame:
         return np.asarray(SimpleNamespace(__array_interface__={**interface, "version": 3}))
 
 
-def _words(calls: list[int]) -> Any:
-    return (ctypes.c_int64 * (len(calls) + 2))(*calls)  # the zeros at the end stop the driver
-
-
-def _cut(args: list[int], split: Split) -> Iterator[list[int]]:
-    """The arguments of each piece of a shared loop."""
+def _cut(args: list[int], split: Split) -> Iterator[int]:
+    """The arguments of each piece of a shared step, one piece after the other."""
     length_at = 2 * len(split.moves) + split.level
     for piece in range(split.pieces):
         moved = list(args)
         for array, move in enumerate(split.moves):
             moved[2 * array + 1] += piece * move
         moved[length_at] = min(split.length, args[length_at] - piece * split.length)
-        yield moved
+        yield from moved
 
 
 class Tape:
@@ -59,23 +54,24 @@ class Tape:
         self.plan = plan
         self.arena_bytes = lay_out(plan.steps)
         self.steps: dict[int, Step] = {}  # by position
-        self.pieces: dict[Step, list[Any]] = {}  # of a step that threads share: a short tape for each
         words: list[int] = []
         ends: dict[Step, int] = {}
         for step in plan.steps:
             if step.is_idle:
                 continue
-            self.steps[len(words)] = step
             places = [(x.buffer.root, x.offset * x.dtype.itemsize) for x in step.reads + step.writes]
             args = [word for root, offset in places for word in (root.slot, root.offset + offset)] + step.numbers
             if step.jumps_to is not None:
                 args.append(ends[step.jumps_to] - len(words))
             address = cache.kernel(step.code) if isinstance(step.code, str) else 0
             if step.split is not None:
-                self.pieces[step] = [_words([address, len(args) + 2, *piece]) for piece in _cut(args, step.split)]
-            words += [address if step.is_native else 0, len(args) + 2, *args]
+                words += [cache.kernel(threads.ROLL_CALL), 3, threads.BOARD]
+                args = [threads.BOARD, address, step.split.pieces, len(args), *_cut(args, step.split)]
+                address = cache.kernel(threads.SHARE)
+            self.steps[len(words)] = step
+            words += [address, len(args) + 2, *args]
             ends[step] = len(words)
-        self.words = _words(words)
+        self.words = (ctypes.c_int64 * (len(words) + 2))(*words)  # the zeros at the end stop the driver
         self.driver = cache.kernel(templates.DRIVE)
         self._drive = _DRIVER(self.driver)
 
@@ -86,13 +82,11 @@ class Tape:
         position = 0
         while outcome := self._drive(self.words, frame.slots, position):
             position, status = divmod(outcome, 1 << 16)
-            step = self.steps[position]
-            if callable(step.code):
+            if (step := self.steps.get(position)) is None:  # the roll call before a shared step
+                threads.call_helpers()
+            elif callable(step.code):
                 step.code(*map(frame.array, step.reads + step.writes))
-                status = 0
-            elif step.split is not None:
-                status = share(lambda piece: self._drive(piece, frame.slots, 0), self.pieces[step])
-            if status:
+            else:
                 raise step.errors[status - 1]()
             position += self.words[position + 1]
 

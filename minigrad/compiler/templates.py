@@ -68,17 +68,3 @@ def scatter(args, slots):
             store(table, row * width + j, {result}{live})
     return 0
 """
-
-# BLAS takes everything by address, so it reads its sizes straight from the tape.
-GEMM = """\
-def blas_gemm(args, slots):
-    a, b = operand(args, slots, 0, {dtype}), operand(args, slots, 1, {dtype})
-    one_and_zero, out = operand(args, slots, 2, {dtype}), operand(args, slots, 3, {dtype})
-    gemm, count, a_step, b_step, out_step = args[8], args[9], args[10], args[11], args[12]
-    flip_a, flip_b, lda, ldb = address_of(args, 13), address_of(args, 14), address_of(args, 15), address_of(args, 16)
-    m, n, k = address_of(args, 17), address_of(args, 18), address_of(args, 19)
-    for i in range(count):
-        call_address(gemm, flip_b, flip_a, n, m, k, one_and_zero, address_of(b, i * b_step), ldb,
-                     address_of(a, i * a_step), lda, address_of(one_and_zero, 1), address_of(out, i * out_step), n)
-    return 0
-"""

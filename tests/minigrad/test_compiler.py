@@ -1,4 +1,4 @@
-"""What the compiler does with a graph: fusion, layouts, memory, loops, threads and limits."""
+"""What the compiler does with a graph: fusion, layouts, memory, loops and limits."""
 
 import tracemalloc
 
@@ -7,7 +7,7 @@ import pytest
 
 import minigrad as mg
 from minigrad import extend
-from minigrad.compiler import fusion, loops, simplify
+from minigrad.compiler import fusion, loops, products, simplify
 from minigrad.extend import invoke, prefetch
 
 
@@ -92,23 +92,33 @@ def test_loops_of_every_layout(shape, shared, monkeypatch):
     assert_same(lambda x, row: ((y := x * row).sum(0), y.min(-1), x.T * 2, (x + row)[::-2] + 1), x, row)
 
 
-def test_a_shared_loop_reports_errors_and_rounds_alike_on_any_number_of_threads(monkeypatch):
-    x = np.abs(random(3_000_000))
-    f = mg.jit(lambda x: np.log(extend.require(x, x > 0, "not positive")).sum())
-    assert "in 16 pieces" in f.source(x)
-    total = f(x)
-    assert total == pytest.approx(np.log(x).sum(), rel=1e-12)
-    monkeypatch.setattr("minigrad.compiler.threads._helpers", lambda process: (None, 0))
-    assert f(x) == total
-    x[-1] = 0
-    with pytest.raises(ValueError, match="not positive"):
-        f(x)
-
-
 @pytest.mark.parametrize("shape, axis", [((3_000_000,), None), ((1_000_000, 3), 0), ((3, 1_000_000), 1)])
 def test_long_float32_sums_keep_their_digits(shape, axis):
     x = np.full(shape, 0.1, np.float32)
     np.testing.assert_allclose(mg.jit(lambda x: x.mean(axis))(x), np.float32(0.1), rtol=2e-7)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("flip_a, flip_b", [(False, False), (True, False), (False, True), (True, True)])
+def test_tiled_products_are_exact_on_whole_numbers(dtype, flip_a, flip_b, monkeypatch):
+    monkeypatch.setattr(products, "suits_tiles", lambda a, b: True)  # on any processor, and with ragged tiles
+    rng = np.random.default_rng(0)
+    f = mg.jit(lambda a, b: (a.T if flip_a else a)[1:-1, 2:] @ (b.T if flip_b else b)[:-2, 1:-1])
+    for m, k, n in [(40, 128, 64), (41, 129, 65), (97, 300, 33), (205, 47, 1100), (1700, 35, 40), (35, 513, 191)]:
+        a, b = np.full((m + 2, k + 2), np.nan, dtype), np.full((k + 2, n + 2), np.nan, dtype)  # NaN must stay outside
+        a[1:-1, 2:], b[:-2, 1:-1] = rng.integers(-9, 10, (m, k)), rng.integers(-9, 10, (k, n))
+        a[-2, -1], b[0, -2] = np.inf, np.nan
+        args = a.T.copy() if flip_a else a, b.T.copy() if flip_b else b
+        assert "tiled_product" in f.source(*args)
+        with np.errstate(invalid="ignore"):
+            np.testing.assert_array_equal(f(*args), a[1:-1, 2:] @ b[:-2, 1:-1], strict=True)
+
+
+def test_a_wide_network_has_the_gradient_that_eager_code_finds():
+    def loss(weights, X):
+        return np.mean(np.tanh(np.tanh(X @ weights[0]) @ weights[1]) ** 2)
+
+    assert_same(mg.grad(loss), [random(200, 190) / 14, random(190, 130) / 14], random(120, 200))
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
