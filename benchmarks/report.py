@@ -11,6 +11,7 @@ from typing import Any
 
 import llvmlite.binding
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 
 LIBRARIES = ["numpy", "scipy", "numba", "torch", "jax", "optax", "autograd", "scikit-learn", "cyanure"]
 RACE_HEADER = "| Work | Ours | Our peak memory | Peer | Its time | Ratio (least–most) | Target |\n" + "|---" * 7 + "|"
@@ -50,8 +51,10 @@ def chart(results: list[dict[str, Any]], path: Path) -> None:
         axes.plot(peer["spread"], [row, row], color="black", linewidth=1)
         axes.text(max(peer["spread"][1], 1) * 1.06, row, f"{peer['ratio']:.1f}× {name}", va="center", fontsize=9)
     axes.set_yticks(range(len(results)), [textwrap.fill(result["title"], 52) for result in results], fontsize=8)
-    axes.set(xscale="log", xlim=(0.5, 40), ylim=(len(results) - 0.5, -0.5))
-    axes.set_xticks([0.5, 1, 2, 5, 10, 20], ["0.5×", "1×", "2×", "5×", "10×", "20×"])
+    axes.set(xscale="log", ylim=(len(results) - 0.5, -0.5))
+    axes.set_xlim(0.8 * axes.dataLim.xmin, 4 * axes.dataLim.xmax)  # with room for the last label
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    axes.xaxis.set_major_formatter("{x:g}×")
     axes.set_xlabel("the fastest peer's time over ours (median and range)")
     axes.minorticks_off()
     axes.axvline(1, color="black", linewidth=0.8)
