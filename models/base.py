@@ -9,7 +9,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator
 from itertools import takewhile
-from numbers import Integral, Real
+from numbers import Real
 from traceback import walk_stack
 from typing import Any, Self, TypeVar
 
@@ -79,7 +79,12 @@ class Estimator(BaseEstimator):
                     f"column {name!r} of X holds text or other values that are not numbers ({dtype}); "
                     "encode it, for example with sklearn.preprocessing.OneHotEncoder, or drop it"
                 )
-        return {"dtype": [np.float64, np.float32], "accept_sparse": get_tags(self).input_tags.sparse and "csr"}
+        return {"dtype": [np.float64, np.float32], "accept_sparse": "csr"}
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
 
 
 def all_or_nothing(fit: Method) -> Method:
@@ -131,28 +136,6 @@ def draw_seed(random_state: Any) -> int:
     if isinstance(random_state, np.random.Generator):
         return int(random_state.integers(2**31))
     return int(check_random_state(random_state).randint(2**31 - 1))
-
-
-def check_number(name: str, value: Any, optional: bool = False) -> None:
-    """Refuse anything but a finite number that is not negative, or None if that is allowed."""
-    if value is None and optional:
-        return
-    if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) < math.inf:
-        raise ValueError(f"{name} must be a non-negative number{' or None' * optional}, not {value!r}")
-
-
-def check_count(name: str, value: Any, optional: bool = False) -> None:
-    """Refuse anything but a positive integer, or None if that is allowed."""
-    if value is None and optional:
-        return
-    if isinstance(value, bool) or not isinstance(value, Integral) or value < 1:
-        raise ValueError(f"{name} must be a positive integer{' or None' * optional}, not {value!r}")
-
-
-def check_flag(name: str, value: Any) -> None:
-    """Refuse anything but True and False: the string "False" would count as true."""
-    if not isinstance(value, (bool, np.bool_)):
-        raise ValueError(f"{name} must be True or False, not {value!r}")
 
 
 def _weights(sample_weight: Any, n: int) -> np.ndarray | None:

@@ -15,7 +15,8 @@ from sklearn.utils.multiclass import check_classification_targets
 import minigrad as mg
 import optim
 from models import blockwise
-from models.base import Estimator, check_no_gaps, check_number
+from models.base import Estimator, check_no_gaps
+from models.checks import check_number
 
 
 class Classifier(ClassifierMixin, Estimator):

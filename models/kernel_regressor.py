@@ -8,7 +8,8 @@ import numpy as np
 from sklearn.base import MultiOutputMixin, RegressorMixin
 from sklearn.utils.metaestimators import available_if
 
-from models.base import Estimator, all_or_nothing, check_count, check_flag, check_number, draw_seed, report
+from models.base import Estimator, all_or_nothing, draw_seed, report
+from models.checks import check_count, check_flag, check_number
 from models.kernels.functions import Gaussian, as_kernel, check_definite, require_number, wave
 from models.kernels.one_pass import Progress
 from models.kernels.pairwise import Pairwise, spans
@@ -155,11 +156,6 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, Estimator):
         # After another solver, `partial_fit` goes on as if every step so far had stood at its answer.
         progress = fit.progress or Progress(coef, intercept, len(rows.X), float(rows.weights.max()))
         self._progress_ = progress._asdict()
-
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.sparse = True
-        return tags
 
 
 def _dense(X: Any) -> np.ndarray:

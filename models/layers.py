@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from itertools import pairwise
-from numbers import Integral
 from typing import Any
 
 import numpy as np
 
 import minigrad as mg
 from minigrad.extend import require
+from models.checks import check_count
 from models.module import Module, require_finite
 
 Seed = int | np.random.Generator | None
@@ -169,8 +169,7 @@ class MLP(Module):
 
 def _check_sizes(**sizes: Any) -> None:
     for name, size in sizes.items():
-        if isinstance(size, bool) or not isinstance(size, Integral) or size < 1:
-            raise ValueError(f"{name} must be a positive integer, not {size!r}")
+        check_count(name, size)
 
 
 def _parameter(value: np.ndarray, name: str, dtype: Any) -> mg.Tensor:

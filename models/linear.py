@@ -7,13 +7,14 @@ from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
-from sklearn.base import RegressorMixin
+from sklearn.base import MultiOutputMixin, RegressorMixin
 
 import optim
 from models import blockwise, columns
-from models.base import Estimator, all_or_nothing, check_flag, check_number, draw_seed, report, run
+from models.base import Estimator, all_or_nothing, draw_seed, report, run
+from models.checks import check_flag, check_number
 from models.classifier import Classifier
-from models.solvers import chosen_solver, default_budget, scaled_loss, state_to_continue
+from models.solvers import added, chosen_solver, default_budget, scaled_loss, state_to_continue, tally
 
 COMPILED_ROWS = 20_000  # on fewer rows, the few passes of the default solver do not repay the compiler
 
@@ -42,7 +43,7 @@ class LinearModel(Estimator):
         """Fit scores of this shape to y − level. The gradient is measured in `unit`s."""
         method = chosen_solver(self.solver) or optim.ProximalNewton(unit_free=True)
         X = columns.as_array(X)
-        self._seen_ = {"rows": X.shape[0], "weight": float(X.shape[0] if weights is None else weights.sum())}
+        self._seen_ = tally(X.shape[0], weights)
         l1, l2 = self._strengths()
         change = self._preconditioner(X, weights, method, int(np.prod(shape)))
         Z = change.apply(X)
@@ -111,9 +112,8 @@ class LinearModel(Estimator):
         start = self._coefficients() if hasattr(self, "result_") else (np.zeros((d, *shape)), np.zeros(shape))
         if start[0].shape[1:] != shape:
             raise ValueError(f"the rows of y have shape {shape}, but in the earlier fit {start[0].shape[1:]}")
-        seen = getattr(self, "_seen_", {"rows": 0, "weight": 0.0})
-        weight = float(n if weights is None else weights.sum())
-        self._seen_ = seen | {"rows": seen["rows"] + n, "weight": seen["weight"] + weight}
+        seen, new = getattr(self, "_seen_", {}), tally(n, weights)
+        self._seen_, weight = seen | added(seen, new), new["weight"]
         # Rows count by their own weights, so the penalty must count by the mean weight.
         l1, l2 = np.multiply(self._strengths(), self._seen_["weight"] / self._seen_["rows"])
         X = columns.as_array(X)
@@ -160,13 +160,8 @@ class LinearModel(Estimator):
         """A memory map keeps its dtype, and is converted block by block."""
         return super()._format(X) | ({"dtype": None} if blockwise.is_mapped(X) else {})
 
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.sparse = True
-        return tags
 
-
-class LinearRegression(RegressorMixin, LinearModel):
+class LinearRegression(MultiOutputMixin, RegressorMixin, LinearModel):
     """Least squares, ridge, lasso and elastic net: mean ½(X @ w + b − y)² + l2/2·‖w‖² + l1·‖w‖₁.
 
     X is dense, sparse, a memory map or a Dask array, and y has one column or several. `solver` is "auto" or any
@@ -245,11 +240,6 @@ class LinearRegression(RegressorMixin, LinearModel):
     def _store(self, w: np.ndarray, b: Any) -> None:
         self.coef_ = w.T.copy()
         self.intercept_ = np.array(b) if w.ndim == 2 else float(b)
-
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.target_tags.multi_output = True
-        return tags
 
 
 class LogisticRegression(Classifier, LinearModel):

@@ -9,14 +9,15 @@ from functools import partial
 from typing import Any, Self
 
 import numpy as np
-from sklearn.base import RegressorMixin
+from sklearn.base import MultiOutputMixin, RegressorMixin
 
 import optim
 from models import columns
-from models.base import Estimator, all_or_nothing, check_count, check_flag, check_number, draw_seed, report, run
+from models.base import Estimator, all_or_nothing, draw_seed, report, run
+from models.checks import check_count, check_flag, check_number
 from models.classifier import Classifier
 from models.layers import MLP, Activation
-from models.solvers import chosen_solver, is_full_batch, scaled_loss, state_to_continue
+from models.solvers import added, chosen_solver, is_full_batch, scaled_loss, state_to_continue, tally
 
 LR = 0.002  # Adam's default step on minibatches; on exact gradients it is ten times as long
 PATIENCE = 10  # epochs without progress that end a fit
@@ -47,7 +48,7 @@ class NeuralModel(Estimator):
         rng = np.random.default_rng(draw_seed(self.random_state))
         if weights is not None and not weights.all():
             X, y, weights = X[weights > 0], y[weights > 0], weights[weights > 0]
-        self._seen_ = {"rows": len(y), "weight": float(len(y) if weights is None else weights.sum())}
+        self._seen_ = tally(len(y), weights)
         self._x_units_ = _units(X, weights)
         X = self._standardized(X)
         if self.l2 is None and not isinstance(self, Classifier):
@@ -103,17 +104,16 @@ class NeuralModel(Estimator):
             raise ValueError("partial_fit trains on every row that it gets, so it needs early_stopping=False")
         method = chosen_solver(self.solver, sampling=True) or optim.Adam(LR)
         n = len(y)
-        weight = float(n if weights is None else weights.sum())
+        new = tally(n, weights)
         first = not hasattr(self, "result_")
         if first:
-            self._seen_ = {"rows": 0, "weight": 0.0}
             self._x_units_ = np.zeros(X.shape[1]), np.ones(X.shape[1])
-        self._seen_ = {"rows": self._seen_["rows"] + n, "weight": self._seen_["weight"] + weight}
+        self._seen_ = added(getattr(self, "_seen_", {}), new)
         X = self._standardized(X)
         # Rows count by their own weights, so the penalty must count by the mean weight.
         l2 = self._l2() * self._seen_["weight"] / self._seen_["rows"]
         self.result_ = run(
-            self._problem(X, y, weights, l2, mean_weight=weight / n),
+            self._problem(X, y, weights, l2, mean_weight=new["weight"] / n),
             self._network(X, draw_seed(self.random_state)) if first else self.result_.x,
             method,
             state=state_to_continue(self, method),
@@ -163,11 +163,6 @@ class NeuralModel(Estimator):
         rows = max(2**20 // max([X.shape[1], *self._widths()]), 1)
         parts = [self.result_.x.predict(self._standardized(X[i : i + rows])) for i in range(0, X.shape[0], rows)]
         return np.concatenate(parts).reshape(-1, *self._score_shape())
-
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.sparse = True
-        return tags
 
 
 class MLPClassifier(Classifier, NeuralModel):
@@ -220,7 +215,7 @@ class MLPClassifier(Classifier, NeuralModel):
         return self
 
 
-class MLPRegressor(RegressorMixin, NeuralModel):
+class MLPRegressor(MultiOutputMixin, RegressorMixin, NeuralModel):
     """A multilayer perceptron trained on the squared loss, on columns and targets that it standardizes itself.
 
     y has one column or several. The arguments are those of `MLPClassifier`.
@@ -286,11 +281,6 @@ class MLPRegressor(RegressorMixin, NeuralModel):
 
     def _score_shape(self) -> tuple[int, ...]:
         return self._y_units_[0].shape
-
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.target_tags.multi_output = True
-        return tags
 
 
 def _network_loss(loss: Callable[..., Any], shape: tuple[int, ...], network: MLP, X: Any, y: Any) -> Any:

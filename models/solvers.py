@@ -44,6 +44,16 @@ def _kinds(method: Any) -> list[type]:
     return [type(method), *_kinds(method.method)] if hasattr(method, "method") else [type(method)]
 
 
+def tally(n: int, weights: Any) -> dict[str, Any]:
+    """The number of rows and their total weight."""
+    return {"rows": n, "weight": float(n if weights is None else weights.sum())}
+
+
+def added(seen: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
+    """The tally of the rows seen so far, if any, and of the new ones."""
+    return {name: seen.get(name, 0) + amount for name, amount in new.items()}
+
+
 def scaled_loss(loss: Callable[..., Any], mean_weight: float) -> Callable[..., Any]:
     """The loss times the mean weight. A problem rescales its weights to mean 1, but across calls their size matters."""
     if mean_weight == 1:
