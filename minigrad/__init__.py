@@ -1,16 +1,16 @@
 """minigrad: a tensor DAG with forward and reverse mode, batching, a compiler and pictures."""
 
 # ruff: noqa: I001  (the sorter would give each op a line)
-from minigrad.anomaly import detect_anomaly
-from minigrad.autodiff import grad, hessian, hvp, jacfwd, jacrev, jvp, value_and_grad, vjp
-from minigrad.batching import vmap
-from minigrad.checking import check_grads
-from minigrad.control import scan
-from minigrad.custom import custom_vjp, elementwise
+from minigrad.debug.anomaly import detect_anomaly
+from minigrad.core.autodiff import grad, hessian, hvp, jacfwd, jacrev, jvp, value_and_grad, vjp
+from minigrad.transforms.vmap import vmap
+from minigrad.debug.checking import check_grads
+from minigrad.transforms.control import scan
+from minigrad.transforms.custom import custom_vjp, elementwise
 from minigrad.drawing import draw
 from minigrad.files import load, save
-from minigrad.graph import TraceError
-from minigrad.jitting import jit
+from minigrad.core.graph import TraceError
+from minigrad.transforms.jit import jit
 from minigrad.ops import linalg
 from minigrad.ops.arithmetic import (
     absolute, add, arccos, arcsin, arctan, arctan2, clip, cos, cosh, divide, equal, exp, expm1, floor, floor_divide,
@@ -26,7 +26,7 @@ from minigrad.ops.selection import diag, take_along_axis
 from minigrad.ops.shapes import (
     broadcast_to, concatenate, expand_dims, ones_like, pad, reshape, roll, squeeze, stack, transpose, zeros_like,
 )  # fmt: skip
-from minigrad.tensor import Tensor, no_grad
+from minigrad.core.tensor import Tensor, no_grad
 from minigrad.trees import tree_map
 
 abs = absolute

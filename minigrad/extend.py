@@ -2,8 +2,8 @@
 
 from minigrad.compiler.access import invoke, prefetch
 from minigrad.compiler.embedding import Loop, export, native, why_not_compilable
+from minigrad.core.tensor import assign
 from minigrad.ops.pointwise import as_number, require
-from minigrad.tensor import assign
 from minigrad.trees import Container, flatten
 
 __all__ = [

@@ -18,7 +18,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from minigrad.tensor import Tensor
+from minigrad.core.tensor import Tensor
 from minigrad.trees import Container, flatten
 
 VERSION = 1

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minigrad.tensor import Tensor, is_parameter
+from minigrad.core.tensor import Tensor, is_parameter
 
 Path = tuple[Any, ...]
 _PLACES = "_leaf_places"

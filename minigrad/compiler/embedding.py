@@ -16,10 +16,10 @@ from minigrad.compiler.lowering import Plan
 from minigrad.compiler.memory import ARENA, aligned_empty
 from minigrad.compiler.program import Program, Tape, point_at
 from minigrad.compiler.simplify import simplify
-from minigrad.control import common_length, same_kind
-from minigrad.graph import Spec, TraceError
-from minigrad.tensor import Tensor, as_node
-from minigrad.tracing import Trace, trace
+from minigrad.core.graph import Spec, TraceError
+from minigrad.core.tensor import Tensor, as_node
+from minigrad.transforms.control import common_length, same_kind
+from minigrad.transforms.tracing import Trace, trace
 from minigrad.trees import flatten
 
 

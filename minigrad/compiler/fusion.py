@@ -9,13 +9,13 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from minigrad.graph import Node, Shape
+from minigrad.core.graph import Node, Shape
 from minigrad.ops.base import PICK
 from minigrad.ops.indexing import SLICE
 from minigrad.ops.pointwise import Elementwise
 from minigrad.ops.reductions import MAX, MIN, SUM
 from minigrad.ops.shapes import BROADCAST, RESHAPE, TRANSPOSE
-from minigrad.tracing import Graph
+from minigrad.transforms.tracing import Graph
 
 VIEWS = (RESHAPE, TRANSPOSE, BROADCAST, SLICE, PICK)  # these compute nothing: they become strides
 REDUCTIONS = (SUM, MAX, MIN)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from minigrad.compiler.lanes import LANES
 from minigrad.compiler.memory import Split, Step, View
 from minigrad.compiler.nests import Nest, neutral
-from minigrad.graph import Shape
+from minigrad.core.graph import Shape
 
 SHARED_WORK = 1_000_000  # elements times statements; about 0.1 ms, which repays calling another thread
 PIECES = 16  # of a shared loop. A fixed number, so that sums round alike on any number of cores

@@ -14,10 +14,10 @@ from minigrad.compiler.fusion import REDUCTIONS, VIEWS, fuse, is_fusable, loop_s
 from minigrad.compiler.loops import FusedLoop, Result, copy, fill
 from minigrad.compiler.memory import ALIGNMENT, ARENA, Buffer, Lifetimes, Step, View
 from minigrad.compiler.simplify import literal
-from minigrad.graph import Node, Shape
+from minigrad.core.graph import Node, Shape
 from minigrad.ops.pointwise import REQUIRE, Elementwise
 from minigrad.ops.reductions import reduced_shape
-from minigrad.tracing import Graph
+from minigrad.transforms.tracing import Graph
 
 CACHED_TABLE = 1 << 19  # bytes; the rows of a larger table are worth prefetching
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from minigrad.graph import Shape
+from minigrad.core.graph import Shape
 
 ALIGNMENT = 64  # bytes: a cache line, and the widest vector
 ARENA = 0  # the slot that holds the arena's address

@@ -13,7 +13,7 @@ from minigrad.compiler import cache, templates, threads
 from minigrad.compiler.lowering import Plan
 from minigrad.compiler.memory import ARENA, Split, Step, View, aligned_empty, lay_out
 from minigrad.compiler.simplify import simplify
-from minigrad.tracing import Graph
+from minigrad.transforms.tracing import Graph
 
 _DRIVER = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)  # releases the GIL
 

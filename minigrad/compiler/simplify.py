@@ -9,16 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.control import SCAN
-from minigrad.graph import BUNDLE, NO_PARAMS, Node, Op, Spec, ancestors
+from minigrad.core.graph import BUNDLE, NO_PARAMS, Node, Op, Spec, ancestors
+from minigrad.core.tensor import Tensor
 from minigrad.ops.arithmetic import INTEGER_POWER
 from minigrad.ops.base import OPS, PICK
 from minigrad.ops.pointwise import Elementwise
 from minigrad.ops.products import MATMUL
 from minigrad.ops.reductions import MAX, MIN, SUM
 from minigrad.ops.shapes import BROADCAST, RESHAPE, TRANSPOSE
-from minigrad.tensor import Tensor
-from minigrad.tracing import Graph, trace
+from minigrad.transforms.control import SCAN
+from minigrad.transforms.tracing import Graph, trace
 
 LONG_SUM = 256  # float32 terms; more are added up in float64
 _root = lambda x: np.sqrt(np.where(x == -math.inf, math.inf, x + 0))  # as pow has it at -inf and -0

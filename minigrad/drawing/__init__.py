@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from minigrad.core.tensor import Tensor
 from minigrad.drawing.scene import compiled_scene, function_scene, tensor_scene
-from minigrad.jitting import Jitted
-from minigrad.tensor import Tensor
+from minigrad.transforms.jit import Jitted
 
 if TYPE_CHECKING:
     from minigrad.drawing.dot import Picture

@@ -11,8 +11,8 @@ from typing import Any
 import graphviz
 import numpy as np
 
+from minigrad.core.graph import BUNDLE, Node
 from minigrad.drawing.scene import MAX_NODES, Scene
-from minigrad.graph import BUNDLE, Node
 
 FONT = "Helvetica,Arial,sans-serif"
 INK, FAINT, RED = "#1f2933", "#66717e", "#b3261e"

@@ -9,11 +9,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from minigrad.autodiff import parameter_gradients
-from minigrad.graph import BACKWARD, IDENTITY, MODE, NO_BACKWARD, Node, Tag, using
-from minigrad.jitting import Jitted
+from minigrad.core.autodiff import parameter_gradients
+from minigrad.core.graph import BACKWARD, IDENTITY, MODE, NO_BACKWARD, Node, Tag, using
+from minigrad.core.tensor import Tensor, as_node, as_tensor, is_parameter, wrap
 from minigrad.ops.pointwise import REQUIRE
-from minigrad.tensor import Tensor, as_node, as_tensor, is_parameter, wrap
+from minigrad.transforms.jit import Jitted
 from minigrad.trees import Structure, flatten
 
 MAX_NODES = 150

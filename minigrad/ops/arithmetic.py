@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.graph import STOP_GRADIENT, apply
+from minigrad.core.graph import STOP_GRADIENT, apply
+from minigrad.core.tensor import FUNCTIONS, Tensor, as_node, unchanged, wrap
 from minigrad.ops.base import register
 from minigrad.ops.pointwise import Elementwise, as_float, chain, declare, promote
-from minigrad.tensor import FUNCTIONS, Tensor, as_node, unchanged, wrap
 from minigrad.trees import Container, tree_map
 
 # fmt: off

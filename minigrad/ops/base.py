@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import Any, TypeVar, cast
 
-from minigrad.graph import BUNDLE, Op, Spec
-from minigrad.tensor import FUNCTIONS, Tensor, bind
+from minigrad.core.graph import BUNDLE, Op, Spec
+from minigrad.core.tensor import FUNCTIONS, Tensor, bind
 
 OPS: dict[str, Op] = {}
 F = TypeVar("F", bound=Callable[..., Any])

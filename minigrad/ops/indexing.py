@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.graph import Op, Shape, Spec, is_traced
+from minigrad.core.graph import Op, Shape, Spec, is_traced
+from minigrad.core.tensor import Tensor, as_tensor, bind, unchanged
 from minigrad.ops.base import Parts, infer_bundle, linear, primitive, register, unbundle
 from minigrad.ops.pointwise import astype, require, where
 from minigrad.ops.shapes import broadcast_to, filled, moveaxis, or_zeros, reshape, with_batch
-from minigrad.tensor import Tensor, as_tensor, bind, unchanged
 
 Window = tuple[int | range, ...]  # what to keep of each of the last axes; unlike slices, ranges are hashable
 

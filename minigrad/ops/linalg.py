@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from minigrad.core.tensor import Tensor, bind, wrap
 from minigrad.ops.arithmetic import exp, square, stop_gradient
 from minigrad.ops.base import composite, primitive, register
 from minigrad.ops.pointwise import as_float, astype, promote
 from minigrad.ops.reductions import root
 from minigrad.ops.shapes import moveaxis, reshape, with_rank
-from minigrad.tensor import Tensor, bind, wrap
 
 __all__ = ["cholesky", "norm", "slogdet", "solve"]
 

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from minigrad.core.tensor import Tensor, bind
 from minigrad.ops.arithmetic import exp, isfinite, log, stop_gradient
 from minigrad.ops.base import OPS, composite
 from minigrad.ops.pointwise import as_float, declare, where
 from minigrad.ops.shapes import squeeze
-from minigrad.tensor import Tensor, bind
 
 
 def _sigmoid(x: Any) -> Any:

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.graph import IDENTITY, Node, Op, apply
+from minigrad.core.graph import IDENTITY, Node, Op, apply
+from minigrad.core.tensor import NUMBERS, Tensor, as_node, as_tensor, bind, check_dtype, unchanged, wrap
 from minigrad.ops.base import OPS, register
-from minigrad.tensor import NUMBERS, Tensor, as_node, as_tensor, bind, check_dtype, unchanged, wrap
 
 BOOL, FLOAT64 = np.dtype(bool), np.dtype(np.float64)
 Partial = Callable[..., Any]

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from minigrad.graph import Shape
+from minigrad.core.graph import Shape
+from minigrad.core.tensor import FUNCTIONS, Tensor, as_tensor, bind, wrap
 from minigrad.ops.base import primitive, register
 from minigrad.ops.pointwise import promote
 from minigrad.ops.selection import diagonal
 from minigrad.ops.shapes import moveaxis, reshape, squeeze, transpose, with_rank
-from minigrad.tensor import FUNCTIONS, Tensor, as_tensor, bind, wrap
 
 
 def _product_shape(a: Any, b: Any) -> tuple[Shape, np.dtype]:

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from minigrad.graph import Op, Shape
+from minigrad.core.graph import Op, Shape
+from minigrad.core.tensor import FUNCTIONS, Tensor, as_tensor, bind, unchanged
 from minigrad.ops.arithmetic import isnan, maximum, minimum, sqrt, square
 from minigrad.ops.base import composite, linear, primitive, register
 from minigrad.ops.pointwise import as_float, astype, chain
 from minigrad.ops.pointwise import where as select
 from minigrad.ops.shapes import broadcast_to, concatenate, moveaxis, ones_like, reshape
-from minigrad.tensor import FUNCTIONS, Tensor, as_tensor, bind, unchanged
 
 Axes = tuple[int, ...]  # counted from the end, so that a batch axis in front changes nothing
 

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from minigrad.core.tensor import Tensor, as_tensor, bind
 from minigrad.ops.base import register
 from minigrad.ops.indexing import EMBED
 from minigrad.ops.pointwise import astype, where
 from minigrad.ops.shapes import along, moveaxis, reshape
-from minigrad.tensor import Tensor, as_tensor, bind
 
 
 @register()

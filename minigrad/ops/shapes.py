@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from minigrad.graph import Op, Shape
+from minigrad.core.graph import Op, Shape
+from minigrad.core.tensor import FUNCTIONS, Tensor, as_tensor, bind, unchanged, wrap
 from minigrad.ops.base import linear, primitive, register
 from minigrad.ops.pointwise import astype, promote
-from minigrad.tensor import FUNCTIONS, Tensor, as_tensor, bind, unchanged, wrap
 
 
 def as_shape(shape: Any) -> Shape:

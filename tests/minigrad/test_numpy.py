@@ -5,9 +5,9 @@ import pytest
 from scipy import special
 
 import minigrad as mg
+from minigrad.core.tensor import FUNCTIONS
 from minigrad.extend import flatten
 from minigrad.ops.base import OPS
-from minigrad.tensor import FUNCTIONS
 
 # Expressions in a scalar s, vectors u and v, a matrix m, a square matrix q and a three-dimensional t.
 SHAPES = {"s": (), "u": (3,), "v": (4,), "m": (3, 4), "q": (3, 3), "t": (2, 3, 4)}

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 import minigrad as mg
+from minigrad.core.graph import Spec
+from minigrad.core.tensor import FUNCTIONS
 from minigrad.extend import require
-from minigrad.graph import Spec
 from minigrad.ops.base import OPS
 from minigrad.ops.pointwise import chain
-from minigrad.tensor import FUNCTIONS
-from minigrad.tracing import trace
+from minigrad.transforms.tracing import trace
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 

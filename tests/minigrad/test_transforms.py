@@ -10,8 +10,8 @@ import pytest
 from scipy import optimize
 
 import minigrad as mg
+from minigrad.core.graph import EAGER, MODE, using
 from minigrad.extend import Container, assign, flatten
-from minigrad.graph import EAGER, MODE, using
 
 Point = namedtuple("Point", "x y")
 

@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.batching import vmap
-from minigrad.graph import BACKWARD, Node, Tag, using
+from minigrad.core.graph import BACKWARD, Node, Tag, using
+from minigrad.core.sweeps import forward, reverse, watch
+from minigrad.core.tensor import Tensor, as_node, as_tensor, release, wrap
 from minigrad.ops.base import register
 from minigrad.ops.pointwise import astype
 from minigrad.ops.shapes import or_zeros
-from minigrad.sweeps import forward, reverse, watch
-from minigrad.tensor import Tensor, as_node, as_tensor, release, wrap
+from minigrad.transforms.vmap import vmap
 from minigrad.trees import Structure, flatten
 
 Argnums = int | Sequence[int]

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.graph import BUNDLE, IDENTITY, MODE, NO_BACKWARD, Node, using
-from minigrad.tensor import as_node
+from minigrad.core.graph import BUNDLE, IDENTITY, MODE, NO_BACKWARD, Node, using
+from minigrad.core.tensor import as_node
 
 
 class _AnomalyWatch:
@@ -46,7 +46,7 @@ class _AnomalyWatch:
 
 
 def _users_line() -> str:
-    libraries = tuple(os.path.dirname(file) + os.sep for file in (__file__, np.__file__))
+    libraries = tuple(os.path.dirname(file) + os.sep for file in (os.path.dirname(__file__), np.__file__))
     frame: Any = inspect.currentframe()
     while frame.f_back and frame.f_code.co_filename.startswith(libraries):
         frame = frame.f_back

@@ -12,16 +12,16 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.autodiff import Recording
 from minigrad.compiler.fusion import fuse
 from minigrad.compiler.program import Program
 from minigrad.compiler.simplify import simplify
-from minigrad.control import SCAN
-from minigrad.graph import BACKWARD, MODE, NO_BACKWARD, Node, Op, Spec, Tag, apply, live_tags
+from minigrad.core.autodiff import Recording
+from minigrad.core.graph import BACKWARD, MODE, NO_BACKWARD, Node, Op, Spec, Tag, apply, live_tags
+from minigrad.core.tensor import Tensor, as_node, as_tensor, release, wrap
 from minigrad.ops.arithmetic import stop_gradient
 from minigrad.ops.base import Parts, infer_bundle, unbundle
-from minigrad.tensor import Tensor, as_node, as_tensor, release, wrap
-from minigrad.tracing import Graph, Trace, redo_op, trace
+from minigrad.transforms.control import SCAN
+from minigrad.transforms.tracing import Graph, Trace, redo_op, trace
 from minigrad.trees import flatten
 
 MAX_VARIANTS = 64  # of one function, kept in memory; planning an evicted one again compiles nothing

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.autodiff import jvp, vjp
-from minigrad.graph import Node, using
+from minigrad.core.autodiff import jvp, vjp
+from minigrad.core.graph import Node, using
+from minigrad.core.tensor import Tensor, as_tensor
 from minigrad.ops.pointwise import as_float
-from minigrad.tensor import Tensor, as_tensor
 from minigrad.trees import flatten
 
 

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.autodiff import Recording
-from minigrad.batching import replay_batched
-from minigrad.graph import IDENTITY, MODE, Op, Spec
+from minigrad.core.autodiff import Recording
+from minigrad.core.graph import IDENTITY, MODE, Op, Spec
+from minigrad.core.tensor import Tensor, as_tensor, bind, release
 from minigrad.ops.base import Parts, infer_bundle, unbundle
 from minigrad.ops.pointwise import astype
 from minigrad.ops.shapes import moveaxis, or_zeros, stack, with_batch
-from minigrad.tensor import Tensor, as_tensor, bind, release
-from minigrad.tracing import Graph, Trace, trace
+from minigrad.transforms.tracing import Graph, Trace, trace
+from minigrad.transforms.vmap import replay_batched
 from minigrad.trees import flatten
 
 

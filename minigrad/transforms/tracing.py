@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.graph import MODE, Node, Spec, ancestors, apply, is_traced, using
-from minigrad.tensor import Tensor, as_node, wrap
+from minigrad.core.graph import MODE, Node, Spec, ancestors, apply, is_traced, using
+from minigrad.core.tensor import Tensor, as_node, wrap
 from minigrad.trees import Structure, flatten
 
 MAX_OPS = 30_000  # in a graph that is to be compiled

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from minigrad.graph import Node, Spec
+from minigrad.core.graph import Node, Spec
+from minigrad.core.tensor import Tensor, as_tensor, is_parameter, release
 from minigrad.ops.shapes import moveaxis, with_batch, with_rank
-from minigrad.tensor import Tensor, as_tensor, is_parameter, release
-from minigrad.tracing import Graph, redo_op, trace
+from minigrad.transforms.tracing import Graph, redo_op, trace
 from minigrad.trees import flatten
 
 

@@ -11,7 +11,19 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.graph import BACKWARD, IDENTITY, MODE, Node, Op, Shape, TraceError, apply, is_traced, live_tags, using
+from minigrad.core.graph import (
+    BACKWARD,
+    IDENTITY,
+    MODE,
+    Node,
+    Op,
+    Shape,
+    TraceError,
+    apply,
+    is_traced,
+    live_tags,
+    using,
+)
 
 # The ops enter themselves here under their NumPy names. Operators, methods and NumPy's dispatch all look them up.
 FUNCTIONS: dict[str, Callable[..., Any]] = {}

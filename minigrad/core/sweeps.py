@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.graph import BUNDLE, IDENTITY, MODE, NO_BACKWARD, Node, Tag, ancestors, apply, live_tags, using
+from minigrad.core.graph import BUNDLE, IDENTITY, MODE, NO_BACKWARD, Node, Tag, ancestors, apply, live_tags, using
+from minigrad.core.tensor import Tensor, as_node, bind, wrap
 from minigrad.ops.base import Parts
 from minigrad.ops.pointwise import as_float
 from minigrad.ops.reductions import SUM
 from minigrad.ops.shapes import filled
-from minigrad.tensor import Tensor, as_node, bind, wrap
 
 
 def watch(x: Any, tag: Tag) -> Node:

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.batching import vmap
-from minigrad.graph import Op, Spec
+from minigrad.core.graph import Op, Spec
+from minigrad.core.sweeps import sum_to
+from minigrad.core.tensor import NUMBERS, Tensor, as_tensor, bind, check_dtype
 from minigrad.ops.arithmetic import stop_gradient
 from minigrad.ops.base import Parts, infer_bundle, unbundle
 from minigrad.ops.pointwise import Elementwise, lift
 from minigrad.ops.shapes import or_zeros, with_batch
-from minigrad.sweeps import sum_to
-from minigrad.tensor import NUMBERS, Tensor, as_tensor, bind, check_dtype
+from minigrad.transforms.vmap import vmap
 from minigrad.trees import flatten
 
 
