@@ -20,11 +20,14 @@ _PROBE_SIZE = 200  # up to this many parameters, an averaged pass is checked for
 _PROBE_ROWS = 4096
 
 
-def confidence_interval(result: Result, level: float = 0.95) -> tuple[Any, Any]:
+def confidence_interval(result: Result, level: float = 0.95, *, weights: str = "frequency") -> tuple[Any, Any]:
     """`(low, high)`, each shaped like x: for each coordinate, an interval for the population's minimizer.
 
     At the optimum of a finite sum it is x ± z·√diag(H⁻¹CH⁻¹/n), where H is the Hessian, C the covariance of
     the rows' gradients and n the sum of the weights. This holds even if the model is wrong (White, 1982).
+    With `weights="sampling"` a weight is a row's importance, as in a survey or for class weights, and not a count
+    of repeats: C is then the covariance of the weighted gradients, n the number of rows,
+    and only ratios of weights matter.
 
     After one `Averaged` pass with a decreasing step, such as `schedules.power(c, 0.505)`, it is x̄ₙ ± q·√(V/n)
     with V = Σₖk²(x̄ₖ − x̄ₙ)²/n², which the run keeps as it goes; q is 6.747 at 95% (Lee et al., 2022).
@@ -38,6 +41,8 @@ def confidence_interval(result: Result, level: float = 0.95) -> tuple[Any, Any]:
     array([1.804, 2.196])
     """
     check_number("level", level, positive=True, below=1)
+    if weights not in ("frequency", "sampling"):
+        raise ValueError(f'weights must be "frequency" or "sampling", not {weights!r}')
     if not isinstance(result, Result):
         raise TypeError(f"confidence_interval takes the Result of a run, not {type(result).__name__}")
     problem = result.problem
@@ -53,9 +58,9 @@ def confidence_interval(result: Result, level: float = 0.95) -> tuple[Any, Any]:
     objective = Objective(problem, result.x)
     v = objective.flatten(result.x)
     if isinstance(problem, FiniteSum) and not _is_one_averaged_pass(result):
-        half_width = NormalDist().inv_cdf((1 + level) / 2) * _sandwich_errors(problem, objective, v)
+        half_width = NormalDist().inv_cdf((1 + level) / 2) * _sandwich_errors(problem, objective, v, weights)
     else:
-        half_width = _scaling_quantile(level) * _scaling_errors(result, objective)
+        half_width = _scaling_quantile(level) * _scaling_errors(result, objective, weights)
     return objective.unflatten(v - half_width), objective.unflatten(v + half_width)
 
 
@@ -65,17 +70,23 @@ def _is_one_averaged_pass(result: Result) -> bool:
     return result.steps <= math.ceil(result.problem.n / result.batch_size)
 
 
-def _sandwich_errors(problem: FiniteSum, objective: Objective, v: np.ndarray) -> np.ndarray:
+def _sandwich_errors(problem: FiniteSum, objective: Objective, v: np.ndarray, weights: str) -> np.ndarray:
     if v.size > _MAX_SIZE:
         raise ValueError(f"the interval forms the Hessian, so it takes at most {_MAX_SIZE} parameters, not {v.size}")
-    n = problem.n if problem.weights is None else float(problem.weights.sum(dtype=np.float64))
-    if n <= 1 + 1e-6 or (n <= v.size and not objective.penalty.l2):
-        raise ValueError(f"{n:g} rows are too few for an interval on {v.size} parameters (weights count as rows)")
+    n = rows = float(problem.n)
+    if problem.weights is not None and weights == "sampling":
+        rows = float((problem.weights > 0).sum())
+    elif problem.weights is not None:
+        n = rows = float(problem.weights.sum(dtype=np.float64))
+    if rows <= 1 + 1e-6 or (rows <= v.size and not objective.penalty.l2):
+        hint = " (weights count as rows)" if weights == "frequency" else ""
+        raise ValueError(f"{rows:g} rows are too few for an interval on {v.size} parameters{hint}")
     hessian = objective.hessian(v)
     check_definite(hessian, objective.eps, "the data do not determine x")
     units = np.sqrt(np.diag(hessian))
     inverse = np.linalg.inv(hessian / np.outer(units, units)) / np.outer(units, units)
-    variances = np.sum(inverse @ gradient_covariance(objective, v) * inverse, axis=1) / n
+    covariance = gradient_covariance(objective, v, as_sampled=weights == "sampling")
+    variances = np.sum(inverse @ covariance * inverse, axis=1) / n
     errors = np.sqrt(np.maximum(variances, 0))
 
     # A Newton step tells how far the optimum still is. A perfect fit has no error to compare that with.
@@ -88,7 +99,7 @@ def _sandwich_errors(problem: FiniteSum, objective: Objective, v: np.ndarray) ->
     return errors
 
 
-def _scaling_errors(result: Result, objective: Objective) -> np.ndarray:
+def _scaling_errors(result: Result, objective: Objective, weights: str) -> np.ndarray:
     problem, method = result.problem, result.method
     if not isinstance(method, Averaged) or method.weights != "uniform" or not _decreases(method.lr, result.steps):
         raise ValueError(
@@ -103,7 +114,7 @@ def _scaling_errors(result: Result, objective: Objective) -> np.ndarray:
 
     variances = objective.flatten(result.scaling) / result.averaged_steps
     if isinstance(problem, FiniteSum):
-        if problem.weights is not None:
+        if problem.weights is not None and weights == "frequency":
             raise ValueError("weights count as repeated rows, which one pass does not see; run on to the optimum")
         if result.sampling == "replace":
             # Such a pass aims at the optimum of these rows, whose own error comes on top of that of the pass.

@@ -98,3 +98,15 @@ def test_an_interval_is_refused_where_its_assumptions_fail(run, reason):
 def test_a_level_must_be_a_probability(level):
     with pytest.raises(ValueError, match="level"):
         confidence_interval(fitted(X), level)
+
+
+@pytest.mark.parametrize("scale", [1e-3, 1.0, 50.0])
+def test_sampling_weights_give_the_variance_of_a_weighted_mean(scale):
+    rng = np.random.default_rng(0)
+    y, weights = rng.normal(size=200), scale * rng.exponential(size=200) * (np.arange(200) % 7 > 0)
+    result = optim.minimize(optim.FiniteSum(lambda m, y: (m - y) ** 2, y, weights=weights), 0.0, optim.Newton())
+    low, high = optim.confidence_interval(result, weights="sampling")
+    error = np.linalg.norm(weights * (y - np.average(y, weights=weights))) / weights.sum()
+    assert (high - low) / 2 == pytest.approx(1.959963985 * error, rel=1e-7)
+    with pytest.raises(ValueError, match="frequency"):
+        optim.confidence_interval(result, weights="survey")
