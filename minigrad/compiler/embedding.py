@@ -13,8 +13,9 @@ import numpy as np
 
 from minigrad.compiler import cache
 from minigrad.compiler.lowering import Plan
+from minigrad.compiler.memo import remembered
 from minigrad.compiler.memory import ARENA, aligned_empty
-from minigrad.compiler.program import Program, Tape, point_at
+from minigrad.compiler.program import Tape, point_at, tape_for
 from minigrad.compiler.simplify import simplify
 from minigrad.core.graph import Spec, TraceError
 from minigrad.core.tensor import Tensor, as_node
@@ -73,17 +74,28 @@ class Loop:
             return same_kind(structure.leaves_of(step(structure.build(old), x, fixed)), old, structure.paths)
 
         row = self._xs.build(np.broadcast_to(np.zeros((), spec.dtype), spec.shape) for spec in self._rows)
-        traced, values = _trace_call(turn, (buffers, row, fixed))
-        borrowed = values[len(buffers) + len(examples) :]
-        plan = Plan()
-        turns, *scanned = [plan.external((), np.dtype(np.int64))] + [
-            plan.external((1, *x.shape), x.dtype) for x in self._rows
-        ]
-        views = [plan.external(x.shape, x.dtype) for x in buffers + borrowed]
-        plan.loop(simplify(traced.graph), turns, views[: len(buffers)], scanned, views[len(buffers) :], [])
-        self._tape = Tape(plan)
-        self._frame = self._tape.frame()
-        self._alive = point_at(self._frame, ARENA + 2 + len(examples), buffers + borrowed)
+        self._call = turn, (buffers, row, fixed)
+        self._tape: Any = None
+        self.retrace()
+
+    def retrace(self) -> None:
+        """Trace the step again, so that later turns see what it closes over as it is now. The state stays."""
+        traced, values = _trace_call(*self._call)
+        buffers = self._call[1][0]
+        borrowed = values[len(buffers) + len(self._rows) :]
+
+        def build() -> Tape:
+            plan = Plan()
+            turns = plan.external((), np.dtype(np.int64))
+            scanned = [plan.external((1, *x.shape), x.dtype) for x in self._rows]
+            views = [plan.external(x.shape, x.dtype) for x in buffers + borrowed]
+            plan.loop(simplify(traced.graph), turns, views[: len(buffers)], scanned, views[len(buffers) :], [])
+            return Tape(plan)
+
+        tape = remembered(traced.graph, ("loop", len(buffers), len(self._rows)), build)
+        if tape is not self._tape:
+            self._tape, self._frame = tape, tape.frame()
+        self._alive = point_at(self._frame, ARENA + 2 + len(self._rows), buffers + borrowed)
 
     def run(self, xs: Any) -> None:
         """Do one turn for each row of xs."""
@@ -105,18 +117,24 @@ class Exported:
     """A compiled function with fixed arrays `.inputs` and `.outputs`. Call it here, or `invoke(handle)` in a kernel."""
 
     def __init__(self, f: Callable[..., Any], examples: tuple[Any, ...]) -> None:
-        traced, values = _trace_call(f, examples)
-        self._tape = tape = Program(traced.graph).tape
+        self._call = f, examples
+        self.inputs = [_own_copy(x) for x in flatten(examples)[0]]
+        self.outputs: list[np.ndarray] = []
+        self.handle = np.zeros(3, np.int64)
+        self.retrace()
+
+    def retrace(self) -> None:
+        """Trace the function again, to see what it closes over as it is now. The arrays and the handle stay."""
+        traced, values = _trace_call(*self._call)
+        tape, ends = tape_for(traced.graph), traced.graph.outputs
         if not all(step.is_native for step in tape.steps.values()):
             raise TraceError("the function needs NumPy or threads between its kernels, so a kernel cannot call it")
-        arrays = [_own_copy(x) for x in values]
-        self.inputs = arrays[: len(arrays) - len(traced.captured)]
-        self.outputs = [aligned_empty(y.shape, y.dtype) for y in traced.graph.outputs]
-        self._frame = tape.frame()
-        self._alive = point_at(self._frame, ARENA + 1, arrays + self.outputs)
-        self.handle = np.array(
-            [tape.driver, ctypes.addressof(tape.words), ctypes.addressof(self._frame.slots)], np.int64
-        )
+        self.outputs = self.outputs or [aligned_empty(y.shape, y.dtype) for y in ends]
+        if [(y.shape, y.dtype) for y in ends] != [(y.shape, y.dtype) for y in self.outputs]:
+            raise TraceError("the function's results no longer have the shapes and dtypes that it was exported with")
+        self._tape, self._frame = tape, tape.frame()
+        self._alive = point_at(self._frame, ARENA + 1, self.inputs + values[len(self.inputs) :] + self.outputs)
+        self.handle[:] = tape.driver, ctypes.addressof(tape.words), ctypes.addressof(self._frame.slots)
 
     def __call__(self) -> None:
         self._tape.run(self._frame)

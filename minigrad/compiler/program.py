@@ -11,6 +11,7 @@ import numpy as np
 
 from minigrad.compiler import cache, templates, threads
 from minigrad.compiler.lowering import Plan
+from minigrad.compiler.memo import remembered
 from minigrad.compiler.memory import ARENA, Split, Step, View, aligned_empty, lay_out
 from minigrad.compiler.simplify import simplify
 from minigrad.transforms.tracing import Graph
@@ -122,15 +123,23 @@ def point_at(frame: Frame, first_slot: int, arrays: Sequence[Any]) -> list[np.nd
     return arrays
 
 
+def tape_for(graph: Graph) -> Tape:
+    """The tape of a graph. Its inputs and then its outputs have the slots from `ARENA + 1` on."""
+
+    def build() -> Tape:
+        plan = Plan()
+        inputs = [plan.external(x.shape, x.dtype) for x in graph.inputs]
+        plan.run(simplify(graph), inputs, [plan.external(y.shape, y.dtype) for y in graph.outputs])
+        return Tape(plan)
+
+    return remembered(graph, "call", build)
+
+
 class Program:
     """A compiled graph: arrays in, new arrays out."""
 
     def __init__(self, graph: Graph) -> None:
-        self.graph = simplify(graph)
-        plan = Plan()
-        inputs = [plan.external(x.shape, x.dtype) for x in graph.inputs]
-        plan.run(self.graph, inputs, [plan.external(y.shape, y.dtype) for y in graph.outputs])
-        self.tape = Tape(plan)
+        self.graph, self.tape = graph, tape_for(graph)
         self._idle: list[Frame] = []  # frames are reused; a call that finds none, in another thread say, makes one
 
     def __call__(self, *inputs: Any) -> list[np.ndarray]:

@@ -251,3 +251,25 @@ def test_powers_that_are_written_out_keep_their_special_values(exponent):
 def test_static_arguments_may_be_named_and_are_told_apart_exactly():
     f = mg.jit(lambda x, divisor=2: x / divisor, static_argnums=np.int64(1))
     assert [f(1.0), f(1.0, divisor=4), f(1.0, 0.0), f(1.0, -0.0)] == [0.5, 0.25, np.inf, -np.inf]
+
+
+def test_retracing_sees_new_constants_and_keeps_the_state():
+    k, table = [1.0], np.ones(100_000)
+    scale = mg.elementwise(lambda x: x * k[0], lambda out, x: k[0])
+    for term in lambda x: x * k[0], scale, lambda x: mg.Tensor(table)[x.astype(int)]:
+        k[0] = table[1] = 1.0
+        loop = extend.Loop(lambda total, x, _, term=term: total + term(x), 0.0, np.ones(1))
+        exported = extend.export(term, np.ones(()))
+        loop.run(np.ones(2))
+        k[0] = table[1] = 5.0
+        loop.retrace()
+        loop.run(np.ones(2))
+        exported.retrace()
+        exported()
+        assert (loop.state, exported.outputs[0]) == (12, 5)
+
+
+def test_an_equal_graph_is_planned_once():
+    tape = lambda c: extend.Loop(lambda total, x, _: total + c * x, 0.0, np.ones(1))._tape
+    assert tape(0.3) is tape(0.3) is not tape(0.4)
+    assert tape(0.0) is not tape(-0.0)
