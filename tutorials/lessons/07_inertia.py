@@ -230,4 +230,4 @@ assert np.all(relative_gaps["Nesterov"] < 4 * floor)
 # ## Sources
 #
 # The lesson follows J. Fadili, *Stochastic optimization in machine learning* (CIMPA school, 2025). The method and the
-# chain are due to Y. Nesterov.
+# chain are Y. Nesterov's (1983, 2004), and lower bounds of this kind go back to Nemirovski and Yudin (1983).

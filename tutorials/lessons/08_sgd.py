@@ -313,5 +313,5 @@ assert all(runs[name].value < runs["SGD"].value / 20 for name in ["AdaGrad", "Ad
 #
 # ## Sources
 #
-# The bounds follow J. Fadili, *Stochastic optimization in machine learning* (CIMPA school, 2025), and the rates of
-# Robbins-Monro follow A. Dieuleveut, *Stochastic approximation in Hilbert spaces* (thesis defence, 2017).
+# The bounds and the rates of Robbins-Monro follow J. Fadili, *Stochastic optimization in machine learning* (CIMPA
+# school, 2025).

@@ -97,7 +97,7 @@ assert abs(total[-1] * n[-1] / d - 1) < 0.25 and last[-1] > 100 * total[-1]
 #
 # Why is it *below* that line early on? A direction with the eigenvalue λ takes about 1/(γλ) steps to move. Until then
 # it has learned nothing, but it has taken in no noise either. So d should be replaced by the number of directions with
-# λ > 1/(γn). A finer bound does that (Dieuleveut and Bach, 2016): for any a > 1 and 0 ≤ r ≤ ½,
+# λ > 1/(γn). A finer bound does that (Dieuleveut and Bach, 2015): for any a > 1 and 0 ≤ r ≤ ½,
 #
 # $$\mathbb E\, \text{risk}(\bar\theta_n) \le \frac{4\sigma^2 (\gamma n)^{1/a} \operatorname{tr} \Sigma^{1/a}}{n} +
 #   \frac{4 \|\Sigma^{1/2 - r} (\theta_0 - \theta^*)\|^2}{(\gamma n)^{2r}}.$$
@@ -124,7 +124,7 @@ assert np.all(total <= finer)
 # $$\theta_n = \nu_{n-1} - \gamma G(\nu_{n-1}), \qquad \nu_n = \theta_n + (\theta_n - \theta_{n-1}),$$
 #
 # so that the iterates swing like a pendulum without friction, and report the centre of the swing. If the noise in G has
-# a covariance of at most τ²Σ, and γ ≤ 1/λ_max (Dieuleveut, Flammarion and Bach, 2017),
+# a covariance of at most τ²Σ, and γ ≤ 1/λ_max (Dieuleveut, Flammarion and Bach, 2016),
 #
 # $$\mathbb E\, \text{risk}(\bar\theta_n) \le \frac{8\tau^2 d}{n + 1} + \frac{36 D^2}{\gamma (n + 1)^2}.$$
 #
@@ -232,5 +232,5 @@ assert coverage["textbook"] < 0.85 and min(coverage["sandwich"], coverage["rando
 #
 # ## Sources
 #
-# The bounds and the first two experiments follow A. Dieuleveut, *Stochastic approximation in Hilbert spaces* (thesis
-# defence, 2017).
+# The bounds follow A. Dieuleveut, *Stochastic approximation in Hilbert spaces* (thesis defence, 2017), and the papers
+# on them are dated as they are there.

@@ -279,5 +279,5 @@ assert risks[0] > risks[1] > risks[2]
 #
 # ## Sources
 #
-# The rates and the test bed of splines follow A. Dieuleveut, *Stochastic approximation in Hilbert spaces* (thesis
-# defence, 2017), which presents joint work with F. Bach and N. Flammarion.
+# The rates follow A. Dieuleveut, *Stochastic approximation in Hilbert spaces* (thesis defence, 2017), which presents
+# joint work with F. Bach and N. Flammarion, and credits their optimality to Caponnetto and De Vito (2007).
