@@ -14,9 +14,10 @@ from traceback import walk_stack
 from typing import Any, Self, TypeVar
 
 import numpy as np
+from scipy import sparse
 from sklearn.base import BaseEstimator
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.utils import check_array, check_random_state, column_or_1d, get_tags
+from sklearn.utils import assert_all_finite, check_array, check_random_state, column_or_1d, get_tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 import optim
@@ -46,7 +47,8 @@ class Estimator(BaseEstimator):
         _refuse_dask(X, y, sample_weight)
         if y is not None:
             check_no_gaps(y)
-        X, y = validate_data(self, X, y, reset=reset, multi_output=True, **self._format(X))
+        X, y = validate_data(self, _canonical(X), y, reset=reset, multi_output=True, **self._format(X))
+        self._check_finite(X)
         if hasattr(y, "toarray"):
             raise TypeError("y must be dense; call y.toarray()")
         if not tags.target_tags.multi_output:
@@ -67,7 +69,20 @@ class Estimator(BaseEstimator):
         """X as floats, if the estimator is fitted and the columns are those that it saw."""
         check_is_fitted(self)
         _refuse_dask(X)
-        return validate_data(self, X, reset=False, **self._format(X))
+        X = validate_data(self, _canonical(X), reset=False, **self._format(X))
+        self._check_finite(X)
+        return X
+
+    def _check_finite(self, X: Any) -> None:
+        try:
+            assert_all_finite(X)
+        except ValueError:
+            with np.errstate(invalid="ignore"):
+                column = int(np.isnan(np.zeros(X.shape[0], X.dtype) @ X).argmax())  # 0·inf is NaN too
+            name = getattr(self, "feature_names_in_", range(X.shape[1]))[column]
+            raise ValueError(
+                f"column {name!r} of X contains NaN or infinity; fill them in or drop their rows"
+            ) from None
 
     def _format(self, X: Any) -> dict[str, Any]:
         """How scikit-learn is to convert X, after the checks for which its own messages name no cause."""
@@ -79,7 +94,7 @@ class Estimator(BaseEstimator):
                     f"column {name!r} of X holds text or other values that are not numbers ({dtype}); "
                     "encode it, for example with sklearn.preprocessing.OneHotEncoder, or drop it"
                 )
-        return {"dtype": [np.float64, np.float32], "accept_sparse": "csr"}
+        return {"dtype": [np.float64, np.float32], "accept_sparse": "csr", "ensure_all_finite": False}
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -138,6 +153,17 @@ def draw_seed(random_state: Any) -> int:
     return int(check_random_state(random_state).randint(2**31 - 1))
 
 
+def _canonical(X: Any) -> Any:
+    """A sparse X with sorted indices and no duplicates. Many of SciPy's operations would make it so in place."""
+    if not sparse.issparse(X):
+        return X
+    rows = X.tocsr()
+    if not rows.has_canonical_format:
+        rows = rows.copy()
+        rows.sum_duplicates()
+    return rows
+
+
 def _weights(sample_weight: Any, n: int) -> np.ndarray | None:
     if sample_weight is None:
         return None
@@ -148,6 +174,8 @@ def _weights(sample_weight: Any, n: int) -> np.ndarray | None:
         raise ValueError(f"sample_weight must have one number for each of the {n} rows, not shape {weights.shape}")
     if weights.min() < 0:
         raise ValueError("sample_weight must not be negative")
+    if weights.max() > 1e150 or 0 < weights.max() < 1e-150:
+        raise ValueError("sample_weight is too large or too small (beyond 1e±150); rescale it")
     if not weights.any():
         raise ValueError("the weights in sample_weight are all zero, so there is nothing to fit")
     return weights
@@ -163,7 +191,8 @@ def _refuse_dask(*arrays: Any) -> None:
 
 def check_no_gaps(y: Any) -> None:
     if _has_gaps(y):
-        raise ValueError("y has missing values (NaN or None); drop those rows")
+        where = f"column {y.isna().any().idxmax()!r} of y" if hasattr(y, "columns") else "y"
+        raise ValueError(f"{where} has missing values (NaN or None); drop those rows")
 
 
 def _has_gaps(y: Any) -> bool:

@@ -29,9 +29,9 @@ def is_mapped(X: Any) -> bool:
     return isinstance(base, np.memmap) and X.ndim == 2 and X.size > 0 and X.dtype.kind in "biuf"
 
 
-def spans(X: Any) -> Iterator[slice]:
+def spans(X: Any, numbers: int = 2**16) -> Iterator[slice]:
     """The rows of X in pieces that fit the processor's cache, so that no temporary is as large as the data."""
-    step = max(2**16 // X.shape[1], 1)
+    step = max(numbers // X.shape[1], 1)
     return (slice(start, start + step) for start in range(0, X.shape[0], step))
 
 

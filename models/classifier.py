@@ -114,6 +114,7 @@ class Classifier(ClassifierMixin, Estimator):
             factors = totals[totals > 0].mean() / np.where(totals > 0, totals, np.inf)
         else:
             raise ValueError(f'class_weight must be None, "balanced" or a dict by label, not {self.class_weight!r}')
+        self._class_factors_ = factors
         by_row = blockwise.each_chunk(factors.take, numbers, float)
         return by_row if weights is None else by_row * weights
 

@@ -2,13 +2,25 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from scipy import sparse
+from scipy import linalg, sparse
 
 from models import blockwise
+
+EPSILONS = {"float16": 2.0**-10, "float32": 2.0**-23}  # every other type becomes float64
+ROUNDINGS = 4  # a column is taken to be exact but for this many units in its last place
+MAX_DEPENDENT = 3000  # the most columns among which dependences are sought, at a cost of their number squared
+
+
+def precision(X: Any) -> np.ndarray:
+    """The relative error that rounding may have left in X as the user holds it: one number, or one for each column."""
+    dtypes = list(X.dtypes) if hasattr(X, "columns") and hasattr(X, "dtypes") else [getattr(X, "dtype", float)]
+    epsilons = [EPSILONS.get(str(dtype).lower(), 2.0**-52) for dtype in dtypes]
+    return ROUNDINGS * np.array(epsilons)
 
 
 def as_array(X: Any) -> Any:
@@ -17,36 +29,42 @@ def as_array(X: Any) -> Any:
 
 
 @np.errstate(over="ignore", invalid="ignore")
-def moments(X: Any, weights: Any) -> tuple[np.ndarray, np.ndarray]:
-    """The weighted mean and standard deviation of each column. The deviation of a constant column is exactly 0."""
-    n = X.shape[0]
-    shares = np.broadcast_to(1 / n, n) if weights is None else weights / float(weights.sum())
-    mean, square = _power_sums(X, shares, None)
-    if not np.isfinite(square).all() or np.any((square < 1e-300) & (mean != 0)):
-        raise ValueError("a column is too large or too small to be squared (beyond 1e±150); rescale it")
-    variance = square - mean**2
-    if np.any(variance < 1e-6 * square):  # the subtraction cancelled most digits: measure again, from a typical row
-        origin = np.where(
-            variance < 1e-6 * square, _dense(X[[0 if weights is None else int(weights.argmax())]])[0], 0.0
+def moments(X: Any, weights: Any, precision: Any = 0.0, name: str = "X") -> tuple[np.ndarray, np.ndarray]:
+    """The weighted mean and standard deviation of each column. A deviation within the relative `precision` is 0."""
+    mean, square = _averages(X, weights, lambda rows: (rows, rows**2))
+    tiny = square < 1e-300
+    if tiny.any():
+        tiny &= _averages(X, weights, lambda rows: (rows != 0,))[0] > 0
+    if (bad := tiny | ~np.isfinite(square)).any():
+        raise ValueError(
+            f"column {bad.argmax()} of {name} is too large or too small to be squared (beyond 1e±150); rescale it"
         )
-        mean, square = _power_sums(X, shares, origin)
+    variance = square - mean**2
+    cancelled = variance < 1e-6 * square
+    if cancelled.any():  # the subtraction lost most digits: measure again, from a typical row
+        origin = np.where(cancelled, _dense(X[[0 if weights is None else int(weights.argmax())]])[0], 0.0)
+        mean, square = _averages(X, weights, lambda rows: (near := _shifted(rows, origin), near**2))
         mean, variance = origin + mean, square - mean**2
-    return mean, np.sqrt(np.maximum(variance, 0))
+    deviation = np.sqrt(np.maximum(variance, 0))
+    return mean, np.where(deviation > precision * np.abs(mean), deviation, 0.0)
 
 
-def _power_sums(X: Any, shares: np.ndarray, origin: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+def _averages(X: Any, weights: Any, terms: Callable[[Any], tuple[Any, ...]]) -> Any:
+    """The weighted means over the rows of each of `terms(rows)`."""
+    return _total(X, weights, lambda rows, shares: np.stack([shares @ term for term in terms(rows)]))
+
+
+def _total(X: Any, weights: Any, term: Callable[[Any, Any], Any], numbers: int = 2**16) -> np.ndarray:
+    """The sum of term(rows, their shares of the weight) over blocks of X that hold about so many numbers."""
+    n = X.shape[0]
     if blockwise.is_chunked(X):  # one graph, so that X is read once
-        X = X.astype(np.float64) - (0 if origin is None else origin)
-        weights = shares if blockwise.is_chunked(shares) else None
-        return tuple(np.asarray(np.stack([np.average(power, 0, weights) for power in (X, X**2)])))
-    first, second = np.zeros((2, X.shape[1]))
-    for rows in [slice(None)] if sparse.issparse(X) else blockwise.spans(X):
-        block = X if sparse.issparse(X) else X[rows]
-        block = block.astype(np.float64, copy=False) if origin is None else _shifted(block, origin)
-        share = np.ascontiguousarray(shares[rows])
-        first += share @ block
-        second += share @ block**2
-    return first, second
+        shares = np.ones_like(X[:, 0], dtype=float) / n if weights is None else weights / float(weights.sum())
+        return np.asarray(term(X.astype(np.float64), shares))
+    shares = np.broadcast_to(1 / n, n) if weights is None else weights / weights.sum()
+    if sparse.issparse(X):
+        return term(X, np.ascontiguousarray(shares))
+    blocks = blockwise.spans(X, numbers)
+    return np.asarray(sum(term(np.asarray(X[rows], np.float64), np.ascontiguousarray(shares[rows])) for rows in blocks))
 
 
 def _dense(X: Any) -> np.ndarray:
@@ -62,11 +80,16 @@ def _shifted(X: Any, shift: np.ndarray) -> Any:
 
 @dataclass(frozen=True)
 class Change:
-    """New columns Z = (X − shift) / scale @ axes. A part that is None is left out, and with none Z is X itself."""
+    """New columns Z = (X − shift) / scale @ axes. A part that is None is left out, and with none Z is X itself.
+
+    A column with an infinite scale is dropped. Along the columns of `flat`, w does not change (X − centre) @ w.
+    """
 
     shift: np.ndarray | None = None
     scale: np.ndarray | None = None
     axes: np.ndarray | None = None
+    flat: np.ndarray | None = None
+    centre: Any = None
 
     def apply(self, X: Any) -> Any:
         """Z. That of a memory map is computed whenever its rows are read."""
@@ -81,11 +104,15 @@ class Change:
         return X if self.axes is None else X @ self.axes
 
     def undo(self, v: np.ndarray, c: Any) -> tuple[np.ndarray, Any]:
-        """The w and b for which X @ w + b equals Z @ v + c."""
+        """The shortest w, and the b, for which X @ w + b equals Z @ v + c."""
         w = v if self.axes is None else self.axes @ v
         if self.scale is not None:
             w = (w.T / self.scale).T
-        return w, c if self.shift is None else c - self.shift @ w
+        b = c if self.shift is None else c - self.shift @ w
+        if self.flat is None:
+            return w, b
+        idle = self.flat @ np.linalg.lstsq(self.flat, w)[0]
+        return w - idle, b + self.centre @ idle
 
 
 class _Changed:
@@ -121,9 +148,56 @@ def scales(size: np.ndarray, alike: bool) -> np.ndarray | None:
     return None if np.all((size > 0.5) & (size < 2)) else size
 
 
-def principal_axes(X: Any) -> np.ndarray:
-    """Orthonormal directions that span the rows of a dense X, and along which its columns are orthogonal."""
+def principal_axes(X: Any, noise: np.ndarray) -> np.ndarray:
+    """Orthonormal directions that span the rows of a dense X, and along which its columns are orthogonal.
+
+    Where X is wide, those that hold no more than the columns' `noise` are left out.
+    """
     if X.shape[0] >= X.shape[1]:
         return np.linalg.eigh(np.asarray(X.T @ X, np.float64))[1]
     _, values, axes = np.linalg.svd(np.asarray(X, np.float64), full_matrices=False)
-    return axes[values >= np.finfo(float).eps * X.shape[1] * values[0]].T
+    reach = X.shape[0] + X.shape[1] / 10  # the largest singular value of pure noise grows with both sides
+    floor = np.maximum(np.finfo(float).eps * X.shape[1] * values[0], np.sqrt(reach * axes**2 @ noise**2))
+    return axes[(values >= floor) | (values == values[0])].T
+
+
+def dependences(X: Any, weights: Any, centre: np.ndarray, size: np.ndarray, noise: np.ndarray) -> tuple[Any, Any]:
+    """The columns that the others determine to within the `noise` of rounding, and a w for each with X @ w constant.
+
+    `size` is the root mean square of each column about `centre`; columns of size 0 are ignored.
+    """
+    # The covariance squares the noise, so it cannot tell less than 1e-7 of a column from nothing.
+    units = np.where(size > 0, np.maximum(noise, 1e-7 * size), np.inf)
+    shift = offsets(centre, size, beyond=1)
+    change, rest = Change(shift, units), (centre if shift is None else centre - shift) / units
+
+    def products(rows: Any, shares: Any) -> Any:
+        rows = change.compute(rows) * np.sqrt(shares)[:, None]
+        return (rows.T @ rows).toarray() if sparse.issparse(rows) else rows.T @ rows
+
+    covariance = _total(X, weights, products, 2**20) - np.outer(rest, rest)
+    upper, order, rank, _ = linalg.lapack.dpstrf(covariance, tol=1.0)
+    is_used = size[order[rank:] - 1] > 0
+    kept, suspects = order[:rank] - 1, order[rank:][is_used] - 1
+    if not (kept.size and suspects.size):
+        return suspects[:0], None
+    inverse = linalg.solve_triangular(upper[:rank, :rank], np.eye(rank))
+    fitted = np.zeros((len(size), len(suspects)))
+    fitted[kept], fitted[suspects, np.arange(len(suspects))] = -inverse @ upper[:rank, rank:][:, is_used], 1
+    # A column that explains less than the noise has no part in a dependence, though its coefficient is not quite 0.
+    pruned = fitted.copy()
+    pruned[kept] *= np.abs(fitted[kept]) > np.linalg.norm(inverse, axis=1)[:, None]
+
+    def holds(w: np.ndarray) -> np.ndarray:
+        """Measured on the rows themselves, which is accurate."""
+        step = max(2**24 // X.shape[0], 1) if sparse.issparse(X) else w.shape[1]
+        parts = np.hsplit(w, range(step, w.shape[1], step))
+        squares = [
+            _averages(X, weights, lambda rows, v=v: ((change.compute(rows) @ v - rest @ v) ** 2,))[0] for v in parts
+        ]
+        return np.concatenate(squares) <= (np.maximum(noise, 1e-10 * size) / units) ** 2 @ w**2
+
+    w = np.where(holds(pruned), pruned, fitted)
+    found = holds(w)
+    flat = w[:, found] / units[:, None]
+    return suspects[found], flat / np.abs(flat).max(axis=0) if found.any() else None

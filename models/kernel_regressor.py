@@ -10,7 +10,7 @@ from sklearn.utils.metaestimators import available_if
 
 from models.base import Estimator, all_or_nothing, draw_seed, report
 from models.checks import check_count, check_flag, check_number
-from models.kernels.functions import Gaussian, as_kernel, check_definite, require_number, wave
+from models.kernels.functions import Gaussian, as_kernel, check_definite, check_scale, require_number, wave
 from models.kernels.one_pass import Progress
 from models.kernels.pairwise import Pairwise, spans
 from models.kernels.ridge import BLOCK, Expansion, Rows
@@ -146,7 +146,11 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, Estimator):
                 "reduce its columns, for example with sklearn.decomposition.TruncatedSVD, or use LinearRegression"
             )
         rows = Rows(_dense(X), y.reshape(len(y), -1), np.ones(len(y)) if weights is None else weights)
-        return rows if rows.weights.all() else rows.take(rows.weights > 0), y.shape[1:]
+        rows = rows if rows.weights.all() else rows.take(rows.weights > 0)
+        if reset:
+            check_scale("the size of X", max(rows.X.max(), -rows.X.min()))
+            check_scale("the size of y", np.abs(rows.y).max())
+        return rows, y.shape[1:]
 
     def _keep(self, fit: Fit, rows: Rows, shape: tuple[int, ...]) -> None:
         centres, coef, intercept = fit.function

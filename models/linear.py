@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
 from sklearn.base import MultiOutputMixin, RegressorMixin
+from sklearn.utils.validation import check_is_fitted
 
+import minigrad as mg
 import optim
 from models import blockwise, columns
 from models.base import Estimator, all_or_nothing, draw_seed, report, run
@@ -38,16 +41,23 @@ class LinearModel(Estimator):
     _store: Callable[[np.ndarray, Any], None]
 
     def _fit(
-        self, X: Any, y: np.ndarray, weights: Any, shape: tuple[int, ...], level: Any = 0, unit: float = 1
+        self,
+        X: Any,
+        y: np.ndarray,
+        weights: Any,
+        precision: np.ndarray,
+        shape: tuple[int, ...],
+        level: Any = 0,
+        unit: float = 1,
     ) -> None:
         """Fit scores of this shape to y − level. The gradient is measured in `unit`s."""
         method = chosen_solver(self.solver) or optim.ProximalNewton(unit_free=True)
         X = columns.as_array(X)
         self._seen_ = tally(X.shape[0], weights)
         l1, l2 = self._strengths()
-        change = self._preconditioner(X, weights, method, int(np.prod(shape)))
+        change = self._preconditioner(X, weights, precision, method, int(np.prod(shape)))
         Z = change.apply(X)
-        factor = 1 if change.scale is None else change.scale[0]  # under a penalty, all columns have the same
+        factor = 1 if change.scale is None else change.scale.min()  # under a penalty, those in use have the same
         problem = self._problem(self._loss(), Z, y - level, weights, l1 / factor, l2 / factor**2)
 
         tol, epochs = default_budget(method)
@@ -67,6 +77,8 @@ class LinearModel(Estimator):
         if self.tol is None and result.status == "stalled" and result.grad_norm <= 1e-6 * unit:
             # The default asks for more digits than nearly dependent columns hold.
             result = replace(result, status="converged", success=True, message="converged as far as rounding allows")
+        if self.tol is None and self.solver == "auto" and l1 + l2 == 0 and result.success:
+            result = self._refined(problem, result, unit)
         advice = "Raise `epochs` or `tol`, or scale the columns." if self.solver == "auto" else 'Try solver="auto".'
         if result.status == "stopped":
             message = "It cannot converge: the classes are separable, so without a penalty there is no optimum."
@@ -77,6 +89,7 @@ class LinearModel(Estimator):
         self._store(w, b + level)
         # The result is to describe the user's problem, for example to `optim.confidence_interval`.
         loss = _centred_cross_entropy if self._loss() is optim.losses.cross_entropy and not l1 else self._loss()
+        loss, weights = self._population(loss, y, weights)
         if Z is not X or np.any(level) or loss is not problem.loss:
             del Z, problem
             problem = self._problem(loss, X, y, weights, l1, l2)
@@ -84,26 +97,60 @@ class LinearModel(Estimator):
         x = self._point(*self._coefficients())
         self.result_ = replace(result, x=x, problem=problem, history=history, x0=None, last=None, state=None)
 
-    def _preconditioner(self, X: Any, weights: Any, method: Any, outputs: int) -> columns.Change:
+    def confidence_interval(self, level: float = 0.95, weights: str = "frequency") -> tuple[Any, Any]:
+        """`(low, high)` for the coefficients, each shaped like `result_.x`; see `optim.confidence_interval`.
+
+        `weights="sampling"` reads `sample_weight` as importance, not as repeated rows. Class weights always are that.
+        """
+        check_is_fitted(self)
+        return optim.confidence_interval(self.result_, level, weights=weights)
+
+    def _refined(self, problem: optim.LinearSum, result: optim.Result, unit: float) -> optim.Result:
+        """One more Newton step, where correlated columns made the last inexact. It restores the small coefficients."""
+        if result.grad_norm <= 1e-14 * unit or isinstance(self, Classifier):
+            return result
+        last = run(problem, result.x, result.method, steps=1, tol=0, jit=False)
+        return replace(result, x=last.x, value=last.value, grad_norm=last.grad_norm)
+
+    def _population(self, loss: Any, y: Any, weights: Any) -> tuple[Any, Any]:
+        """The same objective, as a loss and the weights that say how often each row was seen."""
+        return loss, weights
+
+    def _preconditioner(self, X: Any, weights: Any, precision: Any, method: Any, outputs: int) -> columns.Change:
         """A change of columns that helps this method. Each part copies X, so it is used only where it matters."""
         if getattr(method, "lr", None) is not None:
             return columns.Change()  # a step size that the user chose refers to the columns as they are
         (l1, l2), (n, d) = self._strengths(), X.shape
         # The Newton method is indifferent to scale and correlation, but a huge offset would cost it digits.
         newton = isinstance(method, optim.ProximalNewton)
-        stride = max(n // 2000, 1) if newton and weights is None else 1  # a sample is enough to notice one
-        mean, deviation = columns.moments(X[::stride] if stride > 1 else X, weights)
-        shift = columns.offsets(mean, deviation, beyond=100 if newton else 1) if self.fit_intercept else None
-        if not newton:
-            size = np.hypot(deviation, mean if shift is None else mean - shift)
-            return columns.Change(shift, columns.scales(size, alike=l1 + l2 > 0))
         # A rotation leaves an L2 penalty alone, and makes a Hessian that would be too large smaller, or diagonal.
-        worthwhile = n < d or (l2 > 0 and d * outputs > 2000)
+        worthwhile = newton and (n < d or (l2 > 0 and d * outputs > 2000))
         in_memory = isinstance(X, np.ndarray) and not blockwise.is_mapped(X)
-        if worthwhile and l1 == 0 and min(n, d) <= 2000 and in_memory:
-            shift = mean if self.fit_intercept else None
-            return columns.Change(shift, axes=columns.principal_axes(columns.Change(shift).apply(X)))
-        return columns.Change(shift)
+        rotates = worthwhile and in_memory and l1 == 0 and min(n, d) <= 2000
+        seeks_dependences = l1 + l2 == 0 and d <= columns.MAX_DEPENDENT and not rotates
+        stride = max(n // max(2000, 2 * d), 1) if newton and weights is None else 1
+        # What all rows show, a sample shows too. So all are read only if the sample gives a reason.
+        for rows in [X[::stride], X] if stride > 1 else [X]:
+            mean, deviation = columns.moments(rows, weights, precision)
+            centre = mean * bool(self.fit_intercept)
+            size, noise = np.hypot(deviation, mean - centre), precision * np.hypot(deviation, mean)
+            dropped, flat = (size == 0) & (mean != 0), None
+            # The solver would fit the rounding in dependent columns, unless a penalty or its own tolerance hides it.
+            if seeks_dependences and np.any((noise > 1e-10 * size) & (size > 0)):
+                dependent, flat = columns.dependences(rows, weights, centre, size, noise)
+                dropped[dependent] = True
+            if not dropped.any():
+                break
+        shift = columns.offsets(centre, deviation, beyond=100 if newton else 1)
+        scale = None
+        if not newton:
+            scale = columns.scales(np.hypot(deviation, mean if shift is None else mean - shift), alike=l1 + l2 > 0)
+        if dropped.any():
+            scale = np.where(dropped, np.inf, 1.0 if scale is None else scale)
+        if rotates:
+            change = columns.Change(centre, scale)
+            return replace(change, axes=columns.principal_axes(change.apply(X), noise * ~dropped))
+        return columns.Change(shift, scale, flat=flat, centre=centre)
 
     def _partial_fit(self, X: Any, y: np.ndarray, weights: Any, shape: tuple[int, ...]) -> None:
         """One pass over the rows in order, on the columns as they are: their statistics are not known yet."""
@@ -198,12 +245,13 @@ class LinearRegression(MultiOutputMixin, RegressorMixin, LinearModel):
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Find the coefficients. A row of weight 2 counts as two rows."""
         read = self._chunked_data if blockwise.is_chunked(X, y, sample_weight) else self._training_data
+        precision = columns.precision(X)
         X, y, weights = read(X, y, sample_weight)
-        mean, deviation = columns.moments(y.reshape(len(y), -1), weights)
+        mean, deviation = columns.moments(y.reshape(len(y), -1), weights, name="y")
         level = mean * bool(self.fit_intercept)
         sizes = np.hypot(deviation, mean - level)
         unit = float(sizes[sizes > 0].min()) if sizes.any() else 1.0
-        self._fit(X, y, weights, y.shape[1:], level.reshape(y.shape[1:]), unit)
+        self._fit(X, y, weights, precision, y.shape[1:], level.reshape(y.shape[1:]), unit)
         return self
 
     @all_or_nothing
@@ -279,7 +327,9 @@ class LogisticRegression(Classifier, LinearModel):
     @all_or_nothing
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Find the coefficients. A row of weight 2 counts as two rows."""
-        self._fit(*self._labelled_data(X, y, sample_weight), self._score_shape())
+        precision = columns.precision(X)
+        X, y, weights = self._labelled_data(X, y, sample_weight)
+        self._fit(X, y, weights, precision, self._score_shape())
         return self
 
     @all_or_nothing
@@ -288,6 +338,14 @@ class LogisticRegression(Classifier, LinearModel):
         self._partial_fit(*self._labelled_part(X, y, sample_weight, classes), self._score_shape())
         return self
 
+    def _population(self, loss: Any, y: Any, weights: Any) -> tuple[Any, Any]:
+        """Class weights make a row matter more without making it more rows, so they go into the loss."""
+        if self.class_weight is None:
+            return loss, weights
+        factors = self._class_factors_
+        repeats = weights / blockwise.each_chunk(np.where(factors > 0, factors, 1).take, y, float)
+        return partial(_class_weighted, loss, factors * float(repeats.sum() / weights.sum())), repeats
+
     def _coefficients(self) -> tuple[np.ndarray, Any]:
         return (self.coef_[0], self.intercept_[0]) if len(self.coef_) == 1 else (self.coef_.T, self.intercept_)
 
@@ -295,6 +353,10 @@ class LogisticRegression(Classifier, LinearModel):
         self.coef_ = np.atleast_2d(w.T).copy()
         # Adding one number to all of a softmax's intercepts changes nothing; the convention is that they sum to 0.
         self.intercept_ = b - b.mean() if w.ndim == 2 else np.array([b])
+
+
+def _class_weighted(loss: Callable[..., Any], factors: np.ndarray, scores: Any, labels: Any) -> Any:
+    return loss(scores, labels) * mg.Tensor(factors)[labels]
 
 
 def _centred_cross_entropy(logits: Any, labels: Any) -> Any:

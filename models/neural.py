@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self
@@ -24,6 +24,9 @@ PATIENCE = 10  # epochs without progress that end a fit
 HELD_OUT = 10  # early stopping holds out one row in this many
 SMALL = 512  # up to this many rows are one batch
 EAGER_STEPS = 2000  # a fit this short ends sooner than the compiler would
+PRECISIONS = (0.5, 1.25, 3.0, 7.5, 19.0)  # the default penalties of a classifier, times the number of rows
+FOLDS = 3
+MAX_VALIDATED = 5000  # on more rows than this, a classifier takes the first of those penalties untried
 MAX_DENSE = 2**28  # the most numbers that a sparse X is expanded to
 
 
@@ -42,22 +45,22 @@ class NeuralModel(Estimator):
     result_: optim.Result
     _loss: Callable[[], Callable[..., Any]]
     _score_shape: Callable[[], tuple[int, ...]]
+    _precision: Callable[[np.ndarray, np.ndarray, Any], float]
 
-    def _fit(self, X: Any, y: np.ndarray, weights: Any) -> None:
+    def _fit(self, X: Any, y: np.ndarray, weights: Any, precision: np.ndarray) -> None:
         self._check_arguments()
         rng = np.random.default_rng(draw_seed(self.random_state))
         if weights is not None and not weights.all():
             X, y, weights = X[weights > 0], y[weights > 0], weights[weights > 0]
         self._seen_ = tally(len(y), weights)
-        self._x_units_ = _units(X, weights)
+        self._x_units_ = _units(X, weights, precision)
         X = self._standardized(X)
-        if self.l2 is None and not isinstance(self, Classifier):
-            # The best penalty is about the noise's variance over that of the weights, as in Bayesian regression.
-            self._seen_["precision"] = 20 * _noise_variance(X, y)
+        if self.l2 is None:
+            self._seen_["l2"] = self._precision(X, y, weights) / self._seen_["weight"]
 
         validation = None
         if self.early_stopping:
-            held = _held_out(y, rng)
+            held = _held_out(y, rng, isinstance(self, Classifier))
             validation = self._problem(X[held], y[held], None if weights is None else weights[held], l2=0)
             X, y, weights = X[~held], y[~held], None if weights is None else weights[~held]
 
@@ -108,7 +111,8 @@ class NeuralModel(Estimator):
         first = not hasattr(self, "result_")
         if first:
             self._x_units_ = np.zeros(X.shape[1]), np.ones(X.shape[1])
-        self._seen_ = added(getattr(self, "_seen_", {}), new)
+        seen = getattr(self, "_seen_", {})
+        self._seen_ = seen | added(seen, new)
         X = self._standardized(X)
         # Rows count by their own weights, so the penalty must count by the mean weight.
         l2 = self._l2() * self._seen_["weight"] / self._seen_["rows"]
@@ -136,7 +140,10 @@ class NeuralModel(Estimator):
         return list(self.hidden) if np.ndim(self.hidden) else [self.hidden]
 
     def _l2(self) -> float:
-        return self._seen_.get("precision", 0.5) / self._seen_["weight"] if self.l2 is None else float(self.l2)
+        """The penalty: the user's, or else the one that `fit` chose, or else one that falls as rows arrive."""
+        if self.l2 is not None:
+            return float(self.l2)
+        return self._seen_.get("l2", self._seen_.get("precision", PRECISIONS[0]) / self._seen_["weight"])
 
     def _network(self, X: np.ndarray, seed: Any) -> MLP:
         return MLP([X.shape[1], *self._widths(), math.prod(self._score_shape())], self.activation, seed, X.dtype)
@@ -205,7 +212,7 @@ class MLPClassifier(Classifier, NeuralModel):
     @all_or_nothing
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Train a new network. A row of weight 2 counts as two rows."""
-        self._fit(*self._labelled_data(X, y, sample_weight))
+        self._fit(*self._labelled_data(X, y, sample_weight), columns.precision(X))
         return self
 
     @all_or_nothing
@@ -213,6 +220,46 @@ class MLPClassifier(Classifier, NeuralModel):
         """Go on with one pass over these rows, in order. Scale the columns first. The first call lists `classes`."""
         self._partial_fit(*self._labelled_part(X, y, sample_weight, classes))
         return self
+
+    def _precision(self, X: np.ndarray, y: np.ndarray, weights: Any) -> float:
+        """The penalty, times the number of rows, with the least cross-validated loss.
+
+        No cheap estimate tells noisy labels from a clean but intricate rule, so short runs of the network itself do.
+        """
+        if self.early_stopping or len(y) > MAX_VALIDATED:
+            return PRECISIONS[0]
+        weights = np.ones(len(y)) if weights is None else weights
+        indicators = (y[:, None] == np.arange(len(self.classes_))).astype(float)
+        indicators -= np.average(indicators, 0, weights)
+        indicators /= np.sqrt(np.average(indicators**2, 0, weights).mean())
+        if _noise_variance(X, indicators) < 0.2:  # even a crude model predicts these labels
+            return PRECISIONS[0]
+        paths = [self._held_out_losses(X, y, weights - held, held) for held in _folds(X, y, weights)]
+        best, least = PRECISIONS[0], math.inf
+        for precision, losses in zip(PRECISIONS, zip(*paths)):
+            if sum(losses) >= least:
+                break
+            best, least = precision, sum(losses)
+        return best
+
+    def _held_out_losses(self, X: np.ndarray, y: np.ndarray, kept: np.ndarray, held: np.ndarray) -> Iterator[float]:
+        """The total loss under the weights `held` for each penalty in turn, as one network is trained under `kept`."""
+        training, validation = ((X[w > 0], y[w > 0], w[w > 0]) for w in (kept, held))
+        network, state, steps = self._network(X, 0), None, 150
+        for precision in PRECISIONS:
+            result = run(
+                self._problem(*training, precision / kept.sum()),
+                network,
+                optim.Adam(10 * LR),
+                state=state,
+                steps=min(steps, self.epochs or steps),
+                batch_size=min(len(training[1]), SMALL),
+                sampling="shuffle",
+                record=2,
+                jit=False,
+            )
+            network, state, steps = result.x, result.state, 60
+            yield float(self._problem(*validation, 0)(network)) * held.sum()
 
 
 class MLPRegressor(MultiOutputMixin, RegressorMixin, NeuralModel):
@@ -251,10 +298,11 @@ class MLPRegressor(MultiOutputMixin, RegressorMixin, NeuralModel):
     @all_or_nothing
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Train a new network. A row of weight 2 counts as two rows."""
+        precision = columns.precision(X)
         X, y, weights = self._training_data(X, y, sample_weight)
-        mean, scale = (part.reshape(y.shape[1:]) for part in _units(y.reshape(len(y), -1), weights))
-        self._y_units_ = mean, scale
-        self._fit(X, (y - mean) / scale, weights)
+        mean, scale = (part.reshape(y.shape[1:]) for part in columns.moments(y.reshape(len(y), -1), weights, name="y"))
+        self._y_units_ = mean, scale  # a constant y has the scale 0, and so is predicted exactly
+        self._fit(X, (y - mean) / np.where(scale > 0, scale, 1), weights, precision)
         return self
 
     @all_or_nothing
@@ -267,7 +315,9 @@ class MLPRegressor(MultiOutputMixin, RegressorMixin, NeuralModel):
         mean, scale = self._y_units_
         if y.shape[1:] != mean.shape:
             raise ValueError(f"the rows of y have shape {y.shape[1:]}, but in the earlier fit {mean.shape}")
-        self._partial_fit(X, (y - mean) / scale, weights)
+        scale = np.where((scale > 0) | np.all(y == mean, axis=0), scale, 1)
+        self._y_units_ = mean, scale
+        self._partial_fit(X, (y - mean) / np.where(scale > 0, scale, 1), weights)
         return self
 
     def predict(self, X: Any) -> np.ndarray:
@@ -279,6 +329,10 @@ class MLPRegressor(MultiOutputMixin, RegressorMixin, NeuralModel):
     def _loss(self) -> Callable[..., Any]:
         return optim.losses.squared
 
+    def _precision(self, X: np.ndarray, y: np.ndarray, weights: Any) -> float:
+        """As in Bayesian regression, the noise's variance over that of the weights, which is about 1/20."""
+        return 20 * _noise_variance(X, y)
+
     def _score_shape(self) -> tuple[int, ...]:
         return self._y_units_[0].shape
 
@@ -287,18 +341,37 @@ def _network_loss(loss: Callable[..., Any], shape: tuple[int, ...], network: MLP
     return loss(network(X).reshape(len(X), *shape), y)
 
 
-def _units(X: Any, weights: Any) -> tuple[np.ndarray, np.ndarray]:
-    """What to subtract from each column, and what to divide it by."""
-    mean, deviation = columns.moments(columns.as_array(X), weights)
-    return mean, np.where(deviation > 0, deviation, 1.0)
+def _units(X: Any, weights: Any, precision: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """What to subtract from each column, and what to divide it by. A constant column is its own unit."""
+    mean, deviation = columns.moments(columns.as_array(X), weights, precision)
+    return mean, np.select([deviation > 0, mean != 0], [deviation, np.abs(mean)], 1.0)
 
 
-def _held_out(y: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+def _held_out(y: np.ndarray, rng: np.random.Generator, are_labels: bool) -> np.ndarray:
     """A mask of the rows to validate on: a random sample that is spread evenly over the values of y."""
+    order = np.lexsort((rng.random(len(y)), y.reshape(len(y), -1)[:, 0]))
     if len(y) < 2 * HELD_OUT:
         raise ValueError(f"early_stopping holds out a tenth of the rows and needs {2 * HELD_OUT} of them, not {len(y)}")
-    order = np.lexsort((rng.random(len(y)), y.reshape(len(y), -1)[:, 0]))
+    if are_labels:  # one row of each class is always trained on
+        order = np.delete(order, np.unique(y[order], return_index=True)[1])
+    if len(order) <= HELD_OUT // 2:
+        raise ValueError("early_stopping has no rows to hold out, as nearly every class has only one")
     return np.isin(np.arange(len(y)), order[HELD_OUT // 2 :: HELD_OUT])
+
+
+def _folds(X: np.ndarray, y: np.ndarray, weights: np.ndarray) -> list[np.ndarray]:
+    """For each fold, the weight that it holds out of each row. Large tables need only some of the folds.
+
+    Equal rows stay together, so that none vouches for its copy. If they are much of the data, all folds share them.
+    """
+    group = np.unique(X, axis=0, return_inverse=True)[1].ravel()
+    totals = np.bincount(group, weights)
+    labels = np.round(np.bincount(group, weights * y) / totals, 6)
+    fold = np.lexsort((np.random.default_rng(0).random(len(totals)), labels)).argsort() % FOLDS
+    is_shared = totals > max(totals.sum() / 30, 1.5)
+    needed = min(math.ceil(SMALL * FOLDS / len(totals)), FOLDS)
+    folds = [weights * np.where(is_shared, 1 / FOLDS, fold == k)[group] for k in range(needed)]
+    return [held for held in folds if held.any() and (held < weights).any()]
 
 
 def _has_levelled_off(tol: float, window: float, result: optim.Result) -> bool:

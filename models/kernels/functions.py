@@ -53,6 +53,7 @@ class Radial(Kernel):
     def __post_init__(self) -> None:
         if self.bandwidth is not None:
             require_number("bandwidth", self.bandwidth, above=0)
+            check_scale("the bandwidth", float(self.bandwidth))
 
     def profile(self, squared: Any) -> Any:
         """The kernel as a function of (distance / bandwidth)²."""
@@ -68,6 +69,7 @@ class Radial(Kernel):
         if self.bandwidth is not None:
             return self
         shifted = np.subtract(X, X[0], dtype=np.float64)  # so that a constant column has exactly no variance
+        check_scale("the spread of X", np.abs(shifted).max())
         variances = np.average((shifted - np.average(shifted, 0, weights)) ** 2, 0, weights)
         return replace(self, bandwidth=math.sqrt(variances.sum()) or 1.0)
 
@@ -222,6 +224,14 @@ def check_definite(kernel: Kernel, X: np.ndarray) -> None:
         raise ValueError("the kernel is not symmetric: K(s, t) must equal K(t, s)")
     if np.linalg.eigvalsh(gram)[0] < -rounding:
         raise ValueError("the kernel is not positive semi-definite on these rows")
+
+
+def check_scale(name: str, size: float) -> None:
+    """Refuse a size whose square would overflow or vanish."""
+    if size > 1e150 or 0 < size < 1e-150:
+        raise ValueError(
+            f"{name}, {size:.0e}, is too large or too small to be squared (beyond 1e±150); rescale the data"
+        )
 
 
 def squared_distance(s: Any, t: Any) -> Any:

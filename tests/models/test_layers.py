@@ -117,3 +117,29 @@ def test_a_frozen_layer_is_left_alone_by_training_penalty_and_decay():
 def test_bad_input_names_its_cause(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
+
+
+def test_requires_grad_on_a_module_freezes_and_thaws_its_parameters():
+    tagger = Tagger()
+    tagger.mask = mg.Tensor([1.0, 0.0])  # a constant, which thawing must leave alone
+    tagger.requires_grad = False
+    assert tagger.parameters() == []
+    tagger.parts["head"].requires_grad = True
+    assert [name for name, _ in tagger.named_parameters()] == ["parts.head.weight", "parts.head.bias"]
+    tagger.requires_grad = True
+    assert len(tagger.parameters()) == 5
+
+
+def test_an_array_assigned_over_a_parameter_goes_on_training():
+    layer, eye = models.Linear(2, 2, bias=False), np.eye(2)
+    optimizer = optim.Optimizer(layer.parameters(), optim.SGD(0.5))
+    layer.weight = eye
+    eye *= 7
+    layer(np.ones(2)).sum().backward()
+    optimizer.step()
+    assert_array_equal(layer.weight.numpy(), np.float32(np.eye(2) - 0.5), strict=True)
+    layer.weight = np.ones((2, 3), int)
+    assert [(p.shape, p.dtype) for p in layer.parameters()] == [((2, 3), np.float32)]
+    gradient = mg.grad(lambda m: m(np.ones(2)).sum())(layer)
+    gradient.weight = np.zeros((2, 3))
+    assert type(gradient.weight) is np.ndarray

@@ -254,3 +254,25 @@ def test_partial_fit_by_default_approaches_the_optimum():
         logistic.partial_fit(X[part], labels[part], classes=[0, 1])
     assert_allclose(regression.coef_, LinearRegression().fit(X, y).coef_, atol=0.05)
     assert_allclose(logistic.coef_, LogisticRegression().fit(X, labels).coef_, atol=0.1)
+
+
+def test_class_weights_are_importance_and_sample_weights_are_rows_in_an_interval():
+    X, y, _ = table()
+    labels, counts = (y > 2).astype(int), 1 + np.arange(200) % 3
+    model = LogisticRegression(l2=0, class_weight={1: 5}).fit(X, labels, counts)
+    A, p, factors = np.column_stack([X, np.ones(200)]), model.predict_proba(X)[:, 1], 1 + 4 * labels
+    influence = np.linalg.solve(A.T * (counts * factors * p * (1 - p)) @ A, A.T * factors * (p - labels))
+    for options, repeats in ({}, counts), ({"weights": "sampling"}, counts**2):
+        low, high = (np.append(*end) for end in model.confidence_interval(**options))
+        assert_allclose((high - low) / 2, 1.959964 * np.sqrt(influence**2 @ repeats), rtol=1e-5)
+    assert model.result_.problem(model.result_.x) == pytest.approx(model.result_.value)
+
+
+def test_intervals_cover_under_balanced_class_weights():
+    rng, slopes, hits = np.random.default_rng(0), np.array([1.0, -0.5]), []
+    for _ in range(150):
+        X = rng.normal(size=(2000, 2))
+        model = LogisticRegression(l2=0, class_weight="balanced").fit(X, rng.random(2000) < expit(X @ slopes - 3.5))
+        (low, _), (high, _) = optim.confidence_interval(model.result_)
+        hits.append((low < slopes) & (slopes < high))
+    assert abs(np.mean(hits) - 0.95) < 3 * np.sqrt(0.95 * 0.05 / 300)

@@ -6,6 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 from sklearn import datasets, neural_network
 from sklearn.linear_model import LinearRegression
+from sklearn.metrics import log_loss
 from sklearn.model_selection import KFold, cross_val_score
 from sklearn.preprocessing import scale
 
@@ -90,3 +91,35 @@ def test_any_method_trains_it_repeatably(solver):
 def test_a_huge_sparse_table_is_refused():
     with pytest.raises(ValueError, match="too large to expand"):
         MLPRegressor().fit(sparse.eye_array(20_000, format="csr"), np.arange(20_000))
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+@pytest.mark.parametrize(
+    "rule, noise",
+    [(lambda X: X[:, :6].sum(axis=1), 0.7), (lambda X: X[:, 0], 1.0), (lambda X: X[:, 0] * X[:, 1], 0.0)],
+    ids=["noisy", "very noisy", "clean and curved"],
+)
+def test_the_held_out_log_loss_is_no_worse_than_scikit_learns(rule, noise):
+    rng = np.random.default_rng(0)
+    X = rng.uniform(-1, 1, (3000, 13))
+    y = rule(X) + noise * rng.logistic(size=3000) > 0
+    ours, peers = (
+        log_loss(y[250:], kind(random_state=0).fit(X[:250], y[:250]).predict_proba(X[250:]))
+        for kind in (MLPClassifier, neural_network.MLPClassifier)
+    )
+    assert ours <= peers
+
+
+def test_early_stopping_trains_on_a_class_of_one_row():
+    labels = np.repeat([0, 1, 2], [25, 1, 24])  # in the order of the labels, row 25 is the one to be held out
+    rows = 5 * np.eye(3)[labels] + X[:50, :3]
+    assert_array_equal(MLPClassifier(early_stopping=True, random_state=0).fit(rows, labels).predict(rows), labels)
+
+
+@pytest.mark.parametrize("kind, y", [(MLPRegressor, Y), (MLPClassifier, Y > 14)])
+def test_partial_fit_keeps_the_objective_of_a_fit(kind, y):
+    model = kind(8, epochs=20, tol=0, random_state=0).fit(X, y)
+    value = model.result_.value
+    model.set_params(solver=optim.SGD(1e-12))
+    for _ in range(2):
+        assert model.partial_fit(X, y).result_.value == pytest.approx(value)
