@@ -8,6 +8,7 @@ import math
 import sys
 import warnings
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from itertools import takewhile
 from numbers import Real
 from traceback import walk_stack
@@ -20,6 +21,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import assert_all_finite, check_array, check_random_state, column_or_1d, get_tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+import minigrad as mg
 import optim
 from models import blockwise
 
@@ -136,6 +138,14 @@ def run(problem: Any, x0: Any, method: Any, **options: Any) -> optim.Result:
     if result.status == "diverged":
         raise ValueError(f"the fit failed: {result.message}")
     return dataclasses.replace(result, problem=None)
+
+
+def run_again(problem: Any, x0: Any, method: Any, repays: bool, **options: Any) -> optim.Result:
+    """`run` for one of many short runs, which together may repay the compiler though `optim` sees only this one."""
+    if repays:
+        with suppress(mg.TraceError):  # a user's rule or activation may branch on values
+            return run(problem, x0, method, jit=True, **options)
+    return run(problem, x0, method, **options)
 
 
 def report(estimator: Estimator, result: optim.Result, advice: str = "Raise `epochs` or `tol`.") -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -188,13 +189,14 @@ def dependences(X: Any, weights: Any, centre: np.ndarray, size: np.ndarray, nois
     pruned = fitted.copy()
     pruned[kept] *= np.abs(fitted[kept]) > np.linalg.norm(inverse, axis=1)[:, None]
 
+    def residuals(w: np.ndarray, rows: Any) -> tuple[np.ndarray]:
+        return ((change.compute(rows) @ w - rest @ w) ** 2,)
+
     def holds(w: np.ndarray) -> np.ndarray:
         """Measured on the rows themselves, which is accurate."""
         step = max(2**24 // X.shape[0], 1) if sparse.issparse(X) else w.shape[1]
         parts = np.hsplit(w, range(step, w.shape[1], step))
-        squares = [
-            _averages(X, weights, lambda rows, v=v: ((change.compute(rows) @ v - rest @ v) ** 2,))[0] for v in parts
-        ]
+        squares = [_averages(X, weights, partial(residuals, part))[0] for part in parts]
         return np.concatenate(squares) <= (np.maximum(noise, 1e-10 * size) / units) ** 2 @ w**2
 
     w = np.where(holds(pruned), pruned, fitted)

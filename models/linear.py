@@ -14,10 +14,10 @@ from sklearn.utils.validation import check_is_fitted
 import minigrad as mg
 import optim
 from models import blockwise, columns
-from models.base import Estimator, all_or_nothing, draw_seed, report, run
-from models.checks import check_flag, check_number
+from models.base import Estimator, all_or_nothing, draw_seed, report, run, run_again
+from models.checks import check_count, check_flag, check_number
 from models.classifier import Classifier
-from models.solvers import added, chosen_solver, default_budget, scaled_loss, state_to_continue, tally
+from models.solvers import added, chosen_solver, default_budget, repays_compiling, scaled_loss, state_to_continue, tally
 
 COMPILED_ROWS = 20_000  # on fewer rows, the few passes of the default solver do not repay the compiler
 
@@ -168,11 +168,15 @@ class LinearModel(Estimator):
             steepest = optim.theory.constants(self._problem(self._loss(), X, y, weights, 0, 0)).L_max * weight / n
             self._seen_["smoothness"] = max(float(steepest), seen.get("smoothness", 0.0))
             method = optim.Averaged(optim.SGD(0.5 / (self._seen_["smoothness"] + l2 or 1.0)), weights="linear")
-        self.result_ = run(
+        check_count("batch_size", self.batch_size, optional=True)
+        state, batch_size = state_to_continue(self, method), self.batch_size or method.default_batch
+        is_wide = hasattr(X, "toarray") and batch_size * d > 2**18  # a compiled step would make the batch dense
+        self.result_ = run_again(
             self._problem(scaled_loss(self._loss(), weight / n), X, y, weights, l1, l2),
             self._point(*start),
             method,
-            state=state_to_continue(self, method),
+            repays_compiling(n / batch_size, state) and not is_wide,
+            state=state,
             sampling="order",
             epochs=1,
             batch_size=self.batch_size,

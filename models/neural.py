@@ -13,11 +13,11 @@ from sklearn.base import MultiOutputMixin, RegressorMixin
 
 import optim
 from models import columns
-from models.base import Estimator, all_or_nothing, draw_seed, report, run
+from models.base import Estimator, all_or_nothing, draw_seed, report, run, run_again
 from models.checks import check_count, check_flag, check_number
 from models.classifier import Classifier
 from models.layers import MLP, Activation
-from models.solvers import added, chosen_solver, is_full_batch, scaled_loss, state_to_continue, tally
+from models.solvers import added, chosen_solver, is_full_batch, repays_compiling, scaled_loss, state_to_continue, tally
 
 LR = 0.002  # Adam's default step on minibatches; on exact gradients it is ten times as long
 PATIENCE = 10  # epochs without progress that end a fit
@@ -116,14 +116,16 @@ class NeuralModel(Estimator):
         X = self._standardized(X)
         # Rows count by their own weights, so the penalty must count by the mean weight.
         l2 = self._l2() * self._seen_["weight"] / self._seen_["rows"]
-        self.result_ = run(
+        state, batch_size = state_to_continue(self, method), min(self.batch_size or 32, n)
+        self.result_ = run_again(
             self._problem(X, y, weights, l2, mean_weight=new["weight"] / n),
             self._network(X, draw_seed(self.random_state)) if first else self.result_.x,
             method,
-            state=state_to_continue(self, method),
+            repays_compiling(n / batch_size, state),
+            state=state,
             sampling="order",
             epochs=1,
-            batch_size=min(self.batch_size or 32, n),
+            batch_size=batch_size,
             record=2,
         )
 
@@ -226,7 +228,8 @@ class MLPClassifier(Classifier, NeuralModel):
 
         No cheap estimate tells noisy labels from a clean but intricate rule, so short runs of the network itself do.
         """
-        if self.early_stopping or len(y) > MAX_VALIDATED:
+        is_short = self.early_stopping or (self.epochs or math.inf) < 100  # stopping early does a penalty's work
+        if is_short or len(y) > MAX_VALIDATED:
             return PRECISIONS[0]
         weights = np.ones(len(y)) if weights is None else weights
         indicators = (y[:, None] == np.arange(len(self.classes_))).astype(float)
@@ -247,16 +250,16 @@ class MLPClassifier(Classifier, NeuralModel):
         training, validation = ((X[w > 0], y[w > 0], w[w > 0]) for w in (kept, held))
         network, state, steps = self._network(X, 0), None, 150
         for precision in PRECISIONS:
-            result = run(
+            result = run_again(
                 self._problem(*training, precision / kept.sum()),
                 network,
                 optim.Adam(10 * LR),
+                repays=True,
                 state=state,
-                steps=min(steps, self.epochs or steps),
+                steps=steps,
                 batch_size=min(len(training[1]), SMALL),
                 sampling="shuffle",
                 record=2,
-                jit=False,
             )
             network, state, steps = result.x, result.state, 60
             yield float(self._problem(*validation, 0)(network)) * held.sum()

@@ -40,6 +40,11 @@ def state_to_continue(estimator: Any, method: Any) -> Any:
     return last.state if last is not None and _kinds(last.method) == _kinds(method) else None
 
 
+def repays_compiling(steps: float, state: Any) -> bool:
+    """Whether a `partial_fit` of so many steps is to be compiled. Tracing costs as much as a few eager steps."""
+    return steps >= 5 and steps + (state["k"] if state else 0) >= 100
+
+
 def _kinds(method: Any) -> list[type]:
     return [type(method), *_kinds(method.method)] if hasattr(method, "method") else [type(method)]
 

@@ -202,7 +202,9 @@ def test_rounded_columns_give_the_shortest_fit_of_the_exact_ones(n, d, fit_inter
     for rows in exact.astype(np.float32), frame:
         model = LinearRegression(fit_intercept=fit_intercept).fit(rows, y)
         assert_allclose(model.coef_[-1], shortest[-1], rtol=1e-2)
-        assert_allclose(model.coef_[:-1], shortest[:-1], atol=1e-3)
+        # With few rows the tiny column's large coefficient leaks into the rest, as in any truncated SVD.
+        assert_allclose(model.coef_[:-1], shortest[:-1], atol=1e-3 if n > d else 3e-3 * abs(shortest[-1]))
+        assert_allclose((exact - exact.mean(0)) @ (model.coef_ - shortest), 0, atol=0.02)
 
 
 def test_logistic_regression_and_far_columns_in_float64_judge_rank_alike():

@@ -123,3 +123,10 @@ def test_partial_fit_keeps_the_objective_of_a_fit(kind, y):
     model.set_params(solver=optim.SGD(1e-12))
     for _ in range(2):
         assert model.partial_fit(X, y).result_.value == pytest.approx(value)
+
+
+def test_weights_count_as_rows_in_the_choice_of_the_penalty():
+    labels, counts = X[:, 0] + np.random.default_rng(0).normal(size=100) > 0.5, 1 + np.arange(100) % 3
+    model = MLPClassifier(8, epochs=100, tol=0, random_state=0)
+    repeated = model.fit(X.repeat(counts, axis=0), labels.repeat(counts)).predict_proba(X)
+    assert_allclose(model.fit(X, labels, counts).predict_proba(X), repeated, atol=1e-6)
