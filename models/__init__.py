@@ -3,15 +3,15 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from models.layers import MLP, Embedding, LayerNorm, Linear, Sequential
-from models.module import Module
+from models.nn.layers import MLP, Embedding, LayerNorm, Linear, Sequential
+from models.nn.module import Module
 
 if TYPE_CHECKING:
     from models import kernels
-    from models.files import load, save
-    from models.kernel_regressor import KernelRegressor
-    from models.linear import LinearRegression, LogisticRegression
-    from models.neural import MLPClassifier, MLPRegressor
+    from models.estimators.files import load, save
+    from models.estimators.kernel import KernelRegressor
+    from models.estimators.linear import LinearRegression, LogisticRegression
+    from models.estimators.neural import MLPClassifier, MLPRegressor
 
 __all__ = [
     "MLP", "Embedding", "LayerNorm", "Linear", "Module", "Sequential",
@@ -21,7 +21,7 @@ __all__ = [
 
 # scikit-learn is slow to import, so the files that need it load when one of their names is first used.
 _LAZY = {
-    "KernelRegressor": "kernel_regressor",
+    "KernelRegressor": "kernel",
     "LinearRegression": "linear",
     "LogisticRegression": "linear",
     "MLPClassifier": "neural",
@@ -35,7 +35,7 @@ def __getattr__(name: str) -> Any:
     if name == "kernels":
         return import_module("models.kernels")
     if name in _LAZY:
-        return getattr(import_module(f"models.{_LAZY[name]}"), name)
+        return getattr(import_module(f"models.estimators.{_LAZY[name]}"), name)
     raise AttributeError(f"module 'models' has no attribute {name!r}")
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 import minigrad as mg
 import optim
-from models.base import run
+from models.estimators.base import run
 from models.kernels.ridge import Basis, Expansion, Rows, Spectrum
 
 

@@ -13,7 +13,7 @@ from models.kernels.one_pass import Progress, averaged_sgd, unsorted
 from models.kernels.pairwise import Pairwise
 from models.kernels.ridge import BLOCK, Basis, Expansion, Rows, fourier_basis, nystrom_basis, solve_exactly
 from models.kernels.selection import Choice, Selector, merged
-from models.solvers import default_budget
+from models.runs import default_budget
 
 NAMES = ("auto", "exact", "nystrom", "features", "asgd", "accelerated")
 MAX_EXACT_ROWS = 15_000  # a kernel matrix of 1.8 GB; OpenBLAS's threaded Cholesky crashes on one of 20,000 rows

@@ -23,7 +23,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 import minigrad as mg
 import optim
-from models import blockwise
+from models.estimators import blockwise
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 

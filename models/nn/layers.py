@@ -12,7 +12,7 @@ import numpy as np
 import minigrad as mg
 from minigrad.extend import require
 from models.checks import check_count
-from models.module import Module, require_finite
+from models.nn.module import Module, require_finite
 
 Seed = int | np.random.Generator | None
 Activation = str | Callable[[mg.Tensor], mg.Tensor]

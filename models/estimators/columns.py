@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from scipy import linalg, sparse
 
-from models import blockwise
+from models.estimators import blockwise
 
 EPSILONS = {"float16": 2.0**-10, "float32": 2.0**-23}  # every other type becomes float64
 ROUNDINGS = 4  # a column is taken to be exact but for this many units in its last place

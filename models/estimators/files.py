@@ -15,11 +15,11 @@ import numpy as np
 import minigrad as mg
 import optim
 from models import kernels
-from models.base import Estimator, learned
-from models.kernel_regressor import KernelRegressor
-from models.layers import MLP
-from models.linear import LinearRegression, LogisticRegression
-from models.neural import MLPClassifier, MLPRegressor
+from models.estimators.base import Estimator, learned
+from models.estimators.kernel import KernelRegressor
+from models.estimators.linear import LinearRegression, LogisticRegression
+from models.estimators.neural import MLPClassifier, MLPRegressor
+from models.nn.layers import MLP
 
 FORMAT, VERSION = "minigrad estimator", 1
 

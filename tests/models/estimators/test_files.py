@@ -15,7 +15,7 @@ import models
 import optim
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
-DATA = Path(__file__).parent / "data"
+DATA = Path(__file__).parents[1] / "data"
 FRAME = pd.DataFrame({"größe": np.linspace(0, 3, 12), "age": np.arange(12) % 4})
 TARGET = np.sin(FRAME["größe"]) + FRAME["age"]
 LABELS = pd.Series(["low", "mid", "high"] * 4)

@@ -13,11 +13,11 @@ from sklearn.utils.validation import check_is_fitted
 
 import minigrad as mg
 import optim
-from models import blockwise, columns
-from models.base import Estimator, all_or_nothing, draw_seed, report, run, run_again
 from models.checks import check_count, check_flag, check_number
-from models.classifier import Classifier
-from models.solvers import added, chosen_solver, default_budget, repays_compiling, scaled_loss, state_to_continue, tally
+from models.estimators import blockwise, columns
+from models.estimators.base import Estimator, all_or_nothing, draw_seed, report, run, run_again
+from models.estimators.classifier import Classifier
+from models.runs import added, chosen_solver, default_budget, repays_compiling, scaled_loss, state_to_continue, tally
 
 COMPILED_ROWS = 20_000  # on fewer rows, the few passes of the default solver do not repay the compiler
 

@@ -12,12 +12,12 @@ import numpy as np
 from sklearn.base import MultiOutputMixin, RegressorMixin
 
 import optim
-from models import columns
-from models.base import Estimator, all_or_nothing, draw_seed, report, run, run_again
 from models.checks import check_count, check_flag, check_number
-from models.classifier import Classifier
-from models.layers import MLP, Activation
-from models.solvers import added, chosen_solver, is_full_batch, repays_compiling, scaled_loss, state_to_continue, tally
+from models.estimators import columns
+from models.estimators.base import Estimator, all_or_nothing, draw_seed, report, run, run_again
+from models.estimators.classifier import Classifier
+from models.nn.layers import MLP, Activation
+from models.runs import added, chosen_solver, is_full_batch, repays_compiling, scaled_loss, state_to_continue, tally
 
 LR = 0.002  # Adam's default step on minibatches; on exact gradients it is ten times as long
 PATIENCE = 10  # epochs without progress that end a fit

@@ -8,8 +8,8 @@ import numpy as np
 from sklearn.base import MultiOutputMixin, RegressorMixin
 from sklearn.utils.metaestimators import available_if
 
-from models.base import Estimator, all_or_nothing, draw_seed, report
 from models.checks import check_count, check_flag, check_number
+from models.estimators.base import Estimator, all_or_nothing, draw_seed, report
 from models.kernels.functions import Gaussian, as_kernel, check_definite, check_scale, require_number, wave
 from models.kernels.one_pass import Progress
 from models.kernels.pairwise import Pairwise, spans

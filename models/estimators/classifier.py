@@ -14,9 +14,9 @@ from sklearn.utils.multiclass import check_classification_targets
 
 import minigrad as mg
 import optim
-from models import blockwise
-from models.base import Estimator, check_no_gaps
 from models.checks import check_number
+from models.estimators import blockwise
+from models.estimators.base import Estimator, check_no_gaps
 
 
 class Classifier(ClassifierMixin, Estimator):

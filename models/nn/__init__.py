@@ -1,0 +1,1 @@
+"""Modules and layers. They need only the engine, and are exported by `models`."""
