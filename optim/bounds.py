@@ -29,7 +29,8 @@ def bound(method: Any, k: Any, *, on: str = "gap", **constants: float) -> Any:
         D           f is convex, and ‖x₀ − x*‖ ≤ D
         mu          ‖∇f‖² ≥ 2μ(f − min f); for `Nesterov(mu=...)`, f is μ-strongly convex
         gap         f(x₀) − min f; by default LD²/2
-        sigma       E‖G − ∇f‖² ≤ σ² + δ‖∇f‖², with `delta` 0 by default
+        sigma       E‖G − ∇f‖² ≤ σ² + δ‖∇f‖², with `delta` 0 by default. σ is the total over all coordinates:
+                    for `Noisy(f, s)` in d dimensions, it is s·√(d/batch_size)
         R2, tau     f is least squares, with E[‖x‖²xxᵀ] ≼ R²Σ, or with additive noise of covariance ≼ τ²Σ
 
     docs/theory.md lists the theorems. `GD` and `Nesterov` with `lr=None` count as taking the step 1/L.

@@ -6,6 +6,8 @@ import warnings
 import zlib
 from dataclasses import fields, is_dataclass
 from functools import partial
+from itertools import islice
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,7 @@ from optim.leaves import Layout, to_numpy
 from optim.objective import Objective
 from optim.plan import Plan
 from optim.problems import Batch, Equation, Problem, Stream
+from optim.runs.step import DrawnRows
 
 KIND = "optim checkpoint"
 INTERVAL = 3.0  # seconds between saves, unless saving is so slow that this would cost over 5% of the run
@@ -25,7 +28,15 @@ INTERVAL = 3.0  # seconds between saves, unless saving is so slow that this woul
 class Checkpoint:
     """A file that holds a run's snapshot, beside a description of the call that it belongs to."""
 
-    def __init__(self, path: Any, objective: Objective, plan: Plan, head: Batch, settings: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        path: Any,
+        objective: Objective,
+        validation: Objective | None,
+        plan: Plan,
+        head: Batch,
+        settings: dict[str, Any],
+    ) -> None:
         self.path = os.fspath(path)
         self.plan, self.problem = plan, objective.problem
         self.exact = {
@@ -37,7 +48,11 @@ class Checkpoint:
             "batch size": plan.batch_size,
             "sampling": plan.sampling,
         } | {name: _describe(value, []) for name, value in settings.items()}
-        self.loss = self.problem.probe(partial(_probe, objective.layout, head))
+        self.layout, self.head = objective.layout, head
+        start = self.layout.join(self.layout.start)
+        self.exact["validation"] = validation and _describe(validation.value(start), [])
+        self.exact["validation data"] = validation and _checksum_of_rows(validation.problem)
+        self.exact["validation loss"] = validation and validation.problem.probe(partial(_probe, self.layout, ()))
         self.due = 0.0
 
     def _call(self, steps: int) -> dict[str, Any]:
@@ -55,23 +70,39 @@ class Checkpoint:
         if not isinstance(saved, dict) or saved.get("kind") != KIND:
             raise ValueError(f"{self.path} is not a checkpoint; choose another path")
         steps = saved["steps"]
-        different = [name for name, now in self._call(steps).items() if not _same(now, saved["call"].get(name))]
-        if not different and not _same(self.loss, saved["loss"], rtol=1e-5):
+        call = self._call(steps)
+        different = [name for name, was in saved["call"].items() if not _same(call.get(name), was)]
+        if not different and not self._has_loss(saved):
             different = ["loss"]
         if different:
             raise ValueError(
                 f"the checkpoint {self.path} belongs to a run with another {' and '.join(different)}; "
-                "repeat that call to resume it, or choose another path to start afresh"
+                "repeat that call to resume it, with whatever its callback had changed, or choose another path"
             )
         if steps > self.plan.steps:
             raise ValueError(f"the checkpoint {self.path} is at step {steps}, past the budget of {self.plan.steps}")
         return saved["snapshot"]
 
-    def save(self, snapshot: dict[str, Any], steps: int, essential: bool = False) -> None:
+    def _has_loss(self, saved: dict[str, Any]) -> bool:
+        if not _same(self.problem.probe(partial(_probe, self.layout, self.head)), saved["loss"], rtol=1e-5):
+            return False
+        if saved["loss"] is None or "witness" not in saved:
+            return True
+        x, was = saved["witness"]
+        now, first = self._witness(x), self._witness(self.layout.join(self.layout.start))
+        # Near an optimum the gradient is all rounding, which another machine would not repeat.
+        rounding = 100 * self.layout.eps * np.nan_to_num(np.abs(first[[0, 1, 1]]))
+        return bool(np.allclose(now, was, rtol=1e-5, atol=rounding, equal_nan=True))
+
+    def _witness(self, v: np.ndarray) -> np.ndarray:
+        return self.problem.probe(partial(_witness, self.layout, self.head, v))
+
+    def save(self, snapshot: dict[str, Any], steps: int, x: np.ndarray, essential: bool = False) -> None:
         """Write atomically. Unless the save is `essential`, a failure costs a warning and not the run."""
         began = time.monotonic()
         try:
-            contents = {"kind": KIND, "steps": steps, "call": self._call(steps), "loss": self.loss}
+            contents = {"kind": KIND, "steps": steps, "call": self._call(steps), "witness": [x, self._witness(x)]}
+            contents["loss"] = self.problem.probe(partial(_probe, self.layout, self.head))
             mg.save(self.path, contents | {"snapshot": snapshot})
         except OSError as error:
             if essential:
@@ -121,7 +152,7 @@ def _describe(thing: Any, ks: list[int]) -> Any:
 def _probe(layout: Layout, head: Batch, problem: Problem) -> list[Any] | None:
     """A loss is known by what it returns on the first rows, at and near x0. None if it draws random numbers."""
     start = layout.join(layout.start)
-    nearby = start + 0.25 * (1 + abs(start)) * np.cos(np.arange(layout.size))  # at 0, many losses agree
+    nearby = layout.nearby(start)
     rows = head if isinstance(problem, Stream) else next(problem.blocks(1024))
 
     def output(v: np.ndarray) -> list[np.ndarray] | None:
@@ -135,6 +166,20 @@ def _probe(layout: Layout, head: Batch, problem: Problem) -> list[Any] | None:
 
     first, second = ([output(start), output(nearby)] for _ in range(2))
     return first if _same(first, second) else None
+
+
+def _witness(layout: Layout, head: Batch, v: np.ndarray, problem: Problem) -> np.ndarray:
+    """The loss of the first rows at v, with the length of its gradient and one projection of it."""
+    value, grad = 0.0, np.zeros(layout.size)
+    try:
+        with np.errstate(all="ignore"), mg.no_grad():
+            for rows in [head] if isinstance(problem, Stream) else islice(problem.blocks(1024), 16):
+                drawn = DrawnRows(SimpleNamespace(problem=problem, layout=layout), rows)  # type: ignore[arg-type]
+                grad += layout.join(drawn.gradient([mg.Tensor(leaf) for leaf in layout.split(v)]))
+                value += float(to_numpy(drawn.seen[0]).sum())
+    except (ValueError, ArithmeticError):
+        return np.full(3, np.nan)
+    return np.array([value, np.linalg.norm(grad), grad @ np.cos(np.arange(layout.size)) / np.sqrt(layout.size)])
 
 
 def _same(a: Any, b: Any, rtol: float = 1e-12) -> bool:

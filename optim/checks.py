@@ -122,12 +122,27 @@ def _as_csr(name: str, data: Any) -> Any:
 
     if data.ndim != 2 or data.dtype.kind not in "biuf":
         raise ValueError(f"a sparse {name} must be a matrix of real numbers")
-    matrix = csr_array(data, dtype=np.float32 if data.dtype == np.float32 else np.float64)
+    matrix = csr_array(data)  # it may share the caller's arrays, which SciPy sorts in place at every opportunity
     matrix.check_format()  # the compiled step trusts the indices
-    if not np.isfinite(matrix.data).all():
-        row = np.searchsorted(matrix.indptr, np.argmin(np.isfinite(matrix.data)), side="right") - 1
-        raise ValueError(f"{name} contains NaN or infinity, first in row {row}")
     if not matrix.has_canonical_format:
         matrix = matrix.copy()
         matrix.sum_duplicates()
+    matrix = matrix.astype(np.float32 if data.dtype == np.float32 else np.float64, copy=False)
+    if not np.isfinite(matrix.data).all():
+        row = np.searchsorted(matrix.indptr, np.argmin(np.isfinite(matrix.data)), side="right") - 1
+        raise ValueError(f"{name} contains NaN or infinity, first in row {row}")
     return matrix
+
+
+def column_names(arrays: Any) -> list[list[Any] | None]:
+    """The columns of each data frame among the arrays, and None for the others."""
+    return [list(array.columns) if hasattr(type(array), "columns") else None for array in arrays]
+
+
+def in_order(data: Any, names: list[Any] | None) -> Any:
+    """A data frame with its columns in the order of `names`. Anything else is taken by position."""
+    if names is None or not hasattr(type(data), "columns") or list(data.columns) == names:
+        return data
+    if len(set(names)) != len(names) or set(data.columns) != set(names):
+        raise ValueError(f"the columns changed from {names} to {list(data.columns)}")
+    return data[names]

@@ -13,7 +13,7 @@ from optim.plan import Plan, make_plan
 from optim.problems import Equation
 from optim.result import ConvergenceWarning, Result
 from optim.runs.first_order import FirstOrderRun
-from optim.runs.launch import launch
+from optim.runs.launch import check_loss, launch
 from optim.supervisor import Observers, Supervisor
 
 
@@ -71,12 +71,18 @@ def minimize(
     observers = Observers(record, {} if monitor is None else monitor, held_out, patience, callback, progress)
     with _result_on_ctrl_c(objective, plan):
         run, plan = launch(objective, plan, jit, state, chosen=method is None)
+        if held_out is not None:
+            check_loss(held_out, held_out.flatten(x0))
+            columns = run.source.columns if isinstance(run, FirstOrderRun) else objective.problem.columns
+            for ours, theirs in zip(columns, held_out.problem.columns):
+                if ours and theirs and ours != theirs and set(ours) == set(theirs):
+                    raise ValueError(f"validation has the columns {theirs}; put them in the order {ours}")
         saver = None
         if checkpoint is not None:
             head = run.source.head() if isinstance(run, FirstOrderRun) else ()
-            validated = None if held_out is None else held_out.value(objective.flatten(x0))
-            settings = {"monitor": sorted(map(str, observers.monitor)), "validation": validated, "state": state}
-            saver = Checkpoint(checkpoint, objective, plan, head, settings | {"use of patience": patience is not None})
+            settings = {"monitor": sorted(map(str, observers.monitor)), "use of patience": patience is not None}
+            settings["state"] = state and {"k": state["k"], "method": state["method"]}
+            saver = Checkpoint(checkpoint, objective, held_out, plan, head, settings)
         result = Supervisor(run, plan, observers, saver).drive()
     if not result.success:
         warnings.warn(result.message, ConvergenceWarning, stacklevel=2)

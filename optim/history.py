@@ -67,7 +67,7 @@ def _column(values: list[Any]) -> np.ndarray:
         return np.fromiter(values, object, len(values))
 
 
-def make_history(record: Any, plan: Plan, checks: Grid, affordable: float, validated: bool) -> History:
+def make_history(record: Any, plan: Plan, checks: Grid, affordable: float, validated: bool, patient: bool) -> History:
     """The history that `record` asks for. Left open, it has `affordable` points, or one for every 50 epochs."""
     if isinstance(record, Iterable):
         return History(listed({as_count("each step to record", step, least=0) for step in record}), keeps_end=False)
@@ -75,6 +75,9 @@ def make_history(record: Any, plan: Plan, checks: Grid, affordable: float, valid
     open_ended = not plan.has_budget or isinstance(plan.method, Search)
     if points is None and validated and plan.epoch > 1:
         return History(periodic(plan.epoch), MAX_POINTS - 1)  # patience counts these, so they must not thin out
+    if points is None and patient:  # nor may they depend on the budget. Single noisy steps would say too little.
+        period = min(math.ceil(1024 / plan.batch_size), 100) if plan.is_noisy and plan.batch_size else 0
+        return History(periodic(period, thinning=True) if period else checks, MAX_POINTS - 1)
     if open_ended or (points is None and plan.tol > 0):
         return History(checks, (points or MAX_POINTS) - 1)  # these points are evaluated anyway
     epochs = plan.steps / plan.epoch

@@ -61,6 +61,10 @@ class Layout:
         in_module = self.structure.in_container
         return self.structure.build([Tensor(a, requires_grad=True) if m else a[()] for a, m in zip(arrays, in_module)])
 
+    def nearby(self, v: np.ndarray) -> np.ndarray:
+        """Another point at which to try a function out. At a start such as 0, many losses agree, or vanish."""
+        return v + 0.25 * (1 + abs(v)) * np.cos(np.arange(self.size))
+
     def join(self, leaves: Leaves) -> np.ndarray:
         return np.concatenate([to_numpy(leaf).ravel() for leaf in leaves], dtype=np.float64)
 

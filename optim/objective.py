@@ -1,5 +1,6 @@
 """Full passes over a problem: its value, gradient and curvature as functions of one flat float64 vector."""
 
+import copy
 import math
 from collections.abc import Callable
 from typing import Any
@@ -39,15 +40,16 @@ class Objective:
         self._penalized = slice(sum(leaf.size for leaf in self.problem.penalized(self.layout.start)))
         self.use_jit(jit)
 
-    def use_jit(self, jit: bool) -> None:
-        """Compile the passes from now on, or run them eagerly."""
-        self.jit = jit
+    def use_jit(self, jit: bool | str) -> None:
+        """Compile the passes from now on, as the loss now is, or run them eagerly. "auto" may fall back."""
+        self.jit, self.terms = jit, self._terms(bool(jit))
+
+    def _terms(self, jit: bool) -> "Terms":
         wrap: Any = mg.jit if jit else lambda f: f
         problem = self.problem
         if isinstance(problem, LinearSum) and problem.sparse:
-            self.terms: Terms = SparseTerms(problem, self.layout, wrap)
-        else:
-            self.terms = Terms(problem.total, self.layout, wrap)
+            return SparseTerms(problem, self.layout, wrap)
+        return Terms(problem.total, self.layout, wrap)
 
     def pass_seconds(self) -> float:
         """A rough cost of one pass. It comes from sizes alone, so that no decision depends on the clock."""
@@ -68,7 +70,7 @@ class Objective:
         return self.layout.tree(self.layout.split(v))
 
     def value(self, v: np.ndarray) -> float:
-        (value,) = self._mean(self.terms.value, self.layout.split(v))
+        (value,) = self._mean("value", self.layout.split(v))
         return float(value) + self.ridge(v)
 
     def value_and_grad(self, v: np.ndarray) -> tuple[float, np.ndarray]:
@@ -78,17 +80,17 @@ class Objective:
     def data_term(self, x: Leaves) -> tuple[float, Leaves]:
         """The mean loss and its gradient, without any penalty."""
         self.passes += 1
-        value, *grad = self._mean(self.terms.value_and_grad, x)
+        value, *grad = self._mean("value_and_grad", x)
         return float(value), grad
 
     def hvp(self, v: np.ndarray, u: np.ndarray) -> np.ndarray:
         self.passes += 1
-        product = self._mean(self.terms.hvp, self.layout.split(v), self.layout.split(u))
+        product = self._mean("hvp", self.layout.split(v), self.layout.split(u))
         return self._add_ridge(self.layout.join(product), u)
 
     def hessian(self, v: np.ndarray) -> np.ndarray:
         self.passes += 1
-        (hessian,) = self._mean(self.terms.hessian, v, rows=max(1, _HESSIAN_NUMBERS // self.size))
+        (hessian,) = self._mean("hessian", v, rows=max(1, _HESSIAN_NUMBERS // self.size))
         diagonal = np.arange(self._penalized.stop)
         hessian[diagonal, diagonal] += self.penalty.l2
         return hessian
@@ -103,18 +105,44 @@ class Objective:
         leaves = self.problem.penalized(self.layout.split(v, np.float64))
         return np.concatenate([self.layout.join(self.penalty.prox(leaves, step)), v[self._penalized.stop :]])
 
-    def grad_norm(self, v: np.ndarray, grad: np.ndarray) -> float:
-        """‖∇f‖ or, with a kink or a wall, the length of a proximal gradient step of size 1. Zero at an optimum."""
-        with np.errstate(all="ignore"):
-            if not self.penalty.smooth:
-                moved = v - grad
-                # The same as v − prox(moved), but where the prox does nothing a large v cannot swallow the gradient.
-                grad = grad + (moved - self.prox(moved, 1.0))
-            return math.sqrt(_squared_norm(grad))
+    def strengths(self, strength: float) -> np.ndarray:
+        """A penalty's strength for each entry of x. An intercept, which comes last, has none."""
+        return np.where(np.arange(self.size) < self._penalized.stop, float(strength), 0.0)
 
-    def _mean(self, term: Callable[..., Any], *args: Any, rows: int | None = None) -> list[np.ndarray]:
+    def residual(self, v: np.ndarray, grad: np.ndarray, step: float = 1.0) -> np.ndarray:
+        """∇f or, with a kink or a wall, (v − prox(v − step·∇f))/step. It is zero at an optimum."""
+        if self.penalty.smooth:
+            return grad
+        moved = v - step * grad
+        return grad + (moved - self.prox(moved, step)) / step  # written so that a large v cannot swallow the gradient
+
+    @np.errstate(all="ignore")
+    def grad_norm(self, v: np.ndarray, grad: np.ndarray) -> float:
+        return math.sqrt(_squared_norm(self.residual(v, grad)))
+
+    def diagonal(self, v: np.ndarray, grad: np.ndarray) -> np.ndarray:
+        """The size of the curvature in each variable or, where that would be dear, in all alike. It counts no pass."""
+        from optim.methods.curvature import column_curvatures
+
+        eager = copy.copy(self)
+        eager.use_jit(False)
+        if isinstance(self.problem, LinearSum):
+            return np.abs(column_curvatures(eager, v))
+        if self.size <= 200 and self.problem.n * self.size**2 <= 1e7:
+            return np.abs(np.diag(eager.hessian(v)))
+        u = grad / (np.abs(grad).max() or 1.0)
+        return np.full(self.size, abs(u @ eager.hvp(v, u)) / (u @ u or 1.0))
+
+    def _mean(self, term: str, *args: Any, rows: int | None = None) -> list[np.ndarray]:
         with np.errstate(all="ignore"), mg.no_grad():  # callers judge for themselves what is not finite
-            return [part / self.problem.n for part in self.problem.reduce(term, *args, rows=rows)]
+            try:
+                sums = self.problem.reduce(getattr(self.terms, term), *args, rows=rows)
+            except Exception:
+                if self.jit != "auto":
+                    raise
+                sums = self.problem.reduce(getattr(self._terms(False), term), *args, rows=rows)  # a real fault recurs
+                self.use_jit(False)
+            return [part / self.problem.n for part in sums]
 
     def ridge(self, v: np.ndarray) -> float:
         """The value of the L2 penalty."""

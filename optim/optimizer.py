@@ -14,6 +14,7 @@ from optim.methods.base import Clock, Method, Oracle
 from optim.methods.variance_reduction import VarianceReduced
 from optim.methods.wrappers import Clipped, layers
 from optim.runs.step import as_buffer, conform
+from optim.schedules import Cosine, Schedule
 
 
 class Optimizer:
@@ -21,6 +22,7 @@ class Optimizer:
 
     A parameter without a gradient is left alone. If there are matrices among the parameters, weight decay skips
     the vectors, as in a module. Under Nesterov's rules the parameters hold the look-ahead point.
+    `lr` and `state` can be read and assigned.
 
     >>> from optim import SGD
     >>> w = Tensor(1.0, requires_grad=True)
@@ -46,17 +48,41 @@ class Optimizer:
         self._k = 0
 
     @property
+    def lr(self) -> float:
+        """The size of the next step. Assign a number, which may be 0, or a schedule; the rule's state is kept."""
+        lr: Any = self.method.rule.lr
+        return float(lr(self._k) if callable(lr) else lr)
+
+    @lr.setter
+    def lr(self, lr: float | Schedule) -> None:
+        if not callable(lr):
+            check_number("the step size lr", lr)
+        # A method refuses the number 0 as a mistake, but takes a schedule that reaches it.
+        self.method = self.method.with_lr(lr or Cosine(0.0, 1, 0.0))
+
+    @property
     def state(self) -> dict[str, Any]:
         """The step count and the rule's arrays, as a tree for `mg.save`. Assign it to continue from there."""
-        return {"k": self._k, "rule": [as_buffer(leaf) for leaf in flatten(self._rule_states)[0]]}
+        arrays = [as_buffer(leaf) for leaf in flatten(self._rule_states)[0]]
+        return {"k": self._k, "rule": arrays, "keeps": self.method.rule.keeps}
 
     @state.setter
     def state(self, state: dict[str, Any]) -> None:
         old, structure = flatten(self._rule_states)
-        if [np.shape(leaf) for leaf in state["rule"]] != [leaf.shape for leaf in old]:
+        is_foreign = old and state.get("keeps", self.method.rule.keeps) != self.method.rule.keeps
+        if is_foreign or [np.shape(leaf) for leaf in state["rule"]] != [leaf.shape for leaf in old]:
             raise ValueError("this state belongs to another rule, or to parameters of other shapes")
         self._rule_states = structure.build(np.array(new, was.dtype) for new, was in zip(state["rule"], old))
         self._k = int(state["k"])
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if (
+            name not in ("lr", "method")
+            and "method" in vars(self)
+            and any(name in vars(m) for m in layers(self.method))
+        ):
+            raise AttributeError(f"{name} belongs to the method, which is frozen; assign another to `method`")
+        super().__setattr__(name, value)
 
     def zero_grad(self) -> None:
         for parameter in self.parameters:
@@ -67,8 +93,7 @@ class Optimizer:
         if not moving:
             raise RuntimeError("no parameter has a gradient; call backward() before step()")
         parameters = [self.parameters[i] for i in moving]
-        lr: Any = self.method.rule.lr
-        lr = float(lr(self._k) if callable(lr) else lr)
+        lr = self.lr
         check_number("the step size lr", lr)
         has_matrices = any(p.ndim > 1 for p in self.parameters)
         oracle = Oracle(

@@ -101,7 +101,10 @@ class Ball(Constraint):
 
 @dataclass(frozen=True)
 class Box(Constraint):
-    """The constraint low ≤ x ≤ high. A bound is a number, an array that broadcasts to each leaf, or None."""
+    """The constraint low ≤ x ≤ high. A side is a number, or an array that broadcasts to each leaf.
+
+    None is no bound, for a whole side or for one entry: `Box([None, 0], None)`.
+    """
 
     low: Any = None
     high: Any = None
@@ -118,9 +121,9 @@ class Box(Constraint):
         return [self._clip(leaf) for leaf in x]
 
     def _limits(self) -> tuple[np.ndarray, np.ndarray]:
-        low = -np.inf if self.low is None else self.low
-        high = np.inf if self.high is None else self.high
-        return np.asarray(low, np.float64), np.asarray(high, np.float64)
+        low, high = np.asarray(self.low), np.asarray(self.high)
+        low, high = np.where(low == None, -np.inf, low), np.where(high == None, np.inf, high)  # noqa: E711
+        return low.astype(np.float64), high.astype(np.float64)
 
     def _clip(self, leaf: Any) -> Tensor:
         low, high = (limit.astype(leaf.dtype) for limit in self._limits())

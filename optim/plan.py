@@ -35,7 +35,9 @@ class Plan:
     has_budget: bool  # whether the user set it
     epoch: float  # steps in an epoch
     tol: float
-    has_tol: bool
+    has_tol: bool  # whether the user set it, so that it is taken literally
+    has_method: bool
+    is_noisy: bool
 
 
 def make_plan(
@@ -46,6 +48,7 @@ def make_plan(
         raise ValueError(f'sampling must be "replace", "shuffle" or "order", not {sampling!r}')
     if batch_size is not None:
         batch_size = as_count("batch_size", batch_size)
+    has_method = method is not None
     if method is None:
         method = default_method(objective, batch_size)
     if not isinstance(method, Method | Search):
@@ -69,7 +72,19 @@ def make_plan(
         raise ValueError("tol bounds the full gradient, which a stream does not have; give steps, or validation")
     budget = _budget(objective, method, steps, epochs, epoch, samples)
     seed = int(np.random.default_rng().integers(2**63)) if seed is None else as_count("seed", seed, least=0)
-    return Plan(method, batch_size, sampling, seed, budget, has_budget, epoch, float(tol), has_tol)
+    return Plan(
+        method,
+        batch_size,
+        sampling,
+        seed,
+        budget,
+        has_budget,
+        epoch,
+        float(tol),
+        has_tol,
+        has_method,
+        isinstance(problem, Stream | Noisy),
+    )
 
 
 def default_tol(objective: Objective) -> float:
@@ -168,7 +183,7 @@ def _check_penalty(objective: Objective, method: Method | Search) -> None:
     if not penalty.smooth and not honours:
         raise ValueError(
             f"{method!r} cannot honour the non-smooth penalty {penalty!r}; "
-            "use a proximal method: GD, Nesterov, SGD without momentum, SVRG or SAGA"
+            "use a proximal method: GD, Nesterov, SGD without momentum, SVRG, SAGA or, for L1, ProximalNewton"
         )
 
 

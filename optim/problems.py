@@ -10,7 +10,7 @@ Rows in Dask arrays never come here. Whatever reads rows is a function that `pro
 import copy
 import math
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, Self
 
@@ -20,8 +20,8 @@ import minigrad as mg
 from minigrad import Tensor
 from minigrad.extend import flatten
 from optim import chunks, losses
-from optim.checks import as_plain, as_rows, as_table, check_number, is_sparse
-from optim.leaves import Leaves, lists_as_arrays, to_numpy
+from optim.checks import as_plain, as_rows, as_table, check_number, column_names, is_sparse
+from optim.leaves import Leaves, lists_as_arrays
 from optim.penalties import Constraint, Penalty
 from optim.schedules import Schedule
 
@@ -41,6 +41,7 @@ class Problem:
     chunked = False  # whether the rows are in Dask arrays
     parts = 1  # and in how many chunks
     penalty: Penalty | None = None
+    columns: Sequence[list[Any] | None] = ()  # the names of the columns of each array that came as a data frame
     total: Callable[[Any, Batch], Any]  # holds no data, so it can be sent to wherever the rows are
 
     def blocks(self, rows: int | None = None) -> Iterator[Batch]:
@@ -100,6 +101,7 @@ class Noisy(Function):
     """f, seen through its gradient plus Gaussian noise of deviation `sigma` in each coordinate.
 
     `sigma` is a number or a function of the step count k. A batch of b averages b such gradients.
+    In d dimensions the noise has the total deviation σ·√(d/b), which is what `theory.bound` calls `sigma`.
     """
 
     def __init__(self, f: Callable[[Any], Any], sigma: float | Schedule) -> None:
@@ -137,7 +139,7 @@ class FiniteSum(Problem):
 
     def _hold(self, row_loss: Callable[..., Any], arrays: dict[str, Any], weights: Any, penalty: Any) -> None:
         self.penalty = _penalty(penalty)
-        self.row_loss = row_loss
+        self.row_loss, self.columns = row_loss, column_names(arrays.values())
         self.total = partial(_total, row_loss, weights is not None)
         named = arrays if weights is None else arrays | {"weights": weights}
         self.chunked = any(map(chunks.is_chunked, named.values()))
@@ -273,14 +275,27 @@ def _sum_blocks(term: Callable[..., Any], args: tuple[Any, ...], rows: int | Non
     return sums
 
 
-def check_mean(loss: Callable[..., Any], x: Any, rows: Batch) -> None:
-    """Refuse a loss that adds its rows up where it should average them: it doubles when they are repeated."""
+def check_mean(loss: Callable[..., Any], points: list[Any], batches: Iterable[Batch]) -> None:
+    """Refuse a loss that adds its rows up where it should average them: it doubles when they are repeated.
+
+    A loss of 0 does not tell, so this goes on through the batches and the points until it finds another.
+    """
     with np.errstate(all="ignore"), mg.no_grad():
-        once = to_numpy(loss(x, *rows))
-        if once.ndim == 0 and np.isfinite(once) and once != 0:
-            twice = to_numpy(loss(x, *(np.concatenate([array, array]) for array in rows)))
-            if math.isclose(twice, 2 * once, rel_tol=1e-5):
-                raise ValueError("the loss returns the sum over the batch; return one loss a row, or their mean")
+        for rows in batches:
+            for x in points:
+                try:
+                    once = loss(x, *rows)
+                except (ValueError, ArithmeticError):  # outside the domain; at x0 the run itself will report that
+                    continue
+                if not isinstance(once, Tensor | np.generic | np.ndarray | float) or np.ndim(once):
+                    return
+                if 0 < abs(once := float(once)) < math.inf:
+                    twice = float(loss(x, *(np.concatenate([array, array]) for array in rows)))
+                    if math.isclose(twice, 2 * once, rel_tol=1e-4):
+                        raise ValueError(
+                            "the loss returns the sum over the batch; return one loss a row, or their mean"
+                        )
+                    return
 
 
 def _evaluate(f: Callable[[Any], Any], x: Any) -> Any:
@@ -292,8 +307,8 @@ def _evaluate(f: Callable[[Any], Any], x: Any) -> Any:
 
 
 def _scalar(f: Callable[[Any], Any], x: Any, batch: Batch) -> Any:
-    value = f(x)
-    if value is None or isinstance(value, tuple | list | dict) or math.prod(np.shape(value)) != 1:
+    value = _alone(f(x), "the function to minimize must return a scalar")
+    if value is None or math.prod(np.shape(value)) != 1:
         got = f"shape {value.shape}" if isinstance(value, Tensor | np.ndarray) else repr(type(value).__name__)
         raise ValueError(f"the function to minimize must return a scalar, not {got}")
     return mg.reshape(value, ())
@@ -301,7 +316,7 @@ def _scalar(f: Callable[[Any], Any], x: Any, batch: Batch) -> Any:
 
 def _total(loss: Callable[..., Any], weighted: bool, x: Any, batch: Batch) -> Any:
     rows = batch[0].shape[0]
-    values = loss(x, *(batch[:-1] if weighted else batch))
+    values = _alone(loss(x, *(batch[:-1] if weighted else batch)), "the loss must return one value a row")
     shape = np.shape(values)
     if shape == (rows,):
         return (values * batch[-1].astype(values.dtype) if weighted else values).sum()
@@ -309,6 +324,12 @@ def _total(loss: Callable[..., Any], weighted: bool, x: Any, batch: Batch) -> An
         return values * rows
     allowed = "as there are weights" if weighted else "or their mean"
     raise ValueError(f"the loss must return one value a row, shape ({rows},), {allowed}; it returned shape {shape}")
+
+
+def _alone(returned: Any, rule: str) -> Any:
+    if isinstance(returned, tuple | list | dict):
+        raise ValueError(f"{rule}, not a {type(returned).__name__}; to follow other quantities, pass them as `monitor`")
+    return returned
 
 
 def _predict(intercept: bool, x: Any, X: Any) -> Any:

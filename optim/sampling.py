@@ -12,14 +12,14 @@ from typing import Any
 
 import numpy as np
 
-from optim.checks import as_dense, as_plain, as_table, is_plain, is_sparse
+from optim.checks import as_dense, as_plain, as_table, column_names, in_order, is_plain, is_sparse
 from optim.leaves import Leaves
 from optim.problems import Batch, FiniteSum, Noisy, Problem, Stream
 from optim.schedules import Schedule
 
 Draws = dict[str, Any]  # trees of arrays with one entry a step
 
-_BLOCK = 2**15  # row numbers, or step sizes, in a block. Changing a block size changes every seeded run.
+_BLOCK = 2**15  # row numbers in a block. Changing a block size changes every seeded run.
 _BLOCK_NUMBERS = 2**19  # numbers in a block of rows or of noise
 
 
@@ -40,42 +40,24 @@ class Blocks:
         return _join(parts)
 
 
-class Timetable:
-    """The values of a number or a schedule at consecutive steps."""
-
-    def __init__(self, name: str, schedule: float | Schedule) -> None:
-        self.name, self.schedule = name, schedule
-        self.blocks: Blocks | None = Blocks(self._whole_block, _BLOCK // 8)
-
-    def take(self, start: int, stop: int) -> np.ndarray:
-        if not callable(self.schedule):
-            return np.full(stop - start, self.schedule, np.float64)
-        values = self._all_at_once(start, stop)
-        if values is None:
-            values = np.array([self.schedule(k) for k in range(start, stop)], np.float64)
-        if values.shape != (stop - start,):
-            raise ValueError(f"the schedule for {self.name} must return one number")
-        if not (valid := np.isfinite(values) & (values >= 0)).all():
-            k = int(np.argmin(valid))
-            raise ValueError(f"{self.name} must be finite and not negative, but is {values[k]} at step {start + k}")
-        return values
-
-    def _all_at_once(self, start: int, stop: int) -> np.ndarray | None:
-        try:
-            return self.blocks.take(start, stop)[0] if self.blocks else None
-        except Exception:  # it branches on k, say. A real fault comes back when it is called step by step.
-            self.blocks = None
-            return None
-
-    def _whole_block(self, block: int) -> Batch:
-        assert callable(self.schedule) and self.blocks
-        first = block * self.blocks.size
-        steps = np.arange(first, first + self.blocks.size, dtype=np.float64)
+def timetable(name: str, schedule: float | Schedule, start: int, stop: int) -> np.ndarray:
+    """The values of a number or a schedule at these steps. It is asked about no others: a callback may change it."""
+    if not callable(schedule):
+        return np.full(stop - start, schedule, np.float64)
+    try:
+        steps = np.append(np.arange(start, stop, dtype=np.float64), start)  # never one alone, which would pass an `if`
         with np.errstate(all="ignore"):
-            values = np.asarray(self.schedule(steps), np.float64)
-        if values.shape != steps.shape or not math.isclose(values[0], self.schedule(first), rel_tol=1e-9):
-            raise TypeError("the schedule does not work elementwise")
-        return (values,)
+            values = np.asarray(schedule(steps), np.float64)
+        is_elementwise = values.shape == steps.shape and math.isclose(values[0], schedule(start), rel_tol=1e-9)
+    except Exception:  # it branches on k, say. A real fault comes back when it is called step by step.
+        is_elementwise = False
+    values = values[:-1] if is_elementwise else np.array([schedule(k) for k in range(start, stop)], np.float64)
+    if values.shape != (stop - start,):
+        raise ValueError(f"the schedule for {name} must return one number")
+    if not (valid := np.isfinite(values) & (values >= 0)).all():
+        k = int(np.argmin(valid))
+        raise ValueError(f"{name} must be finite and not negative, but is {values[k]} at step {start + k}")
+    return values
 
 
 class Source:
@@ -86,7 +68,7 @@ class Source:
 
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
-        self.batch_size = problem.n
+        self.batch_size, self.columns = problem.n, problem.columns
 
     def draw(self, start: int, count: int, compiled: bool = False) -> tuple[int, Draws]:
         """How many of these steps there is data for, and what they need. Asking again gives the same."""
@@ -107,7 +89,7 @@ class NoiseSource(Source):
     def __init__(self, problem: Noisy, x: Leaves, batch_size: int, seed: int) -> None:
         super().__init__(problem)
         self.batch_size = batch_size
-        self.sigma = Timetable("sigma", problem.sigma)
+        self.sigma = problem.sigma
         steps = self.most_steps = max(_BLOCK // sum(leaf.size for leaf in x), 1)
 
         def make(block: int) -> Batch:
@@ -117,7 +99,7 @@ class NoiseSource(Source):
         self.noise = Blocks(make, steps)
 
     def draw(self, start: int, count: int, compiled: bool = False) -> tuple[int, Draws]:
-        sigma = self.sigma.take(start, start + count) / math.sqrt(self.batch_size)
+        sigma = timetable("sigma", self.sigma, start, start + count) / math.sqrt(self.batch_size)
         return count, {"noise": list(self.noise.take(start, start + count)), "sigma": sigma}
 
 
@@ -154,22 +136,46 @@ class RowSource(Source):
         return tuple(array[draw["rows"]] for array in fixed) if fixed else self.rows_at(draw["rows"])
 
 
-class SampleSource(Source):
+class FreshSource(Source):
+    """Rows that come in chunks, each of which must be like the first."""
+
+    like: Batch = ()  # some of the first rows
+
+    def checked(self, chunk: Any) -> Batch:
+        """The chunk as plain arrays, with the columns and the types of the first."""
+        arrays = _as_tuple(chunk)
+        if not arrays or any(is_sparse(array) for array in arrays):
+            raise TypeError("a stream must give tuples of dense arrays")
+        if not self.like:
+            self.columns = column_names(arrays)
+        elif len(arrays) == len(self.like):
+            arrays = tuple(map(in_order, arrays, self.columns))
+        named = {f"the stream's array {i + 1}": array for i, array in enumerate(arrays)}
+        arrays = tuple(map(as_plain, as_table(named)))
+        self.like = self.like or tuple(array[:1024].copy() for array in arrays)
+        shapes, expected = ([array.shape[1:] for array in rows] for rows in (arrays, self.like))
+        if shapes != expected:
+            raise ValueError(f"the rows of the stream changed shape, from {expected} to {shapes}")
+        cast = tuple(array.astype(first.dtype, copy=False) for array, first in zip(arrays, self.like))
+        if any(new.dtype.kind != "f" and not np.array_equal(new, array) for new, array in zip(cast, arrays)):
+            raise ValueError("the stream began with integers and went on with other numbers; make it floats throughout")
+        return cast
+
+
+class SampleSource(FreshSource):
     """Fresh rows from a function `sample(rng, n)`."""
 
     def __init__(self, problem: Stream, batch_size: int, seed: int) -> None:
         super().__init__(problem)
         self.batch_size, self.seed = batch_size, seed
         self.sample: Any = problem.sample
-        self.like: Batch = ()
-        self.like = self._sample(2, 0)
-        width = sum(array[0].size for array in self.like)
+        width = sum(array[0].size for array in self._sample(2, 0))
         size = min(max(_BLOCK_NUMBERS // max(width, 1), 1), _BLOCK // 2)
         self.rows = Blocks(partial(self._sample, size), size)
         self.most_steps = max(size // batch_size, 1)
 
     def _sample(self, n: int, block: int) -> Batch:
-        chunk = _as_chunk(self.sample(np.random.default_rng([self.seed, block]), n), self.like)
+        chunk = self.checked(self.sample(np.random.default_rng([self.seed, block]), n))
         if len(chunk[0]) != n:
             raise ValueError(f"sample(rng, n) must return n rows, but returned {len(chunk[0])} for n = {n}")
         return chunk
@@ -182,7 +188,7 @@ class SampleSource(Source):
         return count, {"batch": _by_step(rows, count)}
 
 
-class ChunkSource(Source):
+class ChunkSource(FreshSource):
     """Rows from an iterable of chunks, cut into batches without regard to where the chunks end."""
 
     def __init__(self, problem: Stream, batch_size: int) -> None:
@@ -190,18 +196,16 @@ class ChunkSource(Source):
         self.batch_size = batch_size
         chunks: Any = problem.sample
         self.chunks: Iterator[Any] = iter(chunks)
-        self.like: Batch = ()
         first = self._next_chunk()
         if first is None:
             raise ValueError("the stream is empty; an iterator can be read only once")
-        self.like = tuple(array[:1024].copy() for array in first)
         self.expected_steps = (1 + length_hint(self.chunks, 2**40)) * len(first[0]) // batch_size
         self.held, self.position = first, 0  # the rows in hand, and how many came before them
 
     def _next_chunk(self) -> Batch | None:
         for chunk in self.chunks:
             if any(np.shape(array)[:1] != (0,) for array in _as_tuple(chunk)):
-                return _as_chunk(chunk, self.like)
+                return self.checked(chunk)
         return None
 
     def head(self) -> Batch:
@@ -249,20 +253,3 @@ def _by_step(rows: Batch, count: int) -> Batch:
 
 def _as_tuple(chunk: Any) -> Batch:
     return tuple(chunk) if isinstance(chunk, tuple | list) else (chunk,)
-
-
-def _as_chunk(chunk: Any, like: Batch) -> Batch:
-    """A checked chunk of a stream, with the columns and types of the rows `like`, if there are any yet."""
-    arrays = _as_tuple(chunk)
-    if not arrays or any(is_sparse(array) for array in arrays):
-        raise TypeError("a stream must give tuples of dense arrays")
-    arrays = tuple(map(as_plain, as_table({f"the stream's array {i + 1}": array for i, array in enumerate(arrays)})))
-    if not like:
-        return arrays
-    shapes, expected = ([array.shape[1:] for array in rows] for rows in (arrays, like))
-    if shapes != expected:
-        raise ValueError(f"the rows of the stream changed shape, from {expected} to {shapes}")
-    cast = tuple(array.astype(first.dtype, copy=False) for array, first in zip(arrays, like))
-    if any(new.dtype.kind != "f" and not np.array_equal(new, array) for new, array in zip(cast, arrays)):
-        raise ValueError("the stream began with integers and went on with other numbers; make it floats throughout")
-    return cast

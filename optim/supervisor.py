@@ -4,6 +4,7 @@ import math
 import sys
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -65,9 +66,12 @@ class Supervisor:
         watched = bool(is_free or observers.monitor or observers.callback)
         # Each point of the history is a pass. By default there are as many as would go unnoticed.
         affordable = 100 if watched else (0.01 if self.objective.jit else 0.06) / self.objective.pass_seconds()
-        self.history = make_history(observers.record, plan, self.checks, affordable, observers.validation is not None)
+        self.history = make_history(
+            observers.record, plan, self.checks, affordable, observers.validation is not None, bool(observers.patience)
+        )
         self.seconds = 0.0  # spent on steps, and not on looking at them
         self.piece = 1
+        self.called_back = False
         self.bar: Any = None
         self.measured: tuple[int, Point] | None = None
         self.measuring_seconds = math.inf
@@ -92,6 +96,11 @@ class Supervisor:
         except KeyboardInterrupt as interrupt:
             self._save()
             interrupt.result = self._partial_result()  # type: ignore[attr-defined]
+            raise
+        except Exception:
+            if not self.run.is_torn and np.isfinite(self.run.answer()).all():
+                with suppress(Exception):  # the first error is the one to report
+                    self._save()
             raise
         finally:
             if self.bar is not None:
@@ -130,8 +139,22 @@ class Supervisor:
                 return "diverged"
         elif is_check and not np.isfinite(run.answer()).all():
             return "diverged"
-        if plan.tol and (is_check or is_last) and self.judge.has_converged(self._measure()):
+        has_converged = bool(plan.tol) and (is_check or is_last) and self.judge.has_converged(self._measure())
+        is_stalled = run.ended == "stalled" and run.steps < plan.steps
+        if (has_converged or is_stalled) and self.called_back:
+            self.called_back = False
+            if run.reconsider(self._measure()):
+                self.measured = None
+                return self._inspect()
+        if has_converged:
             return self._inspect() if not is_last and run.escape() else "converged"
+        if (
+            is_stalled
+            and not plan.has_method
+            and not self.judge.is_stationary(self._measure(), 0.0)
+            and run.persevere()
+        ):
+            return None
         return (run.ended or "budget") if is_last else None
 
     def _is_out_of_patience(self) -> bool:
@@ -140,6 +163,10 @@ class Supervisor:
     def _wants_to_stop(self) -> bool:
         assert self.observers.callback
         answer = self.observers.callback(self._result("running", self._measure(), self.latest))
+        self.called_back = True
+        self.run.refresh()
+        if self.observers.validation:
+            self.observers.validation.use_jit(False)  # workers keep the loss as it was when they first saw it
         return isinstance(answer, bool | np.bool_) and bool(answer)
 
     def _measure(self) -> Point:
@@ -170,7 +197,7 @@ class Supervisor:
             self.run.recorded()
             self.latest, self.finite = row, point
             if self.run.steps == 0:
-                self.judge.begin(point)
+                self.judge.first = point
             self._note_score(row, point)
 
     def _note_score(self, row: dict[str, Any], point: Point) -> None:
@@ -239,18 +266,18 @@ class Supervisor:
 
     def _save(self, essential: bool = False) -> None:
         if self.checkpoint:
-            points = [point and list(point) for point in (self.judge.first, self.finite, self.best)]
+            points = [point and list(point[:3]) for point in (self.judge.first, self.finite, self.best)]
             history = [self.history.rows, self.history.offered, self.history.stride]
             snapshot = {name: getattr(self, name) for name in self._KEPT}
             snapshot |= {"run": self.run.snapshot(), "points": points, "history": history}
-            self.checkpoint.save(snapshot, self.run.steps, essential)
+            self.checkpoint.save(snapshot, self.run.steps, self.run.answer(), essential)
 
     def _restore(self, snapshot: dict[str, Any]) -> None:
         self.run.restore(snapshot["run"])
         vars(self).update({name: snapshot[name] for name in self._KEPT})
         first, self.finite, self.best = (point and Point(*point) for point in snapshot["points"])
         if first:
-            self.judge.begin(first)
+            self.judge.first = first
         self.history.rows, self.history.offered, self.history.stride = snapshot["history"]
         if self.finite and self.latest and self.latest["step"] == self.run.steps:
             self.measured = self.run.steps, self.finite

@@ -17,6 +17,7 @@ class AdaGrad(Rule):
 
     lr: LearningRate = 0.1
     eps: float = 1e-10
+    keeps = "a sum of squares"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -37,6 +38,7 @@ class RMSProp(Rule):
     lr: LearningRate = 1e-3
     decay: float = 0.9
     eps: float = 1e-8
+    keeps = "a mean square"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -67,6 +69,7 @@ class Adam(Rule):
     betas: tuple[float, float] = (0.9, 0.999)
     eps: float = 1e-8
     weight_decay: float = 0
+    keeps = "two moments"
 
     def __post_init__(self) -> None:
         super().__post_init__()

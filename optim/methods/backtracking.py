@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from optim.methods.descent import Nesterov
-from optim.methods.search import Search, State
+from optim.methods.search import Search, State, attempt
 
 _TRIALS = 200  # halvings or doublings of the step, enough to cross any sensible range of scales
 
@@ -54,7 +54,7 @@ class Backtracking(Search):
 
 
 def _evaluate(objective: Any, x: np.ndarray) -> State | None:
-    value, grad = objective.value_and_grad(x)
+    value, grad = attempt(objective, x)
     return {"x": x, "value": value, "grad": grad} if np.isfinite(value) and np.isfinite(grad).all() else None
 
 

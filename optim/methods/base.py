@@ -103,6 +103,7 @@ class Rule(Method):
 
     lr: LearningRate
     default_batch: ClassVar[int | None] = 32  # None is all rows
+    is_proportional: ClassVar[bool] = False  # whether the step grows with the gradient, so that it can be unstable
 
     def __post_init__(self) -> None:
         if self.lr is not None and not callable(self.lr):
@@ -123,6 +124,11 @@ class Rule(Method):
     def look_ahead(self, x: Tensor, state: Any, lr: Tensor, k: Tensor) -> tuple[Tensor, Any]:
         """Where to take the next gradient, once step k and any proximal step have led to x."""
         return x, state
+
+    @property
+    def keeps(self) -> str:
+        """What the state means, in words that are saved with it. Only a rule that keeps the same can go on from it."""
+        return type(self).__name__
 
     def without_decay(self) -> "Rule":
         """The rule for a leaf that weight decay skips."""

@@ -20,10 +20,11 @@ def outputs(objective: Any) -> int:
     return objective.size // (objective.problem.X.shape[1] + objective.problem.intercept)
 
 
-def ridge(objective: Any, strength: float) -> np.ndarray:
-    """A penalty's strength for each entry of x. The intercept, which comes last, has none."""
-    penalized = objective.problem.X.shape[1] * outputs(objective)
-    return np.where(np.arange(objective.size) < penalized, float(strength), 0.0)
+def column_curvatures(objective: Any, x: np.ndarray) -> np.ndarray:
+    """The Hessian's diagonal, averaged over the outputs."""
+    _, second, total = _means(objective, x, _moments_term)
+    diagonal = np.append(second + objective.penalty.l2, [total] * objective.problem.intercept)
+    return np.repeat(diagonal, outputs(objective))
 
 
 def column_moments(objective: Any, x: np.ndarray) -> dict[str, np.ndarray]:
@@ -57,7 +58,7 @@ def hessian_block(objective: Any, x: np.ndarray, entries: np.ndarray) -> np.ndar
     columns, position = np.unique(entries // k, return_inverse=True)
     (hessian,) = _means(objective, x, partial(_block_term, columns[columns < objective.problem.X.shape[1]]))
     kept = position * k + entries % k
-    return hessian[np.ix_(kept, kept)] + np.diag(ridge(objective, objective.penalty.l2)[entries])
+    return hessian[np.ix_(kept, kept)] + np.diag(objective.strengths(objective.penalty.l2)[entries])
 
 
 def inverse_root(hessian: np.ndarray, hvp: Callable[[np.ndarray], np.ndarray]) -> tuple[np.ndarray, np.ndarray]:

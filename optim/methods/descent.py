@@ -14,6 +14,8 @@ from optim.penalties import Constraint, Penalty
 class Descent(Rule):
     """x ← x − γg. Its step is one number for all coordinates, so any proximal step may follow."""
 
+    is_proportional = True
+
     def update(self, x: Tensor, g: Tensor, state: Any, lr: Tensor, k: Tensor) -> tuple[Tensor, Any]:
         return x - lr * g, state
 
@@ -45,6 +47,7 @@ class SGD(Descent):
 
     lr: LearningRate = None
     momentum: float = 0
+    keeps = "a velocity"
     default_batch: ClassVar[int | None] = 1
 
     def __post_init__(self) -> None:
@@ -67,6 +70,8 @@ class SGD(Descent):
 
 class Inertial(Descent):
     """xₖ₊₁ = y − γg(y), taken at y = xₖ + βₖ(xₖ − xₖ₋₁). The leaf holds y, and its state holds x."""
+
+    keeps = "the iterate"
 
     def inertia(self, lr: Any, k: Any) -> Any:
         """βₖ."""

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optim.methods.search import FlatObjective, State, rounding
+from optim.methods.search import FlatObjective, State, attempt, rounding
 
 DECREASE = 1e-4  # c₁
 FLATTER = 0.9  # c₂
@@ -53,7 +53,7 @@ def line_search(objective: FlatObjective, state: State, direction: np.ndarray) -
 def evaluate(objective: FlatObjective, x: np.ndarray, direction: np.ndarray, t: float) -> Trial:
     """The trial at x + t·direction."""
     x = x + t * direction
-    value, grad = objective.value_and_grad(x)
+    value, grad = attempt(objective, x)
     slope = grad @ direction  # not finite if any entry of the gradient is not
     finite = np.isfinite(value) and np.isfinite(slope) and np.isfinite(x).all()
     return Trial(t, x, float(value) if finite else np.inf, grad, slope)

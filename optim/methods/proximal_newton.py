@@ -15,11 +15,10 @@ from optim.methods.curvature import (
     hessian_block,
     inverse_root,
     outputs,
-    ridge,
     softmax_root,
 )
 from optim.methods.quasi_newton import inverse_hessian_times
-from optim.methods.search import Search, State
+from optim.methods.search import Search, State, attempt
 from optim.penalties import Constraint
 from optim.problems import LinearSum
 
@@ -110,7 +109,7 @@ def _is_softmax(objective: Any) -> bool:
 
 def _free(objective: Any, state: State) -> np.ndarray:
     """The entries of x that the L1 penalty does not hold at 0."""
-    l1 = ridge(objective, objective.penalty.l1)
+    l1 = objective.strengths(objective.penalty.l1)
     return np.flatnonzero((state["x"] != 0) | (np.abs(state["grad"]) >= l1))
 
 
@@ -125,7 +124,7 @@ def _working_set(objective: Any, state: State) -> np.ndarray:
     free = _free(objective, state)
     if not _is_wide(objective):
         return free
-    is_zero = (state["x"][free] == 0) & (ridge(objective, 1)[free] > 0)
+    is_zero = (state["x"][free] == 0) & (objective.strengths(1)[free] > 0)
     zeros, others = free[is_zero], free[~is_zero]
     steepest = zeros[np.argsort(-np.abs(state["grad"][zeros]))[: max(others.size // 2, 100)]]
     return np.union1d(others, steepest)
@@ -168,7 +167,7 @@ def _renew(objective: Any, state: State, full: bool) -> State:
 def _aim(objective: Any, state: State) -> State:
     """The state with the direction of its next step, and the Newton decrement."""
     x, grad, curvature = state["x"], state["grad"], state["curvature"]
-    l1 = ridge(objective, objective.penalty.l1)
+    l1 = objective.strengths(objective.penalty.l1)
     direction = np.zeros_like(x)
     if "hessian" in curvature:
         if not _has_hessian(objective, state):
@@ -187,7 +186,7 @@ def _aim(objective: Any, state: State) -> State:
         if slopes @ slopes > 1e-10 * abs(state["value"]):  # a loss that is straight here, like Huber's far out
             direction, squared = direction - 1e6 * flat @ slopes, squared + slopes @ slopes
         elif flat.size:  # the objective is indifferent to these directions, so use them to keep the coefficients short
-            w = ridge(objective, 1) > 0
+            w = objective.strengths(1) > 0
             direction -= flat @ np.linalg.lstsq(flat[w], (x + direction)[w], rcond=1e-7)[0]
     else:
         least, free = least_subgradient(x, grad, l1), (x != 0) | (np.abs(grad) >= l1)
@@ -207,14 +206,14 @@ def _two_loops(v: np.ndarray, pairs: list[Any], inverse: Callable[[np.ndarray], 
 
 def _line_search(objective: Any, state: State) -> State | None:
     """The state moved along its direction, by halving the step until the objective falls enough."""
-    x, grad, l1 = state["x"], state["grad"], ridge(objective, objective.penalty.l1)
+    x, grad, l1 = state["x"], state["grad"], objective.strengths(objective.penalty.l1)
     for t in 0.5 ** np.arange(50):
         new = x + t * state["direction"]
         if "diagonal" in state["curvature"]:  # that model knows nothing of other orthants
             new[(l1 > 0) & (new * x < 0)] = 0
         if np.array_equal(new, x):
             break
-        value, new_grad = objective.value_and_grad(new)
+        value, new_grad = attempt(objective, new)
         kink = l1 @ (np.abs(new) - np.abs(x))
         promised, change = grad @ (new - x) + kink, value - state["value"] + kink
         if abs(change) <= objective.eps**0.5 * abs(state["value"]):  # values may be rounding here; slopes are not

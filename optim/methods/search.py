@@ -74,6 +74,14 @@ class Search(ABC):
         """The state at a better point, or None if there is none to be found."""
 
 
+def attempt(objective: FlatObjective, x: np.ndarray) -> tuple[float, np.ndarray]:
+    """The value and the gradient at a trial point. Outside f's domain they are NaN, however f says so."""
+    try:
+        return objective.value_and_grad(x)
+    except (np.linalg.LinAlgError, ArithmeticError):
+        return np.nan, np.full_like(x, np.nan)
+
+
 def rounding(objective: FlatObjective, state: State) -> float:
     """The least change of f that means anything: a few units in its last place, or the noise measured in it."""
     return max(4 * objective.eps * abs(state["value"]), state["noise"])

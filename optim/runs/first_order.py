@@ -4,6 +4,7 @@ Either way the state lives in NumPy buffers that are written in place.
 """
 
 import math
+import re
 from typing import Any
 
 import numpy as np
@@ -20,9 +21,10 @@ from optim.plan import Plan
 from optim.problems import Batch, FiniteSum, LinearSum, Stream
 from optim.runs.base import Point, Run, uninterrupted
 from optim.runs.step import DrawnRows, Step, as_buffer
-from optim.sampling import ChunkSource, Draws, RowSource, Source, Timetable
+from optim.sampling import ChunkSource, Draws, RowSource, Source, timetable
 
 MAX_TABLE_BYTES = 2**31
+_LEAF = re.compile(r"\b(x|rule|mean|spread)\.(\d+)")  # where the name of a state's array has the number of its leaf
 
 
 class FirstOrderRun(Run):
@@ -38,6 +40,8 @@ class FirstOrderRun(Run):
             in_blocks, source.fixed = False, problem.data
         self.step = Step(objective, self.method, source, in_blocks)
         self.loop: Any = None
+        self.jit: bool | str = False
+        self.budget = plan.steps
 
         x = objective.layout.split(start)
         self.table = [np.zeros(*spec) for spec in table_specs(objective, self.rule)]
@@ -47,7 +51,7 @@ class FirstOrderRun(Run):
         self.state: State = mg.tree_map(as_buffer, state)
         self.running_since = 0
 
-        self.lr = Timetable("the step size lr", self.rule.lr)
+        self.before: Any = None  # the latest steps that began at a finite state: that state, and their draws
         self.needs_next_lr = any(isinstance(m, Averaged) and m.weights == "lr" for m in layers(self.method))
         self.epoch_length = 0
         if isinstance(self.rule, SVRG):
@@ -94,7 +98,40 @@ class FirstOrderRun(Run):
         if count == 0:
             self.ended = "budget"
         else:
+            self._remember(draws)
             self._take(count, draws)
+
+    def _remember(self, draws: Draws) -> None:
+        if not self.table and np.isfinite(self.iterate()).all():  # a table is too large to copy
+            self.before = [buffer.copy() for buffer in extend.flatten(self.state)[0]], draws
+
+    def last_finite(self) -> Point:
+        x, steps = self.iterate(), self.steps
+        if self.before and not np.isfinite(x).all():  # NaN leaves no clue, so take the fatal steps again, one by one
+            buffers, draws = self.before
+            _write(extend.flatten(self.state)[0], buffers)
+            arrays, structure = extend.flatten(draws)
+            for row in zip(*arrays):
+                x = self.iterate()
+                self._take(1, structure.build(entry[None] for entry in row))
+                if not np.isfinite(self.iterate()).all():
+                    break
+        self.steps = steps
+        if isinstance(self.objective.problem, Stream):
+            return Point(x, float(np.sum(self._seen_at_head(self.objective.layout.split(x)))), 0.0)
+        return evaluate(self.objective, x)
+
+    def refresh(self) -> None:
+        super().refresh()
+        if self.loop is not None and self.steps < self.budget:
+            try:
+                self.loop.retrace()
+            except Exception:
+                if self.jit != "auto":
+                    raise
+                self.answer()
+                self.loop = None
+                self.objective.use_jit(False)
 
     def _take(self, count: int, draws: Draws) -> None:
         is_short = "batch" in draws and draws["batch"][0].shape[1] != self.source.batch_size
@@ -105,8 +142,9 @@ class FirstOrderRun(Run):
                     self._take_eagerly(structure.build(row))
         else:
             with uninterrupted():
+                self.is_torn = True
                 self.loop.run(draws)
-                self.steps += count
+                self.steps, self.is_torn = self.steps + count, False
 
     def _take_eagerly(self, draw: Draws) -> None:
         buffers, structure = extend.flatten(self.state)
@@ -123,9 +161,12 @@ class FirstOrderRun(Run):
         k = self.first_k + self.steps
         count, draws = self.source.draw(self.steps if self.restarts_data else k, count, compiled)
         if count:
-            draws |= {"k": np.arange(k, k + count, dtype=np.float64), "lr": self.lr.take(k, k + count)}
+            draws |= {
+                "k": np.arange(k, k + count, dtype=np.float64),
+                "lr": timetable("the step size lr", self.rule.lr, k, k + count),
+            }
             if self.needs_next_lr:
-                draws["next_lr"] = self.lr.take(k + 1, k + 1 + count)
+                draws["next_lr"] = timetable("the step size lr", self.rule.lr, k + 1, k + 1 + count)
         return count, draws
 
     def _move_anchor(self) -> None:
@@ -170,6 +211,7 @@ class FirstOrderRun(Run):
     def details(self) -> dict[str, Any]:
         k = self.first_k + self.steps
         details: dict[str, Any] = {"state": {"k": k, "method": _by_name(self.state["method"])}}
+        details["state"] |= {"names": list(self.objective.layout.structure.paths), "keeps": self.rule.keeps}
         outer = next((m for m in layers(self.method) if not isinstance(m, Clipped)), None)
         if isinstance(outer, Averaged):
             with np.errstate(all="ignore"):
@@ -179,13 +221,20 @@ class FirstOrderRun(Run):
 
     def take_over(self, state: Any) -> None:
         """Continue from the `state` of an earlier result."""
-        if not isinstance(state, dict) or state.keys() != {"k", "method"}:
+        if not isinstance(state, dict) or not state.keys() >= {"k", "method"}:
             raise TypeError("state must be the `state` of an earlier result")
+        ours = list(self.objective.layout.structure.paths)
+        theirs = list(state.get("names", ours))
+        if sorted(ours) != sorted(theirs):
+            raise ValueError(f"state comes from an x of another shape, with the leaves {theirs} and not {ours}")
+        renumber = lambda match: f"{match[1]}.{ours.index(theirs[int(match[2])])}"
+        saved = {name if ours == theirs else _LEAF.sub(renumber, name, 1): a for name, a in state["method"].items()}
         buffers, structure = extend.flatten(self.state["method"])
-        shapes = {name: np.shape(array) for name, array in state["method"].items()}
-        if shapes != {name: buffer.shape for name, buffer in zip(structure.paths, buffers)}:
+        is_foreign = state.get("keeps", self.rule.keeps) != self.rule.keeps and any("rule." in name for name in saved)
+        shapes = {name: np.shape(array) for name, array in saved.items()}
+        if is_foreign or shapes != {name: buffer.shape for name, buffer in zip(structure.paths, buffers)}:
             raise ValueError("state comes from another kind of method, or from an x of another shape")
-        _write(buffers, [state["method"][name] for name in structure.paths])
+        _write(buffers, [saved[name] for name in structure.paths])
         self.first_k = int(state["k"])
 
     def snapshot(self) -> dict[str, Any]:
@@ -199,7 +248,7 @@ class FirstOrderRun(Run):
 
 def evaluate(objective: Objective, x: np.ndarray) -> Point:
     value, grad = objective.value_and_grad(x)
-    return Point(x, value + objective.kink(x), objective.grad_norm(x, grad))
+    return Point(x, value + objective.kink(x), objective.grad_norm(x, grad), grad)
 
 
 def table_specs(objective: Objective, rule: Any) -> list[tuple[tuple[int, ...], Any]]:

@@ -1,7 +1,9 @@
 """Turn a plan into a run: settle the step size, and choose between the backends."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -24,7 +26,7 @@ from optim.runs.local import LocalRun
 from optim.sampling import ChunkSource, NoiseSource, RowSource, SampleSource, Source
 from optim.step_sizes import decaying, derive_lr, has_fresh_noise, is_globally_smooth
 
-_LOADING_SECONDS = 0.4
+_LOADING_SECONDS = 0.2
 
 
 def launch(objective: Objective, plan: Plan, jit: bool | str, state: Any, chosen: bool) -> tuple[Run, Plan]:
@@ -35,9 +37,7 @@ def launch(objective: Objective, plan: Plan, jit: bool | str, state: Any, chosen
     start = objective.layout.join(objective.layout.start)
     if not objective.penalty.l1:
         start = objective.prox(start, 0.0)  # into the constraint
-    if isinstance(problem, FiniteSum) and not isinstance(problem, LinearSum):
-        x = objective.unflatten(start)
-        problem.probe(lambda part: check_mean(part.loss, x, part.rows(slice(2))[: len(part.arrays)]))
+    check_loss(objective, start)
     if isinstance(method, Search) or _backtracks(objective, plan):
         if state is not None:
             raise ValueError("only a first-order method with a step size can continue from a state; start from its x")
@@ -45,12 +45,27 @@ def launch(objective: Objective, plan: Plan, jit: bool | str, state: Any, chosen
 
     source = _source(objective, plan)
     if isinstance(problem, Stream) and not isinstance(problem, Equation):
-        check_mean(problem.loss, objective.unflatten(start), tuple(array[:2] for array in source.head()))
+        check_mean(problem.loss, _points(objective, start), [source.head()])
     table_specs(objective, method.rule)
     if method.rule.lr is None:
         lr: Any = derive_lr(objective, plan, start, source)
         plan = replace(plan, method=method.with_lr(decaying(lr) if chosen and has_fresh_noise(problem) else lr))
     return _first_order_run(objective, plan, jit, start, source, state), plan
+
+
+def check_loss(objective: Objective, start: np.ndarray) -> None:
+    problem, points = objective.problem, _points(objective, start)
+    if isinstance(problem, FiniteSum):
+
+        def check(part: Any) -> None:
+            blocks = (block[: len(part.arrays)] for block in chain([part.rows(slice(2))], part.blocks(256)))
+            check_mean(part.row_loss, points, map(as_dense, blocks))
+
+        problem.probe(check)
+
+
+def _points(objective: Objective, start: np.ndarray) -> list[Any]:
+    return [objective.unflatten(v) for v in (start, objective.layout.nearby(start))]
 
 
 def _backtracks(objective: Objective, plan: Plan) -> bool:
@@ -65,13 +80,20 @@ def _search_run(objective: Objective, plan: Plan, jit: bool | str, start: np.nda
         method = Backtracking(method if isinstance(method, Nesterov) else None)
 
     def compile() -> None:
-        objective.use_jit(_accept(_why_loss_is_eager(objective), jit))
+        objective.use_jit(_compiles(jit, lambda: _why_loss_is_eager(objective)) and jit)
 
     # Nobody knows how many passes a search will take. Compile at once if a few dozen would repay it, and otherwise
     # when the eager passes have cost twice what compiling will.
     affordable = _LOADING_SECONDS / objective.pass_seconds()
     eager_passes = 0 if affordable < min(plan.steps, 30) else 2 * affordable
-    return SearchRun(objective, method, start, compile, eager_passes if jit == "auto" else 0 if jit else math.inf)
+    return SearchRun(
+        objective,
+        method,
+        start,
+        compile,
+        eager_passes if jit == "auto" else 0 if jit else math.inf,
+        not plan.has_method,
+    )
 
 
 def _first_order_run(
@@ -87,17 +109,16 @@ def _first_order_run(
         wanted = False
     # Our own rules are known to compile. Then it is enough, and quicker, to try the loss and not the whole step.
     is_known = type(run.rule).__module__.startswith("optim.") and not isinstance(objective.problem, Stream)
-    if wanted and is_known:
-        wanted = _accept(_why_loss_is_eager(objective), jit)
-    elif wanted:
-        wanted = _accept(_why_loss_is_eager(objective) if run.step.in_blocks else run.why_not_compilable(), jit)
-    if wanted:
-        try:
-            run.compile()
-        except mg.TraceError as error:  # the derivative of a user's op may branch, though its value does not
-            _accept(str(error), jit)
-            return run
-        objective.use_jit(True)
+
+    def compile() -> str | None:
+        reason = _why_loss_is_eager(objective) if is_known or run.step.in_blocks else run.why_not_compilable()
+        return reason or run.compile()  # type: ignore[func-returns-value]
+
+    run.jit = jit
+    if wanted and _compiles(jit, compile):
+        objective.use_jit(jit)
+    else:
+        run.loop = None
     return run
 
 
@@ -133,10 +154,17 @@ def _why_loss_is_eager(objective: Objective) -> str | None:
     return problem.probe(why)
 
 
-def _accept(reason: str | None, jit: bool | str) -> bool:
-    if reason and jit != "auto":
-        raise mg.TraceError(f"jit=True, but the problem or the method cannot be compiled: {reason}")
-    return reason is None
+def _compiles(jit: bool | str, attempt: Callable[[], str | None]) -> bool:
+    try:
+        if reason := attempt():
+            raise mg.TraceError(reason)
+    except Exception as error:  # a real fault comes back when the step is taken eagerly
+        if jit == "auto":
+            return False
+        if isinstance(error, mg.TraceError):
+            raise mg.TraceError(f"jit=True, but the problem or the method cannot be compiled: {error}") from None
+        raise
+    return True
 
 
 def _source(objective: Objective, plan: Plan) -> Source:

@@ -37,6 +37,10 @@ class LocalRun(FirstOrderRun):
             raise TraceError(reason)
         self.walker = Walker(self.objective, self.plan, compiled=True)
 
+    def refresh(self) -> None:
+        super().refresh()
+        self.walker = Walker(self.objective, self.plan, self.walker.compiled)
+
     def advance(self, count: int) -> None:
         if self.epoch_length:  # SVRG: an anchor on all the rows also corrects for chunks that are unlike each other
             self._move_anchor()

@@ -57,6 +57,9 @@ class SparseRun(FirstOrderRun):
         self._wind_up()
         self._call(self.cells, self.now, {})  # compiles the loop now, while Ctrl-C is still heard
 
+    def _remember(self, draws: Draws) -> None:
+        """A copy of x would cost more than the steps."""
+
     def _wind_up(self) -> None:
         """Make the lazy form from the buffers. The intercept is one more row of weights, which is never behind."""
         self.cells = np.zeros((self.d + 1, self.outputs, 4))
@@ -93,8 +96,9 @@ class SparseRun(FirstOrderRun):
         if self.loop is None:
             return super()._take(count, draws)
         with uninterrupted():
+            self.is_torn = True
             self._call(self.cells, self.now, draws)
-            self.steps += count
+            self.steps, self.is_torn = self.steps + count, False
 
     def _settle(self) -> None:
         """Fill the buffers from a caught-up copy. Catching up the original would change how later steps round."""

@@ -14,9 +14,11 @@ RANKS = np.arange(1, d + 1)
 TARGET = np.full(d, d**-0.5)
 
 
-def risks(problem, spectrum, method, k, copies, target=TARGET):
+def risks(problem, spectrum, method, k, copies, target=TARGET, seed=0):
     risk = lambda theta: np.mean(spectrum @ (theta - target[:, None]) ** 2)
-    run = optim.minimize(problem, np.zeros((d, copies)), method, steps=max(k), record=k, monitor={"risk": risk})
+    run = optim.minimize(
+        problem, np.zeros((d, copies)), method, steps=max(k), record=k, monitor={"risk": risk}, seed=seed
+    )
     return run.history["risk"][1:]
 
 
@@ -43,7 +45,7 @@ def test_averaged_sgd_stays_below_variance_plus_bias_and_reaches_the_statistical
             assert np.all(
                 found <= bound(method, k, R2=R2, sigma=1, D=source, r=r, a=a, trace=np.sum(spectrum ** (1 / a)))
             )
-    assert k[-1] * found[-1] / d == pytest.approx(1.0, abs=0.15)
+    assert k[-1] * found[-1] / d == pytest.approx(1.0, abs=3 * np.sqrt(2 / (32 * d)))  # a χ² over its degrees
 
     last_iterate = risks(regression(spectrum, 1.0, 32), spectrum, method.method, [10_000], 32)
     assert last_iterate > bound(method, 10_000, R2=R2, sigma=1, D=1, d=d)
@@ -69,9 +71,30 @@ def test_a_smoother_target_is_learned_faster():
     method, _ = averaged_sgd(spectrum)
     rates = []
     for target in (RANKS**-0.5, RANKS**-2.5):  # at the edge of r = ½ and of r = 1
-        found = risks(regression(spectrum, 0.0, 1, target), spectrum, method, k, 1, target)
-        rates.append(np.polyfit(np.log(k), np.log(found), 1)[0])
-    assert rates == pytest.approx([-1, -2], abs=0.25)
+        runs = [risks(regression(spectrum, 0.0, 1, target), spectrum, method, k, 1, target, seed) for seed in range(16)]
+        expected = [noiseless_risk(spectrum, target, method.lr, steps) for steps in k]
+        assert np.all(np.abs(np.mean(runs, axis=0) - expected) < 4 * np.std(runs, axis=0, ddof=1) / np.sqrt(16))
+        rates.append(np.polyfit(np.log(k), np.log(expected), 1)[0])
+    assert np.round(2 * np.array(rates)).tolist() == [-2, -4]  # twice the rates 1/k and 1/k²
+
+
+def noiseless_risk(spectrum, target, lr, k):
+    """The exact expected risk of averaged SGD on Gaussian rows, from the recursion of the errors' second moments."""
+    moments, total, rho = target**2, 0, 1 - lr * spectrum
+    for i in range(k + 1):
+        total += spectrum @ (moments * (1 + 2 * rho * (1 - rho ** (k - i)) / (1 - rho)))
+        moments = rho**2 * moments + lr**2 * spectrum * (spectrum * moments + spectrum @ moments)
+    return total / (k + 1) ** 2
+
+
+def bias_and_variance(spectrum, momentum, k):
+    """Each direction's share in the risk of the average, for steps of 1 and additive noise of covariance Σ."""
+    start = np.array([-TARGET, np.ones(d)])  # the first error, and a unit of noise that has just struck
+    errors, previous = [start], start * [[1], [0]]
+    for _ in range(k):
+        errors, previous = [*errors, (1 - spectrum) * (errors[-1] + momentum * (errors[-1] - previous))], errors[-1]
+    sums = np.cumsum(errors, axis=0) / (k + 1)
+    return spectrum * sums[-1, 0] ** 2, spectrum**2 * np.sum(sums[:-1, 1] ** 2, axis=0)
 
 
 def additive(spectrum, tau, copies, assumed=None):
@@ -90,11 +113,12 @@ def test_averaged_accelerated_sgd_has_both_optimal_rates():
     noisy = risks(additive(spectrum, 1.0, 16), spectrum, method, k, 16)
     assert np.all(quiet <= bound(method, k, L=1, D=1, tau=0, d=d))
     assert np.all(noisy <= bound(method, k, L=1, D=1, tau=1, d=d))
-    assert quiet[-1] == pytest.approx(1e-9, rel=0.2)
-    assert noisy[-1] == pytest.approx(2.7e-3, rel=0.2)
+    bias, variance = bias_and_variance(spectrum, 1, 10_000)
+    assert quiet[-1] == pytest.approx(bias.sum(), rel=1e-6)
+    assert noisy[-1] == pytest.approx(bias.sum() + variance.sum(), abs=3 * np.sqrt(2 * variance @ variance / 16))
 
     plain = risks(additive(spectrum, 0.0, 16), spectrum, optim.Averaged(optim.SGD(1.0)), k, 16)
-    assert plain[-1] == pytest.approx(2e-5, rel=0.3)
+    assert plain[-1] == pytest.approx(bias_and_variance(spectrum, 0, 10_000)[0].sum(), rel=1e-6)
     assert plain[-1] > 10 * bound(method, 10_000, L=1, D=1, tau=0, d=d)
 
 

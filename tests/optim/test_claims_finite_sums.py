@@ -44,12 +44,17 @@ def test_the_reference_optimum(cancer):
 @pytest.mark.parametrize("kind, share, seen", [(optim.SAG, 1, 18), (optim.SAGA, 1 / 3, 19), (optim.SVRG, 1 / 3, 24)])
 def test_variance_reduction_needs_about_twenty_passes(cancer, kind, share, seen):
     method = kind(share / constants(cancer).L_max)
-    passes = [passes_to_converge(cancer, method, 30, seed=seed) for seed in range(5)]
-    assert np.median(passes) == pytest.approx(seen, rel=0.2)
+    passes = [passes_to_converge(cancer, method, 30, seed=seed) for seed in range(10)]
+    # The figure is that of one run, so it has a run's deviation, and the history resolves one epoch.
+    assert np.mean(passes) == pytest.approx(seen, abs=2 * np.std(passes, ddof=1) + 1)
 
 
 def test_gd_needs_hundreds_of_passes_and_sgd_stalls(cancer):
-    assert passes_to_converge(cancer, optim.GD(1 / constants(cancer).L), 500) == pytest.approx(400, rel=0.1)
+    step, w, needed = 1 / constants(cancer).L, np.zeros(30), 0
+    while cancer(w) - MINIMUM > 1e-10:
+        w = w - step * (cancer.X.T @ (1 / (1 + np.exp(-cancer.X @ w)) - cancer.y) + w) / cancer.n
+        needed += 1
+    assert passes_to_converge(cancer, optim.GD(step), 500) == needed > 360
     sgd = optim.SGD(1 / (3 * constants(cancer).L_max))
     gaps = optim.minimize(cancer, np.zeros(30), sgd, epochs=30, record=31).history["value"][10:] - MINIMUM
     assert 3e-3 < np.median(gaps) < 3e-2
@@ -130,5 +135,14 @@ def test_the_average_of_svrg_has_the_rate_one_over_s_on_convex_rows():
     problem = optim.LinearSum(optim.losses.squared, X, y + residual)
     method = optim.Averaged(optim.SVRG(1 / (3 * constants(problem).L_max)))
     epochs = np.array([8, 32, 128])
-    values = optim.minimize(problem, np.zeros(40), method, epochs=128, record=200 * epochs).history["value"][1:]
-    assert np.polyfit(np.log(epochs), np.log(values - problem(np.ones(40))), 1)[0] == pytest.approx(-1, abs=0.15)
+    least, slope = problem(np.ones(40)), lambda gaps: np.polyfit(np.log(epochs), np.log(gaps), 1)[0]
+    run = lambda seed: optim.minimize(problem, np.zeros(40), method, epochs=128, record=200 * epochs, seed=seed)
+    slopes = [slope(run(seed).history["value"][1:] - least) for seed in range(8)]
+
+    # On a quadratic the expected iterate is that of gradient descent, whose average is known in closed form.
+    curvatures, axes = np.linalg.eigh(X.T @ X / 200)
+    counts, shrink = 200 * epochs[:, None] + 1, method.lr * curvatures
+    errors = (1 - (1 - shrink) ** counts) / (counts * shrink) * (np.ones(40) @ axes)
+    expected = slope(errors**2 @ curvatures / 2)
+    assert np.mean(slopes) == pytest.approx(expected, abs=4 * np.std(slopes, ddof=1) / np.sqrt(8))
+    assert round(expected) == -1

@@ -48,6 +48,8 @@ METHODS = [
     optim.Richardson(optim.SGD(0.15)),
     optim.Clipped(optim.SGD(0.1), 1.0),
     Normalized(),
+    optim.LocalSGD(optim.SGD(0.01), local_steps=3),
+    optim.ProximalNewton(),
 ]
 
 
@@ -58,14 +60,20 @@ def loss(x, X, y):
 def solve(method, dtype=np.float64, **options):
     x0 = {"layer": (np.zeros(2, dtype), dtype(0))}
     problem = optim.FiniteSum(loss, X.astype(dtype), Y.astype(dtype))
+    if method == optim.ProximalNewton():  # it takes only a linear model, and that only a pair
+        problem, x0 = optim.LinearSum(optim.losses.squared, *problem.arrays, intercept=True), x0["layer"]
     batch_size = 2 if getattr(method, "default_batch", None) else None
     result = optim.minimize(problem, x0, method, **{"steps": 120, "batch_size": batch_size, "tol": 0} | options)
-    assert not x0["layer"][0].any()
+    assert not flat(x0).any()
     return problem, result
 
 
+def pair(x):
+    return x["layer"] if isinstance(x, dict) else x
+
+
 def flat(x):
-    return np.append(*x["layer"])
+    return np.append(*pair(x))
 
 
 @pytest.mark.parametrize("method", METHODS, ids=repr)
@@ -81,7 +89,7 @@ def test_contract(method):
     np.testing.assert_allclose(flat(compiled.x), flat(eager.x), rtol=1e-7)
 
     # However the run is cut, it is the same run.
-    _, cut = solve(method, jit=True, record=[1, 2, 50, 77], monitor={"w": lambda x: x["layer"][0]})
+    _, cut = solve(method, jit=True, record=[1, 2, 50, 77], monitor={"w": lambda x: pair(x)[0]})
     np.testing.assert_array_equal(flat(cut.x), flat(compiled.x))
 
     _, reseeded = solve(method, jit=True, record=2, seed=1)
@@ -89,7 +97,7 @@ def test_contract(method):
 
     _, single = solve(method, np.float32, jit=False, record=2, steps=30)
     _, double = solve(method, jit=False, record=2, steps=30)
-    assert [leaf.dtype for leaf in (*single.x["layer"], *single.last["layer"])] == [np.float32] * 4
+    assert [leaf.dtype for leaf in (*pair(single.x), *pair(single.last))] == [np.float32] * 4
     np.testing.assert_allclose(flat(single.x), flat(double.x), atol=1e-3)
 
 
@@ -105,8 +113,10 @@ def test_compiled_float32_stays_float32(method):
 @pytest.mark.parametrize("method", METHODS, ids=repr)
 def test_no_success_outside_the_domain(method):
     problem = optim.FiniteSum(lambda w, a: a * mg.sqrt(w), np.ones(3))
+    if method == optim.ProximalNewton():
+        problem = optim.LinearSum(lambda z, a: a * mg.sqrt(z), np.ones((3, 1)), np.ones(3))
     try:
-        assert not optim.minimize(problem, -4.0, method, steps=5).success
+        assert not optim.minimize(problem, [-4.0], method, steps=5).success
     except ValueError as error:
         assert "not finite" in str(error)
 
