@@ -1,5 +1,6 @@
 """For libraries built on the engine, such as `optim` and `models`. Programs that only use them need none of this."""
 
+from minigrad.arrays import borrow
 from minigrad.compiler.access import invoke, prefetch
 from minigrad.compiler.embedding import Loop, export, native, why_not_compilable
 from minigrad.core.tensor import assign
@@ -11,6 +12,7 @@ __all__ = [
     "Loop",
     "as_number",
     "assign",
+    "borrow",
     "export",
     "flatten",
     "invoke",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import glob
 import json
 import math
 import os
@@ -12,7 +13,7 @@ import zipfile
 import zlib
 from collections import namedtuple
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -20,6 +21,9 @@ import numpy as np
 
 from minigrad.core.tensor import Tensor
 from minigrad.trees import Container, flatten
+
+if os.name == "posix":
+    import fcntl
 
 VERSION = 1
 HEADER = "minigrad.json"
@@ -77,23 +81,50 @@ def _replacing(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
         raise FileNotFoundError(f"cannot save to {path}: there is no folder {target.parent}")
     if target.exists() and not target.is_file():
         raise OSError(f"cannot save to {path}: it is a folder or a device")
-    temporary = target.with_name(f".{target.name[:50]}.{secrets.token_hex(4)}.tmp")
-    try:
-        with open(temporary, "xb") as file:
+    prefix = f".{target.name[:50]}."
+    _remove_leftovers(target.parent, prefix)
+    with _temporary(target.parent, prefix) as temporary:
+        with open(temporary, "wb") as file:
             if target.exists():
                 shutil.copymode(target, temporary)
             yield file
             file.flush()
             os.fsync(file.fileno())
         os.replace(temporary, target)
-    finally:
-        temporary.unlink(missing_ok=True)
     if os.name == "posix":  # the rename must reach the disk too
         folder = os.open(target.parent, os.O_RDONLY)
         try:
             os.fsync(folder)
         finally:
             os.close(folder)
+
+
+@contextmanager
+def _temporary(folder: Path, prefix: str) -> Iterator[Path]:
+    """A new empty file, locked while it is in use. The system drops the lock of a process that is killed."""
+    while True:
+        path = folder / f"{prefix}{secrets.token_hex(4)}.tmp"
+        with open(path, "xb") as holder:
+            try:
+                if os.name == "posix":
+                    with suppress(OSError):  # a file system without locks, where no save can remove it either
+                        fcntl.flock(holder, fcntl.LOCK_EX)
+                else:  # Windows cannot rename an open file, but neither can it remove one while it is being written
+                    holder.close()
+                if path.exists():  # or another save took it for a leftover, just before it was locked
+                    yield path
+                    return
+            finally:
+                path.unlink(missing_ok=True)
+
+
+def _remove_leftovers(folder: Path, prefix: str) -> None:
+    """Remove the temporary files of saves that were killed: those that nobody has locked."""
+    for path in folder.glob(f"{glob.escape(prefix)}{'[0-9a-f]' * 8}.tmp"):
+        with suppress(OSError), ExitStack() as held:
+            if os.name == "posix":
+                fcntl.flock(held.enter_context(open(path, "rb")), fcntl.LOCK_SH | fcntl.LOCK_NB)
+            path.unlink()
 
 
 def _bytes_of(array: np.ndarray) -> Any:

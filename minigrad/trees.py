@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minigrad.core.tensor import Tensor, is_parameter
+from minigrad.snapshots import snapshot
 
 Path = tuple[Any, ...]
 _PLACES = "_leaf_places"
@@ -36,15 +37,14 @@ class _Branch(NamedTuple):
 
 
 class _Static:
-    """An attribute of a container that is no leaf. Equal to another by value where that is possible."""
+    """An attribute of a container that is no leaf. Equal to another that held the same when first compared."""
 
     def __init__(self, value: Any) -> None:
         self.value = value
-        try:
-            hash(value)
-            self.key = (type(value), value)
-        except TypeError:
-            self.key = (type(value), frozenset(value) if isinstance(value, set) else id(value))
+
+    @cached_property
+    def key(self) -> Any:
+        return snapshot(self.value)
 
     def __hash__(self) -> int:
         return hash(self.key)

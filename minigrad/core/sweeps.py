@@ -12,10 +12,10 @@ import numpy as np
 
 from minigrad.core.graph import BUNDLE, IDENTITY, MODE, NO_BACKWARD, Node, Tag, ancestors, apply, live_tags, using
 from minigrad.core.tensor import Tensor, as_node, bind, wrap
-from minigrad.ops.base import Parts
+from minigrad.ops.base import Parts, Patch
 from minigrad.ops.pointwise import as_float
 from minigrad.ops.reductions import SUM
-from minigrad.ops.shapes import filled
+from minigrad.ops.shapes import filled, or_zeros
 
 
 def watch(x: Any, tag: Tag) -> Node:
@@ -64,14 +64,16 @@ def reverse(
                 if g is None or tag not in parent.tags:
                     continue
                 if observer is not None and node is not None:
-                    observer.derived(node, g)
+                    observer.derived(node, g.values if type(g) is Patch else g)
+                total = pending.get(parent)
+                if total is None:
+                    heappush(queue, (-parent.order, parent))
+                if type(g) is Patch:
+                    pending[parent] = g.add_to(or_zeros(total, parent))
+                    continue
                 if type(g) is not Parts and (g.shape != parent.shape or g.dtype is not parent.dtype):
                     g = sum_to(g, parent)
-                if parent in pending:
-                    pending[parent] = pending[parent] + g
-                else:
-                    pending[parent] = g
-                    heappush(queue, (-parent.order, parent))
+                pending[parent] = g if total is None else total + g
             if not queue:
                 return reached
             node = heappop(queue)[1]

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from minigrad.arrays import borrow, to_array
 from minigrad.core.graph import (
     BACKWARD,
     IDENTITY,
@@ -40,6 +41,7 @@ _INSPECTIONS = {
     "searchsorted",
 }  # fmt: skip
 NUMBERS = (float, int, bool)
+_ARITHMETIC = {"add", "subtract", "multiply", "floor_divide", "remainder", "power"}
 
 
 def _method(name: str) -> Callable[..., Any]:
@@ -50,14 +52,44 @@ def _method(name: str) -> Callable[..., Any]:
     return method
 
 
-def _operator(name: str) -> tuple[Callable[[Any, Any], Tensor], Callable[[Any, Any], Tensor]]:
-    return (lambda x, y: FUNCTIONS[name](x, y)), (lambda x, y: FUNCTIONS[name](y, x))
+def _operator(name: str, reflected: bool = False) -> Callable[[Any, Any], Any]:
+    def method(x: Tensor, y: Any) -> Any:
+        if type(y) is not Tensor and type(y) not in NUMBERS:
+            if getattr(y, "__array_ufunc__", True) is None:  # it asks to be left its own operators (NEP 13)
+                return NotImplemented
+            if _is_foreign(type(y), "__array_ufunc__"):
+                return getattr(np, name)(*((y, x) if reflected else (x, y)))
+        elif x.node.weak and name in _ARITHMETIC and (type(y) is not Tensor or y.node.weak):
+            x = _counted(x)
+        return FUNCTIONS[name](y, x) if reflected else FUNCTIONS[name](x, y)
+
+    return method
+
+
+def _operators(name: str) -> tuple[Callable[[Any, Any], Tensor], Callable[[Any, Any], Tensor]]:
+    return _operator(name), _operator(name, reflected=True)
+
+
+def _unary(name: str) -> Callable[[Any], Tensor]:
+    return lambda x: FUNCTIONS[name](_counted(x))
+
+
+def _counted(x: Tensor) -> Tensor:
+    """Among Python's numbers a bool counts as an int: True + True is 2, where NumPy has True."""
+    return FUNCTIONS["add"](x, 0) if x.node.weak and x.dtype.kind == "b" else x
+
+
+def _is_foreign(kind: type, protocol: str) -> bool:
+    """Whether a type answers NumPy's calls itself and, unlike a data frame, offers no plain array."""
+    return hasattr(kind, protocol) and not hasattr(kind, "__array__")
 
 
 def _in_place(name: str) -> Callable[[Any, Any], Tensor]:
+    operate = _operator(name)
+
     def method(x: Tensor, y: Any) -> Tensor:
-        result = FUNCTIONS[name](x, y)
-        if x.node.owner is None or x.node.value is None:
+        result = operate(x, y)
+        if x.node.owner is None or x.node.value is None or result is NotImplemented:
             return result
         if MODE.get().recording or live_tags([result.node]):  # rebinding the name would train nothing, in silence
             raise ValueError("a parameter changes in place only under mg.no_grad(); otherwise write w = w + v")
@@ -149,7 +181,7 @@ class Tensor:
 
     def numpy(self) -> np.ndarray:
         """The value as a read-only array, cut off from any derivative."""
-        view = np.asarray(self._known("its value as an array")).view()
+        view = self._known("its value as an array").view()
         view.flags.writeable = False
         return view
 
@@ -183,28 +215,31 @@ class Tensor:
     squeeze, swapaxes, ravel, flatten = map(_method, ["squeeze", "swapaxes", "ravel", "ravel"])
     take, repeat = map(_method, ["take", "repeat"])
 
-    __add__, __radd__ = _operator("add")
-    __sub__, __rsub__ = _operator("subtract")
-    __mul__, __rmul__ = _operator("multiply")
-    __truediv__, __rtruediv__ = _operator("divide")
-    __floordiv__, __rfloordiv__ = _operator("floor_divide")
-    __mod__, __rmod__ = _operator("remainder")
-    __pow__, __rpow__ = _operator("power")
-    __matmul__, __rmatmul__ = _operator("matmul")
-    __and__, __rand__ = _operator("bitwise_and")
-    __or__, __ror__ = _operator("bitwise_or")
-    __xor__, __rxor__ = _operator("bitwise_xor")
-    __lt__, __le__, __gt__, __ge__ = map(_method, ["less", "less_equal", "greater", "greater_equal"])
+    __add__, __radd__ = _operators("add")
+    __sub__, __rsub__ = _operators("subtract")
+    __mul__, __rmul__ = _operators("multiply")
+    __truediv__, __rtruediv__ = _operators("divide")
+    __floordiv__, __rfloordiv__ = _operators("floor_divide")
+    __mod__, __rmod__ = _operators("remainder")
+    _power, __rpow__ = _operators("power")
+    __matmul__, __rmatmul__ = _operators("matmul")
+    __and__, __rand__ = _operators("bitwise_and")
+    __or__, __ror__ = _operators("bitwise_or")
+    __xor__, __rxor__ = _operators("bitwise_xor")
+    __lt__, __le__, __gt__, __ge__ = map(_operator, ["less", "less_equal", "greater", "greater_equal"])
     __iadd__, __isub__, __imul__, __itruediv__ = map(_in_place, ["add", "subtract", "multiply", "divide"])
-    __neg__, __pos__, __abs__, __invert__ = map(_method, ["negative", "positive", "absolute", "invert"])
-    __getitem__ = _method("getitem")
+    __neg__, __pos__, __abs__ = map(_unary, ["negative", "positive", "absolute"])
+    __invert__, __getitem__ = map(_method, ["invert", "getitem"])
     __hash__ = object.__hash__
 
+    def __pow__(self, other: Any) -> Tensor:  # as in NumPy, where the two differ in dtype for booleans
+        return FUNCTIONS["square"](_counted(self)) if type(other) is int and other == 2 else self._power(other)
+
     def __eq__(self, other: Any) -> Any:
-        return NotImplemented if other is None or isinstance(other, str) else FUNCTIONS["equal"](self, other)
+        return NotImplemented if other is None or isinstance(other, str) else _operator("equal")(self, other)
 
     def __ne__(self, other: Any) -> Any:
-        return NotImplemented if other is None or isinstance(other, str) else FUNCTIONS["not_equal"](self, other)
+        return NotImplemented if other is None or isinstance(other, str) else _operator("not_equal")(self, other)
 
     def __setitem__(self, index: Any, value: Any) -> None:
         raise TypeError("a Tensor cannot be changed in place; write x = x.at[i].set(v) or x = x.at[i].add(v)")
@@ -227,7 +262,7 @@ class Tensor:
                 "Use mg.where in place of `if`, `while` and masks, mg.Tensor(A)[i] in place of A[i], "
                 "and static_argnums for an argument that sets a shape or a branch."
             )
-        return self.node.value
+        return np.asarray(self.node.value)
 
     def _untracked(self, what: str, way_out: str) -> Any:
         value = self._known(what)
@@ -257,9 +292,11 @@ class Tensor:
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
         name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
-        if "out" in kwargs:
-            return _in_numpy(getattr(ufunc, method), "writing into a NumPy array (`arr += t`, out=)", args, kwargs)
-        if name in _UFUNC_METHODS:
+        if any(_is_foreign(type(x), "__array_ufunc__") for x in (*args, *kwargs.get("out", ()))):
+            return NotImplemented
+        if method == "at" and isinstance(args[0], Tensor):
+            raise TypeError(f"np.{name} cannot change a Tensor in place; write x = x.at[i].add(v)")
+        if name in _UFUNC_METHODS and "out" not in kwargs:
             return FUNCTIONS[_UFUNC_METHODS[name]](*args, **{"axis": 0, **kwargs})
         if ufunc.__name__ in FUNCTIONS and not kwargs and getattr(np, ufunc.__name__, None) is ufunc:
             if method == "__call__":
@@ -267,20 +304,20 @@ class Tensor:
             if method == "outer":
                 x, y = map(as_tensor, args)
                 return ufunc(x.reshape(x.shape + (1,) * y.ndim), y)
-        return _in_numpy(getattr(ufunc, method), f"{name}, which minigrad does not have in this form,", args, kwargs)
+        return _in_numpy(getattr(ufunc, method), name, args, kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if any(_is_foreign(kind, "__array_function__") for kind in types):
+            return NotImplemented
         name = f"{function.__module__}.{function.__name__}".removeprefix("numpy.")
         if name in FUNCTIONS and kwargs.get("out") is None:
             kwargs.pop("out", None)
             return FUNCTIONS[name](*args, **kwargs)
-        if name in _INSPECTIONS:
-            args = tuple(x.detach() if isinstance(x, Tensor) else x for x in args)
-        return _in_numpy(function, f"np.{name}, which minigrad does not have in this form,", args, kwargs)
+        return _in_numpy(function, name, args, kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Copies and pickles hold the value, not the graph behind it.
-        state = (self.numpy(), self.node.owner is not None, self.name)
+        state = (borrow(self.numpy()), self.node.owner is not None, self.name)
         return Tensor, state, (None, {"grad": self.grad})
 
     def __format__(self, spec: str) -> str:
@@ -295,41 +332,30 @@ class Tensor:
         return f"Tensor({', '.join(parts)})"
 
 
-def _in_numpy(function: Any, what: str, args: Any, kwargs: dict[str, Any]) -> Any:
+def _in_numpy(function: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     """Leave a function that we lack to NumPy, which is safe as long as nothing is tracked."""
-    way_out = "Write it with supported ops (`arr = arr + t`), declare it with mg.elementwise, or call .detach() first."
+    lack = f"minigrad has no {name}" + (" with these keywords" if name in FUNCTIONS else "")
+    advice = "Write it with supported ops, or declare it with mg.elementwise or mg.custom_vjp"
+    if kwargs.get("out") is not None:
+        lack, advice = (
+            "minigrad cannot write into a NumPy array (`arr += t`, out=)",
+            "Write arr = arr + t or mg.add(arr, t)",
+        )
 
     def plain(x: Any) -> Any:
-        if isinstance(x, Tensor):
-            x._untracked(what, way_out)
-            return x.numpy()
-        return type(x)(map(plain, x)) if type(x) in (list, tuple) else x
+        if not isinstance(x, Tensor):
+            return type(x)(map(plain, x)) if type(x) in (list, tuple) else x
+        if is_traced(x.node):
+            raise TraceError(
+                f"{lack}, and NumPy cannot take over: values are unknown under jit, vmap and a compiled scan. "
+                "Call it outside and pass the result in, or use supported ops such as mg.where, mg.max and mg.argmax."
+            )
+        if name not in _INSPECTIONS and any(tag.differentiates for tag in live_tags([x.node])):
+            way_out = "Write mg.take_along_axis(x, np.argsort(x))" if name == "sort" else advice
+            raise TypeError(f"{lack}, and NumPy would lose the gradient. {way_out}; or call .detach() first.")
+        return x.numpy()
 
     return function(*map(plain, args), **{key: plain(value) for key, value in kwargs.items()})
-
-
-def check_dtype(dtype: Any) -> np.dtype:
-    """The dtype in native byte order, if the engine supports it."""
-    dtype = np.dtype(dtype)
-    if dtype.kind not in "biu" and dtype.char not in "fd":
-        raise TypeError(f"minigrad works on float32, float64, integers and booleans, not {dtype}")
-    return dtype if dtype.isnative else dtype.newbyteorder()
-
-
-def to_array(data: Any, dtype: Any = None, copy: bool = True) -> np.ndarray:
-    """User data as an array. With `copy`, one that nobody can change later: only a read-only array is borrowed."""
-    if type(data) is not np.ndarray:
-        if hasattr(data, "tocsr"):
-            raise TypeError("a Tensor is dense: call .toarray() on the sparse matrix, or give it to optim.LinearSum")
-        if np.ma.is_masked(data):
-            raise TypeError("a masked array would lose its mask: call .filled(value) or .compressed() first")
-    array = np.asarray(data)
-    if array.dtype == object and array.size:  # numbers of mixed types, as in some data frames
-        array = np.array(array.tolist())
-    if dtype is None or array.dtype.kind not in "biuf":
-        check_dtype(array.dtype)
-    borrowed = not copy or (isinstance(data, np.ndarray) and not data.flags.writeable)
-    return array.astype(check_dtype(array.dtype if dtype is None else dtype), copy=not borrowed)
 
 
 def wrap(node: Node) -> Tensor:

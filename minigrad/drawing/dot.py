@@ -47,11 +47,12 @@ class Picture(graphviz.Digraph):
         suffix = Path(path).suffix.lower()
         if suffix not in (".svg", ".png", ".pdf", ".dot"):
             raise ValueError(f"a picture is written as .svg, .png, .pdf or .dot, not as {os.fspath(path)!r}")
-        Path(path).write_bytes(self.source.encode() if suffix == ".dot" else self._rendered(suffix[1:]))
+        Path(path).write_bytes(self.source.encode() if suffix == ".dot" else self.pipe(suffix[1:]))
 
-    def _rendered(self, format: str) -> bytes:
+    def pipe(self, format: str | None = None, *args: Any, **options: Any) -> Any:
+        """The rendered picture, as bytes or, with `encoding`, as text. The arguments are those of `Digraph.pipe`."""
         if shutil.which("dot"):
-            return self.pipe(format=format)
+            return super().pipe(format, *args, **options)
         try:
             import pygraphviz
         except ImportError:
@@ -59,10 +60,13 @@ class Picture(graphviz.Digraph):
                 "rendering a picture needs Graphviz's `dot` program or pygraphviz (pip install 'minigrad[plot]'); "
                 "writing a .dot file needs neither"
             ) from None
-        return pygraphviz.AGraph(string=self.source).draw(format=format, prog="dot")
+        image = pygraphviz.AGraph(string=self.source).draw(
+            format=format or self.format, prog=options.get("engine") or self.engine
+        )
+        return image.decode(options["encoding"]) if options.get("encoding") else image
 
     def _repr_svg_(self) -> str:
-        return self._rendered("svg").decode()
+        return self.pipe("svg", encoding="utf-8")
 
     def _repr_mimebundle_(self, *args: Any, **kwargs: Any) -> dict[str, str]:
         return {"image/svg+xml": self._repr_svg_()}

@@ -8,10 +8,31 @@ from typing import Any
 import numpy as np
 
 from minigrad.core.graph import STOP_GRADIENT, apply
-from minigrad.core.tensor import FUNCTIONS, Tensor, as_node, unchanged, wrap
-from minigrad.ops.base import register
-from minigrad.ops.pointwise import Elementwise, as_float, chain, declare, promote
+from minigrad.core.tensor import FUNCTIONS, Tensor, as_node, as_tensor, bind, unchanged, wrap
+from minigrad.ops.base import OPS, register
+from minigrad.ops.pointwise import BOOL, Elementwise, as_float, astype, chain, declare, promote, where
 from minigrad.trees import Container, tree_map
+
+
+def direction(x: Any, length: Any) -> Any:
+    """x / length, the slope of a Euclidean length in its coordinate x, and 0 where the length is."""
+    return x / np.where(length == 0, math.inf, length)
+
+
+@np.errstate(over="ignore", divide="ignore")
+def _sech_squared(x: Any) -> Any:
+    """1 - tanh² x, in a form that does not round to 0 where tanh rounds to 1, and in few passes over memory."""
+    y = np.exp(x)  # NumPy's cosh is vectorized only on some processors
+    y += 1 / y
+    y = 2 / y
+    y *= y
+    return y
+
+
+def _sech_squared_in_kernel(x: Tensor) -> Tensor:
+    small = exp(-2 * abs(x))
+    return 4 * small / square(1 + small)  # one division, which here is what costs
+
 
 # fmt: off
 one = lambda out, *inputs: 1
@@ -40,6 +61,8 @@ exp = declare("exp", np.exp, lambda out, x: out, code="exp({0})", doc="eˣ.")
 expm1 = declare("expm1", np.expm1, lambda out, x: np.exp(x), code="expm1({0})", doc="eˣ - 1, accurate near 0.")
 log = declare("log", np.log, lambda out, x: 1 / x, code="log({0})", doc="The natural logarithm.")
 log1p = declare("log1p", np.log1p, lambda out, x: 1 / (1 + x), code="log1p({0})", doc="log(1 + x), accurate near 0.")
+declare("log2", np.log2, lambda out, x: (1 / math.log(2)) / x, doc="The logarithm to base 2.")
+declare("log10", np.log10, lambda out, x: (1 / math.log(10)) / x, doc="The logarithm to base 10.")
 
 sin = declare("sin", np.sin, lambda out, x: np.cos(x), code="sin({0})", doc="The sine.")
 cos = declare("cos", np.cos, lambda out, x: -np.sin(x), code="cos({0})", doc="The cosine.")
@@ -49,7 +72,7 @@ arcsin = declare("arcsin", np.arcsin, lambda out, x: 1 / np.sqrt((1 - x) * (1 + 
 arccos = declare("arccos", np.arccos, lambda out, x: -1 / np.sqrt((1 - x) * (1 + x)),
                  code="acos({0})", doc="The inverse cosine.")
 arctan = declare("arctan", np.arctan, lambda out, x: 1 / (1 + x * x), code="atan({0})", doc="The inverse tangent.")
-hypot = declare("hypot", np.hypot, lambda out, x, y: chain(x, 1 / out), lambda out, x, y: chain(y, 1 / out),
+hypot = declare("hypot", np.hypot, lambda out, x, y: direction(x, out), lambda out, x, y: direction(y, out),
                 code="hypot({0}, {1})", doc="√(x² + y²), without overflow.")
 arctan2 = declare("arctan2", np.arctan2,
                   lambda out, y, x: x / np.hypot(x, y) / np.hypot(x, y),
@@ -57,7 +80,10 @@ arctan2 = declare("arctan2", np.arctan2,
                   code="atan2({0}, {1})", doc="arctan2(y, x): the angle of the point (x, y).")
 sinh = declare("sinh", np.sinh, lambda out, x: np.cosh(x), code="sinh({0})", doc="The hyperbolic sine.")
 cosh = declare("cosh", np.cosh, lambda out, x: np.sinh(x), code="cosh({0})", doc="The hyperbolic cosine.")
-tanh = declare("tanh", np.tanh, lambda out, x: 1 - out * out, code="tanh({0})", doc="The hyperbolic tangent.")
+tanh = declare("tanh", np.tanh, lambda out, x: bind(OPS["tanh_slope"], x),
+               code="tanh({0})", doc="The hyperbolic tangent.")
+declare("tanh_slope", _sech_squared, lambda out, x: -2 * out * np.tanh(x),
+        code=_sech_squared_in_kernel, doc="1 - tanh² x.")
 
 absolute = declare("absolute", np.absolute, lambda out, x: np.sign(x),
                    code="absolute({0})", casts="same", doc="|x|, with slope 0 at 0.")
@@ -96,7 +122,7 @@ INTEGER_POWER = Elementwise("power", lambda x, y: np.power(np.asarray(x), np.asa
 @register()
 def power(x: Any, y: Any) -> Tensor:
     """x ** y."""
-    if type(y) in (int, float) and y == 2:
+    if type(y) in (int, float) and y == 2 and getattr(x, "dtype", None) != BOOL:
         return square(x if type(y) is int else as_float(x))
     nodes, weak = promote([x, y], "number")
     if nodes[0].dtype.kind == "f" or weak:  # Python's 2 ** -1 is a float too
@@ -108,8 +134,26 @@ def power(x: Any, y: Any) -> Tensor:
 def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Tensor:
     """Limit values to an interval; either bound may be None. On a bound the slope is ½, as for any tie."""
     low, high = a_min if min is None else min, a_max if max is None else max
-    x = unchanged(a) if low is None else maximum(a, low)
+    x = a if type(a) in (int, float) else as_tensor(a)
+    if isinstance(x, Tensor) and x.dtype.kind in "iu":
+        limits = np.iinfo(x.dtype)
+        low, high = _within(low, maximum, limits.min), _within(high, minimum, limits.max)
+    x = unchanged(x) if low is None else maximum(x, low)
     return x if high is None else minimum(x, high)
+
+
+def _within(bound: Any, tighter: Any, limit: int) -> Any:
+    """A Python int beyond the range of a dtype bounds nothing, so the end of that range may stand in for it."""
+    if type(bound) is int:
+        return max(bound, limit) if tighter is maximum else min(bound, limit)
+    if isinstance(bound, Tensor) and bound.node.weak and bound.dtype.kind == "i":
+        return tighter(bound, min(limit, 2**63 - 1))
+    return bound
+
+
+@register()
+def reciprocal(x: Tensor) -> Tensor:
+    return 1 / x if x.dtype.kind == "f" else where((x == 1) | (x == -1), x, np.int8(0) if x.dtype == bool else 0)
 
 
 @register()
@@ -126,11 +170,8 @@ FUNCTIONS.update(
     positive=unchanged,
     copy=lambda a, order="K": unchanged(a),
     fabs=lambda x: absolute(as_float(x)),
-    reciprocal=lambda x: divide(1, x),
-    float_power=float_power,
-    ceil=lambda x: -floor(-x),
+    float_power=lambda x, y: float_power(astype(x, np.float64), astype(y, np.float64)),
+    ceil=lambda x: -floor(-x) if x.dtype.kind == "f" else unchanged(x),
     isinf=lambda x: absolute(x) == math.inf,
     exp2=lambda x: float_power(2, x),
-    log2=lambda x: log(x) / math.log(2),
-    log10=lambda x: log(x) / math.log(10),
 )

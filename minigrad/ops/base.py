@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import wraps
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 from minigrad.core.graph import BUNDLE, Op, Spec
 from minigrad.core.tensor import FUNCTIONS, Tensor, bind
@@ -60,6 +60,13 @@ class Parts(dict[int, Any]):
         for index, part in other.items():  # in place: every Parts belongs to one sweep, and copies would be quadratic
             self[index] = self[index] + part if index in self else part
         return self
+
+
+class Patch(NamedTuple):
+    """A cotangent that is zero outside a small part. Spelled out, each would cost as much as the whole array."""
+
+    values: Any
+    add_to: Callable[[Any], Any]  # gives a full cotangent plus this one
 
 
 def infer_bundle(*inputs: Any, **params: Any) -> tuple[Any, ...]:

@@ -10,8 +10,9 @@ import numpy as np
 
 from minigrad.core.graph import Op, Shape, Spec, is_traced
 from minigrad.core.tensor import Tensor, as_tensor, bind, unchanged
-from minigrad.ops.base import Parts, infer_bundle, linear, primitive, register, unbundle
-from minigrad.ops.pointwise import astype, require, where
+from minigrad.ops.base import Parts, Patch, infer_bundle, linear, primitive, register, unbundle
+from minigrad.ops.drafts import is_small_part, written
+from minigrad.ops.pointwise import astype, require, stored_as, where
 from minigrad.ops.shapes import broadcast_to, filled, moveaxis, or_zeros, reshape, with_batch
 
 Window = tuple[int | range, ...]  # what to keep of each of the last axes; unlike slices, ranges are hashable
@@ -37,11 +38,32 @@ def _embed(x: Any, window: Window, shape: Shape) -> np.ndarray:
     return out
 
 
+def _positions(shape: Any, parts: Any) -> np.ndarray:
+    """Where the elements that an integer or a range for each axis selects lie in the flattened array."""
+    positions = np.zeros((), np.int64)
+    for length, part in zip(shape, parts):
+        steps = np.arange(part.start, part.stop, part.step) if isinstance(part, range) else part
+        positions = np.add.outer(positions * length, steps)
+    return np.asarray(positions)
+
+
+def _transpose_slice(g: Any, x: Any, window: Window) -> Any:
+    batch, shape = x.shape[: x.ndim - len(window)], x.shape[x.ndim - len(window) :]
+    if not is_small_part(g.size, x.size):
+        return bind(EMBED, g, window=window, shape=shape)
+    parts = (*map(range, batch), *window)
+    cut = 1  # the axes from here on are taken whole, and make up a row
+    while parts[cut:] != tuple(map(range, x.shape[cut:])):
+        cut += 1
+    rows, table = _positions(x.shape[:cut], parts), (math.prod(x.shape[:cut]), *x.shape[cut:])
+    return Patch(g, lambda total: bind(SCATTER, total.reshape(table), rows, g, add=True).reshape(x.shape))
+
+
 SLICE: Op = linear(
     "slice",
     value=lambda x, window: x[_numpy_index(window)],
     infer=_sliced_shape,
-    transpose=lambda g, x, window: bind(EMBED, g, window=window, shape=x.shape[x.ndim - len(window) :]),
+    transpose=_transpose_slice,
 )
 EMBED: Op = linear(
     "embed",  # zeros, with x in the window
@@ -76,29 +98,28 @@ TAKE: Op = linear(
     "take",  # x[rows]
     value=lambda x, rows: x[rows],
     infer=lambda x, rows: (rows.shape + x.shape[1:], x.dtype),
-    transpose=lambda g, x, rows: bind(SCATTER, filled(x.shape, 0, g.dtype), rows, g, add=True),
+    transpose=lambda g, x, rows: Patch(g, lambda total: bind(SCATTER, total, rows, g, add=True)),
     batch=_batch_take,
 )
 
 
-def _scatter(x: Any, rows: Any, values: Any, add: bool) -> np.ndarray:
-    out = np.array(x, order="C")
-    if add:
-        np.add.at(out, rows, values)
-    else:  # flat and contiguous, so that NumPy writes in order and the last of repeated rows wins
-        out[np.ravel(rows)] = np.ascontiguousarray(values).reshape(rows.size, *out.shape[1:])
-    return out
+def _last_writes(rows: Any, length: int) -> Any:
+    """Which of the writes to these rows no later one overwrites."""
+    if rows.size**2 <= length:  # so few are compared in pairs
+        flat = rows.reshape(-1) % length
+        return ~np.triu(flat[:, None] == flat, 1).any(1).reshape(rows.shape)
+    order = np.arange(rows.size).reshape(rows.shape)  # write their numbers, and see which survive
+    return bind(TAKE, bind(SCATTER, filled((length,), 0, int), rows, order, add=False), rows) == order
 
 
 def _pull_scatter(g: Any, out: Any, inputs: Any, wanted: Any, add: bool) -> list[Any]:
     x, rows, values = inputs
+    to_values: Any = bind(TAKE, g, rows) if wanted[2] else None
     if add:
-        return [g, None, bind(TAKE, g, rows)]
-    # Of values written to one row only the last counts: write their positions, and see which survive.
-    positions = np.arange(rows.size).reshape(rows.shape)
-    survives = bind(TAKE, bind(SCATTER, filled(x.shape[:1], 0, int), rows, positions, add=False), rows) == positions
-    survives = survives.reshape(rows.shape + (1,) * (x.ndim - 1))
-    return [bind(SCATTER, g, rows, or_zeros(None, values), add=False), None, np.where(survives, bind(TAKE, g, rows), 0)]
+        return [g, None, to_values]
+    if wanted[2] and rows.size > 1:
+        to_values = np.where(_last_writes(rows, x.shape[0]).reshape(rows.shape + (1,) * (x.ndim - 1)), to_values, 0)
+    return [bind(SCATTER, g, rows, or_zeros(None, values), add=False) if wanted[0] else None, None, to_values]
 
 
 def _batch_scatter(inputs: Any, batched: Any, size: int, add: bool) -> Tensor:
@@ -108,7 +129,7 @@ def _batch_scatter(inputs: Any, batched: Any, size: int, add: bool) -> Tensor:
 
 SCATTER: Op = primitive(
     "scatter",  # a copy of x after x[rows] = values, or x[rows] += values
-    value=_scatter,
+    value=written,
     infer=lambda x, rows, values, add: (x.shape, x.dtype),
     pull=_pull_scatter,
     push=lambda t, out, xs, add: bind(SCATTER, or_zeros(t[0], xs[0]), xs[1], or_zeros(t[2], xs[2]), add=add),
@@ -128,6 +149,8 @@ def _parse_item(item: Any) -> Any:
         return array.numpy()
     if array.dtype.kind == "f" and (array.size or not isinstance(item, (list, tuple))):
         raise IndexError(f"an index must be an integer, a slice or an array of integers or booleans, not {array.dtype}")
+    if array.dtype == np.uint64:  # the cast must not turn a huge index into a negative one
+        array = array.clip(max=2**63 - 1)
     return astype(array, np.int64)
 
 
@@ -175,39 +198,43 @@ class _Index:
         self.shape.append(length)
         self.parts.append(item % length if isinstance(item, int) else item)
 
-    def rows(self) -> Tensor:
-        """The advanced indices as one, into the indexed axes flattened."""
-        if len(self.axes) == 1:
-            return self.parts[self.axes[0]]
+    def rows(self, lengths: list[int]) -> Tensor:
+        """The advanced indices as one, into the flattened array whose axes have these lengths."""
         shapes = [self.parts[axis].shape for axis in self.axes]
         try:
             np.broadcast_shapes(*shapes)
         except ValueError:
             raise IndexError(f"index arrays of shapes {shapes} could not be broadcast together") from None
-        rows: Any = 0
-        for axis in self.axes:
-            rows = rows * self.shape[axis] + _checked(self.parts[axis], self.shape[axis])
-        return rows
+        terms = [_checked(self.parts[axis], self.shape[axis]) * math.prod(lengths[axis + 1 :]) for axis in self.axes]
+        return sum(terms[1:], terms[0])
 
-    def window(self, x: Tensor) -> Tensor:
-        """Apply the slices and integers."""
+    def placed(self, gathered: Tensor, ndim: int) -> Tensor:
+        """Move the first axes, which the advanced indices made, to where NumPy has them."""
+        return moveaxis(gathered, range(ndim), range(self.place, self.place + ndim))
+
+    def positions(self) -> Tensor:
+        """Where the selected elements lie in the flattened array."""
+        sliced = _positions(self.shape, [0 if isinstance(part, Tensor) else part for part in self.parts])
+        if not self.axes:
+            return as_tensor(sliced)
+        rows = self.rows(self.shape)
+        return self.placed(np.add.outer(rows, sliced), rows.ndim)
+
+    def take(self, x: Tensor) -> Tensor:
+        """The selected elements: first a slice, then rows of a table that has the indexed axes in front."""
         window = tuple(range(n) if isinstance(part, Tensor) else part for n, part in zip(self.shape, self.parts))
         x = x if x.shape == tuple(self.shape) else reshape(x, self.shape)
-        return unchanged(x) if window == tuple(map(range, self.shape)) else bind(SLICE, x, window=window)
-
-    def table(self, x: Tensor) -> Tensor:
-        """x with the indexed axes moved to the front and flattened into rows."""
-        moved = moveaxis(x, self.axes, range(len(self.axes)))
-        return reshape(moved, (math.prod(moved.shape[: len(self.axes)]), *moved.shape[len(self.axes) :]))
-
-
-def _take(x: Tensor, index: _Index) -> Tensor:
-    x = index.window(x)
-    if not index.axes:
-        return x
-    rows = index.rows()
-    gathered = bind(TAKE, index.table(x), rows)
-    return moveaxis(gathered, range(rows.ndim), range(index.place, index.place + rows.ndim))
+        x = x if window == tuple(map(range, self.shape)) else bind(SLICE, x, window=window)
+        if not self.axes:
+            return unchanged(x)
+        count = len(self.axes)
+        table = x if self.axes == list(range(count)) else moveaxis(x, self.axes, range(count))
+        if count == 1:
+            rows = self.parts[self.axes[0]]
+        else:
+            rows = self.rows([n if axis in self.axes else 1 for axis, n in enumerate(self.shape)])
+            table = reshape(table, (math.prod(table.shape[:count]), *table.shape[count:]))
+        return self.placed(bind(TAKE, table, rows), rows.ndim)
 
 
 @register()
@@ -216,7 +243,7 @@ def getitem(x: Tensor, index: Any) -> Tensor:
         return bind(SLICE, x, window=(index % x.shape[0], *map(range, x.shape[1:])))
     if type(index) is slice and x.shape:
         return bind(SLICE, x, window=(range(x.shape[0])[index], *map(range, x.shape[1:])))
-    return _take(x, _Index(index, x.shape))
+    return _Index(index, x.shape).take(x)
 
 
 def _stack_parts(parts: Parts, x: Any) -> Any:
@@ -272,9 +299,9 @@ class At:
         index = _Index(self.index, x.shape)
         if whole_rows and isinstance(first, (int, Tensor)):
             table, rows = x, astype(first, np.int64)
-        else:  # in general, index the elements' positions to learn which ones are meant
-            table, rows = reshape(x, -1), _take(as_tensor(np.arange(x.size).reshape(x.shape)), index)
+        else:
+            table, rows = reshape(x, -1), index.positions()
         shape = rows.shape + table.shape[1:]
         while values.ndim > len(shape) and values.shape[0] == 1:
             values = values[0]
-        return reshape(bind(SCATTER, table, rows, broadcast_to(astype(values, x.dtype), shape), add=add), x.shape)
+        return reshape(bind(SCATTER, table, rows, broadcast_to(stored_as(values, x.dtype), shape), add=add), x.shape)

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minigrad.core.tensor import Tensor, bind, wrap
-from minigrad.ops.arithmetic import exp, square, stop_gradient
+from minigrad.ops.arithmetic import stop_gradient
 from minigrad.ops.base import composite, primitive, register
+from minigrad.ops.determinants import DET
 from minigrad.ops.pointwise import as_float, astype, promote
-from minigrad.ops.reductions import root
+from minigrad.ops.reductions import vector_norm
 from minigrad.ops.shapes import moveaxis, reshape, with_rank
 
 __all__ = ["cholesky", "norm", "slogdet", "solve"]
@@ -75,7 +76,7 @@ def _square_matrices(a: Any) -> Tensor:
 @register("linalg.solve")
 def solve(a: Any, b: Any) -> Tensor:
     """The x with `a @ x == b`, for a vector b, a matrix or a stack of matrices."""
-    a, b = map(wrap, promote([a, b], "float")[0])
+    a, b = map(wrap, promote([as_float(a), as_float(b)])[0])
     if not b.ndim or _square_matrices(a).shape[-1] != b.shape[-2 if b.ndim > 1 else 0]:
         raise ValueError(f"solve: shapes {a.shape} and {b.shape} do not match")
     return bind(SOLVE, a, b[:, None])[..., 0] if b.ndim == 1 else bind(SOLVE, a, b)
@@ -108,8 +109,7 @@ def inv(a: Tensor) -> Tensor:
 
 @register("linalg.det")
 def det(a: Tensor) -> Tensor:
-    sign, logarithm = slogdet(a)
-    return sign * exp(logarithm)
+    return bind(DET, _square_matrices(a))
 
 
 @register("linalg.norm")
@@ -119,14 +119,15 @@ def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> T
     x = as_float(x)
     axes = tuple(range(x.ndim)) if axis is None else np.lib.array_utils.normalize_axis_tuple(axis, x.ndim)
     if ord is None or (ord, len(axes)) in [(2, 1), ("fro", 2)]:
-        return root(square(x).sum(axes, keepdims=keepdims))
+        return vector_norm(x, axes, keepdims)
+    floor = None if x.size else 0  # the norm of nothing
     if len(axes) == 2 and ord in (1, -1, math.inf, -math.inf):
         lines = abs(x).sum(axes[0] if abs(ord) == 1 else axes[1], keepdims=True)
-        return (lines.max if ord > 0 else lines.min)(axes, keepdims=keepdims)
+        return lines.max(axes, keepdims=keepdims, initial=floor) if ord > 0 else lines.min(axes, keepdims=keepdims)
     if len(axes) != 1 or isinstance(ord, str):
         raise ValueError(f"norm: order {ord!r} over {len(axes)} axes is not supported")
     if math.isinf(ord):
-        return (abs(x).max if ord > 0 else abs(x).min)(axes, keepdims=keepdims)
+        return abs(x).max(axes, keepdims=keepdims, initial=floor) if ord > 0 else abs(x).min(axes, keepdims=keepdims)
     if ord == 0:
         return astype(x != 0, x.dtype).sum(axes, keepdims=keepdims)
-    return (abs(x) ** float(ord)).sum(axes, keepdims=keepdims) ** (1 / float(ord))
+    return abs(x).sum(axes, keepdims=keepdims) if ord == 1 else vector_norm(x, axes, keepdims, float(ord))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Callable, Sequence
 from functools import lru_cache
@@ -9,11 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from minigrad.arrays import check_dtype
 from minigrad.core.graph import IDENTITY, Node, Op, apply
-from minigrad.core.tensor import NUMBERS, Tensor, as_node, as_tensor, bind, check_dtype, unchanged, wrap
+from minigrad.core.tensor import NUMBERS, Tensor, as_node, as_tensor, bind, unchanged, wrap
 from minigrad.ops.base import OPS, register
 
-BOOL, FLOAT64 = np.dtype(bool), np.dtype(np.float64)
+BOOL, UINT64, FLOAT64 = np.dtype(bool), np.dtype(np.uint64), np.dtype(np.float64)
 Partial = Callable[..., Any]
 
 
@@ -124,9 +126,43 @@ def promote(args: Sequence[Any], casts: str = "same") -> tuple[tuple[Node, ...],
     elif casts == "number" and dtype.kind == "b":
         dtype = np.dtype(np.int8)
     weak = all(type(kind) in NUMBERS for kind in kinds)
-    if casts == "compare" and dtype.kind in "iu" and any(type(kind) is int for kind in kinds) and dtype.itemsize < 8:
-        dtype = np.dtype(np.int64)  # a uint8 may be compared with -1 or 300
-    return tuple(number(x, dtype) if type(x) in NUMBERS else cast(x, dtype, x.weak) for x in items), weak
+    if casts == "compare" and len(items) == 2 and all(np.result_type(kind).kind in "biuO" for kind in kinds):
+        items, dtype = _comparable(items, dtype)
+    return tuple(number(x, dtype) if type(x) in NUMBERS else _adopt(x, dtype) for x in items), weak
+
+
+def _comparable(pair: list[Any], dtype: np.dtype) -> tuple[list[Any], np.dtype]:
+    """Two integers in the same order as the pair, and a dtype that holds both: a uint8 may meet -1 or 300."""
+    x, y = pair
+    for side, other in [(x, y), (y, x)]:
+        if type(side) is int and type(other) is Node:
+            limits = np.iinfo(dtype)
+            if not limits.min <= side <= limits.max:
+                return [math.copysign(math.inf, side) if z is side else z for z in pair], FLOAT64
+    if type(x) is not Node or type(y) is not Node:
+        return pair, dtype
+    dtype = np.result_type(x.dtype, y.dtype)
+    if dtype.kind != "f":
+        return pair, dtype
+    # No type holds both int64 and uint64. A negative number is below any unsigned one, as 0 is below 1.
+    negative = wrap(x if x.dtype.kind == "i" else y) < 0
+    return [cast(where(negative, int(z.dtype.kind == "u"), wrap(z)).node, UINT64) for z in pair], UINT64
+
+
+def _adopt(node: Node, dtype: np.dtype) -> Node:
+    """Promote a node. One that stands for a Python int must fit its new dtype, as the int itself would have to."""
+    if node.weak and node.dtype != dtype and node.dtype.kind in "iu" and dtype.kind in "iu":
+        x, limits = wrap(node), np.iinfo(dtype)
+        fits = (x >= limits.min) & (x <= limits.max)
+        node = require(x, fits, f"a Python integer is out of bounds for {dtype}", OverflowError).node
+        return cast(node, dtype, weak=True)
+    return cast(node, dtype, node.weak)
+
+
+def stored_as(x: Any, dtype: Any) -> Tensor:
+    """x as an array of this dtype would store it: arrays are cast, but a Python int that does not fit is refused."""
+    x, dtype = as_tensor(x), check_dtype(dtype)
+    return astype(wrap(_adopt(x.node, dtype)) if x.node.weak else x, dtype)
 
 
 ASTYPE = OPS["astype"] = Elementwise("astype", lambda x, dtype: x.astype(dtype), [lambda out, x: 1], "{dtype}({0})")

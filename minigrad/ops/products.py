@@ -11,7 +11,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from minigrad.core.graph import Shape
-from minigrad.core.tensor import FUNCTIONS, Tensor, as_tensor, bind, wrap
+from minigrad.core.tensor import FUNCTIONS, Tensor, as_tensor, bind, unchanged, wrap
 from minigrad.ops.base import primitive, register
 from minigrad.ops.pointwise import promote
 from minigrad.ops.selection import diagonal
@@ -80,7 +80,7 @@ def dot(a: Any, b: Any) -> Tensor:
     """Sum products over the last axis of a and the second-to-last of b (its only one, for a vector)."""
     a, b = as_tensor(a), as_tensor(b)
     if not a.ndim or not b.ndim:
-        return a * b
+        return unchanged(a) * unchanged(b)  # NumPy makes arrays of Python's numbers here
     return matmul(a, b) if b.ndim <= 2 else tensordot(a, b, (-1, -2))
 
 

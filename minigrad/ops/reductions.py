@@ -11,11 +11,11 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from minigrad.core.graph import Op, Shape
 from minigrad.core.tensor import FUNCTIONS, Tensor, as_tensor, bind, unchanged
-from minigrad.ops.arithmetic import isnan, maximum, minimum, sqrt, square
+from minigrad.ops.arithmetic import direction, isnan, maximum, minimum, sqrt, square
 from minigrad.ops.base import composite, linear, primitive, register
-from minigrad.ops.pointwise import as_float, astype, chain
+from minigrad.ops.pointwise import FLOAT64, as_float, astype, chain, require, stored_as
 from minigrad.ops.pointwise import where as select
-from minigrad.ops.shapes import broadcast_to, concatenate, moveaxis, ones_like, reshape
+from minigrad.ops.shapes import broadcast_to, concatenate, moveaxis, ones_like, reshape, transpose
 
 Axes = tuple[int, ...]  # counted from the end, so that a batch axis in front changes nothing
 
@@ -71,6 +71,41 @@ CUMSUM = linear(
 )
 
 
+def _norm(x: Any, axes: Axes, order: float, count: float) -> Any:
+    """(Σ|x|ᵖ / count)^(1/p), keeping the axes. Where the powers would leave the range of floats, x is scaled first."""
+    sizes = abs(x)
+    peak = sizes.max(axes, keepdims=True, initial=0) if order > 0 else sizes.min(axes, keepdims=True, initial=math.inf)
+    limit = float(np.finfo(x.dtype).max) ** (0.5 / builtins.max(abs(order), 1))
+    scale = np.where(((peak > limit) & (peak < math.inf)) | ((peak < 1 / limit) & (peak > 0)), peak, 1)
+    return scale * (bind(SUM, (sizes / scale) ** order, axes=axes, keepdims=True) / count) ** (1 / order)
+
+
+def _norm_slopes(out: Any, x: Any, axes: Axes, order: float, count: float) -> Any:
+    slopes = direction(x, out)
+    if order != 2:
+        slopes = np.where(out == 0, 0, chain(np.sign(x), abs(slopes) ** (order - 1)))
+    return slopes if count == 1 else slopes / count
+
+
+# A primitive, since the chain rule through the powers would overflow where neither the norm nor its slopes do.
+NORM = primitive(
+    "norm",
+    value=_norm,
+    infer=lambda x, axes, order, count: _infer(x, axes, keepdims=True),
+    pull=lambda g, out, xs, wanted, **params: [chain(g, _norm_slopes(out, xs[0], **params))],
+    push=lambda t, out, xs, **params: chain(t[0], _norm_slopes(out, xs[0], **params)).sum(
+        params["axes"], keepdims=True
+    ),
+    code=_norm,
+)
+
+
+def vector_norm(x: Tensor, axis: Any, keepdims: bool, order: float = 2, count: float = 1) -> Tensor:
+    """(Σ|x|ᵖ / count)^(1/p) over the given axes, without overflow or underflow, and with slope 0 at 0."""
+    axes = _axes(x, axis)
+    return reshape(bind(NORM, x, axes=axes, order=order, count=count), reduced_shape(x.shape, axes, keepdims))
+
+
 def _axes(x: Tensor, axis: Any) -> Axes:
     ndim = x.ndim
     return tuple(range(-ndim, 0) if axis is None else sorted([i - ndim for i in normalize_axis_tuple(axis, ndim)]))
@@ -105,7 +140,7 @@ def sum(
 ) -> Tensor:
     """The sum over the given axes, or over all."""
     total = _reduce(SUM, _chosen(_accumulable(a, dtype), where, 0), axis, keepdims)
-    return total if initial is None else total + astype(initial, total.dtype)
+    return total if initial is None else total + stored_as(initial, total.dtype)
 
 
 def _extreme(op: Op, pairwise: Any, a: Tensor, axis: Any, keepdims: bool, initial: Any, mask: Any) -> Tensor:
@@ -113,7 +148,7 @@ def _extreme(op: Op, pairwise: Any, a: Tensor, axis: Any, keepdims: bool, initia
         if mask is not True:
             raise ValueError(f"{op.name} with `where` needs `initial`, for when no element is chosen")
         return _reduce(op, a, axis, keepdims)
-    initial = astype(initial, a.dtype)
+    initial = stored_as(initial, a.dtype)
     if not _count(a, axis):
         return broadcast_to(initial, reduced_shape(a.shape, _axes(a, axis), keepdims))
     return pairwise(_reduce(op, _chosen(a, mask, initial), axis, keepdims), initial)
@@ -132,9 +167,10 @@ def min(a: Any, axis: Any = None, *, keepdims: bool = False, initial: Any = None
 
 
 def _divisor(a: Tensor, axis: Any, keepdims: bool, mask: Any, ddof: float = 0) -> Any:
+    dtype = a.dtype if a.dtype.kind == "f" else FLOAT64
     if mask is True:
-        return a.dtype.type(builtins.max(_count(a, axis) - ddof, 0))
-    return astype(maximum(sum(broadcast_to(mask, a.shape), axis, keepdims=keepdims) - ddof, 0), a.dtype)
+        return dtype.type(builtins.max(_count(a, axis) - ddof, 0))
+    return astype(maximum(sum(broadcast_to(mask, a.shape), axis, keepdims=keepdims) - ddof, 0), dtype)
 
 
 @register()
@@ -142,44 +178,64 @@ def _divisor(a: Tensor, axis: Any, keepdims: bool, mask: Any, ddof: float = 0) -
 def mean(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, where: Any = True) -> Tensor:
     """The average over the given axes, or over all."""
     a = as_float(a) if dtype is None else astype(a, dtype)
-    return sum(a, axis, keepdims=keepdims, where=where) / _divisor(a, axis, keepdims, where)
+    quotient = sum(a, axis, a.dtype, keepdims=keepdims, where=where) / _divisor(a, axis, keepdims, where)
+    return quotient if quotient.dtype == a.dtype else astype(quotient, a.dtype)
 
 
 @register()
-def average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = False) -> Tensor:
+def average(a: Any, axis: Any = None, weights: Any = None, returned: bool = False, *, keepdims: bool = False) -> Any:
+    a = as_tensor(a)
     if weights is None:
-        return mean(a, axis, keepdims=keepdims)
-    a, weights = as_tensor(a), as_tensor(weights)
-    if weights.shape != a.shape:
-        if axis is None or weights.shape != (a.shape[axis],):
-            raise ValueError(f"weights of shape {weights.shape} do not fit shape {a.shape} and axis {axis}")
-        weights = reshape(weights, (-1,) + (1,) * (a.ndim - 1 - axis % a.ndim))
-    return sum(a * weights, axis, keepdims=keepdims) / sum(broadcast_to(weights, a.shape), axis, keepdims=keepdims)
+        result = mean(a, axis, keepdims=keepdims)
+        total = astype(_count(a, axis), result.dtype)
+    else:
+        weights = as_tensor(weights)
+        weights = astype(weights, np.result_type(as_float(a).dtype, weights.dtype))
+        if weights.shape != a.shape:
+            axes = () if axis is None else normalize_axis_tuple(axis, a.ndim)
+            if axis is None or weights.shape != tuple(a.shape[i] for i in axes):
+                raise ValueError(f"weights of shape {weights.shape} do not fit shape {a.shape} and axis {axis}")
+            lengths = [n if i in axes else 1 for i, n in enumerate(a.shape)]
+            weights = reshape(transpose(weights, np.argsort(axes).tolist()), lengths)
+        total = sum(weights, axis, keepdims=keepdims)
+        total = require(total, total != 0, "the weights of an average sum to zero", ZeroDivisionError)
+        result = sum(a * weights, axis, keepdims=keepdims) / total
+    return (result, broadcast_to(total, result.shape)) if returned else result
 
 
-@register()
-@composite
-def var(
-    a: Any, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False, where: Any = True
-) -> Tensor:
-    """The variance, Σ(a - mean)² / (n - ddof)."""
+def _deviations(a: Any, axis: Any, dtype: Any, mask: Any, center: Any) -> Tensor:
     a = as_float(a) if dtype is None else astype(a, dtype)
-    squares = square(a - mean(a, axis, keepdims=True, where=where))
-    return sum(squares, axis, keepdims=keepdims, where=where) / _divisor(a, axis, keepdims, where, ddof)
+    return _chosen(a - (mean(a, axis, keepdims=True, where=mask) if center is None else center), mask, 0)
 
 
-def root(squares: Tensor) -> Tensor:
-    """The square root of a sum of squares, with slope 0 at 0 even if the squares only underflowed."""
-    return sqrt(select(squares == 0, 0, squares))
+def _ddof(ddof: float, correction: float | None) -> float:
+    if ddof and correction is not None:
+        raise ValueError("ddof and correction are two names for one argument; give one of them")
+    return ddof if correction is None else correction
+
+
+# fmt: off
+@register()
+@composite
+def var(a: Any, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False, where: Any = True,
+        mean: Any = None, correction: float | None = None) -> Tensor:
+    """The variance, Σ(a - mean)² / (n - ddof). `correction` is another name for `ddof`."""
+    deviations = _deviations(a, axis, dtype, where, mean)
+    count = _divisor(deviations, axis, keepdims, where, _ddof(ddof, correction))
+    return sum(square(deviations), axis, keepdims=keepdims) / count
 
 
 @register()
 @composite
-def std(
-    a: Any, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False, where: Any = True
-) -> Tensor:
-    """The standard deviation, the square root of `var`."""
-    return root(var(a, axis, dtype, ddof=ddof, keepdims=keepdims, where=where))
+def std(a: Any, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False, where: Any = True,
+        mean: Any = None, correction: float | None = None) -> Tensor:
+    """The standard deviation: the square root of `var`, also where that would overflow or underflow."""
+    deviations = _deviations(a, axis, dtype, where, mean)
+    count = _divisor(deviations, axis, keepdims, where, _ddof(ddof, correction))
+    if where is True and count:
+        return vector_norm(deviations, axis, keepdims, count=float(count))
+    return vector_norm(deviations, axis, keepdims) / sqrt(count)
+# fmt: on
 
 
 @register()
@@ -190,11 +246,13 @@ def prod(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False,
     axes = _axes(a, axis)
     shape = reduced_shape(a.shape, axes, keepdims)
     factors = reshape(moveaxis(a, axes, range(len(axes))), (_count(a, axis), *shape))
+    if a.dtype == np.float32:  # a pair may leave float32's range, although the whole product does not
+        factors = astype(factors, np.float64)
     while len(factors) > 1:
         half = len(factors) // 2
         pairs = factors[: 2 * half : 2] * factors[1 : 2 * half : 2]
         factors = concatenate([pairs, factors[-1:]]) if len(factors) % 2 else pairs
-    return factors[0] if len(factors) else ones_like(a, shape=shape) + sum(factors, 0)
+    return astype(factors[0] if len(factors) else ones_like(a, shape=shape) + sum(factors, 0), a.dtype)
 
 
 @register()

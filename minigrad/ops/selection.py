@@ -65,9 +65,9 @@ def diag(v: Any, k: int = 0) -> Tensor:
 
 @register()
 def tril(m: Any, k: int = 0) -> Tensor:
-    return where(np.tri(m.shape[-2:][0], m.shape[-1], k, bool), m, 0)
+    return where(np.tri(m.shape[-2:][0], m.shape[-1], k, bool), m, m.dtype.type(0))
 
 
 @register()
 def triu(m: Any, k: int = 0) -> Tensor:
-    return where(np.tri(m.shape[-2:][0], m.shape[-1], k - 1, bool), 0, m)
+    return where(np.tri(m.shape[-2:][0], m.shape[-1], k - 1, bool), m.dtype.type(0), m)

@@ -14,7 +14,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from minigrad.core.graph import Op, Shape
 from minigrad.core.tensor import FUNCTIONS, Tensor, as_tensor, bind, unchanged, wrap
 from minigrad.ops.base import linear, primitive, register
-from minigrad.ops.pointwise import astype, promote
+from minigrad.ops.pointwise import astype, promote, stored_as
 
 
 def as_shape(shape: Any) -> Shape:
@@ -217,7 +217,7 @@ def pad(array: Any, pad_width: Any, mode: str = "constant", constant_values: Any
 @register()
 def full_like(a: Any, fill_value: Any, dtype: Any = None, shape: Any = None) -> Tensor:
     a = a if isinstance(a, (Tensor, np.ndarray)) else as_tensor(a)
-    value = astype(fill_value, a.dtype if dtype is None else dtype)
+    value = stored_as(fill_value, a.dtype if dtype is None else dtype)
     return broadcast_to(value, a.shape if shape is None else shape)
 
 
@@ -281,5 +281,5 @@ FUNCTIONS.update(
     vstack=lambda tup: concatenate([_at_least(x, 2) for x in tup]),
     hstack=lambda tup: concatenate([_at_least(x, 1) for x in tup], 1 if np.ndim(tup[0]) > 1 else 0),
     column_stack=lambda tup: concatenate([x if np.ndim(x) > 1 else reshape(x, (-1, 1)) for x in tup], 1),
-    append=lambda arr, values, axis=None: concatenate([arr, values], axis),
+    append=lambda arr, values, axis=None: concatenate([unchanged(arr), unchanged(values)], axis),
 )

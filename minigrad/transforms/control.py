@@ -11,7 +11,7 @@ from minigrad.core.autodiff import Recording
 from minigrad.core.graph import IDENTITY, MODE, Op, Spec
 from minigrad.core.tensor import Tensor, as_tensor, bind, release
 from minigrad.ops.base import Parts, infer_bundle, unbundle
-from minigrad.ops.pointwise import astype
+from minigrad.ops.pointwise import astype, stored_as
 from minigrad.ops.shapes import moveaxis, or_zeros, stack, with_batch
 from minigrad.transforms.tracing import Graph, Trace, trace
 from minigrad.transforms.vmap import replay_batched
@@ -74,7 +74,7 @@ def same_kind(new: Sequence[Any], old: Sequence[Tensor], paths: Sequence[str]) -
     checked = []
     for y, x, path in zip(map(as_tensor, new), old, paths):
         if y.node.weak and np.result_type(x.dtype, y.dtype.type(0).item()) == x.dtype and not x.node.weak:
-            y = astype(y, x.dtype)
+            y = stored_as(y, x.dtype)
         if y.shape != x.shape or (y.dtype != x.dtype and not x.node.weak):
             raise TypeError(
                 f"the carry {path} must keep its shape and dtype, but went from {x.dtype}{list(x.shape)} "

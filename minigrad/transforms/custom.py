@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from minigrad.arrays import check_dtype
 from minigrad.core.graph import Op, Spec
 from minigrad.core.sweeps import sum_to
-from minigrad.core.tensor import NUMBERS, Tensor, as_tensor, bind, check_dtype
+from minigrad.core.tensor import NUMBERS, Tensor, as_tensor, bind
 from minigrad.ops.arithmetic import stop_gradient
 from minigrad.ops.base import Parts, infer_bundle, unbundle
 from minigrad.ops.pointwise import Elementwise, lift

@@ -20,6 +20,7 @@ from minigrad.core.graph import BACKWARD, MODE, NO_BACKWARD, Node, Op, Spec, Tag
 from minigrad.core.tensor import Tensor, as_node, as_tensor, release, wrap
 from minigrad.ops.arithmetic import stop_gradient
 from minigrad.ops.base import Parts, infer_bundle, unbundle
+from minigrad.snapshots import snapshot
 from minigrad.transforms.control import SCAN
 from minigrad.transforms.tracing import Graph, Trace, redo_op, trace
 from minigrad.trees import flatten
@@ -110,13 +111,6 @@ CALL = Op(
 )
 
 
-def _exactly(static: Any) -> Any:
-    """A key for a static argument that tells 1 from 1.0 and True, and 0.0 from -0.0."""
-    if isinstance(static, tuple):
-        return type(static), *map(_exactly, static)
-    return type(static), repr(static) if isinstance(static, float) else static
-
-
 class Jitted:
     """A compiled function; see `jit`."""
 
@@ -156,8 +150,8 @@ class Jitted:
         leaves, structure = flatten((dynamic, kwargs), buffers=True)
         try:
             inputs = [as_node(leaf, copy=False) for leaf in leaves]
-            key = (Tensor._thaws, structure.root, *[x.spec for x in inputs], *map(_exactly, static.values()))
-            hash(key)
+            key = (Tensor._thaws, structure.root, *[x.spec for x in inputs], *map(snapshot, static.values()))
+            hash(tuple(static.values()))
         except TypeError as error:
             raise TypeError(
                 "jit takes trees of arrays and numbers. List any other argument, which must be hashable, in "

@@ -133,6 +133,7 @@ def test_with_and_without_a_renderer(tmp_path, monkeypatch):
     picture = mg.draw(np.sin, 1.0)
     assert "<svg" in picture._repr_mimebundle_(include=None, exclude=None)["image/svg+xml"]
     monkeypatch.setenv("PATH", str(tmp_path))
+    assert picture.pipe(format="png").startswith(b"\x89PNG") and "<svg" in picture.pipe("svg", encoding="utf-8")
     monkeypatch.setitem(sys.modules, "pygraphviz", None)
     with pytest.raises(ImportError, match=r"minigrad\[plot\]"):
         picture.write(tmp_path / "graph.svg")

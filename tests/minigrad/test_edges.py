@@ -22,7 +22,12 @@ GRADIENTS = {
     "a loser of max": (lambda x: np.log(x).max(), [0, 2], [0, 0.5]),
     "a squared norm at its minimum": (lambda w: np.linalg.norm(w - np.array([1, 2])) ** 2, [1, 2], [0, 0]),
     "norms at zero": (lambda x: sum(np.linalg.norm(x, p) for p in (None, 1, 3, inf)), [0, 0], [0, 0]),
-    "a norm that underflows to zero": (np.linalg.norm, [1e-200, 0], [0, 0]),
+    "a norm whose squares underflow": (np.linalg.norm, [1e-200, 0], [1, 0]),
+    "a norm whose squares overflow": (np.linalg.norm, [3e200, 4e200], [0.6, 0.8]),
+    "a deviation whose squares underflow": (np.std, [1e-200, 3e-200], [-0.5, 0.5]),
+    "hypot of subnormal numbers": (lambda x: np.hypot(x[0], x[1]), [3 * 2.0**-1060, 4 * 2.0**-1060], [0.6, 0.8]),
+    "a singular determinant": (np.linalg.det, [[1, 3], [2, 6]], [[6, -2], [-3, 1]]),
+    "the determinant of zero": (np.linalg.det, [[0]], [[1]]),
     "the deviation of a constant": (np.std, [2, 2], [0, 0]),
     "hypot at zero": (lambda x: np.hypot(x[0], x[1]), [0, 0], [0, 0]),
     "repeated indices": (lambda x: x[[2, 0, 2, 2]] @ np.array([1, 10, 100, 1000]), [1, 2, 3], [10, 0, 1101]),
@@ -66,6 +71,10 @@ SERIES = {  # the value and the first three derivatives at 0
     "the logistic loss": (lambda z: mg.softplus(z) - z, [np.log(2), -0.5, 0.25, 0]),
     "the logistic loss by logaddexp": (lambda z: np.logaddexp(0, -z), [np.log(2), -0.5, 0.25, 0]),
     "the logistic loss by logsumexp": (lambda z: mg.logsumexp(np.stack([0, -z])), [np.log(2), -0.5, 0.25, 0]),
+    "a determinant of rank 0": (
+        lambda x: np.linalg.det(x * np.array([[1, 2, 0], [3, 4, 0], [5, 0, 2]])),
+        [0, 0, 0, -24],
+    ),
     "a guarded sinc": (lambda x: np.where(x == 0, 1 - x * x / 6, np.sin(x) / x), [1, 0, -1 / 3, 0]),
 }
 
@@ -90,6 +99,47 @@ def test_float32_stays_float32(f, run):
     x = np.float32([1, 2, 3])
     results = run(lambda x: [*mg.value_and_grad(f)(x), mg.jvp(f, (x,), (x,))[1], mg.hessian(f)(x)])(x)
     assert [y.dtype for y in results] == [np.float32] * 4
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("scale", [1e19, 1e-24, 1e37, 1e-37])
+def test_float32_norms_at_any_scale(scale, mode, run):
+    f = lambda x: mg.stack([np.linalg.norm(x), np.linalg.norm(x, 3), np.linalg.norm(x, -2), np.std(x)])
+    value, slopes = run(lambda x: (f(x), mode(f)(x)))(mg.Tensor(np.float32([3 * scale, 4 * scale])))
+    np.testing.assert_allclose(value, scale * np.array([5, 91 ** (1 / 3), 2.4, 0.5]), rtol=1e-5)
+    expected = [[0.6, 0.8], np.array([9, 16]) / 91 ** (2 / 3), [0.8**3, 0.6**3], [-0.5, 0.5]]
+    np.testing.assert_allclose(slopes, expected, rtol=1e-5)
+
+
+def test_a_float32_product_whose_pairs_overflow(run):
+    np.testing.assert_allclose(run(mg.prod)(np.float32([1e-30, 1, 1e30, 1e30])), 1e30, rtol=1e-6)
+
+
+@pytest.mark.parametrize("dtype, rtol", [(np.float32, 1e-5), (np.float64, 1e-13)])
+@pytest.mark.parametrize("mode", MODES)
+def test_slopes_keep_their_relative_accuracy_in_the_tails(mode, dtype, rtol, run):
+    x = np.array([-40, -10, -3, 2.0**-20, 5, 10, 20, 40])
+    bell = 0.25 / np.cosh(x / 2) ** 2
+    expected = {
+        mg.tanh: np.cosh(x) ** -2,
+        mode(mg.tanh): -2 * np.tanh(x) / np.cosh(x) ** 2,
+        mg.sigmoid: bell,
+        mode(mg.softplus): bell,
+        mg.expm1: np.exp(x),
+        lambda x: mg.logaddexp(x, 0): 1 / (1 + np.exp(-x)),
+    }
+    found = run(lambda x: [mg.vmap(mode(f))(x) for f in expected])(x.astype(dtype))
+    np.testing.assert_allclose(found, list(expected.values()), rtol=rtol)
+
+
+@pytest.mark.parametrize("rank", range(5))
+def test_determinants_of_every_rank(rank, run):
+    rng = np.random.default_rng(rank)
+    a = (rng.integers(-3, 4, (4, rank)) @ rng.integers(-3, 4, (rank, 4))).astype(float)
+    sign = lambda p: (-1) ** sum(i > j for i, j in itertools.combinations(p, 2))
+    leibniz = lambda a: sum(sign(p) * a[range(4), p].prod() for p in itertools.permutations(range(4)))
+    for derivative in (mg.grad, mg.hessian):
+        np.testing.assert_allclose(run(derivative(np.linalg.det))(a), derivative(leibniz)(a), atol=1e-9)
 
 
 def test_a_long_chain_is_differentiated_and_freed_without_recursion(equals):

@@ -2,8 +2,11 @@
 
 import json
 import os
+import subprocess
+import sys
 import zipfile
 from collections import defaultdict, namedtuple
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -214,3 +217,24 @@ def test_saving_follows_a_link_and_keeps_permissions(path):
         mg.save(path.parent / "absent" / "file", 1)
     with pytest.raises(OSError, match="is a folder"):
         mg.save(path.parent, 1)
+
+
+def test_a_save_removes_what_a_killed_one_left_and_spares_a_live_one(tmp_path):
+    path, other = tmp_path / "run[1].npz", tmp_path / ".run[1].npz.notes.tmp"
+    other.touch()
+    script = (
+        "import os, sys, minigrad as mg; os.fsync = lambda _: print(flush=True) or input(); mg.save(sys.argv[1], 1)"
+    )
+    with subprocess.Popen([sys.executable, "-c", script, path], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
+        child.stdout.readline()  # it is now in the middle of its save
+        mg.save(path, 2)
+        assert len(os.listdir(tmp_path)) == 3
+        child.kill()
+    mg.save(path, 3)
+    assert set(tmp_path.iterdir()) == {path, other} and mg.load(path) == 3
+
+
+def test_threads_may_save_to_one_path(tmp_path):
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda k: mg.save(tmp_path / "x", k), range(60)))
+    assert os.listdir(tmp_path) == ["x"] and mg.load(tmp_path / "x") in range(60)

@@ -8,7 +8,7 @@ import pytest
 
 import minigrad as mg
 from minigrad.core.graph import Spec
-from minigrad.core.tensor import FUNCTIONS
+from minigrad.core.tensor import FUNCTIONS, bind
 from minigrad.extend import require
 from minigrad.ops.base import OPS
 from minigrad.ops.pointwise import chain
@@ -43,12 +43,16 @@ EXAMPLES = {
     "solve": (lambda a, b: mg.linalg.solve(positive_definite(a) + np.tril(a), b), (3, 3), (2, 3, 2)),
     "cholesky": (lambda a: mg.linalg.cholesky(positive_definite(a)), (2, 3, 3)),
     "logdet": (lambda a: mg.linalg.slogdet(positive_definite(a) - 9 * np.tril(a)).logabsdet, (2, 3, 3)),
+    "norm": (lambda x: mg.linalg.norm(x, axis=0) + mg.linalg.norm(x, 3, 0) + x.std(), (2, 3)),
+    "det": (np.linalg.det, (2, 3, 3)),
+    "cofactors": (lambda a: bind(OPS["cofactors"], a), (2, 3, 3)),
+    "cofactor_slope": (lambda a, e: bind(OPS["cofactor_slope"], a, e), (3, 3), (2, 3, 3)),
     "det_sign": (lambda a: mg.linalg.slogdet(-positive_definite(a)).sign * a.sum(), (3, 3)),
 }
 DECLARED = sorted(OPS.keys() - EXAMPLES.keys())
 BITWISE = {"bitwise_and", "bitwise_or", "bitwise_xor", "invert"}
 FLOATING = sorted(OPS.keys() - BITWISE)
-FACTORIZATIONS = {"solve", "cholesky", "logdet", "det_sign"}
+FACTORIZATIONS = {"solve", "cholesky", "logdet", "det_sign", "det", "cofactors", "cofactor_slope"}
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 3.0, 1e-30, 1e30, -1e30, 800.0, -800.0, np.inf, -np.inf, np.nan]
 
 

@@ -71,6 +71,31 @@ def test_arrays_and_pandas_leave_their_operators_to_the_tensor(equals):
         equals(mg.grad(lambda t, other=other: (other * t).sum())(np.ones(2)), [2, 3])
 
 
+def test_other_array_types_are_left_their_turn(run):
+    class Operators:
+        __array_ufunc__ = None
+        __rmul__ = __rmatmul__ = __gt__ = __eq__ = lambda self, other: "mine"
+
+    class Duck:
+        __array_ufunc__ = __array_function__ = lambda self, *args, **kwargs: "mine"
+
+    def f(t):
+        found = [t * Operators(), t @ Operators(), t < Operators(), t == Operators()]
+        assert [*found, np.add(t, Duck()), t + Duck(), Duck() - t, np.concatenate([t, Duck()])] == ["mine"] * 8
+
+    run(f)(parameter())
+
+
+def test_advice_on_a_function_that_we_lack():
+    with pytest.raises(TypeError, match=r"has no sort, and NumPy would lose the gradient. Write mg.take_along_axis"):
+        np.sort(parameter())
+    for f in (np.sort, np.argsort):
+        with pytest.raises(mg.TraceError, match=f"minigrad has no {f.__name__}, and NumPy cannot take over"):
+            mg.jit(f)(np.ones(2))
+    with pytest.raises(TypeError, match=r"\.at\[i\]"):
+        np.add.at(mg.Tensor([1.0]), [0], 1)
+
+
 def test_a_tensor_cannot_be_written(run):
     def f(x):
         x[0] = 1

@@ -1,9 +1,12 @@
 """Transforms alone and nested in any order, over trees and containers."""
 
 import itertools
+import logging
 import threading
 from collections import OrderedDict, defaultdict, namedtuple
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -281,6 +284,41 @@ def test_jit_follows_a_closed_over_tensor_that_is_frozen_or_unfrozen(equals):
     equals(w.grad, 12)
     w.requires_grad = False
     assert type(f(2.0)) is np.ndarray
+
+
+@dataclass
+class Settings:
+    t: object
+
+
+@dataclass(eq=False, slots=True)
+class Slotted:
+    t: object
+
+
+@pytest.mark.parametrize("kind", [SimpleNamespace, Settings, Slotted])
+def test_jit_follows_the_objects_that_a_module_holds(kind, equals):
+    net, traces = Net(), []
+    net.cfg = kind(t=SimpleNamespace(inner=kind(t=2.0), lock=threading.Lock(), log=logging.getLogger("net")))
+    inner = net.cfg.t.inner
+    net.cfg.t.parent, net.cfg.t.rng, net.cfg.t.f = net.cfg, np.random.default_rng(0), mg.jit(lambda x: x)
+    f = mg.jit(lambda m, x: traces.append(m.cfg.t.rng.random()) or m.cfg.t.f(m.cfg.t.inner.t * x))
+    equals([f(net, 1.0), f(net, 2.0), len(traces)], [2, 4, 1])
+    for inner.t in (3.0, np.array(4.0), mg.Tensor(5.0)):
+        equals(f(net, 1.0), inner.t)
+    assign(inner.t, 6.0)
+    equals(f(net, 1.0), 6)
+    inner.t = np.ones(1)
+    f(net, 1.0)
+    inner.t *= 7
+    equals(f(net, 1.0), [7])
+
+
+def test_jit_follows_a_static_object_that_changes(equals):
+    f, settings = mg.jit(lambda s, x: s.t * x, static_argnums=0), Slotted(2.0)
+    f(settings, 1.0)
+    settings.t = 3.0
+    equals(f(settings, 1.0), 3)
 
 
 def test_static_arguments_may_set_shapes_and_branches(equals):

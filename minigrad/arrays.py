@@ -1,0 +1,79 @@
+"""Users' data as arrays: which dtypes are taken, and when memory is copied or borrowed."""
+
+from __future__ import annotations
+
+import mmap
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+SMALL = 1 << 20  # bytes; so much is cheap to copy or compare at every use
+
+
+def check_dtype(dtype: Any) -> np.dtype:
+    """The dtype in native byte order, if the engine supports it."""
+    dtype = np.dtype(dtype)
+    if dtype.kind not in "biu" and dtype.char not in "fd":
+        raise TypeError(f"minigrad works on float32, float64, integers and booleans, not {dtype}")
+    return dtype if dtype.isnative else dtype.newbyteorder()
+
+
+def to_array(data: Any, dtype: Any = None, copy: bool = True) -> np.ndarray:
+    """User data as an array. With `copy`, one that nobody changes later: only a read-only array may be borrowed."""
+    if type(data) is not np.ndarray:
+        if hasattr(data, "tocsr"):
+            raise TypeError("a Tensor is dense: call .toarray() on the sparse matrix, or give it to optim.LinearSum")
+        if np.ma.is_masked(data):
+            raise TypeError("a masked array would lose its mask: call .filled(value) or .compressed() first")
+    array = np.asarray(data)
+    if array.dtype == object and array.size:  # numbers of mixed types, as in some data frames
+        array = np.array(array.tolist())
+    if dtype is None or array.dtype.kind not in "biuf":
+        check_dtype(array.dtype)
+    dtype = check_dtype(array.dtype if dtype is None else dtype)
+    if copy and isinstance(data, np.ndarray) and not data.flags.writeable and dtype == array.dtype:
+        return _copy_if_small(array) if _may_change(array) else array
+    return array.astype(dtype, copy=copy)
+
+
+class _Loan:
+    """Stands between a borrowed view and the owner of its memory, so that views of that view are known too."""
+
+    def __init__(self, array: np.ndarray) -> None:
+        self.array = array
+        self.__array_interface__ = {**array.__array_interface__, "data": (array.ctypes.data, True)}
+
+
+def borrow(array: np.ndarray) -> np.ndarray:
+    """A read-only view that ops never copy, nor any slice of it. The caller promises to leave the memory alone.
+
+    >>> x = np.ones(3)
+    >>> np.shares_memory(to_array(borrow(x)[1:]), x)
+    True
+    """
+    return np.asarray(_Loan(array))
+
+
+def _may_change(view: np.ndarray) -> bool:
+    """Whether a read-only array shows memory that can be written through another object."""
+    owner: Any = view
+    while (base := owner.obj if isinstance(owner, memoryview) else getattr(owner, "base", None)) is not None:
+        owner = base
+    return owner.flags.writeable if isinstance(owner, np.ndarray) else not isinstance(owner, (_Loan, bytes, mmap.mmap))
+
+
+def _copy_if_small(view: np.ndarray) -> np.ndarray:
+    """The view, over a copy of its distinct elements if they are few."""
+    if view.nbytes <= SMALL and all(view.strides):
+        return view.copy("K")
+    distinct = view[tuple(slice(None) if stride else slice(1) for stride in view.strides)]
+    if distinct.nbytes <= SMALL:
+        return np.broadcast_to(distinct.copy("K"), view.shape)
+    low, high = byte_bounds(view)
+    if high - low > SMALL:
+        return view
+    # The elements overlap, as sliding windows do: copy the stretch of memory that they lie in.
+    first = view[tuple(slice(-1, None) if stride < 0 else slice(1) for stride in view.strides)]
+    stretch = np.lib.stride_tricks.as_strided(first.reshape(1).view(np.uint8), (high - low,), (1,)).copy()
+    return np.ndarray(view.shape, view.dtype, stretch, view.ctypes.data - low, view.strides)

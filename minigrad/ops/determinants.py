@@ -1,0 +1,83 @@
+"""The determinant. It is a polynomial, so its derivatives exist at singular matrices too, where no inverse does."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from minigrad.core.graph import Op
+from minigrad.core.tensor import bind
+from minigrad.ops.base import primitive
+
+
+def _products_of_others(s: np.ndarray) -> np.ndarray:
+    """For each element along the last axis, the product of all the others, found without dividing."""
+    before, after = np.ones_like(s), np.ones_like(s)
+    before[..., 1:] = np.cumprod(s[..., :-1], -1)
+    after[..., :-1] = np.cumprod(s[..., :0:-1], -1)[..., ::-1]
+    return before * after
+
+
+def _svd(a: np.ndarray) -> tuple[np.ndarray, ...]:
+    """U, s and Vᵀ in float64, and det(U Vᵀ), which is made NaN for a matrix that is not finite."""
+    finite = np.isfinite(a).all((-2, -1), keepdims=True)
+    u, s, vt = np.linalg.svd(np.where(finite, a, 0).astype(np.float64))
+    return u, s, vt, np.where(finite, np.sign(np.linalg.det(u @ vt))[..., None, None], np.nan)
+
+
+@np.errstate(all="ignore")
+def _cofactors(a: Any) -> np.ndarray:
+    """det(a) a⁻ᵀ or, where that cannot be formed, ±U diag(products of the other singular values) Vᵀ."""
+    a = np.asarray(a)
+    det = np.linalg.det(a)[..., None, None]
+    regular = np.isfinite(det) & (abs(det) >= np.finfo(a.dtype).tiny)
+    result = det * np.linalg.inv(np.where(regular, a, np.eye(a.shape[-1], dtype=a.dtype))).mT
+    rest = ~(regular & np.isfinite(result)).all((-2, -1))
+    if rest.any():
+        u, s, vt, sign = _svd(a[rest])
+        result[rest] = sign * (u * _products_of_others(s)[..., None, :]) @ vt
+    return result
+
+
+@np.errstate(all="ignore")
+def _cofactor_slope(a: Any, e: Any) -> np.ndarray:
+    """The derivative of the cofactors in the direction e, worked out in the bases that make a diagonal."""
+    u, s, vt, sign = _svd(a)
+    eye = np.eye(a.shape[-1], dtype=bool)
+    minors = np.where(eye, 0, _products_of_others(np.where(eye, 1, s[..., None, :])))  # all but sᵢ and sⱼ
+    f = u.mT @ e @ vt.mT
+    slope = np.where(eye, minors @ np.diagonal(f, 0, -2, -1)[..., None], -minors * f.mT)
+    return (sign * u @ slope @ vt).astype(a.dtype)
+
+
+def _pull_slope(g: Any, out: Any, inputs: Any, wanted: Any) -> list[Any]:
+    # The derivative of det along g is the sum over j of det(a with column j taken from g), which gives every order.
+    a, e = inputs
+    to_a = None
+    if wanted[0]:
+        column = np.eye(a.shape[-1], dtype=bool)[:, None, :]
+        replaced = np.where(column, g[..., None, :, :], a[..., None, :, :])
+        to_a = np.where(column, 0, bind(COFACTOR_SLOPE, replaced, np.where(column, 0, e[..., None, :, :]))).sum(-3)
+    return [to_a, bind(COFACTOR_SLOPE, a, g) if wanted[1] else None]
+
+
+DET = primitive(
+    "det",
+    value=np.linalg.det,
+    infer=lambda a: (a.shape[:-2], a.dtype),
+    pull=lambda g, out, inputs, wanted: [g[..., None, None] * bind(COFACTORS, inputs[0])],
+)
+COFACTORS: Op = primitive(
+    "cofactors",
+    value=_cofactors,
+    infer=lambda a: (a.shape, a.dtype),
+    pull=lambda g, out, inputs, wanted: [bind(COFACTOR_SLOPE, inputs[0], g)],  # a Hessian is its own transpose
+    push=lambda tangents, out, inputs: bind(COFACTOR_SLOPE, inputs[0], tangents[0]),
+)
+COFACTOR_SLOPE: Op = primitive(
+    "cofactor_slope",
+    value=_cofactor_slope,
+    infer=lambda a, e: (np.broadcast_shapes(a.shape, e.shape), a.dtype),
+    pull=_pull_slope,
+)

@@ -1,0 +1,85 @@
+"""Keys for the objects that a trace treats as constants, so that `jit` notices when one has changed."""
+
+from __future__ import annotations
+
+import io
+import pickle
+import random
+import types
+from typing import Any
+
+import numpy as np
+
+from minigrad.arrays import SMALL
+from minigrad.core.tensor import Tensor, is_parameter
+
+# Known by identity alone: code, whose closures and globals `jit` freezes, and generators, which a trace moves on.
+_OPAQUE = (
+    type,
+    types.FunctionType,
+    types.ModuleType,
+    np.ufunc,
+    np.random.Generator,
+    np.random.RandomState,
+    random.Random,
+)
+
+
+class _Contents(pickle.Pickler):
+    """All that an object holds, however nested, as bytes that are only compared and never loaded."""
+
+    def __init__(self, value: Any) -> None:
+        super().__init__(stream := io.BytesIO(), protocol=4)
+        self.alive: list[Any] = []  # what is named by its address, which nothing else may take meanwhile
+        self.dump(value)
+        self.data = stream.getvalue()
+        self.clear_memo()
+
+    def reducer_override(self, x: Any) -> Any:
+        if x is str:
+            return NotImplemented
+        name: Any = id(x)
+        if isinstance(x, Tensor):  # a parameter is read anew at each call, whatever its value
+            x = x if is_parameter(x) else x.node
+            name = id(x)
+        elif isinstance(x, np.ndarray) and x.nbytes > SMALL:
+            name = x.__array_interface__
+        elif isinstance(x, types.BuiltinFunctionType):
+            name = x.__qualname__, id(x.__self__)
+        elif not isinstance(x, _OPAQUE):
+            try:
+                parts = x.__reduce_ex__(4)
+                if not isinstance(parts, str):
+                    return parts
+            except Exception:  # a lock or an open file, or an object that holds settings and refuses to be pickled
+                if hasattr(x, "__dict__"):
+                    return str, (name,), vars(x)
+        self.alive.append(x)
+        return str, (repr(name),)
+
+
+def snapshot(value: Any) -> Any:
+    """A hashable key that stays equal while the value does. It tells 1 from 1.0 and True, and 0.0 from -0.0."""
+    if value is None or type(value) in (bool, int, str) or isinstance(value, _OPAQUE):
+        return type(value), value
+    if isinstance(value, (float, np.floating)):
+        return type(value), repr(value)
+    if isinstance(value, tuple):
+        return type(value), *map(snapshot, value)
+    return _Snapshot(value)
+
+
+class _Snapshot:
+    def __init__(self, value: Any) -> None:
+        self.value, self.contents = value, _Contents(value)
+        try:
+            hash(value)
+        except TypeError:
+            value = frozenset(value) if isinstance(value, set) else id(value)
+        self.key = type(self.value), value, self.contents.data
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Snapshot) and self.key == other.key
