@@ -20,18 +20,13 @@ def direction(x: Any, length: Any) -> Any:
 
 
 @np.errstate(over="ignore", divide="ignore")
-def _sech_squared(x: Any) -> Any:
-    """1 - tanh² x, in a form that does not round to 0 where tanh rounds to 1, and in few passes over memory."""
+def _tanh_slope(t: Any, x: Any) -> Any:
+    """1 - t² for t = tanh x. Far out t rounds to 1, so the digits come from x, in few passes over memory."""
     y = np.exp(x)  # NumPy's cosh is vectorized only on some processors
     y += 1 / y
     y = 2 / y
     y *= y
     return y
-
-
-def _sech_squared_in_kernel(x: Tensor) -> Tensor:
-    small = exp(-2 * abs(x))
-    return 4 * small / square(1 + small)  # one division, which here is what costs
 
 
 # fmt: off
@@ -80,10 +75,10 @@ arctan2 = declare("arctan2", np.arctan2,
                   code="atan2({0}, {1})", doc="arctan2(y, x): the angle of the point (x, y).")
 sinh = declare("sinh", np.sinh, lambda out, x: np.cosh(x), code="sinh({0})", doc="The hyperbolic sine.")
 cosh = declare("cosh", np.cosh, lambda out, x: np.sinh(x), code="cosh({0})", doc="The hyperbolic cosine.")
-tanh = declare("tanh", np.tanh, lambda out, x: bind(OPS["tanh_slope"], x),
+tanh = declare("tanh", np.tanh, lambda out, x: bind(OPS["tanh_slope"], out, x),
                code="tanh({0})", doc="The hyperbolic tangent.")
-declare("tanh_slope", _sech_squared, lambda out, x: -2 * out * np.tanh(x),
-        code=_sech_squared_in_kernel, doc="1 - tanh² x.")
+declare("tanh_slope", _tanh_slope, lambda out, t, x: -2 * t, zero,
+        code=lambda t, x: exp(-2 * abs(x)) * square(1 + abs(t)), doc="1 - t² for t = tanh x.")
 
 absolute = declare("absolute", np.absolute, lambda out, x: np.sign(x),
                    code="absolute({0})", casts="same", doc="|x|, with slope 0 at 0.")

@@ -43,6 +43,7 @@ EXAMPLES = {
     "solve": (lambda a, b: mg.linalg.solve(positive_definite(a) + np.tril(a), b), (3, 3), (2, 3, 2)),
     "cholesky": (lambda a: mg.linalg.cholesky(positive_definite(a)), (2, 3, 3)),
     "logdet": (lambda a: mg.linalg.slogdet(positive_definite(a) - 9 * np.tril(a)).logabsdet, (2, 3, 3)),
+    "tanh_slope": (lambda x: bind(OPS["tanh_slope"], np.tanh(x), x), (2, 3)),
     "norm": (lambda x: mg.linalg.norm(x, axis=0) + mg.linalg.norm(x, 3, 0) + x.std(), (2, 3)),
     "det": (np.linalg.det, (2, 3, 3)),
     "cofactors": (lambda a: bind(OPS["cofactors"], a), (2, 3, 3)),
@@ -52,7 +53,7 @@ EXAMPLES = {
 DECLARED = sorted(OPS.keys() - EXAMPLES.keys())
 BITWISE = {"bitwise_and", "bitwise_or", "bitwise_xor", "invert"}
 FLOATING = sorted(OPS.keys() - BITWISE)
-FACTORIZATIONS = {"solve", "cholesky", "logdet", "det_sign", "det", "cofactors", "cofactor_slope"}
+FLOATS_ONLY = {"tanh_slope", "solve", "cholesky", "logdet", "det_sign", "det", "cofactors", "cofactor_slope"}
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 3.0, 1e-30, 1e30, -1e30, 800.0, -800.0, np.inf, -np.inf, np.nan]
 
 
@@ -115,7 +116,7 @@ def test_compiled_equals_eager(name, dtype, same):
 
 
 @pytest.mark.parametrize("dtype", [np.int64, np.uint8, bool])
-@pytest.mark.parametrize("name", sorted(OPS.keys() - FACTORIZATIONS))
+@pytest.mark.parametrize("name", sorted(OPS.keys() - FLOATS_ONLY))
 def test_compiled_equals_eager_on_integers_and_booleans(name, dtype, same):
     f, args = example(name, dtype)
     try:
