@@ -138,6 +138,72 @@ fig.savefig(OUT / "08_floor.png")
 # On the left, a tenth of the step gives a tenth of the floor, and takes ten times as long to reach it. At γ = 1 the
 # bound is exact. On the right, guessing μ too high, and so c too low, costs not a constant but the rate itself.
 #
+# ## Two lemmas that do the work
+#
+# Nearly every proof about SGD has two halves. The first finds an inequality for one step, as we just did. The second
+# forgets SGD, and asks what any sequence rₖ ≥ 0 that obeys such an inequality must do. Two lemmas cover most cases.
+#
+# **Robbins and Siegmund's lemma says that a run converges.** Suppose that, given everything up to step k,
+#
+# $$\mathbb E\, r_{k+1} \le (1 + \alpha_k)\, r_k - a_k + \beta_k,$$
+#
+# where no term is negative, and Σαₖ and Σβₖ are finite. Then with probability 1, rₖ has a limit and Σaₖ is finite.
+# Up to pushes whose total is finite, rₖ falls on average and cannot pass 0, so it can only pay for so much progress aₖ.
+#
+# For SGD, take the gap as rₖ, aₖ = γₖ‖∇f(xₖ)‖²/2 and βₖ = Lγₖ²σ²/2. The condition Σγₖ² < ∞ is just what the lemma asks
+# for. It answers that f(xₖ) settles and that Σγₖ‖∇f(xₖ)‖² is finite, and as Σγₖ = ∞, the gradient cannot stay away
+# from 0. No convexity is needed. But the limit may differ from run to run, and nothing is said of speed.
+#
+# **Chung's lemmas say how fast.** They are about plain numbers, such as rₖ = EΔₖ under the Łojasiewicz condition. Let
+#
+# $$r_{k+1} \le \left(1 - \frac{A}{k^s}\right) r_k + \frac{B}{k^{s + p}}, \qquad A, B, p > 0.$$
+#
+# | Case | For large k, rₖ is at most | Because |
+# |---|---|---|
+# | 0 < s < 1 | about (B/A)/kᵖ | the start is soon forgotten, and rₖ sits where gain and harm cancel |
+# | s = 1, A > p | about B/((A − p)kᵖ) | the same, but rₖ lags behind that falling level |
+# | s = 1, A = p | of order log k/kᵖ | the noise of every decade of steps counts alike |
+# | s = 1, A < p | of order 1/k^A | the start fades more slowly than the noise |
+#
+# On x²/2 with σ = 1, the steps c/kˢ give A ≈ 2c, B = c²/2 and p = s. So the last three rows are the threshold 2μc = 1
+# of the previous figure. The first row is the way round it: with s < 1, any c gets the rate 1/kˢ in the end.
+
+
+# %%
+def wells(x):
+    return 1 - mg.cos(2 * x) + x * x / 10  # for each coordinate: a deep well at 0, and shallower ones beside it
+
+
+steps, lr = np.arange(3001), power(0.2, 0.7)
+noisy_wells = optim.Noisy(lambda x: wells(x).sum(), 2.0)
+path = optim.minimize(noisy_wells, np.full(12, 1.65), optim.SGD(lr), steps=steps[-1], record=steps).history["x"]
+heights, gradients = np.asarray(wells(path)), mg.grad(lambda x: wells(x).sum())(path)
+progress = np.cumsum(0.2 / (steps[:, None] + 1) ** 0.7 * gradients**2 / 2, axis=0)
+
+fig, (left, middle, right) = plt.subplots(1, 3, figsize=(12, 4))
+left.semilogx(steps + 1, heights, linewidth=0.8)
+left.set(xlabel="step k + 1", ylabel="f(xₖ), in twelve runs", title="Robbins-Siegmund: each run has a limit")
+middle.semilogx(steps + 1, progress, linewidth=0.8)
+middle.set(xlabel="step k + 1", ylabel="a₀ + … + aₖ", title="and a finite total of progress")
+assert np.ptp(heights[-1000:], axis=0).max() < 0.1 and np.ptp(heights[-1]) > 0.5
+assert np.all(progress[-1] - progress[-1000] < 0.02 * progress[-1])
+
+for c, s in [(0.25, 1), (0.25, 0.6), (2, 1)]:
+    gaps = mean_gap(bowl, 1.0, 3.0, optim.SGD(power(c, s)), k)
+    (line,) = right.loglog(k, gaps, label=f"γₖ = {c}/(k + 1)^{s}")
+    A, B = 2 * c, c**2 / 2
+    if s < 1 or A > 1:  # the two cases in which the lemma gives the constant too
+        promised = B / (A if s < 1 else A - 1) / k**s
+        right.loglog(k, promised, "--", color=line.get_color(), linewidth=1)
+        assert abs(gaps[-1] / promised[-1] - 1) < 4 * np.sqrt(2 / COPIES)
+right.set(xlabel="step k", ylabel="mean gap", title="Chung: the rate and its constant, dashed")
+right.legend()
+fig.savefig(OUT / "08_lemmas.png")
+
+# %% [markdown]
+# The twelve runs start on a ridge, and the noise decides which well each ends in. On the right, c = 0.25 is too small
+# for steps of order 1/k, and does well with the exponent 0.6.
+#
 # ## A rule that needs no μ
 #
 # Steps c/√(k + 1) are slower but safe. Without convexity they still bring the least E‖∇f‖² down as log k/√k. With it,
@@ -171,6 +237,52 @@ assert np.all(gaps <= promised) and hasty[-1] > promised[-1]
 # %% [markdown]
 # The steps 0.9/(k + 1) add up to less than 8 here, and the start is 10 away. The weighted average keeps its promise,
 # though it pays for remembering the early iterates. Lesson 10 comes back to averaging.
+#
+# ## Online learning
+#
+# So far only the final answer was judged. An online learner is judged all along: it commits to xᵢ₋₁, then meets the
+# observation zᵢ and pays for it, and only then takes its step. Its score is the **cumulative loss**
+#
+# $$\frac1k \sum_{i=1}^k \ell(x_{i-1}, z_i).$$
+#
+# Each zᵢ is still unseen when it is scored, so this is a test error that needs no held-out rows. For independent
+# observations, its expectation is the mean population risk of x₀, …, xₖ₋₁. If the loss is convex, the risk of their
+# average is no higher: a good online learner gives a good final answer too.
+#
+# Take ℓ = (x − z)²/2, where z has mean 1 and variance 1, so that the least risk is ½. With γₖ = 1/(k + 1), xₖ is the
+# mean of the observations so far, and lesson 5 gave its excess risk, 1/(2k). Adding these up from x₀ = 0, the
+# cumulative loss exceeds ½ by about log k/(2k): early mistakes stay on the bill. A constant step never gets below the
+# excess γ/(2(2 − γ)). But it keeps listening, which pays when the world changes.
+
+# %%
+seen = np.arange(1, 1001)
+noise = np.random.default_rng(0).standard_normal((len(seen), COPIES))
+worlds = {"The mean stays at 1": np.ones(len(seen)), "The mean jumps to 2 at k = 300": np.where(seen < 300, 1.0, 2.0)}
+learners = {"γₖ = 1/(k + 1)": lambda k: 1 / (k + 1), "γ = 0.1": lambda k: 0.1}
+
+fig, axes = plt.subplots(1, 2, figsize=(10, 4), sharey=True)
+bills = []
+for ax, (title, mean) in zip(axes, worlds.items()):
+    for name, lr in learners.items():
+        x, paid = np.zeros(COPIES), []
+        for i, z in enumerate(mean[:, None] + noise):
+            paid.append(np.mean((x - z) ** 2 - noise[i] ** 2) / 2)  # beyond what one who knows the mean pays
+            x = x - lr(i) * mg.grad(bowl)(x - z)
+        bills.append(np.cumsum(paid) / seen)
+        ax.loglog(seen, bills[-1], label=name)
+    ax.set(xlabel="observations k", title=title)
+harmonic = np.cumsum(1 / np.maximum(seen - 1, 1)) / (2 * seen)
+axes[0].loglog(seen, harmonic, "k--", linewidth=1, label="(1 + 1 + 1/2 + … + 1/(k − 1))/(2k)")
+axes[0].axhline(0.1 / (2 * 1.9), color="k", linestyle=":", linewidth=1, label="γ/(2(2 − γ))")
+axes[0].set_ylabel("cumulative loss, less that of the true mean")
+axes[0].legend()
+fig.savefig(OUT / "08_online.png")
+
+assert np.isclose(bills[0][-1], harmonic[-1], rtol=0.1)
+assert bills[0][-1] < bills[1][-1] / 5 and bills[3][-1] < bills[2][-1] / 3
+
+# %% [markdown]
+# The shrinking step is the best in a world that stands still, and the slowest to notice that it has moved.
 #
 # ## Batches
 #
@@ -313,5 +425,6 @@ assert all(runs[name].value < runs["SGD"].value / 20 for name in ["AdaGrad", "Ad
 #
 # ## Sources
 #
-# The bounds and the rates of Robbins-Monro follow J. Fadili, *Stochastic optimization in machine learning* (CIMPA
-# school, 2025).
+# The bounds, the rates of Robbins-Monro, the two lemmas and the cumulative loss follow J. Fadili, *Stochastic
+# optimization in machine learning* (CIMPA school, 2025). For proofs of the lemmas he refers to Robbins and Siegmund's
+# paper on almost supermartingales, and to chapter 2 of B. Polyak's *Introduction to optimization*.

@@ -249,6 +249,59 @@ assert final["accelerated"] < final["asgd"]
 # %% [markdown]
 # On this many rows the plain average still does a little better than its limiting slope, but the gap is opening.
 #
+# ## The map
+#
+# One picture holds all these cases. Say that a pass learns the directions with λᵢ > 1/n^q, and call q its *reach*. Its
+# bias is then of order n^(−2rq) and its variance of order n^(q/a − 1), and the two balance at q = a/(2ar + 1). A
+# shorter step lowers the reach at will, but the longest stable step gives averaging only q = 1, and acceleration
+# q = 2. A method is optimal where it can reach the balance, and where the target does not saturate it.
+#
+# We let each method try every reach that it has, keep its best rate, and compare that with the optimal one.
+
+# %%
+decays, smoothnesses = np.meshgrid(np.linspace(1.01, 8, 141), np.linspace(0.005, 1.4, 141))
+optimal = 2 * decays * smoothnesses / (2 * decays * smoothnesses + 1)
+
+
+def best_rate(longest_reach):
+    """The greatest p for which the risk is of order n^(−p), at each point of the map."""
+    rates = np.zeros_like(optimal)
+    for q in np.linspace(0, longest_reach, 2001):
+        rates = np.maximum(rates, np.minimum(2 * np.minimum(smoothnesses, 1) * q, 1 - q / decays))
+    return rates
+
+
+edge = decays[0]
+fig, axes = plt.subplots(1, 2, figsize=(11, 4.6), sharey=True)
+for ax, (name, reach, formula, roughest) in zip(
+    axes,
+    [
+        ("Averaging", 1, "r = (a − 1)/(2a)", (edge - 1) / (2 * edge)),
+        ("Averaging with acceleration", 2, "r = (a − 2)/(4a)", (edge - 2) / (4 * edge)),
+    ],
+):
+    shortfall = optimal - best_rate(reach)
+    colors = ["#d5ecd4", *plt.get_cmap("Oranges")(np.linspace(0.1, 0.7, 5))]
+    shades = ax.contourf(decays, smoothnesses, shortfall, [0, 0.001, 0.03, 0.1, 0.2, 0.3, 0.45], colors=colors)
+    ax.plot(edge, roughest, "k", label=formula)
+    ax.axhline(1, color="k", linestyle="--", label="r = 1")
+    for height, words in [(1.25, "saturated"), (0.7, "optimal"), (0.07, "too rough")]:
+        ax.text(6.5, height, words, ha="center", fontsize=12)
+    tried = [(2 * m, (2 * k - 1) / (4 * m)) for m, k, _ in cases] if reach == 1 else []
+    ax.plot(*np.transpose([*tried, (a, r)]), "C0o", label="our experiments")
+    ax.set(xlabel="eigenvalue decay a", title=name, ylim=(0, 1.4))
+    ax.legend(loc="center", bbox_to_anchor=(0.42, 0.57))
+    assert np.all(shortfall[(roughest <= smoothnesses) & (smoothnesses <= 1)] < 0.001)
+    assert np.all(shortfall[(smoothnesses < roughest - 0.05) | (smoothnesses > 1.05)] > 0.001)
+axes[0].set_ylabel("smoothness r of the target")
+fig.colorbar(shades, ax=axes, label="optimal exponent, less the method's best")
+fig.savefig(OUT / "11_map.png")
+
+# %% [markdown]
+# Averaging is optimal for every target in the kernel's space (r ≥ ½) until it saturates. It loses when a very smooth
+# kernel meets a rough target, since the directions that matter then have tiny eigenvalues. Acceleration wins back more
+# than half of that band, and all of it for a ≤ 2. The theorems promise neither method a better rate above r = 1.
+#
 # ## When you do not know n
 #
 # On a stream there is no n to put in the rule. `online_step` gives row k the step that would suit a pass of k rows, and
@@ -280,4 +333,5 @@ assert risks[0] > risks[1] > risks[2]
 # ## Sources
 #
 # The rates follow A. Dieuleveut, *Stochastic approximation in Hilbert spaces* (thesis defence, 2017), which presents
-# joint work with F. Bach and N. Flammarion, and credits their optimality to Caponnetto and De Vito (2007).
+# joint work with F. Bach and N. Flammarion, and credits their optimality to Caponnetto and De Vito (2007). The slides end
+# acceleration's range at r = (a − 2)/(2a); we use (a − 2)/(4a), where their step stops shrinking.

@@ -15,6 +15,7 @@ from scipy.linalg import solve_continuous_lyapunov
 
 import minigrad as mg
 import optim
+from optim.schedules import power
 from optim.theory import constants, drift
 
 OUT = Path("out")
@@ -158,6 +159,56 @@ fig.savefig(OUT / "12_drift.png")
 assert np.all(np.abs(centres / (lrs * delta) - 1) < 0.05 + 1.5 * lrs)
 
 # %% [markdown]
+# ## Logistic regression beside least squares
+#
+# We now have two choices to make: a constant or a decaying step, and the last iterate or the average. Here are all four
+# on the same inputs and the same θ\*, once with the squared loss and once with the logistic loss. The logistic loss
+# curves at most a quarter as much, so its steps are four times as long. Each column of θ is a run with its own labels.
+
+# %%
+RUNS, n = 12, np.unique(np.geomspace(1, 100_000, 41).astype(int))
+monitor = {"error": lambda theta: np.mean(np.sum((theta - truth[:, None]) ** 2, axis=0))}
+
+
+def regression(loss, labels):
+    def sample(rng, size):
+        X = rng.standard_normal((size, 4))
+        return X, labels((X @ truth)[:, None], rng, (size, RUNS))
+
+    return optim.Stream(lambda theta, X, y: loss(X @ theta, y), sample)
+
+
+least_squares = regression(optim.losses.squared, lambda z, rng, shape: z + rng.standard_normal(shape))
+logistic = regression(optim.losses.logistic, lambda z, rng, shape: 1.0 * (rng.logistic(size=shape) < z))
+panels = {  # the problem, its scale of steps, and n times the squared error of the exact fit to n rows
+    "Least squares": (least_squares, 1 / 4, 4),
+    "Logistic regression": (logistic, 1, np.trace(np.linalg.inv(H))),
+}
+
+ends = {}
+fig, axes = plt.subplots(1, 2, figsize=(10.5, 4.6), sharey=True)
+for ax, (title, (rows, scale, limit)) in zip(axes, panels.items()):
+    for rule, lr, color in [("constant", scale / 4, "C0"), ("1/√k", power(scale, 0.5), "C1")]:
+        for answer, method, style in [("last", optim.SGD(lr), "--"), ("average", optim.Averaged(optim.SGD(lr)), "-")]:
+            run = optim.minimize(rows, np.zeros((4, RUNS)), method, steps=n[-1], record=n, monitor=monitor)
+            ax.loglog(n, run.history["error"][1:], style, color=color, label=f"{rule} step, {answer}")
+            ends[title, rule, answer] = run.history["error"][-1] * n[-1] / limit
+            print(f"{title:19}  {rule:8}  {answer:7}  ends at {ends[title, rule, answer]:6.1f} times the limit")
+    ax.loglog(n, limit / n, "k:", label="the statistical limit")
+    ax.set(xlabel="rows n", title=title, ylim=(1e-5, 10))
+axes[0].set_ylabel("mean squared distance to θ*")
+axes[0].legend(loc="lower left")
+fig.savefig(OUT / "12_two_losses.png")
+
+assert ends["Least squares", "constant", "average"] < 2 and ends["Logistic regression", "constant", "average"] > 50
+assert all(ends[title, "1/√k", "average"] < 2 < ends[title, "1/√k", "last"] for title in panels)
+assert all(ends[title, "constant", "last"] > 1000 for title in panels)
+
+# %% [markdown]
+# The last iterate behaves alike on both: its squared distance is of the order of the current step, so it stalls or
+# falls as 1/√n. The averages differ. On least squares the constant step reaches the statistical limit. On the logistic
+# loss it stalls at the squared drift, of order γ², and only the decaying step gets there, by shrinking the drift too.
+#
 # ## Richardson extrapolation
 #
 # More rows do not cure this miss, and a shorter step forgets the start more slowly. But we know the miss is γΔ, even if
