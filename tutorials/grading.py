@@ -6,6 +6,10 @@ A grader file has one function for each exercise, under the name of the function
     def slope(answer):
         for x in (0.0, 1.5, -2.0):
             expect_close(answer(x), 2 * x, f"slope({x})")
+
+A check often has to work out the right answer, which readers should not find in it. Assign that to a name that starts
+with `wanted`, in one statement that draws no random numbers, with the help of a function if it is long. The handout's
+graders hold only the values of such statements: see `sealing.py`.
 """
 
 import runpy
@@ -92,26 +96,32 @@ def lessons() -> dict[str, str]:
     return {path.name[:2]: path.name for path in sorted((ROOT / "graders").glob("[0-9][0-9]_*.py"))}
 
 
-def exercises(lesson: str) -> list[Exercise]:
+def exercises(lesson: str, graders: Path = ROOT / "graders") -> list[Exercise]:
     """The exercises of the lesson with this file name, in order."""
-    names = runpy.run_path(str(ROOT / "graders" / lesson))
+    names = runpy.run_path(str(graders / lesson))
     return [value for value in names.values() if isinstance(value, Exercise)]
 
 
-def grade(lesson: str, path: Path) -> list[Verdict]:
+def grade(lesson: str, path: Path, graders: Path = ROOT / "graders") -> list[Verdict]:
     """Grade the answers in the file at `path`. Raises `Mistake` if that file does not run at all."""
+    answers = load(path)
+    return [judge(item, answers, path) for item in exercises(lesson, graders)]
+
+
+def load(path: Path) -> dict[str, Any]:
+    """Run the reader's file, and return what it defines."""
     expect(path.is_file(), f"There is no file {path}.")
     try:
-        answers = runpy.run_path(str(path), run_name="answers")
+        return runpy.run_path(str(path), run_name="answers")
     except SyntaxError as error:
         shown = "".join(traceback.format_exception_only(error)).rstrip()
         raise Mistake(f"Python cannot read your file, so nothing was graded:\n{shown}") from None
     except (Exception, SystemExit) as error:
         raise Mistake(f"Your file stopped while loading, so nothing was graded.\n{_explain(error, path)}") from None
-    return [_judge(item, answers, path) for item in exercises(lesson)]
 
 
-def _judge(item: Exercise, answers: dict[str, Any], path: Path) -> Verdict:
+def judge(item: Exercise, answers: dict[str, Any], path: Path) -> Verdict:
+    """Grade one exercise of the `answers` that were loaded from `path`."""
     if not callable(answers.get(item.name)):
         return Verdict(item, f"Your file has no function or class `{item.name}`. Was it renamed?")
     try:

@@ -25,7 +25,10 @@ def check(tmp_path, capsys):
     return run
 
 
-@pytest.mark.parametrize(("arguments", "status", "count"), [([], 1, "0 of 3"), (["--solutions"], 0, "3 of 3")])
+@pytest.mark.parametrize(
+    ("arguments", "status", "count"),
+    [(["--file", "tests/tutorials/wrong/01_graphs.py"], 1, "0 of 3"), (["--solutions"], 0, "3 of 3")],
+)
 def test_the_exit_status_says_whether_all_passed(arguments, status, count):
     command = [sys.executable, "-m", "tutorials.check", "01", *arguments]
     run = subprocess.run(command, cwd=ROOT.parent, capture_output=True)
@@ -42,6 +45,12 @@ def test_a_bad_command_is_refused(arguments, capsys):
     with pytest.raises(SystemExit) as stop:
         main(arguments)
     assert stop.value.code == 2 and "lesson" in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_the_exercises_are_graded_by_default(monkeypatch):
+    graded = []
+    monkeypatch.setattr("tutorials.check.report", lambda lesson, path: graded.append(path))
+    assert main(["01"]) == 1 and graded == [ROOT / "exercises" / "01_graphs.py"]
 
 
 def test_a_missing_file_is_named(tmp_path, capsys):
