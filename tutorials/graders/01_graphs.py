@@ -54,18 +54,22 @@ def backpropagate(answer):
     cases.append((ladder, {node: [0.4, 0.7][: len(inputs)] for node, inputs in ladder.items()}, list(ladder)))
 
     for graph, slopes, order in cases:
-        # With A the matrix of slopes, the sum over all paths is I + A + A² + ... = (I - A)⁻¹.
-        A = np.zeros((len(order), len(order)))
-        for node in order:
-            for name, slope in zip(graph[node], slopes[node]):
-                A[order.index(node), order.index(name)] += slope
-        wanted = np.linalg.inv(np.eye(len(order)) - A)[-1]
+        wanted = _sums_over_paths(graph, slopes, order)
         got = answer(*copy.deepcopy((graph, slopes, order)))
         case = describe(graph) + (f" with slopes {slopes}" if len(graph) <= 6 else "")
         expect(isinstance(got, dict), f"You return a {type(got).__name__}, not a dict.")
         for node, derivative in reversed(list(zip(order, wanted))):
             expect(node in got, f"{case}, there is no entry for {node!r}.")
             expect_close(got[node], derivative, f"{case}, the derivative in {node!r}")
+
+
+def _sums_over_paths(graph, slopes, order):
+    """With A the matrix of slopes, the sum over all paths is I + A + A² + ... = (I - A)⁻¹."""
+    A = np.zeros((len(order), len(order)))
+    for node in order:
+        for name, slope in zip(graph[node], slopes[node]):
+            A[order.index(node), order.index(name)] += slope
+    return np.linalg.inv(np.eye(len(order)) - A)[-1]
 
 
 @exercise(hint="Each copy of an entry is one more use of it. Broadcasting makes copies in two different ways.")

@@ -64,4 +64,5 @@ def least_gap(answer):
         hessian = (2 * np.eye(d) - np.eye(d, k=1) - np.eye(d, k=-1)) / 4
         pull = np.eye(d)[0] / 4
         reachable, least = (-pull[:m] @ np.linalg.solve(hessian[:m, :m], pull[:m]) / 2 for m in (k, d))
-        expect_close(answer(k, d), reachable - least, f"least_gap({k}, {d})")
+        wanted = reachable - least
+        expect_close(answer(k, d), wanted, f"least_gap({k}, {d})")

@@ -15,7 +15,8 @@ def stock_reading(answer):
         more, fewer = (np.maximum(made - demand, shortage * (demand - made)).mean() for made in (x + 1e-6, x - 1e-6))
         readings = numbers(answer(x, demand, shortage), "The array of readings", demand.shape)
         case = f"With x = {x} and shortage = {shortage}, your mean reading over 200 days"
-        expect_close(readings.mean(), (more - fewer) / 2e-6, case, atol=1e-6)
+        wanted = (more - fewer) / 2e-6
+        expect_close(readings.mean(), wanted, case, atol=1e-6)
 
 
 @exercise(hint="Square one step and take its expectation. What becomes of the term in x times the noise?")
@@ -63,11 +64,17 @@ def AMSGrad(answer):
         options = {"steps": 25, "batch_size": 1, "sampling": "order", "record": range(26), "jit": False}
         rule = answer(lr=lr, beta1=beta1, beta2=beta2, eps=eps)
         moves = -np.diff(optim.minimize(scripted, np.zeros(3), rule, **options).history["x"], axis=0)
-        peak = 0
+        wanted = _amsgrad_moves(gradients, lr, beta1, beta2, eps)
         for k, move in enumerate(moves):
-            # A corrected moving average is a weighted mean of all the gradients so far.
-            seen, ages = gradients[: k + 1], np.arange(k, -1, -1)
-            peak = np.maximum(peak, np.average(seen**2, axis=0, weights=beta2**ages))
-            wanted = lr * np.average(seen, axis=0, weights=beta1**ages) / (eps + np.sqrt(peak))
-            expect_close(move, wanted, f"With beta1={beta1} and beta2={beta2}, what step k = {k} takes from x")
+            expect_close(move, wanted[k], f"With beta1={beta1} and beta2={beta2}, what step k = {k} takes from x")
         expect(len(moves) == 25, f"After {len(moves)} steps, x is no longer finite. Do you divide by 0?")
+
+
+def _amsgrad_moves(gradients, lr, beta1, beta2, eps):
+    moves, peak = [], 0
+    for k in range(len(gradients)):
+        # A corrected moving average is a weighted mean of all the gradients so far.
+        seen, ages = gradients[: k + 1], np.arange(k, -1, -1)
+        peak = np.maximum(peak, np.average(seen**2, axis=0, weights=beta2**ages))
+        moves.append(lr * np.average(seen, axis=0, weights=beta1**ages) / (eps + np.sqrt(peak)))
+    return np.array(moves)

@@ -31,17 +31,21 @@ def _check_svrg(answer, X, y, x0, lr, epochs):
         calls.append(j)
         return (X[j] @ x - y[j]) * X[j]
 
-    wanted = x0
-    for rows in epochs:
-        # For least squares, the difference of a row's two gradients is its Hessian times the way from the anchor.
-        full, way = X.T @ (X @ wanted - y) / n, np.zeros_like(x0)
-        for j in rows:
-            way = way - lr * (np.outer(X[j], X[j]) @ way + full)
-        wanted = wanted + way
+    wanted = _svrg_on_least_squares(X, y, x0, lr, epochs)
     allowed = sum(n + 2 * len(rows) for rows in epochs)
     case = f"On {n} rows of least squares, with epochs of {[len(rows) for rows in epochs]} steps,"
     expect_close(answer(row_gradient, n, x0, lr, epochs), wanted, f"{case} the last iterate")
     expect(len(calls) <= allowed, f"{case} you ask for {len(calls)} gradients, but {allowed} are enough.")
+
+
+def _svrg_on_least_squares(X, y, anchor, lr, epochs):
+    for rows in epochs:
+        # The difference of a row's two gradients is its Hessian times the way from the anchor.
+        full, way = X.T @ (X @ anchor - y) / len(y), np.zeros_like(anchor)
+        for j in rows:
+            way = way - lr * (np.outer(X[j], X[j]) @ way + full)
+        anchor = anchor + way
+    return anchor
 
 
 @exercise(hint="Afterwards, `mean` must again be the mean of the table. Try a batch that holds one row twice.")

@@ -12,8 +12,8 @@ def update_mean(answer):
     rng = np.random.default_rng(0)
     for k in [1, 2, 3, 10, 500]:
         iterates, weights = rng.normal(size=(k + 1, 3)), np.arange(1, k + 2) ** 2
-        before, wanted = (np.average(iterates[:count], axis=0, weights=weights[:count]) for count in (k, k + 1))
-        expect_close(answer(before, iterates[k], k), wanted, f"At k = {k}, the new mean")
+        wanted_before, wanted = (np.average(iterates[:end], axis=0, weights=weights[:end]) for end in (k, k + 1))
+        expect_close(answer(wanted_before, iterates[k], k), wanted, f"At k = {k}, the new mean")
 
 
 @exercise(hint="Follow one coordinate: each step multiplies its error by the same factor. How many iterates are there?")
@@ -42,8 +42,9 @@ def sandwich_errors(answer):
         theta = optim.minimize(optim.LinearSum(loss, X, y), np.zeros(d), optim.Newton(), tol=1e-10).x
         # How far each row moves the estimate. These moves are independent, so their squares add up.
         moves = np.linalg.solve(X.T * curvature(X @ theta) @ X, X.T * slope(X @ theta, y))
+        wanted = np.linalg.norm(moves, axis=1)
         got = answer(lambda theta, x, y, loss=loss: loss(x @ theta, y), theta, X.copy(), y)
-        expect_close(got, np.linalg.norm(moves, axis=1), f"For {name} on {n} rows, the standard error")
+        expect_close(got, wanted, f"For {name} on {n} rows, the standard error")
 
 
 @exercise(hint="θ̄ₖ is the mean of the first k iterates, with k counted from 1. Each coordinate has its own V.")
@@ -54,6 +55,7 @@ def random_scaling(answer):
         centre = iterates.mean(axis=0)
         bridge = np.cumsum(iterates - centre, axis=0)  # k(θ̄ₖ − θ̄ₙ)
         half_width = 6.747 * np.linalg.norm(bridge, axis=0) / n**1.5
+        wanted_low, wanted_high = centre - half_width, centre + half_width
         low, high = parts(answer(iterates), 2, "The result")
-        expect_close(low, centre - half_width, f"For {n} iterates, `low`", rtol=1e-4)
-        expect_close(high, centre + half_width, f"For {n} iterates, `high`", rtol=1e-4)
+        expect_close(low, wanted_low, f"For {n} iterates, `low`", rtol=1e-4)
+        expect_close(high, wanted_high, f"For {n} iterates, `high`", rtol=1e-4)

@@ -24,11 +24,15 @@ def _check_pass(answer, X, y, lr, waves):
         expect(len(A) * len(B) <= n, f"For {n} rows, you ask the kernel for {len(A)} × {len(B)} values at once.")
         return features(A) @ features(B).T
 
-    thetas = [np.zeros(waves.shape[1])]
-    for row, label in zip(features(X), y):
-        thetas.append(thetas[-1] - lr * (row @ thetas[-1] - label) * row)
-    wanted = np.linalg.lstsq(features(X).T, np.mean(thetas, axis=0))[0]
+    wanted = _coefficients_from_features(features(X), y, lr)
     expect_close(answer(kernel, X, y, lr), wanted, f"With n = {n} and lr = {lr}, the coefficient")
+
+
+def _coefficients_from_features(rows, y, lr):
+    thetas = [np.zeros(rows.shape[1])]
+    for row, label in zip(rows, y):
+        thetas.append(thetas[-1] - lr * (row @ thetas[-1] - label) * row)
+    return np.linalg.lstsq(rows.T, np.mean(thetas, axis=0))[0]
 
 
 @exercise(hint="Fit both power laws on logarithmic axes. For which exponents s is the sum of all iˢ finite?")

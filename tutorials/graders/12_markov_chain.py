@@ -16,10 +16,15 @@ def stationary_covariance(answer):
         A, B = rng.normal(size=(2, d, d))
         H, C = A @ A.T + np.eye(d), B @ B.T
         lr = share / np.linalg.norm(H, 2)
-        step, wanted = np.eye(d) - lr * H, np.zeros((d, d))
-        for _ in range(3000):  # follow the chain's covariance until it has settled
-            wanted = step @ wanted @ step + lr**2 * C
+        wanted = _settled_covariance(H, C, lr)
         expect_close(answer(H, C, lr), wanted, f"In dimension {d} with lr = {share}/L, the covariance")
+
+
+def _settled_covariance(H, C, lr):
+    step, covariance = np.eye(len(H)) - lr * H, np.zeros_like(H)
+    for _ in range(3000):  # follow the chain's covariance until it has settled
+        covariance = step @ covariance @ step + lr**2 * C
+    return covariance
 
 
 @exercise(hint="In one dimension, H, C, S and f‴ are numbers. C is a variance over the rows. What is S, then?")
