@@ -2,8 +2,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+# The tests keep what the lessons print and draw here, so that the site need not run them again.
+export RECORDINGS ?= $(CURDIR)/out/recordings
 
-.PHONY: demo test lint notebooks bench clean
+.PHONY: demo test lint notebooks handout site bench clean
 
 demo: $(VENV)/with-plot
 	$(BIN)/python -m tutorials.demo
@@ -22,6 +24,14 @@ notebooks: $(VENV)/with-plot,dask,dev
 	for lesson in tutorials/lessons/*.py; do \
 		$(BIN)/jupytext --quiet --to notebook --output out/notebooks/$$(basename $$lesson .py).ipynb $$lesson || exit 1; \
 	done
+
+handout: $(VENV)/with-plot,dask,dev
+	rm -rf out/handout
+	$(BIN)/python -m tutorials.handout out/handout
+
+# RUN=no shows a script that has no recording without its results, rather than run it.
+site: $(VENV)/with-plot,dask,dev,site
+	$(BIN)/python -m website.build $(if $(filter no,$(RUN)),--no-run)
 
 # RACES picks some of them, as in `make bench RACES="small saga"`.
 bench: $(VENV)/with-plot,bench
