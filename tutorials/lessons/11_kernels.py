@@ -333,5 +333,5 @@ assert risks[0] > risks[1] > risks[2]
 # ## Sources
 #
 # The rates follow A. Dieuleveut, *Stochastic approximation in Hilbert spaces* (thesis defence, 2017), which presents
-# joint work with F. Bach and N. Flammarion, and credits their optimality to Caponnetto and De Vito (2007). The slides end
-# acceleration's range at r = (a − 2)/(2a); we use (a − 2)/(4a), where their step stops shrinking.
+# joint work with F. Bach and N. Flammarion, and credits their optimality to Caponnetto and De Vito (2007). The slides
+# end acceleration's range at r = (a − 2)/(2a); we use (a − 2)/(4a), where their step stops shrinking.
