@@ -78,7 +78,7 @@ cosh = declare("cosh", np.cosh, lambda out, x: np.sinh(x), code="cosh({0})", doc
 tanh = declare("tanh", np.tanh, lambda out, x: bind(OPS["tanh_slope"], out, x),
                code="tanh({0})", doc="The hyperbolic tangent.")
 declare("tanh_slope", _tanh_slope, lambda out, t, x: -2 * t, zero,
-        code=lambda t, x: exp(-2 * abs(x)) * square(1 + abs(t)), doc="1 - t² for t = tanh x.")
+        code=lambda t, x: (1 + abs(t)) * 2 / (2 + expm1(2 * abs(x))), doc="1 - t² for t = tanh x.")
 
 absolute = declare("absolute", np.absolute, lambda out, x: np.sign(x),
                    code="absolute({0})", casts="same", doc="|x|, with slope 0 at 0.")
