@@ -4,21 +4,21 @@ Describe a problem, pick a method or leave that open, and call `minimize`.
 """
 
 from optim import losses, schedules, theory
-from optim.comparison import compare
-from optim.driver import find_root, minimize
-from optim.intervals import confidence_interval
-from optim.methods.adaptive import AdaGrad, Adam, RMSProp
-from optim.methods.base import Rule
-from optim.methods.descent import GD, SGD, AcceleratedSGD, Nesterov
-from optim.methods.newton import Newton
-from optim.methods.proximal_newton import ProximalNewton
-from optim.methods.quasi_newton import LBFGS
-from optim.methods.variance_reduction import SAG, SAGA, SVRG
-from optim.methods.wrappers import Averaged, AveragedAccelerated, Clipped, LocalSGD, Richardson
+from optim.methods.first_order.adaptive import AdaGrad, Adam, RMSProp
+from optim.methods.first_order.base import Rule
+from optim.methods.first_order.descent import GD, SGD, AcceleratedSGD, Nesterov
+from optim.methods.first_order.variance_reduction import SAG, SAGA, SVRG
+from optim.methods.first_order.wrappers import Averaged, AveragedAccelerated, Clipped, LocalSGD, Richardson
+from optim.methods.search.newton import Newton
+from optim.methods.search.proximal_newton import ProximalNewton
+from optim.methods.search.quasi_newton import LBFGS
+from optim.minimize import find_root, minimize
 from optim.optimizer import Optimizer
 from optim.penalties import L1, L2, Ball, Box, ElasticNet
-from optim.problems import FiniteSum, LinearSum, Noisy, Stream
+from optim.problems.base import FiniteSum, LinearSum, Noisy, Stream
 from optim.result import ConvergenceWarning, Result
+from optim.theory.comparison import compare
+from optim.theory.intervals import confidence_interval
 
 __all__ = [
     "GD",

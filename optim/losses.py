@@ -11,7 +11,7 @@ import numpy as np
 import minigrad as mg
 from minigrad import Tensor
 from minigrad.extend import require
-from optim.checks import check_number
+from optim.data.checks import check_number
 
 __all__ = ["cross_entropy", "huber", "logistic", "poisson", "squared"]
 

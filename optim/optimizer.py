@@ -8,12 +8,12 @@ import numpy as np
 import minigrad as mg
 from minigrad import Tensor
 from minigrad.extend import assign, flatten
-from optim.checks import check_number
+from optim.data.checks import check_number
 from optim.leaves import number
-from optim.methods.base import Clock, Method, Oracle
-from optim.methods.variance_reduction import VarianceReduced
-from optim.methods.wrappers import Clipped, layers
-from optim.runs.step import as_buffer, conform
+from optim.methods.first_order.base import Clock, Method, Oracle
+from optim.methods.first_order.variance_reduction import VarianceReduced
+from optim.methods.first_order.wrappers import Clipped, layers
+from optim.run.step import as_buffer, conform
 from optim.schedules import Cosine, Schedule
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 import minigrad as mg
 from minigrad import Tensor
-from optim.checks import check_number
+from optim.data.checks import check_number
 from optim.leaves import Leaves, length, number
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from optim.plots import plot_result
+from optim.run.plots import plot_result
 
 
 class ConvergenceWarning(RuntimeWarning, UserWarning):

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from optim.checks import check_number
+from optim.data.checks import check_number
 
 __all__ = ["cosine", "power", "warmup"]
 

@@ -112,7 +112,7 @@ def test_iterates_that_swing_around_a_good_average_have_not_diverged():
     loss = lambda x, noise: (curvatures * x * x / 2 - noise * x).sum(axis=1)
     stream = optim.Stream(loss, lambda rng, n: (100 * np.sqrt(curvatures) * rng.normal(size=(n, 25)),))
     result = minimize(stream, np.zeros(25), optim.AveragedAccelerated(1.0), steps=10_000)
-    assert result.success and result.value > optim.verdict.BLOWN_UP
+    assert result.success and result.value > optim.run.status.BLOWN_UP
     assert curvatures @ result.x**2 < 8 * 100**2 * 25 / 10_000  # the bound 8τ²d/n
 
 

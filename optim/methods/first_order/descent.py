@@ -1,0 +1,135 @@
+"""Steps along the gradient, with and without inertia. `lr=None` derives the step from the problem's smoothness."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import minigrad as mg
+from minigrad import Tensor
+from optim.data.checks import check_number
+from optim.leaves import Leaves, number
+from optim.methods.first_order.base import LearningRate, Rule, State
+from optim.penalties import Constraint, Penalty
+
+
+class Descent(Rule):
+    """x ← x − γg. Its step is one number for all coordinates, so any proximal step may follow."""
+
+    is_proportional = True
+
+    def update(self, x: Tensor, g: Tensor, state: Any, lr: Tensor, k: Tensor) -> tuple[Tensor, Any]:
+        return x - lr * g, state
+
+    def honours(self, penalty: Penalty) -> bool:
+        return True
+
+
+@dataclass(frozen=True)
+class GD(Descent):
+    """Gradient descent, x ← x − γ∇f(x), followed by the penalty's proximal step.
+
+    With `lr=None` the step is 1/L where L is known everywhere, and found by backtracking otherwise.
+
+    >>> import optim
+    >>> float(optim.minimize(lambda x: x * x / 2, 8.0, GD(0.5), steps=3, tol=0).x)
+    1.0
+    """
+
+    lr: LearningRate = None
+    default_batch: ClassVar[int | None] = None
+
+
+@dataclass(frozen=True)
+class SGD(Descent):
+    """Stochastic gradient descent, x ← x − γG (Robbins and Monro, 1951).
+
+    With `momentum` m it is the heavy ball (Polyak, 1964): v ← mv + G, x ← x − γv.
+    """
+
+    lr: LearningRate = None
+    momentum: float = 0
+    keeps = "a velocity"
+    default_batch: ClassVar[int | None] = 1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_number("momentum", self.momentum, below=1)
+
+    def init(self, x: Tensor) -> Any:
+        return mg.zeros_like(x) if self.momentum else ()
+
+    def update(self, x: Tensor, g: Tensor, state: Any, lr: Tensor, k: Tensor) -> tuple[Tensor, Any]:
+        if not self.momentum:
+            return x - lr * g, state
+        velocity = flush(number(self.momentum) * state + g)
+        return x - lr * velocity, velocity
+
+    def honours(self, penalty: Penalty) -> bool:
+        # The velocity settles at G/(1 − m), against which an L1 penalty would be too weak.
+        return not self.momentum or isinstance(penalty, Constraint)
+
+
+class Inertial(Descent):
+    """xₖ₊₁ = y − γg(y), taken at y = xₖ + βₖ(xₖ − xₖ₋₁). The leaf holds y, and its state holds x."""
+
+    keeps = "the iterate"
+
+    def inertia(self, lr: Any, k: Any) -> Any:
+        """βₖ."""
+        raise NotImplementedError
+
+    def init(self, x: Tensor) -> Any:
+        return {"x": x}
+
+    def look_ahead(self, x: Tensor, state: Any, lr: Tensor, k: Tensor) -> tuple[Tensor, Any]:
+        return x + number(self.inertia(lr, k + 1)) * (x - state["x"]), state | {"x": x}
+
+    def iterate(self, state: State) -> Leaves:
+        return [leaf["x"] for leaf in state["rule"]]
+
+
+@dataclass(frozen=True)
+class Nesterov(Inertial):
+    """Accelerated gradient descent (Nesterov, 1983); with a proximal step, FISTA (Beck and Teboulle, 2009).
+
+    y = xₖ + βₖ(xₖ − xₖ₋₁) and xₖ₊₁ = y − γ∇f(y), with βₖ = k/(k + α) or, given the strong convexity
+    `mu`, β = (1 − √(γμ))/(1 + √(γμ)). The result is x, not y. `lr=None` is as for `GD`.
+    """
+
+    lr: LearningRate = None
+    alpha: float = 3
+    mu: float | None = None
+    default_batch: ClassVar[int | None] = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_number("alpha", self.alpha, positive=True)
+        if self.mu is not None:
+            check_number("mu", self.mu, positive=True)
+
+    def inertia(self, lr: Any, k: Any) -> Any:
+        if self.mu is None:
+            return k / (k + number(self.alpha))
+        root = mg.sqrt(lr * number(self.mu))
+        return (1 - root) / (1 + root)
+
+
+@dataclass(frozen=True)
+class AcceleratedSGD(Inertial):
+    """Nesterov's update, βₖ = k/(k + α), on a sampled gradient. It pays only if the noise dies away."""
+
+    lr: LearningRate = None
+    alpha: float = 3
+    default_batch: ClassVar[int | None] = 1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_number("alpha", self.alpha, positive=True)
+
+    def inertia(self, lr: Any, k: Any) -> Any:
+        return k / (k + number(self.alpha))
+
+
+def flush(moment: Tensor) -> Tensor:
+    """Zero in place of a vanishing moment, which under a dead unit would decay into slow subnormal numbers."""
+    negligible = 1e-30 if moment.dtype.itemsize == 4 else 1e-290
+    return mg.where(mg.abs(moment) < negligible, 0, moment)

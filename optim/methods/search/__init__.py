@@ -1,0 +1,1 @@
+"""Full-batch methods that Python drives, one line search at a time."""

@@ -1,0 +1,146 @@
+"""Whether a run has converged or diverged, and how to say so."""
+
+import copy
+import math
+
+import numpy as np
+
+from optim.methods.first_order.base import Method, Rule
+from optim.methods.search.base import attempt
+from optim.problems.base import Noisy, Stream
+from optim.run.base import Point, Run, SearchRun
+from optim.run.plan import Plan
+
+BLOWN_UP = 100  # a run that ends this many times above its start has diverged, even if nothing has overflowed
+BEYOND_DOUBT = 1e20  # the same, where a rise may be innocent
+_DOMAIN = "left the function's domain: the objective or its gradient is NaN there. mg.detect_anomaly() names the op"
+
+
+class Judge:
+    """Judges points against the tolerance, and against `first`, the point at step 0."""
+
+    def __init__(self, run: Run, plan: Plan) -> None:
+        self.run, self.plan, self.problem = run, plan, run.objective.problem
+        self.first: Point | None = None
+        self.tol = plan.tol
+
+    def is_finite(self, point: Point) -> bool:
+        has_gradient = isinstance(self.problem, Stream) or math.isfinite(point.grad_norm)
+        return (
+            has_gradient
+            and not self._is_at_pole(point)
+            and math.isfinite(point.value)
+            and bool(np.isfinite(point.x).all())
+        )
+
+    def _is_at_pole(self, point: Point) -> bool:
+        """Towards an edge like that of √x the slope grows without bound, and a search would creep on for ever."""
+        first = self.first or point
+        return point.grad_norm > 1e60 * first.grad_norm > 0 and abs(point.value) <= abs(first.value)
+
+    def has_converged(self, point: Point) -> bool:
+        """The user's tolerance is taken literally. The default must also hold in the problem's own units."""
+        is_small = self.tol > 0 and point.grad_norm <= self.tol
+        if self.plan.has_tol or not self.tol or self.first is None:
+            return is_small
+        if is_small:
+            return self.is_stationary(point, abs(self.first.value - point.value))
+        # In large units, rounding keeps the gradient above any fixed tolerance.
+        is_down = self.run.ended == "stalled" or point.grad_norm <= 100 * self.run.objective.eps * self.first.grad_norm
+        return self.run.is_at_kink() or (is_down and self.is_stationary(point, 0.0))
+
+    @np.errstate(all="ignore")
+    def is_stationary(self, point: Point, gained: float) -> bool:
+        """Whether a Newton step in each variable, Σgⱼ²/Hⱼⱼ, would gain nothing beside the size of f and of x.
+
+        That size is |f| + ΣHⱼⱼxⱼ², plus what has been `gained` so far. The units of f and of each xⱼ cancel.
+        """
+        objective, first = copy.copy(self.run.objective), self.first or point  # these passes are not the method's
+        grad = objective.value_and_grad(point.x)[1] if point.grad is None else point.grad
+        if not grad.any():
+            return True
+        try:
+            diagonal = np.nan_to_num(objective.diagonal(point.x, grad), posinf=0)
+        except (NotImplementedError, TypeError, ValueError):  # an op without a second derivative
+            diagonal = np.zeros_like(grad)
+        grad = objective.residual(point.x, grad, 1 / (diagonal.max() or 1.0))
+        curved, precision = diagonal > 0, objective.eps**0.45
+        size = abs(point.value) + diagonal @ point.x**2 + gained
+        # Where f is straight, only the first gradient and the rounding of f give a scale.
+        slopes = np.abs(objective.value_and_grad(first.x)[1]) if grad[~curved].any() else np.zeros_like(grad)
+        is_level = np.abs(grad[~curved]) <= precision * slopes[~curved] + objective.eps * abs(point.value)
+        return bool(np.sum(grad[curved] ** 2 / diagonal[curved]) <= precision**2 * size and is_level.all())
+
+    def has_blown_up(self, point: Point) -> bool:
+        # A start at the value 0 gives no unit to measure by. Added noise may rightly hold a run far above its start.
+        # And a stream's value is that of the iterates, which may wander widely around a good average.
+        first, method = self.first or point, self.plan.method
+        is_averaged = isinstance(self.problem, Stream) and not isinstance(method, Rule)
+        if first.value == 0 or is_averaged or isinstance(self.problem, Noisy):
+            return point.value > first.value + BEYOND_DOUBT * max(abs(first.value), 1)
+        # A small start is the unit too, unless this may be the jitter of steps of fixed length around an exact fit.
+        size = np.linalg.norm(first.x)
+        is_unstable = np.linalg.norm(point.x - first.x) > size or (
+            isinstance(method, Method) and method.rule.is_proportional
+        )
+        is_sure = not isinstance(self.problem, Stream) or len(self.run.source.head()[0]) >= 32  # type: ignore[attr-defined]
+        least = min(1e-3 * np.nan_to_num(first.grad_norm) * size, 1) if is_unstable and is_sure else 1
+        return point.value > first.value + BLOWN_UP * max(abs(first.value), least)
+
+    def is_success(self, status: str, point: Point) -> bool:
+        met_tol = not self.tol or status == "converged" or self.has_converged(point)
+        return status != "diverged" and met_tol and self.is_finite(point)
+
+    def explain(self, status: str, point: Point, out_of_patience: bool) -> str:
+        steps = self.run.steps
+        if status == "diverged":
+            return self._explain_divergence()
+        if status == "converged":
+            limit = f"below tol={self.tol:.3g}" if point.grad_norm <= self.tol else "down to rounding"
+            if self.run.is_at_kink():
+                return (
+                    f"Converged at step {steps}, at a kink: the gradient does not vanish, but no step lowers the value."
+                )
+            return f"Converged: the gradient norm is {limit} at step {steps}."
+        if status == "running":
+            return f"At step {steps}."
+        if status == "stalled" and self._is_at_edge(point):
+            message = f"Stalled at step {steps}: the way down {_DOMAIN}."
+        elif status == "stalled":
+            message = f"Stalled at step {steps}: rounding, bad scaling or a kink prevents progress."
+        elif status == "budget":
+            message = f"The stream ended at step {steps}." if self.run.ended else f"Used the budget of {steps} steps."
+        elif out_of_patience:
+            message = f"Stopped early at step {steps}: the value on validation has stopped falling."
+        else:
+            message = f"Stopped on request at step {steps}."
+        if self.tol and not self.has_converged(point):
+            large = f"above tol={self.tol:.3g}" if not point.grad_norm <= self.tol else "large in this problem's units"
+            message += f" It did not converge: the gradient norm is {point.grad_norm:.3g}, {large}."
+        return message
+
+    def _is_at_edge(self, point: Point) -> bool:
+        if point.grad is None or self.first is None:
+            return False
+        nudge = 1e-6 * np.maximum(np.abs(point.x), np.abs(self.first.x)) * np.sign(point.grad)
+        return math.isnan(attempt(self.run.objective, self.run.objective.prox(point.x - nudge, 0.0))[0])
+
+    def _explain_divergence(self) -> str:
+        if self.first is None:
+            return "Diverged at once: the objective or its gradient is not finite at x0. Start inside its domain."
+        last = self.run.last_finite()
+        is_undefined = math.isnan(last.value) or (last.value <= self.first.value and not math.isfinite(last.grad_norm))
+        if (
+            (is_undefined or self._is_at_pole(last))
+            and not last.value < -1e100
+            and np.abs(last.x).max() < 1e6 * (1 + np.abs(self.first.x).max())
+        ):
+            return f"Diverged by step {self.run.steps}: x {_DOMAIN}. A Box, or other variables, would keep x inside."
+        if isinstance(self.run, SearchRun):
+            return f"Diverged by step {self.run.steps}: the objective seems to be unbounded below."
+        lr = self.plan.method.rule.lr
+        size = f"{float(lr(0)):g} at first" if callable(lr) else f"{lr:g}"
+        return (
+            f"Diverged by step {self.run.steps}: the step size (lr={size}) is too large for this problem; "
+            "try a smaller one. x is the last finite point recorded."
+        )

@@ -1,0 +1,136 @@
+"""Several methods on one problem, side by side with what theory promises for each."""
+
+import warnings
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from optim.methods.first_order.base import Method
+from optim.methods.first_order.descent import GD, Nesterov
+from optim.methods.search.quasi_newton import LBFGS
+from optim.minimize import minimize
+from optim.problems.base import FiniteSum, Noisy, Stream, as_problem
+from optim.problems.objective import Objective
+from optim.problems.smoothness import constants
+from optim.result import Result
+from optim.run.plots import check_axis, plot_runs
+from optim.theory.bounds import NoBound, bound
+
+_REFERENCE_STEPS = 1000
+
+
+def compare(problem: Any, x0: Any, methods: Mapping[str, Any], **same: Any) -> "Comparison":
+    """Run each of `{name: method}` from x0 with the same arguments of `minimize`, and so the same seed.
+
+    Returns a mapping from the names to their results, which prints as a table and has `.plot()`.
+
+    >>> runs = compare(lambda x: x * x / 2, 8.0, {"slow": GD(0.5), "fast": GD(0.75)}, steps=2, tol=0)
+    >>> float(runs["slow"].x), float(runs["fast"].x)
+    (2.0, 0.5)
+    """
+    if not isinstance(methods, Mapping) or not methods:
+        raise ValueError('methods must map names to methods, as in {"SAGA": optim.SAGA()}')
+    if same.get("checkpoint") is not None:
+        raise ValueError("one checkpoint cannot serve several methods; call minimize with a path for each")
+    if isinstance(problem, Stream) and isinstance(problem.sample, Iterator) and len(methods) > 1:
+        raise ValueError("the first method would use this Stream up; give it a function sample(rng, n) or a list")
+    return Comparison(problem, x0, {name: minimize(problem, x0, method, **same) for name, method in methods.items()})
+
+
+class Comparison(Mapping[str, Result]):
+    """The results of `compare`, by name."""
+
+    def __init__(self, problem: Any, x0: Any, results: dict[str, Result]) -> None:
+        self._problem, self._results = as_problem(problem), results
+        self._objective = Objective(problem, x0)
+        self._start = self._objective.layout.join(self._objective.layout.start)
+
+    def __getitem__(self, name: str) -> Result:
+        return self._results[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._results)
+
+    def __len__(self) -> int:
+        return len(self._results)
+
+    def __repr__(self) -> str:
+        width = max(len(str(name)) for name in self)
+        lines = [f"{'':{width}}  {'value':>16}  {'grad_norm':>9}  {'steps':>9}  {'passes':>8}  status"]
+        for name, run in self.items():
+            numbers = f"{run.value:16.10g}  {run.grad_norm:9.2e}  {run.steps:9}  {run.history['passes'][-1]:8.6g}"
+            lines.append(f"{name!s:{width}}  {numbers}  {run.status}")
+        return "\n".join(lines)
+
+    def plot(self, x: str = "passes", optimum: float | None = None, ax: Any = None, **known: float) -> Any:
+        """Draw each gap f(x) − min f on a log scale against "passes", "time" or "step". Returns the axes.
+
+        `optimum` is min f; by default the best run is carried on to find it. A `Stream` has only a running loss,
+        which is drawn as it is unless `optimum` is given. A method's bound is dashed where a theorem covers the
+        run. Its constants are computed where they hold everywhere; others can be stated as for `theory.bound`,
+        as in `plot(L=4.0, D=1.0)`.
+        """
+        check_axis(x)
+        if optimum is None and not isinstance(self._problem, Stream):
+            recorded = np.concatenate([run.history["value"] for run in self.values()])
+            optimum = np.nanmin([self._reference.value, *recorded])
+        elif optimum is not None and not (np.ndim(optimum) == 0 and np.isfinite(optimum)):
+            raise ValueError(f"optimum must be the least value of the objective, a finite number, not {optimum!r}")
+
+        bounds = {}
+        for name, run in self.items():
+            if optimum is not None and isinstance(run.method, Method) and self._objective.penalty.smooth:
+                facts = self._constants(run, float(optimum)) | known
+                try:
+                    bounds[name] = self._bound(run, facts)
+                except NoBound:
+                    continue
+        return plot_runs({name: run.history for name, run in self.items()}, bounds, x, optimum, ax)
+
+    @cached_property
+    def _reference(self) -> Result:
+        """The best run, carried on for as long as it improves."""
+        best = min(self.values(), key=lambda run: np.nan_to_num(run.value, nan=np.inf))
+        exact = self._problem.f if isinstance(self._problem, Noisy) else self._problem
+        method = LBFGS() if self._objective.penalty.smooth else None
+        with warnings.catch_warnings(action="ignore"):
+            return minimize(exact, best.x, method, steps=_REFERENCE_STEPS, tol=0, progress=False)
+
+    @cached_property
+    def _global_constants(self) -> dict[str, float]:
+        """What is known for certain. A problem with global constants is convex, so D belongs to them."""
+        if isinstance(self._problem, Stream):
+            return {}
+        found = constants(self._problem, self._objective.unflatten(self._start))
+        if not found.is_global or found.L == 0:
+            return {}
+        return {**found, "D": float(np.linalg.norm(self._objective.flatten(self._reference.x) - self._start))}
+
+    def _constants(self, run: Result, optimum: float) -> dict[str, float]:
+        facts = dict(self._global_constants)
+        if np.isfinite(first := run.history["value"][0]) and not isinstance(self._problem, Stream):
+            facts["gap"] = max(first - optimum, 0.0)
+        if run.batch_size is not None:
+            facts["batch_size"] = run.batch_size
+        if isinstance(self._problem, Noisy):
+            if not callable(self._problem.sigma):
+                facts["sigma"] = self._problem.sigma * np.sqrt(self._objective.size / (run.batch_size or 1))
+        elif not self._is_sampled(run):
+            facts["sigma"] = 0.0
+        return facts
+
+    def _is_sampled(self, run: Result) -> bool:
+        return isinstance(self._problem, Noisy | Stream) or (
+            isinstance(self._problem, FiniteSum) and run.batch_size is not None
+        )
+
+    def _bound(self, run: Result, facts: dict[str, float]) -> np.ndarray:
+        if run.method.rule.lr is None:
+            raise NoBound("the steps were found by backtracking")
+        if self._is_sampled(run) and isinstance(run.method, GD | Nesterov) and "sigma" not in facts:
+            raise NoBound("the gradients were not exact, and their noise is unknown")
+        if isinstance(self._problem, FiniteSum) and self._is_sampled(run) and run.sampling != "replace":
+            raise NoBound("the theorems draw rows independently")
+        return bound(run.method, run.history["step"], on="gap", **facts)

@@ -1,0 +1,157 @@
+"""Confidence intervals for the parameters that a run has fitted."""
+
+import math
+from statistics import NormalDist
+from typing import Any
+
+import numpy as np
+
+from optim.data.checks import check_number
+from optim.methods.first_order.wrappers import Averaged
+from optim.problems.base import Equation, FiniteSum, Noisy, Stream
+from optim.problems.objective import Objective
+from optim.problems.rowwise import gradient_covariance, sample_of
+from optim.problems.smoothness import check_definite
+from optim.result import Result
+from optim.schedules import Power
+
+_MAX_SIZE = 2000  # the sandwich is made of d × d matrices
+_PROBE_SIZE = 200  # up to this many parameters, an averaged pass is checked for a singular Hessian
+_PROBE_ROWS = 4096
+
+
+def confidence_interval(result: Result, level: float = 0.95, *, weights: str = "frequency") -> tuple[Any, Any]:
+    """`(low, high)`, each shaped like x: for each coordinate, an interval for the population's minimizer.
+
+    At the optimum of a finite sum it is x ± z·√diag(H⁻¹CH⁻¹/n), where H is the Hessian, C the covariance of
+    the rows' gradients and n the sum of the weights. This holds even if the model is wrong (White, 1982).
+    With `weights="sampling"` a weight is a row's importance, as in a survey or for class weights, and not a count
+    of repeats: C is then the covariance of the weighted gradients, n the number of rows,
+    and only ratios of weights matter.
+
+    After one `Averaged` pass with a decreasing step, such as `schedules.power(c, 0.505)`, it is x̄ₙ ± q·√(V/n)
+    with V = Σₖk²(x̄ₖ − x̄ₙ)²/n², which the run keeps as it goes; q is 6.747 at 95% (Lee et al., 2022).
+
+    Both are large-sample results for independent rows. Under an L2 penalty they are about the penalized
+    minimizer. Where their assumptions plainly fail, a ValueError says why.
+
+    >>> import optim
+    >>> mean = optim.FiniteSum(lambda m, y: (m - y) ** 2, [1.0, 3.0] * 50)
+    >>> np.round(confidence_interval(optim.minimize(mean, 0.0, optim.Newton())), 3)
+    array([1.804, 2.196])
+    """
+    check_number("level", level, positive=True, below=1)
+    if weights not in ("frequency", "sampling"):
+        raise ValueError(f'weights must be "frequency" or "sampling", not {weights!r}')
+    if not isinstance(result, Result):
+        raise TypeError(f"confidence_interval takes the Result of a run, not {type(result).__name__}")
+    problem = result.problem
+    if problem is None:
+        raise ValueError("a result that was pickled or loaded no longer has its data, which an interval needs")
+    if not isinstance(problem, FiniteSum | Stream | Noisy):
+        raise ValueError("a plain function involves no sampling, so its minimum has no confidence interval")
+    if problem.penalty and not problem.penalty.smooth:
+        raise ValueError(f"under {problem.penalty!r} the estimate is not normal in large samples, so no interval holds")
+    if result.status == "diverged":
+        raise ValueError("the run diverged, so there is no estimate to put an interval around")
+
+    objective = Objective(problem, result.x)
+    v = objective.flatten(result.x)
+    if isinstance(problem, FiniteSum) and not _is_one_averaged_pass(result):
+        half_width = NormalDist().inv_cdf((1 + level) / 2) * _sandwich_errors(problem, objective, v, weights)
+    else:
+        half_width = _scaling_quantile(level) * _scaling_errors(result, objective, weights)
+    return objective.unflatten(v - half_width), objective.unflatten(v + half_width)
+
+
+def _is_one_averaged_pass(result: Result) -> bool:
+    if result.batch_size is None or not isinstance(result.method, Averaged):
+        return False
+    return result.steps <= math.ceil(result.problem.n / result.batch_size)
+
+
+def _sandwich_errors(problem: FiniteSum, objective: Objective, v: np.ndarray, weights: str) -> np.ndarray:
+    if v.size > _MAX_SIZE:
+        raise ValueError(f"the interval forms the Hessian, so it takes at most {_MAX_SIZE} parameters, not {v.size}")
+    n = rows = float(problem.n)
+    if problem.weights is not None and weights == "sampling":
+        rows = float((problem.weights > 0).sum())
+    elif problem.weights is not None:
+        n = rows = float(problem.weights.sum(dtype=np.float64))
+    if rows <= 1 + 1e-6 or (rows <= v.size and not objective.penalty.l2):
+        hint = " (weights count as rows)" if weights == "frequency" else ""
+        raise ValueError(f"{rows:g} rows are too few for an interval on {v.size} parameters{hint}")
+    hessian = objective.hessian(v)
+    check_definite(hessian, objective.eps, "the data do not determine x")
+    units = np.sqrt(np.diag(hessian))
+    inverse = np.linalg.inv(hessian / np.outer(units, units)) / np.outer(units, units)
+    covariance = gradient_covariance(objective, v, as_sampled=weights == "sampling")
+    variances = np.sum(inverse @ covariance * inverse, axis=1) / n
+    errors = np.sqrt(np.maximum(variances, 0))
+
+    # A Newton step tells how far the optimum still is. A perfect fit has no error to compare that with.
+    remaining = np.abs(inverse @ objective.value_and_grad(v)[1])
+    if np.any(remaining > 0.25 * errors + np.sqrt(objective.eps) * np.linalg.norm(v * units) / units):
+        raise ValueError(
+            "x is too far from the optimum for an interval: run on to a smaller tol, for instance with LBFGS(). "
+            "If classes can be separated there is no optimum; add an L2 penalty"
+        )
+    return errors
+
+
+def _scaling_errors(result: Result, objective: Objective, weights: str) -> np.ndarray:
+    problem, method = result.problem, result.method
+    if not isinstance(method, Averaged) or method.weights != "uniform" or not _decreases(method.lr, result.steps):
+        raise ValueError(
+            "an interval from one pass needs a uniform average and a step c/k^p with 1/2 < p < 1, "
+            f"as in Averaged(SGD(schedules.power(c, 0.505))), not {method!r}"
+        )
+    if result.scaling is None:
+        raise ValueError(f"an average of {objective.size} parameters is too large to have kept its variance")
+    if result.averaged_steps < 20:
+        raise ValueError(f"{result.averaged_steps} averaged iterates are too few for an interval")
+    _probe_hessian(problem, result.x, objective.size)
+
+    variances = objective.flatten(result.scaling) / result.averaged_steps
+    if isinstance(problem, FiniteSum):
+        if problem.weights is not None and weights == "frequency":
+            raise ValueError("weights count as repeated rows, which one pass does not see; run on to the optimum")
+        if result.sampling == "replace":
+            # Such a pass aims at the optimum of these rows, whose own error comes on top of that of the pass.
+            variances *= 1 + result.averaged_steps * (result.batch_size or 1) / problem.n
+    return np.sqrt(variances)
+
+
+def _decreases(lr: Any, steps: int) -> bool:
+    if isinstance(lr, Power):
+        return 0.5 <= lr.p <= 1
+    return callable(lr) and bool(lr(steps) < lr(steps // 2))
+
+
+def _probe_hessian(problem: Any, x: Any, size: int) -> None:
+    """A direction that the data leave flat would get an interval of no width, at wherever it started."""
+    if size > _PROBE_SIZE or isinstance(problem, Equation):
+        return
+    if isinstance(problem, Stream):
+        if not callable(problem.sample):
+            return
+        problem = sample_of(problem, _PROBE_ROWS)
+    objective = Objective(problem, x)
+    hessian = objective.hessian(objective.flatten(x))
+    if hessian.any():  # a piecewise linear loss, like a quantile's, is curved only in expectation
+        check_definite(hessian, objective.eps, "the data do not determine x")
+
+
+def _scaling_quantile(level: float) -> float:
+    """The q with P(|T| ≤ q) = level, where T = W(1)/√∫B², for a Brownian motion W and its bridge B.
+
+    W(1) is normal and independent of B. Craig's formula for the normal tail, and the Laplace transform of ∫B²,
+    make P(|T| > q) the mean of √(u/sinh u), with u = q/sin θ, over θ in (0, π/2).
+    """
+    sines = np.sin((np.arange(2000) + 0.5) * np.pi / 4000)
+    low, high = 0.0, 100.0
+    for _ in range(50):
+        q = (low + high) / 2
+        u = np.minimum(q / sines, 700)
+        low, high = (q, high) if np.mean(np.sqrt(u / np.sinh(u))) > 1 - level else (low, q)
+    return q

@@ -1,0 +1,73 @@
+"""The proximal Newton method, its Hessians and its inner lasso."""
+
+from itertools import product
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from scipy import sparse
+
+import optim
+from optim.methods.search import proximal_newton
+from optim.methods.search.active_set import lasso_step
+from optim.methods.search.curvature import hessian_block
+from optim.problems.objective import Objective
+
+RNG = np.random.default_rng(0)
+X = RNG.normal(size=(60, 6)) * (RNG.random((60, 6)) < 0.7)
+LABELS = RNG.integers(3, size=60)
+WEIGHTS = RNG.random(60)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_lasso_step_is_the_best_over_all_sign_patterns(seed):
+    rng = np.random.default_rng(seed)
+    A = rng.normal(size=(6, 4)) + 3 * rng.normal(size=(6, 1))
+    H, grad, x, l1 = A.T @ A, 3 * rng.normal(size=4), rng.normal(size=4) * [0, 0, 1, 1], np.array([1.0, 2, 3, 0])
+    candidates = []
+    for signs in map(np.array, product([-1, 0, 1], repeat=4)):
+        point, face = np.zeros(4), signs != 0
+        point[face] = np.linalg.solve(H[np.ix_(face, face)], (H @ x - grad - l1 * signs)[face])
+        candidates.append(point)
+    best = min(candidates, key=lambda p: grad @ (p - x) + (p - x) @ H @ (p - x) / 2 + l1 @ np.abs(p))
+    assert_allclose(x + lasso_step(H, grad, x, l1), best, rtol=1e-7)
+
+
+@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array, lambda X: sparse.csr_array(X * (X > 2))])
+@pytest.mark.parametrize("intercept", [False, True])
+def test_hessian_blocks_equal_those_of_autodiff(form, intercept):
+    problem = optim.LinearSum(optim.losses.cross_entropy, form(X), LABELS, WEIGHTS, optim.L2(0.1), intercept)
+    objective = Objective(problem, (np.zeros((6, 3)), np.zeros(3)) if intercept else np.zeros((6, 3)))
+    x, entries = np.linspace(-1, 1, objective.size), np.array([0, 2, 7, 8, objective.size - 1])
+    assert_allclose(hessian_block(objective, x, entries), objective.hessian(x)[np.ix_(entries, entries)], atol=1e-14)
+
+
+@pytest.mark.parametrize("max_size", [0, 3000], ids=["diagonal", "hessian"])
+@pytest.mark.parametrize("loss", [optim.losses.poisson, optim.losses.huber])
+@pytest.mark.parametrize("penalty", [None, optim.ElasticNet(0.05, 0.01)])
+def test_it_finds_what_gradient_descent_finds(loss, penalty, max_size, monkeypatch):
+    monkeypatch.setattr(proximal_newton, "MAX_SIZE", max_size)
+    problem, start = optim.LinearSum(loss, X, 2.0 * LABELS, WEIGHTS, penalty, intercept=True), (np.zeros(6), -3.0)
+    result = optim.minimize(problem, start, optim.ProximalNewton(), tol=1e-10)
+    expected = optim.minimize(problem, start, optim.GD(), tol=1e-10, jit=False)
+    assert result.success and result.value == pytest.approx(expected.value)
+    assert_allclose(np.append(*result.x), np.append(*expected.x), rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "problem", [lambda w: w @ w, optim.LinearSum(optim.losses.squared, X, LABELS, penalty=optim.Ball(1.0))]
+)
+def test_other_problems_are_refused(problem):
+    with pytest.raises(ValueError, match="needs a LinearSum with no constraint"):
+        optim.minimize(problem, np.zeros(6), optim.ProximalNewton())
+
+
+def test_tol_bounds_the_proximal_gradient_whatever_the_units():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(200, 4)) * [1e4, 1e3, 1, 1]
+    y = X @ [1e-4, 1e-3, 1, 0] + rng.logistic(size=200) > 0
+    result = optim.minimize(optim.LinearSum(optim.losses.logistic, X, y, penalty=optim.L1(0.01)), np.zeros(4), tol=1e-3)
+    moved = result.x - X.T @ (1 / (1 + np.exp(-X @ result.x)) - y) / 200
+    norm = np.linalg.norm(result.x - np.sign(moved) * np.maximum(np.abs(moved) - 0.01, 0))
+    assert isinstance(result.method, optim.ProximalNewton)
+    assert result.success and norm <= 1e-3 and result.grad_norm == pytest.approx(norm, rel=1e-3, abs=1e-10)
