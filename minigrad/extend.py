@@ -4,6 +4,7 @@ from minigrad.arrays import borrow
 from minigrad.compiler.access import invoke, prefetch
 from minigrad.compiler.embedding import Loop, export, native, why_not_compilable
 from minigrad.core.tensor import assign
+from minigrad.drawing.calls import call_as
 from minigrad.ops.pointwise import as_number, require
 from minigrad.trees import Container, flatten
 
@@ -13,6 +14,7 @@ __all__ = [
     "as_number",
     "assign",
     "borrow",
+    "call_as",
     "export",
     "flatten",
     "invoke",
