@@ -2,7 +2,8 @@
 
 # ruff: noqa: I001  (the sorter would give each op a line)
 from minigrad.debug.anomaly import detect_anomaly
-from minigrad.core.autodiff import grad, hessian, hvp, jacfwd, jacrev, jvp, value_and_grad, vjp
+from minigrad.core.autodiff import grad, hvp, jvp, value_and_grad, vjp
+from minigrad.transforms.jacobians import hessian, jacfwd, jacrev
 from minigrad.transforms.vmap import vmap
 from minigrad.debug.checking import check_grads
 from minigrad.transforms.control import scan

@@ -19,6 +19,11 @@ def check_dtype(dtype: Any) -> np.dtype:
     return dtype if dtype.isnative else dtype.newbyteorder()
 
 
+def is_foreign(kind: type, protocol: str) -> bool:
+    """Whether a type answers NumPy's calls itself and, unlike a data frame, offers no plain array."""
+    return hasattr(kind, protocol) and not hasattr(kind, "__array__")
+
+
 def to_array(data: Any, dtype: Any = None, copy: bool = True) -> np.ndarray:
     """User data as an array. With `copy`, one that nobody changes later: only a read-only array may be borrowed."""
     if type(data) is not np.ndarray:

@@ -20,7 +20,7 @@ from typing import IO, Any
 import numpy as np
 
 from minigrad.core.tensor import Tensor
-from minigrad.trees import Container, flatten
+from minigrad.trees import Container, dotted, flatten
 
 if os.name == "posix":
     import fcntl
@@ -133,7 +133,7 @@ def _bytes_of(array: np.ndarray) -> Any:
 
 
 def _where(place: tuple[Any, ...]) -> str:
-    return repr(".".join(map(str, place))) if place else "the top level"
+    return repr(dotted(place)) if place else "the top level"
 
 
 def _encode(x: Any, place: tuple[Any, ...], arrays: list[tuple[str, np.ndarray]]) -> Any:
@@ -146,7 +146,7 @@ def _encode(x: Any, place: tuple[Any, ...], arrays: list[tuple[str, np.ndarray]]
         data = _encode(x.numpy(), place, arrays)
         return {"type": "tensor", "data": data, "requires_grad": x.requires_grad, "name": x.name}
     if isinstance(x, (np.ndarray, np.generic)) and x.dtype.kind in _KINDS and not np.ma.isMaskedArray(x):
-        arrays.append((".".join(map(str, place)), np.asarray(x, order="C")))
+        arrays.append((dotted(place), np.asarray(x, order="C")))
         return {"type": "array" if isinstance(x, np.ndarray) else "scalar", "number": len(arrays) - 1}
     if isinstance(x, Container):
         return _encode(_arrays_by_name(x), place, arrays)

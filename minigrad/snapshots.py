@@ -14,15 +14,8 @@ from minigrad.arrays import SMALL
 from minigrad.core.tensor import Tensor, is_parameter
 
 # Known by identity alone: code, whose closures and globals `jit` freezes, and generators, which a trace moves on.
-_OPAQUE = (
-    type,
-    types.FunctionType,
-    types.ModuleType,
-    np.ufunc,
-    np.random.Generator,
-    np.random.RandomState,
-    random.Random,
-)
+_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
+_OPAQUE = (type, types.FunctionType, types.ModuleType, np.ufunc, *_GENERATORS)
 
 
 class _Contents(pickle.Pickler):
@@ -30,10 +23,16 @@ class _Contents(pickle.Pickler):
 
     def __init__(self, value: Any) -> None:
         super().__init__(stream := io.BytesIO(), protocol=4)
-        self.alive: list[Any] = []  # what is named by its address, which nothing else may take meanwhile
+        self.alive = [value]  # what is named by its address, which nothing else may take meanwhile
         self.dump(value)
         self.data = stream.getvalue()
         self.clear_memo()
+
+    def __hash__(self) -> int:
+        return hash(self.data)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Contents) and self.data == other.data
 
     def reducer_override(self, x: Any) -> Any:
         if x is str:
@@ -66,20 +65,8 @@ def snapshot(value: Any) -> Any:
         return type(value), repr(value)
     if isinstance(value, tuple):
         return type(value), *map(snapshot, value)
-    return _Snapshot(value)
-
-
-class _Snapshot:
-    def __init__(self, value: Any) -> None:
-        self.value, self.contents = value, _Contents(value)
-        try:
-            hash(value)
-        except TypeError:
-            value = frozenset(value) if isinstance(value, set) else id(value)
-        self.key = type(self.value), value, self.contents.data
-
-    def __hash__(self) -> int:
-        return hash(self.key)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Snapshot) and self.key == other.key
+    try:
+        hash(same := value)
+    except TypeError:
+        same = frozenset(value) if isinstance(value, set) else id(value)
+    return type(value), same, _Contents(value)

@@ -75,7 +75,7 @@ class Structure:
     @cached_property
     def paths(self) -> tuple[str, ...]:
         """A dotted name for each leaf, such as "layers.0.weight"."""
-        return tuple(_dotted(place) for place in self.places)
+        return tuple(dotted(place) for place in self.places)
 
     def build(self, leaves: Iterable[Any]) -> Any:
         """A new tree of this structure."""
@@ -92,7 +92,7 @@ class Structure:
         return list(found.values())
 
 
-def _dotted(place: Path) -> str:
+def dotted(place: Path) -> str:
     return ".".join(map(str, place))
 
 
@@ -129,11 +129,11 @@ def _match(part: Any, tree: Any, place: Path, inside: bool) -> Iterator[tuple[_L
         if children is None or (not inside and children.keys() != set(part.keys)):
             found = type(tree).__name__ + ("" if children is None else f" with {list(children)}")
             raise ValueError(
-                f"trees differ at '{_dotted(place)}': expected {part.kind.__name__} with {list(part.keys)}, got {found}"
+                f"trees differ at '{dotted(place)}': expected {part.kind.__name__} with {list(part.keys)}, got {found}"
             )
         for key, child in zip(part.keys, part.children):
             if key not in children and _has_leaves(child):
-                raise ValueError(f"trees differ: '{_dotted((*place, key))}' is missing from one of them")
+                raise ValueError(f"trees differ: '{dotted((*place, key))}' is missing from one of them")
             yield from _match(child, children.get(key), (*place, key), inside)
 
 
@@ -168,14 +168,14 @@ class _Flattener:
             parts = tuple([self.visit(x, (*place, key), (tree, len(place), own)) for key, x in children.items()])
             self.seen[id(tree)] = _Branch(type(tree), tuple(children), parts, tuple(own))
         if self.seen[id(tree)] is None:
-            raise ValueError(f"'{_dotted(place)}' refers back to a module that holds it; a tree has no cycles")
+            raise ValueError(f"'{dotted(place)}' refers back to a module that holds it; a tree has no cycles")
         return self.seen[id(tree)]
 
     def attribute(self, x: Any, place: Path, container: Container, depth: int, own: list[Any]) -> Any:
         parameter = (isinstance(x, Tensor) and x.requires_grad) or place[depth:] in vars(container).get(_PLACES, ())
         if not (parameter or (self.buffers and isinstance(x, (Tensor, np.ndarray)) and x.dtype.kind in "biuf")):
             if getattr(x, "__self__", None) is container:
-                raise ValueError(f"'{_dotted(place)}' is a method bound to its module, which a copy would not follow")
+                raise ValueError(f"'{dotted(place)}' is a method bound to its module, which a copy would not follow")
             return _Static(x)
         if id(x) not in self.seen or not isinstance(x, (Tensor, np.ndarray)):
             self.seen[id(x)] = self.leaf(x, place, True)._replace(parameter=parameter)
@@ -202,6 +202,12 @@ def flatten(tree: Any, buffers: bool = False) -> tuple[list[Any], Structure]:
     walk = _Flattener(buffers)
     root = walk.visit(tree, (), None)
     return walk.leaves, Structure(root, walk.places, walk.in_container)
+
+
+def substituted(items: Iterable[Any], positions: Iterable[int], values: Iterable[Any]) -> list[Any]:
+    """The items, with the values in place of those at the given positions."""
+    new = dict(zip(positions, values))
+    return [new.get(i, x) for i, x in enumerate(items)]
 
 
 def tree_map(f: Callable[..., Any], *trees: Any) -> Any:

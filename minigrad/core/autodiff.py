@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import operator
 from collections.abc import Callable, Sequence
 from functools import wraps
@@ -16,8 +15,7 @@ from minigrad.core.tensor import Tensor, as_node, as_tensor, release, wrap
 from minigrad.ops.base import register
 from minigrad.ops.pointwise import astype
 from minigrad.ops.shapes import or_zeros
-from minigrad.transforms.vmap import vmap
-from minigrad.trees import Structure, flatten
+from minigrad.trees import Structure, flatten, substituted
 
 Argnums = int | Sequence[int]
 
@@ -41,6 +39,10 @@ class Recording:
 
     def value(self) -> Any:
         return self.result.build(release(wrap(node)) for node in self.outputs)
+
+    def by_argument(self, leaves: Any, argnums: Argnums) -> Any:
+        trees = self.arguments.build(leaves)
+        return trees if isinstance(argnums, Sequence) else trees[0]
 
     def pull(self, cotangents: Sequence[Any]) -> list[Any]:
         reached = reverse(self.tag, self.outputs, cotangents, set(self.starts))
@@ -84,7 +86,7 @@ def backward(y: Tensor, cotangent: Any = None) -> None:
             parameter.grad = g if parameter.grad is None else np.add(parameter.grad, g, out=g)
 
 
-def _record(f: Callable[..., Any], argnums: Argnums, args: Any, kwargs: Any, has_aux: bool = False) -> Recording:
+def record(f: Callable[..., Any], argnums: Argnums, args: Any, kwargs: Any, has_aux: bool = False) -> Recording:
     """Record f as a function of the chosen arguments alone."""
     chosen = list(argnums) if isinstance(argnums, Sequence) else [argnums]
     if not all(-len(args) <= operator.index(i) < len(args) for i in chosen):
@@ -92,17 +94,8 @@ def _record(f: Callable[..., Any], argnums: Argnums, args: Any, kwargs: Any, has
     chosen = [i % len(args) for i in chosen]
     if len(set(chosen)) < len(chosen):
         raise ValueError(f"argnums={argnums} names an argument twice")
-
-    def of_chosen(*values: Any) -> Any:
-        replaced = dict(zip(chosen, values))
-        return f(*(replaced.get(i, x) for i, x in enumerate(args)), **kwargs)
-
+    of_chosen = lambda *values: f(*substituted(args, chosen, values), **kwargs)
     return Recording(of_chosen, tuple(args[i] for i in chosen), has_aux)
-
-
-def _by_argument(recording: Recording, leaves: Any, argnums: Argnums) -> Any:
-    trees = recording.arguments.build(leaves)
-    return trees if isinstance(argnums, Sequence) else trees[0]
 
 
 def value_and_grad(f: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = False) -> Callable[..., Any]:
@@ -110,13 +103,13 @@ def value_and_grad(f: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = 
 
     @wraps(f, updated=())
     def value_and_gradient(*args: Any, **kwargs: Any) -> Any:
-        recording = _record(f, argnums, args, kwargs, has_aux)
+        recording = record(f, argnums, args, kwargs, has_aux)
         if recording.result.places != [()] or recording.outputs[0].shape:
             got = f"shape {recording.outputs[0].shape}" if recording.result.places == [()] else "a tree or None"
             raise TypeError(
                 f"grad needs a function that returns one scalar, not {got}; sum it, or use jacrev or has_aux"
             )
-        gradient = _by_argument(recording, recording.pull([np.ones((), recording.outputs[0].dtype)]), argnums)
+        gradient = recording.by_argument(recording.pull([np.ones((), recording.outputs[0].dtype)]), argnums)
         return ((recording.value(), recording.aux) if has_aux else recording.value()), gradient
 
     return value_and_gradient
@@ -173,53 +166,3 @@ def jvp(f: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]) 
 def hvp(f: Callable[..., Any], x: Any, v: Any) -> Any:
     """The Hessian of f at x times v, for the price of a few gradients: forward mode over reverse mode."""
     return jvp(grad(f), (x,), (v,))[1]
-
-
-def _on_unit_vectors(sweep: Callable[[list[Any]], list[Any]], nodes: list[Node], axis: int) -> list[list[Any]]:
-    """Batch a sweep over all unit vectors of the space of `nodes`; `blocks[i][j]` is result j for those of node i."""
-    edges = np.cumsum([0, *(math.prod(node.shape) for node in nodes)])
-    units = [
-        np.eye(edges[-1], stop - start, -start, node.dtype).reshape(edges[-1], *node.shape)
-        for node, start, stop in zip(nodes, edges, edges[1:])
-    ]
-    results = vmap(sweep, out_axes=axis)(units) if nodes else []
-
-    def block(y: Any, node: Node, rows: slice) -> Any:
-        shape = node.shape + y.shape[1:] if axis == 0 else y.shape[:-1] + node.shape
-        return (y[rows] if axis == 0 else y[..., rows]).reshape(shape)
-
-    return [[block(y, node, slice(*rows)) for y in results] for node, rows in zip(nodes, zip(edges, edges[1:]))]
-
-
-def _jacobian(f: Callable[..., Any], argnums: Argnums, by_columns: bool) -> Callable[..., Any]:
-    @wraps(f, updated=())
-    def jacobian(*args: Any, **kwargs: Any) -> Any:
-        recording = _record(f, argnums, args, kwargs)
-        if by_columns:
-            columns = _on_unit_vectors(recording.push, recording.starts, -1)
-            rows = [[column[i] for column in columns] for i in range(len(recording.outputs))]
-        else:
-            rows = _on_unit_vectors(recording.pull, recording.outputs, 0)
-        return recording.result.build(_by_argument(recording, row, argnums) for row in rows)
-
-    return jacobian
-
-
-def jacfwd(f: Callable[..., Any], argnums: Argnums = 0) -> Callable[..., Any]:
-    """The Jacobian, of shape `output.shape + input.shape`, by one batched forward sweep. Best for few inputs."""
-    return _jacobian(f, argnums, by_columns=True)
-
-
-def jacrev(f: Callable[..., Any], argnums: Argnums = 0) -> Callable[..., Any]:
-    """The Jacobian, of shape `output.shape + input.shape`, by one batched reverse sweep. Best for few outputs."""
-    return _jacobian(f, argnums, by_columns=False)
-
-
-def hessian(f: Callable[..., Any], argnums: Argnums = 0) -> Callable[..., Any]:
-    """The matrix of second derivatives, as `jacfwd(jacrev(f))`.
-
-    >>> hessian(lambda x: x[0] * x[1] ** 2)(np.array([1.0, 2.0]))
-    array([[0., 4.],
-           [4., 2.]])
-    """
-    return jacfwd(jacrev(f, argnums), argnums)

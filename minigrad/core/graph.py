@@ -165,6 +165,22 @@ def is_traced(node: Node) -> bool:
 BUNDLE = np.dtype(object)
 
 
+class Parts(dict[int, Any]):
+    """The derivative of an op with several results: result number -> array, absent where it is zero."""
+
+    def __add__(self, other: Parts) -> Parts:
+        for index, part in other.items():  # in place: every Parts belongs to one sweep, and copies would be quadratic
+            self[index] = self[index] + part if index in self else part
+        return self
+
+
+class Patch(NamedTuple):
+    """A cotangent that is zero outside a small part. Spelled out, each would cost as much as the whole array."""
+
+    values: Any
+    add_to: Callable[[Any], Any]  # gives a full cotangent plus this one
+
+
 def apply(op: Op, inputs: tuple[Node, ...], params: dict[str, Any] = NO_PARAMS, weak: bool = False) -> Node:
     """Run an op, or put it off under a trace. The node remembers its inputs only if something tracks them."""
     mode = MODE.get()

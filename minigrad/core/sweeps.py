@@ -10,9 +10,21 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.core.graph import BUNDLE, IDENTITY, MODE, NO_BACKWARD, Node, Tag, ancestors, apply, live_tags, using
+from minigrad.core.graph import (
+    BUNDLE,
+    IDENTITY,
+    MODE,
+    NO_BACKWARD,
+    Node,
+    Parts,
+    Patch,
+    Tag,
+    ancestors,
+    apply,
+    live_tags,
+    using,
+)
 from minigrad.core.tensor import Tensor, as_node, bind, wrap
-from minigrad.ops.base import Parts, Patch
 from minigrad.ops.pointwise import as_float
 from minigrad.ops.reductions import SUM
 from minigrad.ops.shapes import filled, or_zeros

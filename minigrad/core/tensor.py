@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.arrays import borrow, to_array
+from minigrad.arrays import borrow, is_foreign, to_array
 from minigrad.core.graph import (
     BACKWARD,
     IDENTITY,
@@ -28,18 +28,6 @@ from minigrad.core.graph import (
 
 # The ops enter themselves here under their NumPy names. Operators, methods and NumPy's dispatch all look them up.
 FUNCTIONS: dict[str, Callable[..., Any]] = {}
-_UFUNC_METHODS = {
-    "add.reduce": "sum",
-    "multiply.reduce": "prod",
-    "maximum.reduce": "max",
-    "minimum.reduce": "min",
-    "add.accumulate": "cumsum",
-}
-# These give integers or booleans, so NumPy may have the values: there is no gradient to lose.
-_INSPECTIONS = {
-    "allclose", "argsort", "array_equal", "count_nonzero", "flatnonzero", "isclose", "iscomplexobj", "nonzero",
-    "searchsorted",
-}  # fmt: skip
 NUMBERS = (float, int, bool)
 _ARITHMETIC = {"add", "subtract", "multiply", "floor_divide", "remainder", "power"}
 
@@ -57,7 +45,7 @@ def _operator(name: str, reflected: bool = False) -> Callable[[Any, Any], Any]:
         if type(y) is not Tensor and type(y) not in NUMBERS:
             if getattr(y, "__array_ufunc__", True) is None:  # it asks to be left its own operators (NEP 13)
                 return NotImplemented
-            if _is_foreign(type(y), "__array_ufunc__"):
+            if is_foreign(type(y), "__array_ufunc__"):
                 return getattr(np, name)(*((y, x) if reflected else (x, y)))
         elif x.node.weak and name in _ARITHMETIC and (type(y) is not Tensor or y.node.weak):
             x = _counted(x)
@@ -77,11 +65,6 @@ def _unary(name: str) -> Callable[[Any], Tensor]:
 def _counted(x: Tensor) -> Tensor:
     """Among Python's numbers a bool counts as an int: True + True is 2, where NumPy has True."""
     return FUNCTIONS["add"](x, 0) if x.node.weak and x.dtype.kind == "b" else x
-
-
-def _is_foreign(kind: type, protocol: str) -> bool:
-    """Whether a type answers NumPy's calls itself and, unlike a data frame, offers no plain array."""
-    return hasattr(kind, protocol) and not hasattr(kind, "__array__")
 
 
 def _in_place(name: str) -> Callable[[Any, Any], Tensor]:
@@ -230,6 +213,7 @@ class Tensor:
     __iadd__, __isub__, __imul__, __itruediv__ = map(_in_place, ["add", "subtract", "multiply", "divide"])
     __neg__, __pos__, __abs__ = map(_unary, ["negative", "positive", "absolute"])
     __invert__, __getitem__ = map(_method, ["invert", "getitem"])
+    __array_ufunc__, __array_function__ = map(_method, ["array_ufunc", "array_function"])  # see ops/dispatch.py
     __hash__ = object.__hash__
 
     def __pow__(self, other: Any) -> Tensor:  # as in NumPy, where the two differ in dtype for booleans
@@ -266,7 +250,7 @@ class Tensor:
 
     def _untracked(self, what: str, way_out: str) -> Any:
         value = self._known(what)
-        if any(tag.differentiates for tag in live_tags([self.node])):
+        if is_differentiated(self):
             raise TypeError(f"{what} would lose the gradient of a tracked Tensor. {way_out}")
         return value
 
@@ -290,31 +274,6 @@ class Tensor:
         )
         return np.array(self.numpy(), dtype=dtype, copy=copy)
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
-        name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
-        if any(_is_foreign(type(x), "__array_ufunc__") for x in (*args, *kwargs.get("out", ()))):
-            return NotImplemented
-        if method == "at" and isinstance(args[0], Tensor):
-            raise TypeError(f"np.{name} cannot change a Tensor in place; write x = x.at[i].add(v)")
-        if name in _UFUNC_METHODS and "out" not in kwargs:
-            return FUNCTIONS[_UFUNC_METHODS[name]](*args, **{"axis": 0, **kwargs})
-        if ufunc.__name__ in FUNCTIONS and not kwargs and getattr(np, ufunc.__name__, None) is ufunc:
-            if method == "__call__":
-                return FUNCTIONS[name](*args)
-            if method == "outer":
-                x, y = map(as_tensor, args)
-                return ufunc(x.reshape(x.shape + (1,) * y.ndim), y)
-        return _in_numpy(getattr(ufunc, method), name, args, kwargs)
-
-    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        if any(_is_foreign(kind, "__array_function__") for kind in types):
-            return NotImplemented
-        name = f"{function.__module__}.{function.__name__}".removeprefix("numpy.")
-        if name in FUNCTIONS and kwargs.get("out") is None:
-            kwargs.pop("out", None)
-            return FUNCTIONS[name](*args, **kwargs)
-        return _in_numpy(function, name, args, kwargs)
-
     def __reduce__(self) -> tuple[Any, ...]:
         # Copies and pickles hold the value, not the graph behind it.
         state = (borrow(self.numpy()), self.node.owner is not None, self.name)
@@ -330,32 +289,6 @@ class Tensor:
         parts += [f"dtype={self.dtype}"] * (self.dtype.name not in ("float64", "int64", "bool"))
         parts += ["requires_grad=True"] * self.requires_grad + [f"name={self.name!r}"] * (self.name is not None)
         return f"Tensor({', '.join(parts)})"
-
-
-def _in_numpy(function: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Leave a function that we lack to NumPy, which is safe as long as nothing is tracked."""
-    lack = f"minigrad has no {name}" + (" with these keywords" if name in FUNCTIONS else "")
-    advice = "Write it with supported ops, or declare it with mg.elementwise or mg.custom_vjp"
-    if kwargs.get("out") is not None:
-        lack, advice = (
-            "minigrad cannot write into a NumPy array (`arr += t`, out=)",
-            "Write arr = arr + t or mg.add(arr, t)",
-        )
-
-    def plain(x: Any) -> Any:
-        if not isinstance(x, Tensor):
-            return type(x)(map(plain, x)) if type(x) in (list, tuple) else x
-        if is_traced(x.node):
-            raise TraceError(
-                f"{lack}, and NumPy cannot take over: values are unknown under jit, vmap and a compiled scan. "
-                "Call it outside and pass the result in, or use supported ops such as mg.where, mg.max and mg.argmax."
-            )
-        if name not in _INSPECTIONS and any(tag.differentiates for tag in live_tags([x.node])):
-            way_out = "Write mg.take_along_axis(x, np.argsort(x))" if name == "sort" else advice
-            raise TypeError(f"{lack}, and NumPy would lose the gradient. {way_out}; or call .detach() first.")
-        return x.numpy()
-
-    return function(*map(plain, args), **{key: plain(value) for key, value in kwargs.items()})
 
 
 def wrap(node: Node) -> Tensor:
@@ -386,6 +319,10 @@ def unchanged(x: Any) -> Tensor:
     if x.node.owner is None and not x.node.weak and MODE.get().recording:
         return x
     return wrap(apply(IDENTITY, (x.node,)))
+
+
+def is_differentiated(x: Tensor) -> bool:
+    return any(tag.differentiates for tag in live_tags([x.node]))
 
 
 def is_parameter(x: Any) -> bool:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import wraps
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, TypeVar, cast
 
-from minigrad.core.graph import BUNDLE, Op, Spec
+from minigrad.core.graph import BUNDLE, Op, Parts, Spec
 from minigrad.core.tensor import FUNCTIONS, Tensor, bind
 
 OPS: dict[str, Op] = {}
@@ -51,22 +51,6 @@ def composite(function: F) -> F:
         return result
 
     return cast(F, marked)
-
-
-class Parts(dict[int, Any]):
-    """The derivative of an op with several results: result number -> array, absent where it is zero."""
-
-    def __add__(self, other: Parts) -> Parts:
-        for index, part in other.items():  # in place: every Parts belongs to one sweep, and copies would be quadratic
-            self[index] = self[index] + part if index in self else part
-        return self
-
-
-class Patch(NamedTuple):
-    """A cotangent that is zero outside a small part. Spelled out, each would cost as much as the whole array."""
-
-    values: Any
-    add_to: Callable[[Any], Any]  # gives a full cotangent plus this one
 
 
 def infer_bundle(*inputs: Any, **params: Any) -> tuple[Any, ...]:

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.core.graph import Op, Shape, Spec, is_traced
+from minigrad.core.graph import Op, Patch, Shape, is_traced
 from minigrad.core.tensor import Tensor, as_tensor, bind, unchanged
-from minigrad.ops.base import Parts, Patch, infer_bundle, linear, primitive, register, unbundle
+from minigrad.ops.base import linear, primitive, register
 from minigrad.ops.drafts import is_small_part, written
 from minigrad.ops.pointwise import astype, require, stored_as, where
 from minigrad.ops.shapes import broadcast_to, filled, moveaxis, or_zeros, reshape, with_batch
@@ -246,27 +246,10 @@ def getitem(x: Tensor, index: Any) -> Tensor:
     return _Index(index, x.shape).take(x)
 
 
-def _stack_parts(parts: Parts, x: Any) -> Any:
-    zero = filled(x.shape[1:], 0, x.dtype)
-    return np.stack([parts.get(i, zero) for i in range(len(x))])
-
-
-UNSTACK = Op(
-    "unstack",
-    value=tuple,
-    infer=infer_bundle,
-    pull=lambda g, out, xs, wanted: [_stack_parts(g, xs[0])],
-    push=lambda tangents, out, inputs: Parts(enumerate(tangents[0])),
-)
-
-
 @register()
 def unstack(x: Tensor, *, axis: int = 0) -> tuple[Tensor, ...]:
-    """The rows of x. Many are taken by one op, since the derivative of each separate slice would be as large as x."""
     x = moveaxis(x, axis, 0) if axis else x
-    if len(x) < 100 or is_traced(x.node):
-        return tuple(x[i] for i in range(len(x)))
-    return tuple(unbundle(bind(UNSTACK, x), [Spec(x.shape[1:], x.dtype)] * len(x)))
+    return tuple(x[i] for i in range(len(x)))
 
 
 @register("at")

@@ -166,7 +166,10 @@ def min(a: Any, axis: Any = None, *, keepdims: bool = False, initial: Any = None
     return _extreme(MIN, minimum, as_tensor(a), axis, keepdims, initial, where)
 
 
-def _divisor(a: Tensor, axis: Any, keepdims: bool, mask: Any, ddof: float = 0) -> Any:
+def _divisor(a: Tensor, axis: Any, keepdims: bool, mask: Any, ddof: float = 0, correction: Any = None) -> Any:
+    if ddof and correction is not None:
+        raise ValueError("ddof and correction are two names for one argument; give one of them")
+    ddof = correction or ddof
     dtype = a.dtype if a.dtype.kind == "f" else FLOAT64
     if mask is True:
         return dtype.type(builtins.max(_count(a, axis) - ddof, 0))
@@ -208,12 +211,6 @@ def _deviations(a: Any, axis: Any, dtype: Any, mask: Any, center: Any) -> Tensor
     return _chosen(a - (mean(a, axis, keepdims=True, where=mask) if center is None else center), mask, 0)
 
 
-def _ddof(ddof: float, correction: float | None) -> float:
-    if ddof and correction is not None:
-        raise ValueError("ddof and correction are two names for one argument; give one of them")
-    return ddof if correction is None else correction
-
-
 # fmt: off
 @register()
 @composite
@@ -221,7 +218,7 @@ def var(a: Any, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdim
         mean: Any = None, correction: float | None = None) -> Tensor:
     """The variance, Σ(a - mean)² / (n - ddof). `correction` is another name for `ddof`."""
     deviations = _deviations(a, axis, dtype, where, mean)
-    count = _divisor(deviations, axis, keepdims, where, _ddof(ddof, correction))
+    count = _divisor(deviations, axis, keepdims, where, ddof, correction)
     return sum(square(deviations), axis, keepdims=keepdims) / count
 
 
@@ -231,7 +228,7 @@ def std(a: Any, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdim
         mean: Any = None, correction: float | None = None) -> Tensor:
     """The standard deviation: the square root of `var`, also where that would overflow or underflow."""
     deviations = _deviations(a, axis, dtype, where, mean)
-    count = _divisor(deviations, axis, keepdims, where, _ddof(ddof, correction))
+    count = _divisor(deviations, axis, keepdims, where, ddof, correction)
     if where is True and count:
         return vector_norm(deviations, axis, keepdims, count=float(count))
     return vector_norm(deviations, axis, keepdims) / sqrt(count)

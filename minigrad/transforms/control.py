@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.core.autodiff import Recording
-from minigrad.core.graph import IDENTITY, MODE, Op, Spec
+from minigrad.core.graph import IDENTITY, MODE, Op, Parts, Spec
 from minigrad.core.tensor import Tensor, as_tensor, bind, release
-from minigrad.ops.base import Parts, infer_bundle, unbundle
+from minigrad.ops.base import infer_bundle, unbundle
 from minigrad.ops.pointwise import astype, stored_as
 from minigrad.ops.shapes import moveaxis, or_zeros, stack, with_batch
 from minigrad.transforms.tracing import Graph, Trace, trace
@@ -119,15 +118,9 @@ def _pull(g: Parts, out: Any, inputs: Any, wanted: Any, body: Graph, counts: Any
     seeded = [i for i, spec in enumerate(specs) if spec.dtype.kind == "f" and (i < n or i in g)]
 
     def step(totals: dict[int, Any], row: Any) -> tuple[dict[int, Any], dict[int, Any]]:
-        args, g_ys = [*row[0], *fixed], row[1]
-
-        def of_moving(*values: Tensor) -> list[Tensor]:
-            replaced = dict(zip(moving, values))
-            results = body.replay([replaced.get(i, x) for i, x in enumerate(args)])
-            return [results[i] for i in seeded]
-
-        recording = Recording(of_moving, tuple(bind(IDENTITY, as_tensor(args[i])) for i in moving))
-        pulled = dict(zip(moving, recording.pull([totals[i] if i < n else g_ys[i] for i in seeded])))
+        args = [bind(IDENTITY, as_tensor(x)) if i in moving else x for i, x in enumerate([*row[0], *fixed])]
+        cotangents = [totals[i] if i < n else row[1][i] for i in seeded]
+        pulled = dict(zip(moving, body.pull(args, moving, seeded, cotangents)))
         totals = {i: pulled[i] if i < n else total + pulled[i] for i, total in totals.items()}
         return totals, {i: pulled[i] for i in moving if i not in totals}
 

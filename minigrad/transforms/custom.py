@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 
 from minigrad.arrays import check_dtype
-from minigrad.core.graph import Op, Spec
+from minigrad.core.graph import Op, Parts, Spec
 from minigrad.core.sweeps import sum_to
 from minigrad.core.tensor import NUMBERS, Tensor, as_tensor, bind
 from minigrad.ops.arithmetic import stop_gradient
-from minigrad.ops.base import Parts, infer_bundle, unbundle
+from minigrad.ops.base import infer_bundle, unbundle
 from minigrad.ops.pointwise import Elementwise, lift
 from minigrad.ops.shapes import or_zeros, with_batch
 from minigrad.transforms.vmap import vmap
-from minigrad.trees import flatten
+from minigrad.trees import flatten, substituted
 
 
 def elementwise(value: Callable[..., Any], *partials: Callable[..., Any]) -> Callable[..., Tensor]:
@@ -112,11 +112,7 @@ def custom_vjp(f: Callable[..., Any], pullback: Callable[..., Any]) -> Callable[
         leaves, arguments = flatten(args)
         # Whatever has no derivative, such as a count or a flag, reaches f and the rule as it is.
         moving = [i for i, x in enumerate(leaves) if isinstance(x, (Tensor, np.ndarray, np.floating, float))]
-
-        def rebuilt(values: Any) -> Any:
-            replaced = dict(zip(moving, values))
-            return arguments.build(replaced.get(i, x) for i, x in enumerate(leaves))
-
+        rebuilt = lambda values: arguments.build(substituted(leaves, moving, values))
         inputs = [as_tensor(leaves[i]) for i in moving]
         outputs, result = flatten(f(*rebuilt(map(stop_gradient, inputs))))
         outputs = [as_tensor(y) for y in outputs]

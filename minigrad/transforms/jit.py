@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import itertools
 import operator
 import types
 from collections.abc import Callable, Sequence
@@ -15,15 +14,14 @@ import numpy as np
 from minigrad.compiler.fusion import fuse
 from minigrad.compiler.program import Program
 from minigrad.compiler.simplify import simplify
-from minigrad.core.autodiff import Recording
-from minigrad.core.graph import BACKWARD, MODE, NO_BACKWARD, Node, Op, Spec, Tag, apply, live_tags
+from minigrad.core.graph import BACKWARD, MODE, NO_BACKWARD, Node, Op, Parts, Spec, Tag, apply, live_tags
 from minigrad.core.tensor import Tensor, as_node, as_tensor, release, wrap
 from minigrad.ops.arithmetic import stop_gradient
-from minigrad.ops.base import Parts, infer_bundle, unbundle
+from minigrad.ops.base import infer_bundle, unbundle
 from minigrad.snapshots import snapshot
 from minigrad.transforms.control import SCAN
 from minigrad.transforms.tracing import Graph, Trace, redo_op, trace
-from minigrad.trees import flatten
+from minigrad.trees import flatten, substituted
 
 MAX_VARIANTS = 64  # of one function, kept in memory; planning an evicted one again compiles nothing
 
@@ -71,15 +69,8 @@ class Compiled:
         key = (wanted, seeded, for_backward)
         if key not in self.pullbacks:
             graph = _cut_at_no_grad(self.graph) if for_backward else self.graph
-
-            def pull(*args: Tensor) -> list[Any]:
-                def of_wanted(*values: Tensor) -> list[Tensor]:
-                    fresh = iter(values)
-                    results = graph.replay([next(fresh) if want else x for x, want in zip(args, wanted)])
-                    return [results[i] for i in seeded]
-
-                return Recording(of_wanted, tuple(itertools.compress(args, wanted))).pull(args[len(wanted) :])
-
+            moving = [i for i, want in enumerate(wanted) if want]
+            pull = lambda *args: graph.pull(args[: len(wanted)], moving, seeded, args[len(wanted) :])
             traced = trace(pull, [Spec(x.shape, x.dtype) for x in graph.inputs] + [self.specs[i] for i in seeded])
             self.pullbacks[key] = Compiled(traced.graph), traced.captured
         return self.pullbacks[key]
@@ -160,7 +151,7 @@ class Jitted:
 
         def call(*placeholders: Tensor) -> Any:
             args, kwargs = structure.build(placeholders)
-            return self._f(*(static.get(i, x) for i, x in enumerate(args)), **kwargs)
+            return self._f(*substituted(args, static, static.values()), **kwargs)
 
         return key, leaves, inputs, call
 

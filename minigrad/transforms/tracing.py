@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from minigrad.core.autodiff import record
 from minigrad.core.graph import MODE, Node, Spec, ancestors, apply, is_traced, using
 from minigrad.core.tensor import Tensor, as_node, wrap
 from minigrad.trees import Structure, flatten
@@ -41,6 +42,15 @@ class Graph:
                 if not uses[x]:
                     values.pop(x, None)
         return [fetch(x) for x in self.outputs]
+
+    def pull(self, args: Sequence[Any], moving: Sequence[int], seeded: Sequence[int], cotangents: Any) -> list[Any]:
+        """Replay the graph, and carry the cotangents of the `seeded` outputs back to the `moving` inputs."""
+
+        def results(*args: Any) -> list[Any]:
+            outputs = self.replay(args)
+            return [outputs[i] for i in seeded]
+
+        return record(results, moving, args, {}).pull(cotangents)
 
     def dependents(self, sources: Sequence[bool], passes: Callable[[Node], bool] = lambda node: True) -> set[Node]:
         """The nodes that depend on the chosen inputs, by way of nodes that pass."""

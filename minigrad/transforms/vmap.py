@@ -14,7 +14,7 @@ from minigrad.core.graph import Node, Spec
 from minigrad.core.tensor import Tensor, as_tensor, is_parameter, release
 from minigrad.ops.shapes import moveaxis, with_batch, with_rank
 from minigrad.transforms.tracing import Graph, redo_op, trace
-from minigrad.trees import flatten
+from minigrad.trees import flatten, substituted
 
 
 def replay_batched(graph: Graph, args: Sequence[Any], batched: Sequence[bool], size: int) -> list[tuple[Tensor, bool]]:
@@ -74,10 +74,8 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable
         size = max(sizes.values())
 
         def one_example(*examples: Tensor) -> Any:
-            replaced = dict(zip(mapped, examples))
-            return f(
-                *structure.build(replaced[i] if i in mapped else _shared(x) for i, x in enumerate(leaves)), **kwargs
-            )
+            shared = [x if i in mapped else _shared(x) for i, x in enumerate(leaves)]
+            return f(*structure.build(substituted(shared, mapped, examples)), **kwargs)
 
         specs = [Spec(x.shape[1:], x.dtype, parameter=is_parameter(leaves[i])) for i, x in mapped.items()]
         traced = trace(one_example, specs)

@@ -111,7 +111,7 @@ def test_compiled(expression, same):
 
 def test_every_function_that_numpy_dispatches_has_an_expression():
     text = " ".join(EXPRESSIONS)
-    not_numpys = {"at", "backward", "getitem", "stop_gradient"}
+    not_numpys = {"array_function", "array_ufunc", "at", "backward", "getitem", "stop_gradient"}
     assert [name for name in FUNCTIONS.keys() - OPS.keys() - not_numpys if f".{name}(" not in text] == []
 
 

@@ -1,0 +1,24 @@
+"""The core stands alone: it can be read without the compiler or the transforms."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import minigrad
+
+# The package's own __init__ imports everything, so a bare stand-in takes its place.
+SCRIPT = """
+import sys, types
+sys.modules["minigrad"] = package = types.ModuleType("minigrad")
+package.__path__ = [sys.argv[1]]
+from minigrad.core.autodiff import grad, jvp
+cube = lambda x: x * x * x
+assert jvp(grad(cube), (2.0,), (1.0,)) == (12, 12)
+print(*sys.modules)
+"""
+
+
+def test_both_modes_run_without_the_compiler_or_the_transforms():
+    loaded = subprocess.check_output([sys.executable, "-c", SCRIPT, Path(minigrad.__file__).parent], text=True).split()
+    outside = ("minigrad.compiler", "minigrad.transforms", "minigrad.drawing", "minigrad.debug", "numba", "llvmlite")
+    assert "minigrad.core.sweeps" in loaded and [name for name in loaded if name.startswith(outside)] == []
