@@ -1,12 +1,11 @@
-"""The `solver` argument of the linear and neural estimators, and how `partial_fit` continues a run."""
+"""How the models call `optim`: the solver that a user chose, its default budget, and a run that raises on failure."""
 
-from __future__ import annotations
-
-from collections.abc import Callable
+import warnings
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
+import minigrad as mg
 import optim
 
 
@@ -34,38 +33,16 @@ def default_budget(method: Any) -> tuple[float, int]:
     return (1e-8, 1000) if isinstance(method, (optim.SAG, optim.SAGA, optim.SVRG)) else (1e-3, 100)
 
 
-def state_to_continue(estimator: Any, method: Any) -> Any:
-    """The step count, moments and average of the last call, unless the solver has since been exchanged."""
-    last = getattr(estimator, "result_", None)
-    return last.state if last is not None and _kinds(last.method) == _kinds(method) else None
+def run(problem: Any, x0: Any, method: Any, compile: bool = False, **options: Any) -> optim.Result:
+    """`optim.minimize`, except that divergence raises, falling short is silent, and the result keeps no data.
 
-
-def repays_compiling(steps: float, state: Any) -> bool:
-    """Whether a `partial_fit` of so many steps is to be compiled. Tracing costs as much as a few eager steps."""
-    return steps >= 5 and steps + (state["k"] if state else 0) >= 100
-
-
-def _kinds(method: Any) -> list[type]:
-    return [type(method), *_kinds(method.method)] if hasattr(method, "method") else [type(method)]
-
-
-def tally(n: int, weights: Any) -> dict[str, Any]:
-    """The number of rows and their total weight."""
-    return {"rows": n, "weight": float(n if weights is None else weights.sum())}
-
-
-def added(seen: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
-    """The tally of the rows seen so far, if any, and of the new ones."""
-    return {name: seen.get(name, 0) + amount for name, amount in new.items()}
-
-
-def scaled_loss(loss: Callable[..., Any], mean_weight: float) -> Callable[..., Any]:
-    """The loss times the mean weight. A problem rescales its weights to mean 1, but across calls their size matters."""
-    if mean_weight == 1:
-        return loss
-
-    def scaled(*args: Any) -> Any:
-        values = loss(*args)
-        return values * np.asarray(mean_weight, values.dtype)
-
-    return scaled
+    `compile` is for one of many short runs, which together repay the compiler though `optim` sees only this one.
+    """
+    if compile:
+        with suppress(mg.TraceError):  # a user's rule or activation may branch on values
+            return run(problem, x0, method, jit=True, **options)
+    with warnings.catch_warnings(action="ignore", category=optim.ConvergenceWarning):
+        result = optim.minimize(problem, x0, method, **options)
+    if result.status == "diverged":
+        raise ValueError(f"the fit failed: {result.message}")
+    return replace(result, problem=None)

@@ -1,19 +1,17 @@
 """Data that must never be held whole: memory maps, and Dask arrays, of which only the methods are used here."""
 
-from __future__ import annotations
-
 import copy
 import functools
 from collections.abc import Callable, Iterator
 from numbers import Real
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 import optim
-
-Method = TypeVar("Method", bound=Callable[..., Any])
+from models.estimators.base import Method
+from models.tables import spans
 
 
 def is_chunked(*arrays: Any) -> bool:
@@ -29,10 +27,9 @@ def is_mapped(X: Any) -> bool:
     return isinstance(base, np.memmap) and X.ndim == 2 and X.size > 0 and X.dtype.kind in "biuf"
 
 
-def spans(X: Any, numbers: int = 2**16) -> Iterator[slice]:
+def row_spans(X: Any, numbers: int = 2**16) -> Iterator[slice]:
     """The rows of X in pieces that fit the processor's cache, so that no temporary is as large as the data."""
-    step = max(numbers // X.shape[1], 1)
-    return (slice(start, start + step) for start in range(0, X.shape[0], step))
+    return spans(X.shape[0], max(numbers // X.shape[1], 1))
 
 
 def as_array(data: Any) -> Any:
@@ -85,7 +82,7 @@ def by_blocks(predict: Method) -> Method:
         vars(model).pop("feature_names_in_", None)
         empty = predict(model, np.zeros((1, array.shape[1]), array.dtype if array.dtype.kind == "f" else float))[:0]
         if is_mapped(X):
-            return np.concatenate([predict(model, np.array(X[rows])) for rows in spans(X)])
+            return np.concatenate([predict(model, np.array(X[rows])) for rows in row_spans(X)])
         return array.rechunk({1: -1}).map_blocks(
             lambda block: predict(model, np.array(block) if is_mapped(block) else block) if block.shape[0] else empty,
             chunks=(array.chunks[0], *empty.shape[1:]),

@@ -1,10 +1,8 @@
 """What the classifiers share: labels, class weights, and the way from scores to probabilities."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from sklearn.base import ClassifierMixin
@@ -15,16 +13,56 @@ from sklearn.utils.multiclass import check_classification_targets
 import minigrad as mg
 import optim
 from models.checks import check_number
-from models.estimators import blockwise
-from models.estimators.base import Estimator, check_no_gaps
+from models.estimators import blockwise, inputs
+from models.estimators.base import all_or_nothing
+from models.estimators.inputs import Data, check_no_gaps
+from models.estimators.minimizer import Loss, Minimizer
 
 
-class Classifier(ClassifierMixin, Estimator):
+class Classifier(ClassifierMixin, Minimizer):
     """A model of the classes' log-probabilities: one score for two classes, and one for each if there are more."""
 
     class_weight: Any
     classes_: np.ndarray
-    _scores: Callable[[Any], np.ndarray]
+
+    @all_or_nothing
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Learn afresh from the rows of X and the labels y. A row of weight 2 counts as two rows."""
+        if self._reads_blocks and blockwise.is_chunked(X, y, sample_weight):
+            self.classes_ = _classes(_as_labels(y))
+            data = inputs.for_training(self, X, self._numbers(y), sample_weight, chunks=True)
+            numbers = data.y
+        else:
+            data = inputs.for_training(self, X, y, sample_weight)
+            check_classification_targets(data.y)
+            self.classes_, numbers = np.unique(data.y, return_inverse=True)
+        data = self._by_class(data, numbers)
+        present = self.classes_[self._totals(numbers, data.weights) > 0].tolist()
+        if len(present) < 2:
+            raise ValueError(f"a classifier needs two classes or more, but only one class has any weight: {present}")
+        self._fit(data)
+        return self
+
+    @all_or_nothing
+    def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
+        """Go on with one pass over these rows, in order. Scale the columns first. The first call lists `classes`."""
+        first = not hasattr(self, "classes_")
+        if isinstance(self.class_weight, str):
+            raise ValueError(f"partial_fit cannot see all labels, so class_weight={self.class_weight!r} must be a dict")
+        if first and (classes is None or len(np.unique(classes)) < 2):
+            raise ValueError("the first call of partial_fit needs `classes`, a list of all labels (two or more)")
+        data = inputs.for_training(self, X, y, sample_weight, reset=first)
+        if first:
+            self.classes_ = np.unique(classes)
+        elif classes is not None and not np.array_equal(np.unique(classes), self.classes_):
+            raise ValueError(f"classes={classes!r} differs from those of the earlier fit, {self.classes_.tolist()}")
+        if unknown := set(data.y.tolist()) - set(self.classes_.tolist()):
+            raise ValueError(f"y has the labels {list(unknown)[:5]}, which are not in classes={self.classes_.tolist()}")
+        data = self._by_class(data, np.searchsorted(self.classes_, data.y))
+        if data.weights is not None and not data.weights.any():
+            raise ValueError("class_weight gives all of these rows the weight zero, so there is nothing to fit")
+        self._partial_fit(data)
+        return self
 
     @blockwise.by_blocks
     def decision_function(self, X: Any) -> np.ndarray:
@@ -61,50 +99,17 @@ class Classifier(ClassifierMixin, Estimator):
         scores = self._scores(X)
         return np.column_stack([np.zeros_like(scores), scores]) if scores.ndim == 1 else scores
 
-    def _loss(self) -> Callable[..., Any]:
+    def _loss(self) -> Loss:
         return optim.losses.logistic if len(self.classes_) == 2 else optim.losses.cross_entropy
 
     def _score_shape(self) -> tuple[int, ...]:
         return () if len(self.classes_) == 2 else (len(self.classes_),)
 
-    def _labelled_data(self, X: Any, y: Any, sample_weight: Any) -> tuple[Any, np.ndarray, Any]:
-        """For `fit`: X, the class numbers, and the weights with those of the classes included. Sets `classes_`."""
-        if self._fits_chunks and blockwise.is_chunked(X, y, sample_weight):
-            self.classes_ = _classes(_as_labels(y))
-            X, numbers, weights = self._chunked_data(X, self._numbers(y), sample_weight)
-        else:
-            X, y, weights = self._training_data(X, y, sample_weight)
-            check_classification_targets(y)
-            self.classes_, numbers = np.unique(y, return_inverse=True)
-        weights = self._with_class_weights(numbers, weights)
-        present = self.classes_[self._totals(numbers, weights) > 0].tolist()
-        if len(present) < 2:
-            raise ValueError(f"a classifier needs two classes or more, but only one class has any weight: {present}")
-        return X, numbers, weights
-
-    def _labelled_part(self, X: Any, y: Any, sample_weight: Any, classes: Any) -> tuple[Any, np.ndarray, Any]:
-        """The same for `partial_fit`, where the rows at hand need not show all classes."""
-        first = not hasattr(self, "classes_")
-        if isinstance(self.class_weight, str):
-            raise ValueError(f"partial_fit cannot see all labels, so class_weight={self.class_weight!r} must be a dict")
-        if first and (classes is None or len(np.unique(classes)) < 2):
-            raise ValueError("the first call of partial_fit needs `classes`, a list of all labels (two or more)")
-        X, y, weights = self._training_data(X, y, sample_weight, reset=first)
-        if first:
-            self.classes_ = np.unique(classes)
-        elif classes is not None and not np.array_equal(np.unique(classes), self.classes_):
-            raise ValueError(f"classes={classes!r} differs from those of the earlier fit, {self.classes_.tolist()}")
-        if unknown := set(y.tolist()) - set(self.classes_.tolist()):
-            raise ValueError(f"y has the labels {list(unknown)[:5]}, which are not in classes={self.classes_.tolist()}")
-        numbers = np.searchsorted(self.classes_, y)
-        weights = self._with_class_weights(numbers, weights)
-        if weights is not None and not weights.any():
-            raise ValueError("class_weight gives all of these rows the weight zero, so there is nothing to fit")
-        return X, numbers, weights
-
-    def _with_class_weights(self, numbers: np.ndarray, weights: Any) -> Any:
+    def _by_class(self, data: Data, numbers: Any) -> Data:
+        """The data with the classes' numbers for y, and with their weights included."""
+        data, weights = data._replace(y=numbers, shape=self._score_shape()), data.weights
         if self.class_weight is None:
-            return weights
+            return data
         if isinstance(self.class_weight, Mapping):
             for label, factor in self.class_weight.items():
                 check_number(f"class_weight[{label!r}]", factor)
@@ -114,9 +119,8 @@ class Classifier(ClassifierMixin, Estimator):
             factors = totals[totals > 0].mean() / np.where(totals > 0, totals, np.inf)
         else:
             raise ValueError(f'class_weight must be None, "balanced" or a dict by label, not {self.class_weight!r}')
-        self._class_factors_ = factors
         by_row = blockwise.each_chunk(factors.take, numbers, float)
-        return by_row if weights is None else by_row * weights
+        return data._replace(weights=by_row if weights is None else by_row * weights, class_factors=factors)
 
     def _totals(self, numbers: Any, weights: Any) -> np.ndarray:
         """The weight of each class."""

@@ -1,33 +1,41 @@
-"""Saving estimators, in the format of `minigrad.save`.
+"""Saving estimators, in the format of `minigrad.save`. docs/files.md states the schema.
 
-An estimator becomes a plain tree. Every object in it is a dict {"type": name, "fields": {...}}, and loading calls
-only the constructors in a fixed table, so a file can name no code to run.
+A file holds public names, and the few that are fixed here. Loading calls only the constructors in a fixed table,
+so a file can name no code to run.
 """
-
-from __future__ import annotations
 
 import dataclasses
 import os
+from copy import copy
 from typing import Any
 
 import numpy as np
 
 import minigrad as mg
+import models
 import optim
-from models import kernels
-from models.estimators.base import Estimator, learned
-from models.estimators.kernel import KernelRegressor
-from models.estimators.linear import LinearRegression, LogisticRegression
-from models.estimators.neural import MLPClassifier, MLPRegressor
+from models.estimators.base import Estimator, arguments, learned
 from models.nn.layers import MLP
+from optim.schedules import cosine, power, warmup
 
-FORMAT, VERSION = "minigrad estimator", 1
+FORMAT, VERSION = "minigrad estimator", 2
 
-_EXPORTED = [getattr(package, name) for package in (optim, kernels) for name in package.__all__]
-_DATACLASSES: list[Any] = [kind for kind in _EXPORTED if dataclasses.is_dataclass(kind)]
-_SCHEDULES = [optim.schedules.Power, optim.schedules.Cosine, optim.schedules.Warmup]
-_ESTIMATORS = [LinearRegression, LogisticRegression, MLPClassifier, MLPRegressor, KernelRegressor]
-_CLASSES: dict[str, Any] = {kind.__name__: kind for kind in [*_DATACLASSES, *_SCHEDULES, *_ESTIMATORS]}
+# What an estimator keeps in private: the name in a file, which never changes, and the attribute, which may.
+MEMORY = {"seen": "_seen_", "x_units": "_x_units_", "y_units": "_y_units_", "progress": "_progress_"}
+# The fields of a `Result` that are saved, each with its value where a file lacks it.
+RESULT: dict[str, Any] = {
+    "x": None, "value": np.nan, "grad_norm": np.nan, "steps": 0, "epochs": 0.0, "status": "budget", "success": True,
+    "message": "", "history": {}, "last": None, "backend": "numpy", "method": None, "state": None,
+    "x0": None, "batch_size": None, "sampling": "replace",
+}  # fmt: skip
+
+_KEPT = [field.name for field in dataclasses.fields(optim.Result) if field.name in RESULT]
+_EXPORTED = {name: getattr(package, name) for package in (optim, models.kernels) for name in package.__all__}
+_EXPORTED |= {name: getattr(models, name) for name in models.__all__ if name[0].isupper()}
+_CLASSES = {name: kind for name, kind in _EXPORTED.items() if dataclasses.is_dataclass(kind)}
+_SCHEDULES = {"power": power(1, 1), "cosine": cosine(1, 1), "warmup": warmup(1, 1)}  # their classes are private
+_CONSTRUCTORS: dict[str, Any] = _CLASSES | {name: getattr(optim.schedules, name) for name in _SCHEDULES}
+_NAMES = {kind: name for name, kind in _CLASSES.items()} | {type(one): name for name, one in _SCHEDULES.items()}
 
 
 def save(path: str | os.PathLike[str], estimator: Estimator) -> None:
@@ -36,13 +44,18 @@ def save(path: str | os.PathLike[str], estimator: Estimator) -> None:
     The write is atomic. A function or a class of your own is refused. The training data is not stored,
     except for the rows that a `KernelRegressor` keeps as its centres.
     """
-    if type(estimator) not in _ESTIMATORS:
+    if type(estimator) not in _NAMES or not isinstance(estimator, Estimator):
         raise TypeError(
             f"models.save(path, estimator) takes one of this package's estimators, not a {type(estimator).__name__}; "
             "use minigrad.save for a module, and joblib for a pipeline or a subclass"
         )
-    fields = estimator.get_params(deep=False) | learned(estimator)
-    mg.save(path, {"format": FORMAT, "version": VERSION, "estimator": _tagged(type(estimator).__name__, fields, "")})
+    attributes = learned(estimator)
+    memory = {name: attributes.pop(attribute) for name, attribute in MEMORY.items() if attribute in attributes}
+    if private := [name for name in attributes if name.startswith("_")]:
+        raise TypeError(f"cannot save {private}: a file has no name for these private attributes")
+    parts = {"fields": arguments(estimator), "attributes": attributes, "memory": memory}
+    tree = {"type": _NAMES[type(estimator)]} | {name: _encode_all(part, "") for name, part in parts.items()}
+    mg.save(path, {"format": FORMAT, "version": VERSION, "estimator": tree})
 
 
 def load(path: str | os.PathLike[str]) -> Any:
@@ -54,39 +67,50 @@ def load(path: str | os.PathLike[str]) -> Any:
         case _:
             raise ValueError(f"{path} holds no estimator; minigrad.load reads other trees")
     try:
+        tree = _from_format_1(tree) if version == 1 else tree
         estimator = _decode(tree)
+        vars(estimator).update(_decode_all(tree.get("attributes", {})))
+        vars(estimator).update({MEMORY[name]: x for name, x in _decode_all(tree.get("memory", {})).items()})
     except (KeyError, TypeError, AttributeError, ValueError) as error:
         raise ValueError(f"{path} is damaged, or was written by a newer minigrad: {error!r}") from error
-    if type(estimator) not in _ESTIMATORS:
+    if not isinstance(estimator, Estimator):
         raise ValueError(f"{path} is damaged: it holds a {type(estimator).__name__} in place of an estimator")
     return estimator
 
 
-def _tagged(name: str, fields: dict[Any, Any], place: str) -> dict[str, Any]:
-    return {"type": name, "fields": {key: _encode(x, f"{place}.{key}".lstrip(".")) for key, x in fields.items()}}
+def _encode_all(fields: dict[Any, Any], place: str) -> dict[Any, Any]:
+    return {key: _encode(x, f"{place}.{key}".lstrip(".")) for key, x in fields.items()}
 
 
 def _encode(x: Any, place: str) -> Any:
+    def tagged(name: str, fields: dict[Any, Any]) -> dict[str, Any]:
+        return {"type": name, "fields": _encode_all(fields, place)}
+
     if isinstance(x, np.ndarray) and x.dtype == object:  # column names, and labels from a data frame
-        return _tagged("objects", {"items": x.tolist()}, place)
+        return tagged("objects", {"items": x.tolist()})
     if x is None or type(x) in (bool, int, float, str) or isinstance(x, (np.ndarray, np.generic)):
         return x
     if type(x) in (list, tuple):
         return type(x)(_encode(item, place) for item in x)
     if isinstance(x, dict):
-        return _tagged("dict", x, place)
+        return tagged("dict", x)
     if type(x) is MLP:
         layers = [tuple(mg.stop_gradient(p).numpy() for p in (layer.weight, layer.bias)) for layer in x.layers]
-        return _tagged("MLP", {"activation": x.activation, "layers": layers}, place)
+        return tagged("MLP", {"activation": x.activation, "layers": layers})
     if isinstance(x, (np.random.RandomState, np.random.Generator)):
         return None  # it has served its purpose, and had no fixed value to begin with
-    if _CLASSES.get(type(x).__name__) is type(x) and dataclasses.is_dataclass(x):
-        fields = {field.name: getattr(x, field.name) for field in dataclasses.fields(x) if field.init}
-        return _tagged(type(x).__name__, fields | {"problem": None} if type(x) is optim.Result else fields, place)
+    if type(x) is optim.Result:
+        return tagged("Result", {name: getattr(x, name) for name in _KEPT})
+    if type(x) in _NAMES and not isinstance(x, Estimator):
+        return tagged(_NAMES[type(x)], arguments(x))
     raise TypeError(
         f"cannot save {place} = {x!r}: a file holds no code, so a function or a class of your own is refused. "
         "Use a built-in one, or pickle the estimator with joblib"
     )
+
+
+def _decode_all(fields: dict[Any, Any]) -> dict[Any, Any]:
+    return {key: _decode(x) for key, x in fields.items()}
 
 
 def _decode(x: Any) -> Any:
@@ -94,18 +118,16 @@ def _decode(x: Any) -> Any:
         return type(x)(_decode(item) for item in x)
     if not isinstance(x, dict):
         return x
-    name, fields = x["type"], {key: _decode(value) for key, value in x["fields"].items()}
+    name, fields = x["type"], _decode_all(x.get("fields", {}))
     if name == "dict":
         return fields
     if name == "objects":
         return np.array(fields["items"], dtype=object)
     if name == "MLP":
         return _network(**fields)
-    if _CLASSES[name] not in _ESTIMATORS:
-        return _CLASSES[name](**fields)
-    estimator = _CLASSES[name](**{key: value for key, value in fields.items() if not key.endswith("_")})
-    vars(estimator).update(fields)
-    return estimator
+    if name == "Result":
+        return optim.Result(**{field: fields.get(field, copy(RESULT[field])) for field in _KEPT})
+    return _CONSTRUCTORS[name](**fields)
 
 
 def _network(activation: str, layers: list[tuple[np.ndarray, np.ndarray]]) -> MLP:
@@ -113,3 +135,19 @@ def _network(activation: str, layers: list[tuple[np.ndarray, np.ndarray]]) -> ML
     for layer, (weight, bias) in zip(network.layers, layers):
         layer.weight, layer.bias = mg.Tensor(weight, requires_grad=True), mg.Tensor(bias, requires_grad=True)
     return network
+
+
+def _from_format_1(x: Any) -> Any:
+    """Format 1 named schedules by their classes, and held all of an estimator's attributes among its fields."""
+    if isinstance(x, (list, tuple)):
+        return type(x)(map(_from_format_1, x))
+    if not isinstance(x, dict):
+        return x
+    name, fields = x["type"], {key: _from_format_1(value) for key, value in x["fields"].items()}
+    if name == "dict" or "random_state" not in fields:
+        return {"type": name.lower() if name in ("Power", "Cosine", "Warmup") else name, "fields": fields}
+    memory = {key.strip("_"): fields.pop(key) for key in list(fields) if key.startswith("_")}
+    attributes = {key: fields.pop(key) for key in list(fields) if key.endswith("_")}
+    if "precision" in (seen := memory.get("seen", {}).get("fields", {})):
+        seen["l2"] = seen.pop("precision") / seen["weight"]
+    return {"type": name, "fields": fields, "attributes": attributes, "memory": memory}

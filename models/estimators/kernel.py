@@ -1,28 +1,30 @@
 """`KernelRegressor`: its arguments, its data and what it keeps. The solvers are in `models.kernels`."""
 
-from __future__ import annotations
-
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 from sklearn.base import MultiOutputMixin, RegressorMixin
 from sklearn.utils.metaestimators import available_if
 
-from models.checks import check_count, check_flag, check_number
+from models.checks import check_count, check_flag, check_number, check_scale
+from models.estimators import inputs
 from models.estimators.base import Estimator, all_or_nothing, draw_seed, report
-from models.kernels.functions import Gaussian, as_kernel, check_definite, check_scale, require_number, wave
+from models.kernels.functions import Gaussian, as_kernel, check_definite, wave
 from models.kernels.one_pass import Progress
-from models.kernels.pairwise import Pairwise, spans
+from models.kernels.pairwise import Pairwise
 from models.kernels.ridge import BLOCK, Expansion, Rows
 from models.kernels.solvers import MAX_COMPONENTS, MAX_NUMBERS, NAMES, Fit, Solvers
+from models.tables import dense, spans
 
 
-def _learns_online(self: KernelRegressor) -> bool:
+def _learns_online(self: "KernelRegressor") -> bool:
     if self.solver not in ("auto", "asgd"):
         raise AttributeError(f"partial_fit needs solver='asgd' or 'auto', not {self.solver!r}")
     return True
 
 
+@dataclass(eq=False, repr=False)
 class KernelRegressor(MultiOutputMixin, RegressorMixin, Estimator):
     """Minimize the mean of ½(g(x) + b − y)², plus l2/2·‖g‖², over the functions g of a kernel's space.
 
@@ -42,27 +44,15 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, Estimator):
     array([1. , 0.5])
     """
 
-    def __init__(
-        self,
-        kernel: Any = None,
-        l2: float | None = None,
-        solver: Any = "auto",
-        n_components: int | None = None,
-        lr: Any = None,
-        fit_intercept: bool = True,
-        tol: float | None = None,
-        epochs: int | None = None,
-        random_state: Any = None,
-    ) -> None:
-        self.kernel = kernel
-        self.l2 = l2
-        self.solver = solver
-        self.n_components = n_components
-        self.lr = lr
-        self.fit_intercept = fit_intercept
-        self.tol = tol
-        self.epochs = epochs
-        self.random_state = random_state
+    kernel: Any = None
+    l2: float | None = None
+    solver: Any = "auto"
+    n_components: int | None = None
+    lr: Any = None
+    fit_intercept: bool = True
+    tol: float | None = None
+    epochs: int | None = None
+    random_state: Any = None
 
     def set_params(self, **params: Any) -> Self:
         """Change arguments or their fields. `kernel__bandwidth` applies to the default kernel too."""
@@ -104,12 +94,12 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, Estimator):
 
     def predict(self, X: Any) -> np.ndarray:
         """The fitted function at the rows of X, computed in small blocks."""
-        X = self._prediction_data(X)
+        X = inputs.for_prediction(self, X)
         pair = wave if self.solver_ == "features" else self.kernel_.pair
         pairwise = Pairwise(pair, X.shape[0] * len(self.centres_), X.shape[1])
         parts = []
         for span in spans(X.shape[0], min(BLOCK, MAX_NUMBERS // X.shape[1] + 1)):
-            block = _dense(X[span])
+            block = dense(X[span], np.float64)
             self.kernel_.check(block)
             parts.append(pairwise.times(block, self.centres_, self.dual_coef_))
         return np.concatenate(parts) + self.intercept_
@@ -129,7 +119,7 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, Estimator):
         if self.lr is not None and is_method:
             raise ValueError("lr is the step of 'asgd' and 'accelerated'; a method of optim has its own, solver__lr")
         if self.lr is not None and not (callable(self.lr) and solver != "accelerated"):
-            require_number("lr", self.lr, above=0)
+            check_number("lr", self.lr, positive=True)
         # What aims at the exact answer gives the same one every time.
         repeatable = self.random_state is None and self.solver in ("auto", "exact")
         rng = np.random.default_rng(0 if repeatable else draw_seed(self.random_state))
@@ -139,13 +129,14 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, Estimator):
 
     def _rows(self, X: Any, y: Any, sample_weight: Any, reset: bool) -> tuple[Rows, tuple[int, ...]]:
         """The rows that have any weight, and the shape of one row of y."""
-        X, y, weights = self._training_data(X, y, sample_weight, reset)
+        X, y, weights, *_ = inputs.for_training(self, X, y, sample_weight, reset)
         if hasattr(X, "toarray") and X.shape[0] * X.shape[1] > MAX_NUMBERS:
             raise ValueError(
                 f"kernels work on dense rows, and a sparse X of shape {X.shape} is too large to expand; "
                 "reduce its columns, for example with sklearn.decomposition.TruncatedSVD, or use LinearRegression"
             )
-        rows = Rows(_dense(X), y.reshape(len(y), -1), np.ones(len(y)) if weights is None else weights)
+        # Always float64: the coefficients of a smooth kernel are large, and cancel.
+        rows = Rows(dense(X, np.float64), y.reshape(len(y), -1), np.ones(len(y)) if weights is None else weights)
         rows = rows if rows.weights.all() else rows.take(rows.weights > 0)
         if reset:
             check_scale("the size of X", max(rows.X.max(), -rows.X.min()))
@@ -160,8 +151,3 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, Estimator):
         # After another solver, `partial_fit` goes on as if every step so far had stood at its answer.
         progress = fit.progress or Progress(coef, intercept, len(rows.X), float(rows.weights.max()))
         self._progress_ = progress._asdict()
-
-
-def _dense(X: Any) -> np.ndarray:
-    """Always float64: the coefficients of a smooth kernel are large, and cancel."""
-    return np.asarray(X.toarray() if hasattr(X, "toarray") else X, np.float64)

@@ -4,13 +4,14 @@ import math
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cache
-from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 
 import minigrad as mg
+from models.checks import check_count, check_number, check_scale
 from models.kernels.pairwise import Pair, Pairwise
+from models.tables import dense
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class Radial(Kernel):
 
     def __post_init__(self) -> None:
         if self.bandwidth is not None:
-            require_number("bandwidth", self.bandwidth, above=0)
+            check_number("bandwidth", self.bandwidth, positive=True)
             check_scale("the bandwidth", float(self.bandwidth))
 
     def profile(self, squared: Any) -> Any:
@@ -138,8 +139,8 @@ class Polynomial(Kernel):
     offset: float = 1.0
 
     def __post_init__(self) -> None:
-        require_count("degree", self.degree)
-        require_number("offset", self.offset, least=0)
+        check_count("degree", self.degree)
+        check_number("offset", self.offset)
 
     def pair(self, s: Any, t: Any) -> Any:
         base = s @ t + float(self.offset)
@@ -171,7 +172,7 @@ class PeriodicSpline(Kernel):
     order: int = 1
 
     def __post_init__(self) -> None:
-        require_count("order", self.order)
+        check_count("order", self.order)
 
     def pair(self, s: Any, t: Any) -> Any:
         degree = 2 * int(self.order)
@@ -226,14 +227,6 @@ def check_definite(kernel: Kernel, X: np.ndarray) -> None:
         raise ValueError("the kernel is not positive semi-definite on these rows")
 
 
-def check_scale(name: str, size: float) -> None:
-    """Refuse a size whose square would overflow or vanish."""
-    if size > 1e150 or 0 < size < 1e-150:
-        raise ValueError(
-            f"{name}, {size:.0e}, is too large or too small to be squared (beyond 1e±150); rescale the data"
-        )
-
-
 def squared_distance(s: Any, t: Any) -> Any:
     # Subtract first: ‖s‖² + ‖t‖² − 2s·t loses every digit for close points far from the origin.
     return mg.sum(mg.square(s - t))
@@ -260,7 +253,7 @@ def _bernoulli(k: int) -> Fraction:
 
 def as_rows(name: str, data: Any) -> np.ndarray:
     """A table of finite numbers, as float32 if it is that already and as float64 otherwise."""
-    rows = np.asarray(data.toarray() if hasattr(data, "toarray") else data)
+    rows = dense(data)
     if rows.dtype.kind not in "biufO":
         raise ValueError(f"{name} must hold real numbers, not {rows.dtype}")
     rows = rows if rows.dtype == np.float32 else rows.astype(np.float64, copy=False)
@@ -271,14 +264,3 @@ def as_rows(name: str, data: Any) -> np.ndarray:
     if not np.isfinite(rows).all():
         raise ValueError(f"{name} contains NaN or infinity")
     return rows
-
-
-def require_number(name: str, value: Any, above: float = -math.inf, least: float = -math.inf) -> None:
-    if not isinstance(value, Real) or not above < float(value) < math.inf or float(value) < least:
-        bound = f"above {above}" if above > least else f"of at least {least}"
-        raise ValueError(f"{name} must be a finite number {bound}, not {value!r}")
-
-
-def require_count(name: str, value: Any) -> None:
-    if not isinstance(value, Integral) or value < 1:
-        raise ValueError(f"{name} must be a positive integer, not {value!r}")

@@ -8,8 +8,8 @@ import numpy as np
 
 import minigrad as mg
 import optim
-from models.estimators.base import run
 from models.kernels.ridge import Basis, Expansion, Rows, Spectrum
+from models.runs import run
 
 
 def minimize(

@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.linalg import solve_triangular
 
-from models.kernels.pairwise import TILE, Pairwise, spans
+from models.kernels.pairwise import TILE, Pairwise
 from models.kernels.ridge import Expansion, Rows
+from models.tables import spans
 
 
 class Progress(NamedTuple):
-    """What a pass needs to go on, besides the average so far."""
+    """What a pass needs to go on, besides the average so far. The names of the fields are in saved files."""
 
     coef: np.ndarray  # of the last iterate
     intercept: np.ndarray

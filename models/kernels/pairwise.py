@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 import minigrad as mg
+from models.tables import spans
 
 Pair = Callable[[Any, Any], Any]
 
@@ -59,11 +60,6 @@ class Pairwise:
         for down, across, tile in self._tiles(X, Y):
             result[down] += tile @ coef[across]
         return _finite(result)
-
-
-def spans(n: int, size: int) -> Iterator[slice]:
-    """Consecutive slices of at most `size` rows that cover n rows."""
-    return (slice(start, min(start + size, n)) for start in range(0, n, size))
 
 
 def _finite(values: np.ndarray) -> np.ndarray:

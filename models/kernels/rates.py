@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 import optim
-from models.kernels.functions import as_kernel, as_rows, require_count, require_number
+from models.checks import check_count, check_number
+from models.kernels.functions import as_kernel, as_rows
 
 _SAMPLE = 1000
 
@@ -24,7 +25,7 @@ def averaged_step(n: int, a: float, r: float, base: float = 1.0) -> float:
     >>> round(averaged_step(10_000, a=2, r=0.75), 6)
     0.01
     """
-    require_count("n", n)
+    check_count("n", n)
     _check(a, r, base)
     return base * n ** -_averaged_decay(a, min(r, 1))
 
@@ -50,7 +51,7 @@ def accelerated_step(n: int, a: float, r: float, base: float = 1.0) -> float:
     >>> round(accelerated_step(10_000, a=6, r=0.25), 6)
     0.01
     """
-    require_count("n", n)
+    check_count("n", n)
     _check(a, r, base)
     r = min(r, 1)
     return base * n ** -max((4 * a * r + 2 - a) / (2 * a * r + 1), 0)
@@ -82,6 +83,6 @@ def _averaged_decay(a: float, r: float) -> float:
 
 
 def _check(a: float, r: float, base: float) -> None:
-    require_number("a", a, least=1)
-    require_number("r", r, least=0)
-    require_number("base", base, above=0)
+    check_number("a", a, least=1)
+    check_number("r", r)
+    check_number("base", base, positive=True)

@@ -11,7 +11,8 @@ import numpy as np
 from scipy.linalg import LinAlgError, blas, cho_factor, cho_solve, eigh, lapack
 
 from models.kernels.functions import Kernel, wave
-from models.kernels.pairwise import Pairwise, spans
+from models.kernels.pairwise import Pairwise
+from models.tables import spans
 
 EPSILON = np.finfo(np.float64).eps
 BLOCK = 2048  # rows whose features are held at once

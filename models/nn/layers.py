@@ -1,7 +1,5 @@
 """Layers, and the multilayer perceptron."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from itertools import pairwise
@@ -11,7 +9,7 @@ import numpy as np
 
 import minigrad as mg
 from minigrad.extend import require
-from models.checks import check_count
+from models.checks import check_count, check_number
 from models.nn.module import Module, require_finite
 
 Seed = int | np.random.Generator | None
@@ -61,8 +59,7 @@ class LayerNorm(Module):
 
     def __init__(self, n_features: int, eps: float = 1e-5, dtype: Any = np.float32) -> None:
         _check_sizes(n_features=n_features)
-        if not 0 < eps < math.inf:
-            raise ValueError(f"eps must be a positive number, not {eps!r}")
+        check_number("eps", float(eps), positive=True)
         self.weight = _parameter(np.ones(n_features), "weight", dtype)
         self.bias = _parameter(np.zeros(n_features), "bias", dtype)
         self.eps = float(eps)

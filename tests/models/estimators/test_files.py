@@ -74,6 +74,57 @@ def test_files_of_the_first_release_still_open(name):
     assert np.isfinite(scores(model.partial_fit(FRAME, LABELS if is_classifier(model) else TARGET))).all()
 
 
+@pytest.mark.parametrize("name", ESTIMATORS)
+def test_files_of_format_2_open_and_learn_on(name):
+    """Never rewrite these either."""
+    model, (before, after) = models.load(DATA / f"format2/{name}.npz"), mg.load(DATA / "format2/predictions.npz")[name]
+    assert_allclose(scores(model), before, rtol=1e-9)
+    assert_allclose(scores(model.partial_fit(FRAME, LABELS if is_classifier(model) else TARGET)), after, rtol=1e-7)
+
+
+def test_format_1_keeps_the_penalty_that_a_fit_chose():
+    model = models.load(DATA / "regressor.npz")
+    value = model.result_.value
+    assert model.set_params(solver=optim.SGD(1e-12)).partial_fit(FRAME, TARGET).result_.value == pytest.approx(value)
+
+
+def names_in(tree):
+    if isinstance(tree, dict):
+        return {*tree, tree.get("type", "")}.union(*map(names_in, tree.values()))
+    return set().union(*map(names_in, tree)) if isinstance(tree, (list, tuple)) else set()
+
+
+@pytest.mark.parametrize("name", ESTIMATORS)
+def test_a_file_holds_no_private_name(name, tmp_path):
+    models.save(tmp_path / "model", fitted(name))
+    names = names_in(mg.load(tmp_path / "model"))
+    public = {*optim.__all__, *models.__all__, *models.kernels.__all__}
+    assert {name for name in names if name[:1].isupper() or name[:1] == "_"} <= public
+
+
+def test_every_schedule_comes_back(tmp_path):
+    lr = optim.schedules.warmup(optim.schedules.cosine(0.1, 50), 5)
+    models.save(tmp_path / "model", models.LinearRegression(solver=optim.SGD(lr)))
+    assert models.load(tmp_path / "model").solver == optim.SGD(lr)
+
+
+def test_a_missing_field_takes_its_default(tmp_path):
+    tree = mg.load(DATA / "format2/linear.npz")
+    saved = tree["estimator"]
+    del saved["fields"]["epochs"], saved["fields"]["solver"]["fields"]["momentum"], saved["memory"]
+    saved["attributes"]["result_"]["fields"] = {"status": "converged", "unknown": 1}
+    mg.save(tmp_path / "model", tree)
+    model = models.load(tmp_path / "model")
+    assert (model.epochs, model.solver.momentum, model.result_.status, model.result_.history) == (
+        None,
+        0,
+        "converged",
+        {},
+    )
+    assert_array_equal(model.predict(FRAME), models.load(DATA / "format2/linear.npz").predict(FRAME))
+    assert np.isfinite(model.partial_fit(FRAME, TARGET).coef_).all()
+
+
 class Adam(optim.Adam):
     """A user's class under a built-in name."""
 
@@ -98,7 +149,7 @@ def test_code_is_refused(model, place, tmp_path):
     "change, message",
     [
         ({"format": "checkpoint"}, "holds no estimator"),
-        ({"version": 2}, "newer format"),
+        ({"version": 3}, "newer format"),
         ({"estimator": {"type": "print", "fields": {}}}, "damaged"),
         ({"estimator": 3}, "damaged"),
     ],

@@ -1,0 +1,144 @@
+"""From data as users hold it to checked arrays. scikit-learn converts; the checks here name the cause of a refusal."""
+
+import math
+from numbers import Real
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import sparse
+from sklearn.utils import assert_all_finite, check_array, column_or_1d, get_tags
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from models.checks import check_scale
+from models.estimators import blockwise
+
+EPSILONS = {"float16": 2.0**-10, "float32": 2.0**-23}  # every other type becomes float64
+ROUNDINGS = 4  # a column is taken to be exact but for this many units in its last place
+
+
+class Data(NamedTuple):
+    """Checked training data."""
+
+    X: Any
+    y: Any  # floats, or the numbers of the classes
+    weights: Any  # None if all are 1
+    precision: np.ndarray  # the relative error that rounding may have left in X, in all columns or in each
+    shape: tuple[int, ...]  # of the scores that are predicted for one row
+    class_factors: np.ndarray | None = None  # the class weights, which `weights` includes
+
+
+def for_training(estimator: Any, X: Any, y: Any, sample_weight: Any, reset: bool = True, chunks: bool = False) -> Data:
+    """The data of a fit. With `reset`, the estimator remembers X's columns. With `chunks`, Dask arrays stay so."""
+    dtypes = X.dtypes if hasattr(X, "columns") and hasattr(X, "dtypes") else [getattr(X, "dtype", float)]
+    precision = ROUNDINGS * np.array([EPSILONS.get(str(dtype).lower(), 2.0**-52) for dtype in dtypes])
+    if chunks and blockwise.is_chunked(X, y, sample_weight):
+        rows, y, weights = blockwise.aligned(X, y, sample_weight)
+        blockwise.check_columns(estimator, X if hasattr(X, "columns") else rows, reset)
+        return Data(rows, y, weights, precision, y.shape[1:])
+
+    tags = get_tags(estimator)
+    _refuse_dask(X, y, sample_weight)
+    if y is not None:
+        check_no_gaps(y)
+    X, y = validate_data(estimator, _canonical(X), y, reset=reset, multi_output=True, **_conversion(estimator, X))
+    _check_finite(estimator, X)
+    if sparse.issparse(y):
+        raise TypeError("y must be dense; call y.toarray()")
+    if not tags.target_tags.multi_output:
+        y = column_or_1d(y, warn=True)
+    if tags.estimator_type == "regressor":
+        if y.dtype.kind in "OUS" and not _holds_numbers(y):
+            raise ValueError("y holds text, but a regressor predicts numbers; use a classifier for labels")
+        y = check_array(y, dtype=np.float64, ensure_2d=False, input_name="y")
+    return Data(X, y, _weights(sample_weight, X.shape[0]), precision, y.shape[1:])
+
+
+def for_prediction(estimator: Any, X: Any) -> Any:
+    """X as floats, if the estimator is fitted and the columns are those that it saw."""
+    check_is_fitted(estimator)
+    _refuse_dask(X)
+    X = validate_data(estimator, _canonical(X), reset=False, **_conversion(estimator, X))
+    _check_finite(estimator, X)
+    return X
+
+
+def check_no_gaps(y: Any) -> None:
+    if _has_gaps(y):
+        where = f"column {y.isna().any().idxmax()!r} of y" if hasattr(y, "columns") else "y"
+        raise ValueError(f"{where} has missing values (NaN or None); drop those rows")
+
+
+def _conversion(estimator: Any, X: Any) -> dict[str, Any]:
+    """How scikit-learn is to convert X, after the checks for which its own messages name no cause."""
+    if np.ma.is_masked(X):
+        raise ValueError("X has masked entries; fill them in or drop their rows")
+    for name, dtype in getattr(getattr(X, "dtypes", None), "items", tuple)():
+        if dtype.kind not in "biuf" and not _holds_numbers(X[name]):
+            raise ValueError(
+                f"column {name!r} of X holds text or other values that are not numbers ({dtype}); "
+                "encode it, for example with sklearn.preprocessing.OneHotEncoder, or drop it"
+            )
+    stays_mapped = estimator._reads_blocks and blockwise.is_mapped(X)
+    dtype = None if stays_mapped else [np.float64, np.float32]
+    return {"dtype": dtype, "accept_sparse": "csr", "ensure_all_finite": False}
+
+
+def _check_finite(estimator: Any, X: Any) -> None:
+    try:
+        assert_all_finite(X)
+    except ValueError:
+        with np.errstate(invalid="ignore"):
+            column = int(np.isnan(np.zeros(X.shape[0], X.dtype) @ X).argmax())  # 0·inf is NaN too
+        name = getattr(estimator, "feature_names_in_", range(X.shape[1]))[column]
+        raise ValueError(f"column {name!r} of X contains NaN or infinity; fill them in or drop their rows") from None
+
+
+def _canonical(X: Any) -> Any:
+    """A sparse X with sorted indices and no duplicates. Many of SciPy's operations would make it so in place."""
+    if not sparse.issparse(X):
+        return X
+    rows = X.tocsr()
+    if not rows.has_canonical_format:
+        rows = rows.copy()
+        rows.sum_duplicates()
+    return rows
+
+
+def _weights(sample_weight: Any, n: int) -> np.ndarray | None:
+    if sample_weight is None:
+        return None
+    if isinstance(sample_weight, Real):
+        sample_weight = np.full(n, sample_weight)
+    weights = check_array(sample_weight, dtype=np.float64, ensure_2d=False, input_name="sample_weight")
+    if weights.shape != (n,):
+        raise ValueError(f"sample_weight must have one number for each of the {n} rows, not shape {weights.shape}")
+    if weights.min() < 0:
+        raise ValueError("sample_weight must not be negative")
+    check_scale("sample_weight", weights.max())
+    if not weights.any():
+        raise ValueError("the weights in sample_weight are all zero, so there is nothing to fit")
+    return weights
+
+
+def _refuse_dask(*arrays: Any) -> None:
+    if blockwise.is_chunked(*arrays):
+        raise TypeError(
+            "this would load a Dask array whole; call .compute() on it if it fits. Dask arrays go to the fit of "
+            "LinearRegression and LogisticRegression, or to optim.FiniteSum, which trains a network with LocalSGD"
+        )
+
+
+def _has_gaps(y: Any) -> bool:
+    if np.ma.is_masked(y):
+        return True
+    if hasattr(y, "isna"):
+        return bool(np.any(y.isna()))
+    if isinstance(y, np.ndarray) and y.dtype != object:
+        return False  # scikit-learn finds NaN among numbers, but among text it would become the label "nan"
+    return any(
+        value is None or (isinstance(value, float) and math.isnan(value)) for value in np.asarray(y, object).flat
+    )
+
+
+def _holds_numbers(column: Any) -> bool:
+    return all(value is None or isinstance(value, (Real, np.bool_)) for value in np.asarray(column, object).flat)

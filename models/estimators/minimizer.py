@@ -1,0 +1,84 @@
+"""The base of the estimators that minimize a loss over rows with `optim`, all at once or piece by piece."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import MultiOutputMixin, RegressorMixin
+
+import optim
+from models.estimators import inputs
+from models.estimators.base import Estimator, all_or_nothing
+from models.estimators.inputs import Data
+from models.runs import run
+
+Loss = Callable[..., Any]
+
+
+class Minimizer(Estimator):
+    """A model (linear, neural) supplies the fits and the scores, and a task (`Regressor`, `Classifier`) the loss."""
+
+    _fit: Callable[[Data], None]
+    _partial_fit: Callable[[Data], None]
+    _scores: Callable[[Any], np.ndarray]
+    _score_shape: Callable[[], tuple[int, ...]]  # for one row, once fitted
+    _loss: Callable[[], Loss]
+
+    def _count(self, data: Data) -> None:
+        """Add these rows to the tally of all that were seen."""
+        seen, n = {"rows": 0, "weight": 0.0} | getattr(self, "_seen_", {}), len(data.y)
+        weight = float(n if data.weights is None else data.weights.sum())
+        self._seen_: dict[str, Any] = seen | {"rows": seen["rows"] + n, "weight": seen["weight"] + weight}
+
+    def _scales(self, data: Data) -> tuple[Loss, float]:
+        """The loss for one piece of the data, and what to multiply the penalty by.
+
+        A problem rescales its weights to mean 1, but across calls their size matters. So the loss counts by the mean
+        weight of these rows, and the penalty by that of all so far.
+        """
+        mean = 1 if data.weights is None else float(data.weights.mean())
+        loss = self._loss() if mean == 1 else partial(_scaled, self._loss(), mean)
+        return loss, self._seen_["weight"] / self._seen_["rows"]
+
+    def _pass_over(self, problem: Any, x: Any, method: Any, batch_size: int, may_compile: bool = True) -> None:
+        """One pass in order, with the step count, moments and average of the last call unless the solver is another."""
+        last = getattr(self, "result_", None)
+        state = last.state if last is not None and _kinds(last.method) == _kinds(method) else None
+        steps = problem.n / batch_size
+        # Tracing costs as much as a few eager steps, and loading the compiler as much as a hundred.
+        compile = may_compile and steps >= 5 and steps + (state["k"] if state else 0) >= 100
+        options = {"sampling": "order", "epochs": 1, "batch_size": batch_size, "record": 2}
+        self.result_ = run(problem, x, method, compile, state=state, **options)
+
+
+class Regressor(MultiOutputMixin, RegressorMixin, Minimizer):
+    """A model of one number for each row, or several."""
+
+    @all_or_nothing
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Learn afresh from the rows of X and the targets y. A row of weight 2 counts as two rows."""
+        self._fit(inputs.for_training(self, X, y, sample_weight, chunks=self._reads_blocks))
+        return self
+
+    @all_or_nothing
+    def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Go on with one pass over these rows, in order. Scale the columns first, and for a network y too."""
+        first = not hasattr(self, "result_")
+        data = inputs.for_training(self, X, y, sample_weight, reset=first)
+        if not first and data.shape != self._score_shape():
+            raise ValueError(f"the rows of y have shape {data.shape}, but in the earlier fit {self._score_shape()}")
+        self._partial_fit(data)
+        return self
+
+    def _loss(self) -> Loss:
+        return optim.losses.squared
+
+
+def _scaled(loss: Loss, factor: float, scores: Any, y: Any) -> Any:
+    values = loss(scores, y)
+    return values * np.asarray(factor, values.dtype)
+
+
+def _kinds(method: Any) -> list[type]:
+    return [type(method), *_kinds(method.method)] if hasattr(method, "method") else [type(method)]
