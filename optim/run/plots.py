@@ -32,15 +32,16 @@ def plot_runs(
     histories: Mapping[Any, Mapping[str, np.ndarray]],
     bounds: Mapping[Any, np.ndarray],
     x: str,
+    on: str,
     optimum: float | None,
     ax: Any,
 ) -> Any:
-    """Draw each run's gap to `optimum` on a log scale, or its value if that is None, and any bound dashed."""
+    """Draw each run's gap or gradient on a log scale, and any bound dashed."""
     ax = _axes(ax)
-    lines, names = [], []
+    lines, names, label = [], [], ""
     for name, history in histories.items():
-        gap = history["value"] if optimum is None else _gap(history["value"], optimum)
-        (line,) = ax.plot(history[x], gap, label=str(name), marker="o" if len(gap) == 1 else None)
+        curve, label = _curve(history, on, optimum)
+        (line,) = ax.plot(history[x], curve, label=str(name), marker="o" if len(curve) == 1 else None)
         lines.append(line)
         names.append(str(name))
         if name in bounds:
@@ -56,7 +57,7 @@ def plot_runs(
         if shown.max() > ceiling:
             ax.set_ylim(shown.min() / 3, ceiling)
         ax.set_yscale("log")
-    _label(ax, x, "objective" if optimum is None else "f(x) − min f")
+    _label(ax, x, label)
     for text in ax.legend(lines, names).get_texts():
         text.set_parse_math(False)  # a name is shown as typed, dollar signs included
     return ax
@@ -65,6 +66,14 @@ def plot_runs(
 def check_axis(x: str) -> None:
     if x not in _AXES:
         raise ValueError(f"x must be one of {', '.join(map(repr, _AXES))}, not {x!r}")
+
+
+def _curve(history: Mapping[str, np.ndarray], on: str, optimum: float | None) -> tuple[np.ndarray, str]:
+    if on == "gradient":
+        return _gap(np.fmin.accumulate(history["grad_norm"]) ** 2, 0.0), "least ‖∇f‖² so far"
+    if optimum is None:
+        return history["value"], "objective"
+    return _gap(history["value"], optimum), "f(x) − min f"
 
 
 def _gap(values: np.ndarray, optimum: float) -> np.ndarray:

@@ -16,7 +16,8 @@ from optim.problems.objective import Objective
 from optim.problems.smoothness import constants
 from optim.result import Result
 from optim.run.plots import check_axis, plot_runs
-from optim.theory.bounds import NoBound, bound
+from optim.theory.bounds import bound, check_measure
+from optim.theory.theorems import NoBound
 
 _REFERENCE_STEPS = 1000
 
@@ -64,15 +65,20 @@ class Comparison(Mapping[str, Result]):
             lines.append(f"{name!s:{width}}  {numbers}  {run.status}")
         return "\n".join(lines)
 
-    def plot(self, x: str = "passes", optimum: float | None = None, ax: Any = None, **known: float) -> Any:
+    def plot(
+        self, x: str = "passes", optimum: float | None = None, ax: Any = None, *, on: str = "gap", **known: Any
+    ) -> Any:
         """Draw each gap f(x) − min f on a log scale against "passes", "time" or "step". Returns the axes.
 
         `optimum` is min f; by default the best run is carried on to find it. A `Stream` has only a running loss,
         which is drawn as it is unless `optimum` is given. A method's bound is dashed where a theorem covers the
         run. Its constants are computed where they hold everywhere; others can be stated as for `theory.bound`,
-        as in `plot(L=4.0, D=1.0)`.
+        as in `plot(L=4.0, D=1.0)`. With `on="gradient"` the curves are the least ‖∇f‖² recorded so far.
         """
         check_axis(x)
+        check_measure(on)
+        if on == "gradient" and isinstance(self._problem, Stream):
+            raise ValueError("a Stream has no exact gradient to draw")
         if optimum is None and not isinstance(self._problem, Stream):
             recorded = np.concatenate([run.history["value"] for run in self.values()])
             optimum = np.nanmin([self._reference.value, *recorded])
@@ -84,10 +90,10 @@ class Comparison(Mapping[str, Result]):
             if optimum is not None and isinstance(run.method, Method) and self._objective.penalty.smooth:
                 facts = self._constants(run, float(optimum)) | known
                 try:
-                    bounds[name] = self._bound(run, facts)
+                    bounds[name] = self._bound(run, on, facts)
                 except NoBound:
                     continue
-        return plot_runs({name: run.history for name, run in self.items()}, bounds, x, optimum, ax)
+        return plot_runs({name: run.history for name, run in self.items()}, bounds, x, on, optimum, ax)
 
     @cached_property
     def _reference(self) -> Result:
@@ -108,15 +114,15 @@ class Comparison(Mapping[str, Result]):
             return {}
         return {**found, "D": float(np.linalg.norm(self._objective.flatten(self._reference.x) - self._start))}
 
-    def _constants(self, run: Result, optimum: float) -> dict[str, float]:
-        facts = dict(self._global_constants)
+    def _constants(self, run: Result, optimum: float) -> dict[str, Any]:
+        facts: dict[str, Any] = dict(self._global_constants)
         if np.isfinite(first := run.history["value"][0]) and not isinstance(self._problem, Stream):
             facts["gap"] = max(first - optimum, 0.0)
         if run.batch_size is not None:
             facts["batch_size"] = run.batch_size
         if isinstance(self._problem, Noisy):
-            if not callable(self._problem.sigma):
-                facts["sigma"] = self._problem.sigma * np.sqrt(self._objective.size / (run.batch_size or 1))
+            sigma, scale = self._problem.sigma, np.sqrt(self._objective.size / (run.batch_size or 1))
+            facts["sigma"] = (lambda k: scale * sigma(k)) if callable(sigma) else scale * sigma
         elif not self._is_sampled(run):
             facts["sigma"] = 0.0
         return facts
@@ -126,11 +132,11 @@ class Comparison(Mapping[str, Result]):
             isinstance(self._problem, FiniteSum) and run.batch_size is not None
         )
 
-    def _bound(self, run: Result, facts: dict[str, float]) -> np.ndarray:
+    def _bound(self, run: Result, on: str, facts: dict[str, Any]) -> np.ndarray:
         if run.method.rule.lr is None:
             raise NoBound("the steps were found by backtracking")
         if self._is_sampled(run) and isinstance(run.method, GD | Nesterov) and "sigma" not in facts:
             raise NoBound("the gradients were not exact, and their noise is unknown")
         if isinstance(self._problem, FiniteSum) and self._is_sampled(run) and run.sampling != "replace":
             raise NoBound("the theorems draw rows independently")
-        return bound(run.method, run.history["step"], on="gap", **facts)
+        return bound(run.method, run.history["step"], on=on, **facts)

@@ -98,8 +98,8 @@ assert 5 * misses[0] < min(misses[1:])
 # $$\mathbb E \Delta_k \le (1 - \mu\gamma)^k \Delta_0 + \frac{\gamma L \sigma^2}{2\mu}.$$
 #
 # To get through the floor, the step must shrink. γₖ = c/(k + 1) gives the best possible order, 1/k, but only if c is
-# large enough: on f = μx²/2 the gap falls as k^(−2μc) when 2μc < 1, and as log k/k at the threshold. For a
-# general f, ask for μc > 1.
+# large enough: on f = μx²/2 the gap falls as k^(−2μc) when 2μc < 1, and as log k/k at the threshold. For any schedule,
+# `bound` applies the inequality for one step k times over, and on this f that is exact.
 
 
 # %%
@@ -128,9 +128,10 @@ for c in [0.1, 0.25, 2.0]:
     gaps = mean_gap(bowl, 1.0, 3.0, optim.SGD(power(c, 1)), k)
     predicted = -min(2 * c, 1)
     (line,) = right.loglog(k, gaps, label=f"c = {c}: slope {late_slope(k, gaps):.2f}, theory {predicted:.2f}")
-    right.loglog(k, gaps[-1] * (k / k[-1]) ** predicted, "--", color=line.get_color(), linewidth=1)
-    assert abs(late_slope(k, gaps) - predicted) < 0.06
-right.set(xlabel="step k", ylabel="mean gap", title="Steps c/(k + 1), with the predicted slopes dashed")
+    promised = bound(optim.SGD(power(c, 1)), k, L=1, mu=1, gap=4.5, sigma=1)
+    right.loglog(k, promised, "--", color=line.get_color(), linewidth=1)
+    assert abs(late_slope(k, gaps) - predicted) < 0.06 and np.allclose(gaps, promised, rtol=4 * np.sqrt(2 / COPIES))
+right.set(xlabel="step k", ylabel="mean gap", title="Steps c/(k + 1), with their bounds dashed")
 right.legend()
 fig.savefig(OUT / "08_floor.png")
 
@@ -175,7 +176,7 @@ def wells(x):
 
 
 steps, lr = np.arange(3001), power(0.2, 0.7)
-noisy_wells = optim.Noisy(lambda x: wells(x).sum(), 2.0)
+noisy_wells = optim.Noisy(lambda x: wells(x).sum(), 2.0)  # its curvature is at most 4.2
 path = optim.minimize(noisy_wells, np.full(12, 1.65), optim.SGD(lr), steps=steps[-1], record=steps).history["x"]
 heights, gradients = np.asarray(wells(path)), mg.grad(lambda x: wells(x).sum())(path)
 progress = np.cumsum(0.2 / (steps[:, None] + 1) ** 0.7 * gradients**2 / 2, axis=0)
@@ -204,10 +205,37 @@ fig.savefig(OUT / "08_lemmas.png")
 # The twelve runs start on a ridge, and the noise decides which well each ends in. On the right, c = 0.25 is too small
 # for steps of order 1/k, and does well with the exponent 0.6.
 #
+# ## Without convexity
+#
+# In those wells we cannot hope for the lowest point, only for a flat one. Add up the inequality for one step over
+# i < k. In all, f cannot fall by more than Δ₀, so the gradient cannot have been large throughout:
+#
+# $$\min_{i<k} \mathbb E \|\nabla f(x_i)\|^2 \le \frac{\Delta_0 + L\sigma^2 \sum_i \gamma_i^2 / 2}
+# {\sum_i \gamma_i (1 - L\gamma_i/2)}.$$
+#
+# A constant step leaves a floor of about γLσ²/2. If you know that you will take K steps, γ = c/√K balances the two
+# terms, and gives 1/√K. If you do not, γₖ = c/√(k + 1) costs only a factor log k more. `compare` draws this bound with
+# `on="gradient"`, once we state L and min f.
+
+# %%
+methods = {"γ = 0.2": optim.SGD(0.2), "γ = 0.2/√3000": optim.SGD(0.2 / 3000**0.5)}
+methods["γₖ = 0.2/√(k + 1)"] = optim.SGD(power(0.2, 0.5))
+runs = optim.compare(noisy_wells, np.full(COPIES, 1.0), methods, steps=3000, record=k)
+
+fig, ax = plt.subplots(figsize=(7.5, 4.5))
+runs.plot("step", optimum=0, ax=ax, on="gradient", L=4.2)
+ax.set(xscale="log", xlim=(1, 3000), ylim=(3, 1e7), title="A flat point of a function with many wells")
+fig.savefig(OUT / "08_nonconvex.png")
+
+for name, run in runs.items():
+    known = {"L": 4.2, "gap": run.history["value"][0], "sigma": 2 * np.sqrt(COPIES)}
+    assert np.min(run.history["grad_norm"] ** 2) < bound(methods[name], 3000, on="gradient", **known)
+
+# %% [markdown]
 # ## A rule that needs no μ
 #
-# Steps c/√(k + 1) are slower but safe. Without convexity they still bring the least E‖∇f‖² down as log k/√k. With it,
-# the average of the iterates, each weighted by its step, has
+# So steps c/√(k + 1) are slower but safe. If f is convex, they also close the gap. The average of the iterates, each
+# weighted by its step, has
 #
 # $$\mathbb E \Delta \le \frac{D^2 + \sigma^2 \sum_i \gamma_i^2}{2 \sum_i \gamma_i}, \qquad D = \|x_0 - x^*\|.$$
 #
@@ -318,9 +346,14 @@ fig.savefig(OUT / "08_batches.png")
 #
 # ## Noise that dies away
 #
-# If the batches grow, the noise σₖ vanishes, and a constant step can converge. For convex f, SGD regains the 1/k of
-# gradient descent if Σkσₖ² < ∞. Nesterov's update on G regains 1/k², but asks for much more: Σkσₖ < ∞. Inertia
-# remembers errors as well as it remembers gradients. Here the curvatures span all scales, as in lesson 7.
+# If the batches grow, the noise σₖ vanishes, and a constant step γ ≤ 1/L can converge. For convex f, find an energy
+# that exact steps never raise: kγΔₖ + ‖xₖ − x*‖²/2 does for gradient descent. Noise adds its variance at each step, so
+#
+# $$\mathbb E \Delta_k \le \frac{D^2 + \gamma^2 \sum_{i<k} \sigma_i^2 (1 + (i + 1) L\gamma)}{2\gamma k}.$$
+#
+# SGD regains the 1/k of gradient descent if Σkσₖ² < ∞. In Nesterov's energy the gap has the weight k², and so has the
+# noise. His update on G regains 1/k², but asks for more: Σk²σₖ² < ∞, for which Σkσₖ < ∞ is enough. Inertia remembers
+# errors as well as it remembers gradients. Here the curvatures span all scales, as in lesson 7.
 
 # %%
 curvatures = np.logspace(-8, 0, COPIES)
@@ -335,14 +368,13 @@ fig, axes = plt.subplots(1, 2, figsize=(10, 4), sharey=True)
 noises = {"σₖ = 0.01/(k + 1)^2.1": power(0.01, 2.1), "σₖ = 0.01": 0.01}
 slopes = []
 for ax, (title, sigma) in zip(axes, noises.items()):
-    for name, method, exact in [
-        ("SGD", optim.SGD(1.0), optim.GD(1.0)),
-        ("AcceleratedSGD", optim.AcceleratedSGD(1.0), optim.Nesterov(1.0)),
-    ]:
+    for name, method in {"SGD": optim.SGD(1.0), "AcceleratedSGD": optim.AcceleratedSGD(1.0)}.items():
         gaps = mean_gap(flat, sigma, 1.0, method, k)
         slopes.append(late_slope(k, gaps))
         (line,) = ax.loglog(k, gaps, label=name)
-        ax.loglog(k, bound(exact, k, L=1, D=1), "--", color=line.get_color(), linewidth=1, label="bound without noise")
+        promised = bound(method, k, L=1, D=1, sigma=sigma)
+        ax.loglog(k, promised, "--", color=line.get_color(), linewidth=1, label="its bound")
+        assert np.all(gaps <= promised)
     ax.set(xlabel="step k", title=title)
 axes[0].set_ylabel("mean gap")
 axes[0].legend()
@@ -352,7 +384,8 @@ print("slopes with vanishing noise:", np.round(slopes[:2], 2), "and with lasting
 assert np.allclose(slopes[:2], [-1, -2], atol=0.1) and slopes[3] > 0.5
 
 # %% [markdown]
-# Under lasting noise the accelerated method does not even have a floor: its friction fades, and its gap grows.
+# Under lasting noise the accelerated method does not even have a floor: its friction fades, and its gap grows. Both
+# bounds grow, but SGD's is only pessimistic: it counts each error as if it were never corrected.
 #
 # ## A step for each coordinate, and a rule of your own
 #

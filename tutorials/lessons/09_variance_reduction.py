@@ -166,6 +166,12 @@ assert runs["SGD"].value - least > 1e-3
 #
 # It is cautious, as it credits a whole epoch with the progress of one step. So we test it with short epochs, on four
 # rows aⱼx²/2 + cⱼx of which two are concave.
+#
+# If the rows are convex, we can do without μ. The variance of the estimate is then at most 4·L_max/b times the gaps of
+# x and of the anchor together, so the progress pays for the noise. With η ≤ 1 and 2η(J − 1) < b, the average of
+# x₀, …, xₖ has the rate of gradient descent:
+#
+# $$\mathbb E \Delta \le \frac{\|x_0 - x^*\|^2}{2\gamma (k + 1) (1 - 2\eta (J - 1)/b)}.$$
 
 # %%
 a, c = np.array([1.0, -0.6, 1.0, -0.6]), np.array([1.0, 2.0, -3.0, 0.0])  # their mean is x²/10
@@ -181,13 +187,21 @@ def mean_gap(method):
 
 gaps, promised = mean_gap(svrg), bound(svrg, k, L_max=1, mu=0.2, gap=10)
 
-fig, (left, right) = plt.subplots(1, 2, figsize=(10, 4))
+fig, (left, middle, right) = plt.subplots(1, 3, figsize=(13, 4))
 left.semilogy(k / J, gaps, label="SVRG")
 left.semilogy(k / J, promised, "C0--", linewidth=1, label="its bound")
 left.semilogy(k / J, mean_gap(optim.SGD(eta)), label="SGD, the same step")
 left.set(xlabel="epochs S, of 2 steps", ylabel="mean gap of 10 runs", title="Rows that are not convex")
 left.legend()
 assert np.all(gaps <= promised * (1 + 1e-12))
+
+average = optim.Averaged(optim.SVRG(2 * lr, epoch_length=5))  # η = 2/3
+record = np.unique(np.geomspace(1, 2000, 30).astype(int))
+runs = optim.compare(problem, x0, {"SVRG": average}, steps=2000, batch_size=16, sampling="replace", record=record)
+runs.plot("step", optimum=least, ax=middle)
+middle.set(xscale="log", xlim=(1, 2000), title="Convex rows: the average, on the cancer data")
+seen, promised = (line.get_ydata() for line in middle.lines)
+assert np.all(seen <= promised)
 
 rows = rng.normal(size=(300, 10))
 rows /= np.linalg.norm(rows, axis=1, keepdims=True)  # L_max = 1
@@ -222,5 +236,5 @@ assert runs["SAG, 1/L_max"].grad_norm > 10 * runs["SAG, 1/(16 L_max)"].grad_norm
 #
 # ## Sources
 #
-# The lesson and SVRG's bound follow J. Fadili, *Stochastic optimization in machine learning* (CIMPA school, 2025). The
+# The lesson and SVRG's bounds follow J. Fadili, *Stochastic optimization in machine learning* (CIMPA school, 2025). The
 # data are the Wisconsin diagnostic breast cancer set of Wolberg, Street and Mangasarian, as shipped with scikit-learn.

@@ -126,6 +126,18 @@ def test_svrg_meets_its_bounds_on_rows_that_are_not_convex(J, b):
     assert np.all(least[:-1] <= bound(method, k[1:], on="gradient", **known))
 
 
+@pytest.mark.parametrize("J, b, lr", [(1, 1, 1.0), (3, 1, 0.1), (4, 16, 0.5)])
+def test_the_average_of_svrg_meets_its_bound_on_convex_rows(J, b, lr):
+    # Rows that are 1-smooth and nearly |x − c|/10, on which an average is as slow as it can be.
+    centres = np.array([-0.3, -0.1, 0.1, 0.3])
+    problem = optim.FiniteSum(lambda x, c: mg.sqrt(1 + (10 * (x - c)) ** 2) / 100, centres)
+    method, k = optim.Averaged(optim.SVRG(lr, epoch_length=J)), np.array([0, 1, 5, 10, 30, 100, 200])
+    options = {"steps": 200, "batch_size": b, "record": k, "tol": 0}
+    values = [optim.minimize(problem, 2.0, method, seed=seed, **options).history["value"] for seed in range(4)]
+    ratios = (np.mean(values, axis=0) - problem(0.0)) / bound(method, k, L_max=1, D=2, batch_size=b)
+    assert 0.4 < ratios.max() <= 1
+
+
 def test_the_average_of_svrg_has_the_rate_one_over_s_on_convex_rows():
     rng = np.random.default_rng(0)
     X = rng.choice([-1.0, 1.0], size=(200, 40)) * np.logspace(-4, 0, 40)  # curvature at every scale

@@ -109,10 +109,21 @@ def test_vanishing_steps_find_small_gradients_without_convexity():
     anytime = expected(f, 1.0, 2.5, optim.SGD(power(1, 0.5)), list(k), squared_gradient)
     horizon = [expected(f, 1.0, 2.5, optim.SGD(K**-0.5), [K], squared_gradient)[0] for K in k]
     # The descent lemma gives (2Δ₀ + Lσ²Σγᵢ²)/Σγᵢ, with Δ₀ < 2.
-    assert np.all(anytime <= (4 + 1 + np.log(k)) / np.sqrt(k))
-    assert np.all(horizon <= (4 + 1) / np.sqrt(k))
+    promised = lambda lr, k: bound(optim.SGD(lr), k, on="gradient", L=1, gap=1 - np.cos(2.5), sigma=1)
+    assert np.all(anytime <= promised(power(1, 0.5), k))
+    assert np.all(promised(power(1, 0.5), k) <= (4 + 1 + np.log(k)) / np.sqrt(k))
+    assert all(seen <= promised(K**-0.5, K) <= (4 + 1) / np.sqrt(K) for seen, K in zip(horizon, k))
     assert slope(k, anytime) == pytest.approx(-0.5, abs=0.06)
     assert slope(k, horizon) == pytest.approx(-0.5, abs=0.06)
+
+
+@pytest.mark.parametrize("lr", [0.1, 1.0, 1.5])
+def test_the_floor_of_the_gradient_is_reached(lr):
+    # The chain starts in its stationary law, so every E‖∇f(xᵢ)‖² is the least.
+    start = np.sqrt(lr / (2 - lr))
+    seen = expected(bowl, 1.0, start, optim.SGD(lr), [10, 200], lambda x: (x * x).sum(), copies=20_000)
+    promised = bound(optim.SGD(lr), 10**6, on="gradient", L=1, gap=start**2 / 2, sigma=1)
+    np.testing.assert_allclose(seen, promised, rtol=0.04)
 
 
 def test_the_average_weighted_by_the_steps_meets_its_bound():
@@ -126,6 +137,24 @@ def test_the_average_weighted_by_the_steps_meets_its_bound():
 def test_under_pl_steps_of_c_over_k_give_one_over_k_if_c_is_large_enough(c, rate):
     k = [200, 600, 2000]
     assert slope(k, expected(bowl, 1.0, 1.0, optim.SGD(power(c, 1, offset=2)), k)) == pytest.approx(rate, abs=0.06)
+
+
+@pytest.mark.parametrize("lr, sigma", [(power(3, 1, offset=2), 1.0), (power(0.2, 1), 1.0), (0.3, power(1, 0.5))])
+def test_the_bound_for_a_schedule_is_exact_on_a_bowl(lr, sigma):
+    k, method = [1, 3, 10, 100, 300], optim.SGD(lr)
+    gaps = expected(bowl, sigma, 3.0, method, k, copies=10_000)
+    np.testing.assert_allclose(gaps, bound(method, k, L=1, mu=1, gap=4.5, sigma=sigma), rtol=0.05)
+
+
+def test_steps_of_c_over_k_meet_their_bound_under_pl_without_convexity():
+    f = lambda x: (x * x + 3 * mg.sin(x) ** 2).sum()  # 8-smooth
+    grid = np.linspace(0.01, 20, 20_000)
+    mu = np.min((2 * grid + 3 * np.sin(2 * grid)) ** 2 / (2 * (grid**2 + 3 * np.sin(grid) ** 2)))
+    c, k = 1 / mu, [1, 10, 100, 1000]
+    method = optim.SGD(power(c, 1, offset=8 * c))
+    promised = lambda k: bound(method, k, L=8, mu=mu, gap=float(f(np.array(3.0))), sigma=2)
+    assert np.all(expected(f, 2.0, 3.0, method, k) <= promised(k))
+    assert 10**5 * promised(10**5) == pytest.approx(8 * c**2 * 4 / (2 * (2 * mu * c - 1)), rel=0.01)  # Chung's limit
 
 
 @pytest.mark.parametrize("sampling", ["replace", "shuffle"])
@@ -154,6 +183,31 @@ def test_with_vanishing_noise_a_constant_step_keeps_the_deterministic_rates():
     accelerated = spread_out(optim.AcceleratedSGD(1.0, alpha=4), power(0.1, 2.1), k)  # Σkσₖ is finite
     assert slope(k, plain) == pytest.approx(-1, abs=0.05)
     assert slope(k, accelerated) == pytest.approx(-2, abs=0.1)
+
+
+@pytest.mark.parametrize("kind", [optim.SGD, optim.AcceleratedSGD])
+@pytest.mark.parametrize("lr", [1.0, 0.3, power(1, 0.5)], ids=repr)
+@pytest.mark.parametrize("sigma", [0.0, 0.5, power(2, 1.1), power(2, 2.1)], ids=repr)
+def test_the_last_iterate_meets_its_bound_on_every_quadratic(kind, lr, sigma):
+    # The second moments of (xₖ, xₖ₋₁) on hx²/2 follow a linear recursion, so the expectation is exact.
+    h, at = np.logspace(-5, 0, 60), lambda schedule, i: schedule(i) if callable(schedule) else schedule
+    now, cross, before, gaps = np.ones(60), np.ones(60), np.ones(60), []
+    for i in range(300):
+        beta, shrink = i / (i + 3) if kind is optim.AcceleratedSGD else 0, 1 - at(lr, i) * h
+        a, b = shrink * (1 + beta), -shrink * beta
+        noise = (at(lr, i) * at(sigma, i)) ** 2
+        now, cross, before = a * a * now + 2 * a * b * cross + b * b * before + noise, a * now + b * cross, now
+        gaps.append(np.max(h * now / 2))
+    assert 0.1 < np.max(gaps / bound(kind(lr), np.arange(1, 301), L=1, D=1, sigma=sigma)) <= 1
+
+
+@pytest.mark.parametrize("kind, decay, rate", [(optim.SGD, 1.2, -1), (optim.AcceleratedSGD, 2.1, -2)])
+def test_vanishing_noise_meets_a_bound_with_the_deterministic_rate(kind, decay, rate):
+    f = lambda x: (0.01 * (mg.sqrt(1 + (100 * x) ** 2) - 1) / 100).sum()  # 1-smooth and nearly |x|/100: a hard case
+    k, sigma = [1, 10, 30, 100, 300], power(0.1, decay)
+    promised = lambda k: bound(kind(1.0), k, L=1, D=2, sigma=sigma)
+    assert 0.3 < np.max(expected(f, sigma, 2.0, kind(1.0), k) / promised(k)) <= 1
+    assert slope([10**4, 10**5], promised([10**4, 10**5])) == pytest.approx(rate, abs=0.01)
 
 
 def test_acceleration_is_hurt_by_noise_that_stays():

@@ -59,6 +59,32 @@ def test_a_function_gets_a_bound_only_from_stated_constants(ax):
     assert floor == pytest.approx(0.5 * (0.25 * 8 / 2) / 2)
 
 
+def test_noise_that_follows_a_schedule_is_converted_too(ax):
+    methods = {"plain": SGD(0.5), "fast": optim.AcceleratedSGD(0.5)}
+    noisy = optim.Noisy(lambda x: x @ x / 2, lambda k: 0.5 if k < 3 else 0.0)
+    drawn = curves(optim.compare(noisy, np.ones(8), methods, steps=9, batch_size=2).plot("step", 0, ax, L=1, D=3))
+    for name, method in methods.items():
+        k, promised = drawn[f"{name}: bound"]
+        np.testing.assert_allclose(promised, optim.theory.bound(method, k, L=1, D=3, sigma=lambda k: 1.0 * (k < 3)))
+
+
+def test_the_gradient_is_drawn_with_its_own_bound(ax):
+    noisy = optim.Noisy(lambda x: (1 - np.cos(x)).sum(), 0.5)
+    runs = optim.compare(noisy, np.full(4, np.pi / 2), {"sgd": SGD(1.0)}, steps=20, record=21)
+    drawn = curves(runs.plot("step", 0, ax, on="gradient", L=1))
+    np.testing.assert_allclose(drawn["sgd"][1], np.minimum.accumulate(runs["sgd"].history["grad_norm"] ** 2))
+    np.testing.assert_allclose(drawn["sgd: bound"][1, 1:], 8 / np.arange(1, 21) + 1)
+    with pytest.raises(ValueError, match="no exact gradient"):
+        optim.compare(STREAM, 3.0, {"sgd": SGD(0.1)}, steps=2).plot(on="gradient")
+
+
+def test_the_average_of_svrg_gets_its_bound_from_the_problem(ax):
+    method = optim.Averaged(optim.SVRG(0.5 / optim.theory.constants(PROBLEM).L_max, epoch_length=5))
+    runs = optim.compare(PROBLEM, np.zeros(4), {"svrg": method}, steps=50, batch_size=8, sampling="replace")
+    drawn = curves(runs.plot(ax=ax))
+    assert np.all(drawn["svrg"][1] <= drawn["svrg: bound"][1])
+
+
 def test_the_optimum_under_a_kink(ax):
     lasso = optim.LinearSum(optim.losses.squared, [[1.0]], [2.0], penalty=optim.L1(0.5))  # 0.875, at w = 1.5
     optim.compare(lasso, [0.0], {"gd": GD(0.1)}, steps=2, tol=0).plot(ax=ax)

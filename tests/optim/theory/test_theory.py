@@ -6,7 +6,7 @@ import scipy.sparse
 from scipy.linalg import solve_continuous_lyapunov
 
 import optim
-from optim import GD, SGD, SVRG, Averaged, AveragedAccelerated, Nesterov
+from optim import GD, SGD, SVRG, AcceleratedSGD, Averaged, AveragedAccelerated, Nesterov
 from optim.theory import bound, constants, drift
 
 
@@ -28,6 +28,14 @@ from optim.theory import bound, constants, drift
         (AveragedAccelerated(0.5), {"L": 2, "D": 3, "tau": 2, "d": 5}, 8 * 4 * 5 / 11 + 36 * 9 * 2 / 121),
         (SVRG(0.1, 3), {"L_max": 1, "mu": 0.5, "gap": 5}, 5 * 0.95**3),
         (SVRG(0.25, 3), {"on": "gradient", "L_max": 1, "gap": 5, "batch_size": 3}, 10 / (0.25 * 9)),
+        (SGD(0.25), {"on": "gradient", "L": 2, "gap": 5, "sigma": 2, "delta": 1}, (5 + 10 / 4) / (10 * 0.25 * 0.5)),
+        (SGD(lambda k: 0.5 if k < 1 else 0.1), {"on": "gradient", "L": 2, "gap": 5, "sigma": 2}, 6.36 / 1.06),
+        # With these steps on x²/2, xₖ is the mean of k noises.
+        (SGD(lambda k: 1 / (k + 1)), {"L": 1, "mu": 1, "gap": 5, "sigma": 3}, 9 / (2 * 10)),
+        (SGD(0.5), {"L": 2, "D": 3, "sigma": 0}, 9 / 10),
+        (SGD(0.5), {"L": 2, "D": 3, "sigma": lambda k: 2.0 * (k == 4)}, (9 + 1 + 2 * 2.5) / 10),
+        (AcceleratedSGD(0.5), {"L": 2, "D": 2, "sigma": lambda k: 2.0 * (k == 3)}, (5 + 9 * 2) / 36),
+        (Averaged(SVRG(0.1, 3)), {"L_max": 1, "D": 3, "batch_size": 2}, 9 / (0.2 * 11 * 0.8)),
     ],
 )
 def test_each_bound_after_ten_steps(method, known, expected):
@@ -57,6 +65,15 @@ def test_each_bound_after_ten_steps(method, known, expected):
         (Averaged(SGD(0.1)), {"R2": 2, "D": 1, "sigma": 1, "d": 5, "r": 0.75}, "r <= 1/2"),
         (AveragedAccelerated(0.1, momentum=0.5), {"L": 2, "D": 1, "tau": 1, "d": 5}, "momentum=1"),
         (SVRG(0.3, 100), {"L_max": 1, "mu": 0.5, "gap": 1}, "at most"),
+        (SGD(0.6), {"on": "gradient", "L": 2, "gap": 1, "sigma": 1, "delta": 1}, "a step below .* = 0.5"),
+        (SGD(lambda k: 3 / (k + 1)), {"L": 1, "mu": 1, "gap": 1, "sigma": 1}, "at most .* = 2"),
+        (SGD(0.6), {"L": 2, "D": 1, "sigma": lambda k: 0.5**k}, "at most .* = 0.5"),
+        (SGD(0.1), {"L": 2, "D": 1, "sigma": lambda k: 3 - k}, "sigma must be finite and not negative"),
+        (SGD(), {"L": 2, "D": 1, "sigma": 1}, "a step, given as"),
+        (AcceleratedSGD(0.1), {"L": 2, "D": 1, "sigma": 1, "delta": 1}, "delta = 0"),
+        (AcceleratedSGD(optim.schedules.warmup(0.1, 5)), {"L": 2, "D": 1, "sigma": 1}, "never grow"),
+        (Averaged(SVRG(0.1, 6)), {"L_max": 1, "D": 1}, r"2η\(J − 1\) < b"),
+        (Averaged(SVRG(2.0, 2)), {"L_max": 1, "D": 1, "batch_size": 100}, "at most 1/L_max"),
         (optim.Adam(), {"L": 2, "D": 1}, "no bound"),
         (optim.LBFGS(), {"L": 2, "D": 1}, "no bound"),
     ],
@@ -72,6 +89,12 @@ def test_bad_steps_and_unknown_constants_are_refused():
             bound(GD(), k, L=1, D=1)
     with pytest.raises(TypeError, match="unknown constant 'radius'"):
         bound(GD(), 1, L=1, radius=1)
+
+
+def test_only_a_sum_over_the_steps_limits_k():
+    assert bound(SGD(1.0), 1e15, on="gradient", L=1, gap=1, sigma=1) == pytest.approx(1)
+    with pytest.raises(ValueError, match="k of at most 10,000,000"):
+        bound(SGD(optim.schedules.power(1, 0.5)), 1e15, on="gradient", L=1, gap=1, sigma=1)
 
 
 def test_a_problems_constants_can_be_passed_as_they_are():
