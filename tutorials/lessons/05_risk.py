@@ -175,6 +175,9 @@ fig.savefig(OUT / "05_rademacher.png")
 # The first bound is tight to a small factor. The second holds with much room, and the error even falls faster than
 # 1/√n: the bound must cover every distribution, and this one is kind.
 #
+# For least squares no signs are needed. Rₙ − R is a quadratic in θ, whose coefficients are the errors of three sample
+# means: of φφᵀ, yφ and y². Each is of order 1/√n, and so is the uniform deviation over any ball ‖θ‖ ≤ c.
+#
 # ## When to stop optimizing
 #
 # An optimizer sees only Rₙ, and can push Rₙ(θ) − min Rₙ down to rounding. But once that gap is below the estimation

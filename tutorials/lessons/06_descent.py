@@ -160,6 +160,23 @@ fig.savefig(OUT / "06_bounds.png")
 # A bound describes the worst function of its class. The run on the left beats it by far, while the run on the right
 # has the bound's slope, so no better power of k holds for all convex functions.
 #
+# ## What convexity gives
+#
+# At a minimum the gradient is 0 (Fermat's rule), but so it is at a saddle. A convex f lies above its tangent planes, so
+# there the converse holds: a flat point is a global minimum. And f of a mean is at most the mean of f (Jensen's
+# inequality), which will let us judge an average of iterates by their values.
+#
+# The proofs in the coming lessons all measure the height of f above a tangent plane, B = f(z) − f(x) − ⟨∇f(x), z − x⟩.
+# It can be bounded by the distance, or by the change in the gradient, g = ∇f(z) − ∇f(x):
+#
+# | f is | its curvature is | B is at least | B is at most |
+# |---|---|---|---|
+# | convex and L-smooth | between 0 and L | ‖g‖²/(2L) | L‖z − x‖²/2 |
+# | μ-strongly convex | at least μ | μ‖z − x‖²/2 | ‖g‖²/(2μ) |
+#
+# With x = x\*, B is the gap at z. The last row then says that the gap grows at least as the squared distance, and that
+# a large gap needs a large gradient. The second of these is worth a name, and it implies the first.
+#
 # ## The Łojasiewicz condition
 #
 # For a geometric rate we need the gradient to be large wherever the gap is:

@@ -155,6 +155,14 @@ fig.savefig(OUT / "08_floor.png")
 # for. It answers that f(xₖ) settles and that Σγₖ‖∇f(xₖ)‖² is finite, and as Σγₖ = ∞, the gradient cannot stay away
 # from 0. No convexity is needed. But the limit may differ from run to run, and nothing is said of speed.
 #
+# Two corollaries sharpen this. The gradient changes by about γₖ a step, so it cannot dart away from 0 and back without
+# paying in Σγₖ‖∇f‖²: along a bounded run it tends to 0. And if the progress is a share of rₖ itself, aₖ = cₖrₖ with
+# Σcₖ = ∞, the limit of rₖ can only be 0.
+#
+# Nothing here needs h to be a gradient. Any smooth Lyapunov function V can stand in for the gap, provided that
+# ⟨∇V, h⟩ ≥ κ‖∇V‖² and ‖h‖² ≤ τ(1 + ‖∇V‖²). So each theorem of this lesson about smooth or Łojasiewicz functions has a
+# twin for Robbins-Monro, with κγ for the gain and τ + σ² for the noise.
+#
 # **Chung's lemmas say how fast.** They are about plain numbers, such as rₖ = EΔₖ under the Łojasiewicz condition. Let
 #
 # $$r_{k+1} \le \left(1 - \frac{A}{k^s}\right) r_k + \frac{B}{k^{s + p}}, \qquad A, B, p > 0.$$
@@ -353,7 +361,11 @@ fig.savefig(OUT / "08_batches.png")
 #
 # SGD regains the 1/k of gradient descent if Σkσₖ² < ∞. In Nesterov's energy the gap has the weight k², and so has the
 # noise. His update on G regains 1/k², but asks for more: Σk²σₖ² < ∞, for which Σkσₖ < ∞ is enough. Inertia remembers
-# errors as well as it remembers gradients. Here the curvatures span all scales, as in lesson 7.
+# errors as well as it remembers gradients. (An error that may be biased is bounded through its product with the
+# distance to x\*. A discrete Gronwall lemma unties that: if aₖ² ≤ c + Σbᵢaᵢ, then aₖ ≤ √c + Σbᵢ. That proof needs
+# Σkσₖ < ∞.)
+#
+# Here the curvatures span all scales, as in lesson 7.
 
 # %%
 curvatures = np.logspace(-8, 0, COPIES)

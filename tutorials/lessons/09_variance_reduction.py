@@ -165,7 +165,8 @@ assert runs["SGD"].value - least > 1e-3
 # $$\mathbb E \Delta \le (1 - \gamma\mu)^S \Delta_0.$$
 #
 # It is cautious, as it credits a whole epoch with the progress of one step. So we test it with short epochs, on four
-# rows aⱼx²/2 + cⱼx of which two are concave.
+# rows aⱼx²/2 + cⱼx of which two are concave. With no assumption on f, the same steps bring the least E‖∇f‖² down to
+# 2Δ₀/(γJS).
 #
 # If the rows are convex, we can do without μ. The variance of the estimate is then at most 4·L_max/b times the gaps of
 # x and of the anchor together, so the progress pays for the noise. With η ≤ 1 and 2η(J − 1) < b, the average of
