@@ -19,7 +19,10 @@ from minigrad.ops.arithmetic import (
     logical_xor, maximum, minimum, multiply, negative, not_equal, power, remainder, sign, sin, sinh, sqrt, square,
     stop_gradient, subtract, tan, tanh,
 )  # fmt: skip
-from minigrad.ops.neural import gelu, log_softmax, logaddexp, logsumexp, relu, sigmoid, softmax, softplus
+from minigrad.ops.convolution import avg_pool, conv, conv_transpose, max_pool
+from minigrad.ops.neural import (
+    elu, gelu, leaky_relu, log_softmax, logaddexp, logsumexp, one_hot, relu, sigmoid, silu, softmax, softplus,
+)  # fmt: skip
 from minigrad.ops.pointwise import astype, where
 from minigrad.ops.products import dot, einsum, matmul, outer, trace
 from minigrad.ops.reductions import argmax, argmin, cumsum, max, mean, min, prod, std, sum, var
@@ -51,5 +54,6 @@ __all__ = [
     "astype", "broadcast_to", "concatenate", "expand_dims", "ones_like", "pad", "reshape", "roll", "squeeze", "stack",
     "take_along_axis", "transpose", "zeros_like",
     # Networks
-    "gelu", "log_softmax", "logsumexp", "relu", "sigmoid", "softmax", "softplus",
+    "avg_pool", "conv", "conv_transpose", "elu", "gelu", "leaky_relu", "log_softmax", "logsumexp", "max_pool",
+    "one_hot", "relu", "sigmoid", "silu", "softmax", "softplus",
 ]  # fmt: skip

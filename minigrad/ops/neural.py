@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
+import operator
 from typing import Any
 
 import numpy as np
 
-from minigrad.core.tensor import Tensor, bind
-from minigrad.ops.arithmetic import exp, isfinite, log, stop_gradient
+from minigrad.core.tensor import Tensor, as_tensor, bind
+from minigrad.ops.arithmetic import exp, expm1, isfinite, log, stop_gradient
 from minigrad.ops.base import OPS, composite
-from minigrad.ops.pointwise import as_float, declare, where
+from minigrad.ops.pointwise import as_float, astype, declare, require, where
 from minigrad.ops.shapes import squeeze
 
 
@@ -62,6 +63,43 @@ def gelu(x: Any) -> Tensor:
     """The Gaussian error linear unit in its tanh form, x/2 · (1 + tanh(√(2/π) (x + 0.044715 x³)))."""
     x = as_float(x)
     return x * sigmoid(math.sqrt(8 / math.pi) * x * (1 + 0.044715 * x * x))
+
+
+@composite
+def silu(x: Any) -> Tensor:
+    """x · sigmoid(x), also called swish."""
+    x = as_float(x)
+    return x * sigmoid(x)
+
+
+@composite
+def elu(x: Any, alpha: float = 1.0) -> Tensor:
+    """x where it is positive, and alpha · (eˣ − 1) elsewhere."""
+    x = as_float(x)
+    return where(x > 0, x, alpha * expm1(where(x > 0, 0, x)))  # the branch not taken must not overflow
+
+
+@composite
+def leaky_relu(x: Any, negative_slope: float = 0.01) -> Tensor:
+    """x where it is positive, and negative_slope · x elsewhere."""
+    x = as_float(x)
+    return where(x > 0, x, negative_slope * x)
+
+
+@composite
+def one_hot(labels: Any, num_classes: int, dtype: Any = np.float32) -> Tensor:
+    """A new last axis of `num_classes` zeros, with a 1 at each label. A label that is none of the classes is refused.
+
+    >>> one_hot([2, 0], 3, int)
+    Tensor([[0, 0, 1],
+            [1, 0, 0]])
+    """
+    labels = as_tensor(labels)
+    if operator.index(num_classes) < 1:
+        raise ValueError(f"one_hot needs at least one class, not {num_classes}")
+    is_class = (labels >= 0) & (labels < num_classes) & (labels % 1 == 0)
+    labels = require(labels, is_class, f"one_hot: the labels must be whole numbers from 0 to {num_classes - 1}")
+    return astype(labels[..., None] == np.arange(num_classes), dtype)
 
 
 def _shift(x: Tensor, axis: Any) -> Tensor:

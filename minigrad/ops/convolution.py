@@ -1,0 +1,330 @@
+"""Convolutions and pools. Channels come last: an input is (batch, *space, channels), with 1 to 3 axes of space.
+
+Three primitives carry them all, and none of them pads. `WINDOWS` views an array as its sliding windows, `OVERLAP_ADD`
+is its transpose, and `CONV` multiplies each window by a matrix.
+"""
+
+from __future__ import annotations
+
+import math
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from minigrad.core.graph import Op, Shape
+from minigrad.core.tensor import Tensor, as_tensor, bind, wrap
+from minigrad.ops.base import composite, linear, primitive
+from minigrad.ops.indexing import EMBED
+from minigrad.ops.pointwise import promote, where
+from minigrad.ops.products import einsum
+
+Margins = tuple[tuple[int, int], ...]  # the padding before and after, for each axis of space
+
+BLOCK = 2**17  # numbers in the patches that NumPy copies at a time: few enough to stay in the processor's cache
+
+
+def _reach(window: Shape, dilation: Shape) -> Shape:
+    """How far a window extends along each axis, with its gaps."""
+    return tuple((size - 1) * gap + 1 for size, gap in zip(window, dilation))
+
+
+def _windows_shape(x: Any, window: Shape, stride: Shape, dilation: Shape) -> tuple[Shape, np.dtype]:
+    first = -len(window) - 1
+    counts = [(n - reach) // step + 1 for n, reach, step in zip(x.shape[first:], _reach(window, dilation), stride)]
+    return (*x.shape[:first], *counts, *window, x.shape[-1]), x.dtype
+
+
+def _windows(x: np.ndarray, window: Shape, stride: Shape, dilation: Shape, writeable: bool = False) -> np.ndarray:
+    first = -len(window) - 1
+    view = sliding_window_view(x, _reach(window, dilation), tuple(range(first, -1)), writeable=writeable)
+    index: Any = (..., *(slice(None, None, step) for step in (*stride, *dilation, 1)))
+    return np.moveaxis(view, first, -1)[index]
+
+
+def _added_shape(parts: Any, space: Shape, stride: Shape, dilation: Shape) -> tuple[Shape, np.dtype]:
+    return (*parts.shape[: -2 * len(space) - 1], *space, parts.shape[-1]), parts.dtype
+
+
+def _overlap_add(parts: np.ndarray, space: Shape, stride: Shape, dilation: Shape) -> np.ndarray:
+    rank = len(space)
+    counts, window = parts.shape[-2 * rank - 1 : -rank - 1], parts.shape[-rank - 1 : -1]
+    total = np.zeros(*_added_shape(parts, space, stride, dilation))
+    targets = _windows(total, window, stride, dilation, writeable=True)
+    # Nothing overlaps at one place of all windows, nor within one window. Loop over whichever are fewer.
+    places, whole_axes = (window, 1) if math.prod(window) <= math.prod(counts) else (counts, rank + 1)
+    for place in np.ndindex(places):
+        index = (..., *place, *[slice(None)] * whole_axes)
+        targets[index] += parts[index]
+    return total
+
+
+WINDOWS: Op = linear(
+    "windows",  # (..., *space, channels) -> (..., *counts, *window, channels), as a view
+    value=_windows,
+    infer=_windows_shape,
+    transpose=lambda g, x, window, **steps: bind(OVERLAP_ADD, g, space=x.shape[-len(window) - 1 : -1], **steps),
+)
+OVERLAP_ADD: Op = linear(
+    "overlap_add",  # adds each window into its place in an array of zeros, (..., *space, channels)
+    value=_overlap_add,
+    infer=_added_shape,
+    transpose=lambda g, parts, space, **steps: bind(WINDOWS, g, window=parts.shape[-len(space) - 1 : -1], **steps),
+)
+
+
+def _matrix(x: Any, column_axes: int, stack_axes: int = 0) -> Any:
+    """x as a matrix, or a stack of them, whose columns are its last few axes."""
+    stack, rows, columns = x.shape[:stack_axes], x.shape[stack_axes:-column_axes], x.shape[-column_axes:]
+    return x.reshape((*stack, math.prod(rows), math.prod(columns)))
+
+
+def _conv_shape(x: Any, w: Any, stride: Shape, dilation: Shape) -> tuple[Shape, np.dtype]:
+    shape, dtype = _windows_shape(x, w.shape[:-2], stride, dilation)
+    return (*shape[: len(stride) + 1], w.shape[-1]), dtype
+
+
+def _conv(x: np.ndarray, w: np.ndarray, stride: Shape, dilation: Shape) -> np.ndarray:
+    result, weights = np.empty(*_conv_shape(x, w, stride, dilation)), _matrix(w, 1)
+    blocks = [(_windows(x, w.shape[:-2], stride, dilation), result)]
+    while blocks:  # all the patches at once would be many times the size of x, so halve them until they are small
+        windows, out = blocks.pop()
+        if windows.size <= BLOCK or out.ndim == 1:
+            np.matmul(_matrix(np.ascontiguousarray(windows), w.ndim - 1), weights, out=_matrix(out, 1))
+        elif len(out) == 1:
+            blocks.append((windows[0], out[0]))
+        else:
+            blocks += zip(np.array_split(windows, 2), np.array_split(out, 2))
+    return result
+
+
+def _spread(g: Any, w: Any, space: Shape, stride: Shape, dilation: Shape) -> Any:
+    """The transpose of x -> CONV(x, w), for an x with these axes of space."""
+    window = w.shape[:-2]
+    if max(stride) == 1:  # then it is a convolution too, with the window turned round
+        margins = tuple((reach - 1, reach - 1) for reach in _reach(window, dilation))
+        turned = w[(slice(None, None, -1),) * len(window)].mT
+        return bind(CONV, _padded(g, margins), turned, stride=stride, dilation=dilation)
+    parts = (_matrix(g, 1) @ _matrix(w, 1).T).reshape((*g.shape[:-1], *w.shape[:-1]))
+    return bind(OVERLAP_ADD, parts, space=space, stride=stride, dilation=dilation)
+
+
+def _pull(g: Any, out: Any, inputs: Any, wanted: Any, **steps: Shape) -> list[Any]:
+    x, w = inputs
+    dx = _spread(g, w, x.shape[1:-1], **steps) if wanted[0] else None
+    if not wanted[1]:
+        return [dx, None]
+    patches = _matrix(bind(WINDOWS, x, window=w.shape[:-2], **steps), w.ndim - 1)
+    return [dx, (patches.T @ _matrix(g, 1)).reshape(w.shape)]
+
+
+def _push(tangents: Any, out: Any, inputs: Any, **steps: Shape) -> Any:
+    (x, w), (dx, dw) = inputs, tangents
+    terms = [bind(CONV, a, b, **steps) for a, b in [(dx, w), (x, dw)] if a is not None and b is not None]
+    return sum(terms[1:], terms[0])
+
+
+def _batch(inputs: Any, batched: Any, size: int, **steps: Shape) -> Tensor:
+    x, w = inputs
+    if not batched[1]:
+        out = bind(CONV, x.reshape((size * x.shape[1], *x.shape[2:])), w, **steps)
+        return out.reshape((*x.shape[:2], *out.shape[1:]))
+    windows, stacked = bind(WINDOWS, x, window=w.shape[1:-2], **steps), int(batched[0])
+    out = _matrix(windows, w.ndim - 2, stacked) @ _matrix(w, 1, 1)
+    return out.reshape((size, *windows.shape[stacked : x.ndim - 1], w.shape[-1]))
+
+
+# (batch, *space, in) and (*window, in, out) -> (batch, *counts, out)
+CONV: Op = primitive("conv", value=_conv, infer=_conv_shape, pull=_pull, push=_push, batch=_batch)
+
+
+def _grouped_conv(x: Tensor, w: Tensor, groups: int, **steps: Shape) -> Tensor:
+    """Each group of channels meets its own columns of w."""
+    *window, n_in, n_out = w.shape
+    windows = bind(WINDOWS, x, window=tuple(window), **steps)
+    shape = (*windows.shape[: x.ndim - 1], n_out)
+    if n_in == 1:  # depthwise: the products would be too thin to pay
+        terms = windows[..., None] * w.reshape((*window, groups, n_out // groups))
+        return terms.sum(tuple(range(-len(window) - 2, -2)), x.dtype).reshape(shape)
+    patches = windows.reshape((math.prod(shape[:-1]), math.prod(window), groups, n_in)).transpose(2, 0, 1, 3)
+    weights = w.reshape((math.prod(window) * n_in, groups, n_out // groups)).transpose(1, 0, 2)
+    return (_matrix(patches, 2, 1) @ weights).transpose(1, 0, 2).reshape(shape)
+
+
+def _grouped_spread(x: Tensor, w: Tensor, groups: int, space: Shape, **steps: Shape) -> Tensor:
+    """The transpose of that, where each group of channels meets its own rows of w."""
+    *window, n_in, n_out = w.shape
+    rows = x.reshape((math.prod(x.shape[:-1]), groups, n_in // groups))
+    parts = einsum("rgi,kgio->rkgo", rows, w.reshape((math.prod(window), groups, n_in // groups, n_out)))
+    return bind(OVERLAP_ADD, parts.reshape((*x.shape[:-1], *window, groups * n_out)), space=space, **steps)
+
+
+def _padded(x: Any, margins: Margins) -> Any:
+    """x with zeros around its axes of space."""
+    if not any(map(any, margins)):
+        return x
+    axes = list(zip(x.shape[-len(margins) - 1 :], (*margins, (0, 0))))
+    inside = tuple(range(before, before + n) for n, (before, _) in axes)
+    return bind(EMBED, x, window=inside, shape=tuple(before + n + after for n, (before, after) in axes))
+
+
+def _is_count(value: Any, least: int) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least
+
+
+def _is_list(value: Any) -> bool:
+    return isinstance(value, (tuple, list)) or np.ndim(value) > 0
+
+
+def as_window(window: Any) -> Shape:
+    """A window's lengths, checked. A single number is refused, as it would not say how many axes there are."""
+    if not (_is_list(window) and 1 <= len(window) <= 3 and all(_is_count(n, 1) for n in window)):
+        raise ValueError(
+            f"the window must be a tuple of 1 to 3 positive integers, such as (3, 3) for images, not {window!r}"
+        )
+    return tuple(map(int, window))
+
+
+def as_steps(name: str, value: Any, rank: int) -> Shape:
+    """A stride or a dilation for each of `rank` axes, checked."""
+    steps = value if _is_list(value) else [value] * rank
+    if len(steps) != rank or not all(_is_count(step, 1) for step in steps):
+        raise ValueError(f"{name} must be a positive integer, or one for each of the {rank} axes, not {value!r}")
+    return tuple(map(int, steps))
+
+
+def as_margins(padding: Any, space: Shape, reach: Shape, stride: Shape) -> Margins:
+    """The padding, checked. "same" leaves room for ⌈length / stride⌉ windows, with an odd place going to the end."""
+    if isinstance(padding, str) and padding == "same":
+        totals = [max(far - 1 - (n - 1) % step, 0) for n, far, step in zip(space, reach, stride)]
+        return tuple((total // 2, total - total // 2) for total in totals)
+    each_axis = padding if _is_list(padding) else [padding] * len(space)
+    pairs = [pair if _is_list(pair) else (pair, pair) for pair in each_axis]
+    if len(pairs) != len(space) or not all(len(pair) == 2 and all(_is_count(n, 0) for n in pair) for pair in pairs):
+        raise ValueError(
+            f'padding must be "same", a non-negative integer, or for each of the {len(space)} axes such an integer or '
+            f"a pair (before, after), not {padding!r}"
+        )
+    return tuple((int(before), int(after)) for before, after in pairs)
+
+
+def _check_input(name: str, x: Tensor, rank: int, channels: int | None = None) -> None:
+    """Refuse an x that is not (batch, *space, channels), and name the likely slip."""
+    if x.ndim == rank + 2 and channels in (None, x.shape[-1]):
+        return
+    space = ["length", "height, width", "depth, height, width"][rank - 1]
+    message = f"{name} needs an input of shape (batch, {space}, {channels or 'channels'}), not {x.shape}"
+    if x.ndim == rank + 2 and x.shape[1] == channels:
+        message += "; its channels seem to come first, but must come last: np.moveaxis(x, 1, -1)"
+    elif x.ndim == rank + 1:
+        message += "; x[..., None] adds an axis for a single channel, and x[None] one for a single example"
+    raise ValueError(message)
+
+
+def _fitting_margins(name: str, x: Tensor, padding: Any, reach: Shape, stride: Shape) -> Margins:
+    margins = as_margins(padding, x.shape[1:-1], reach, stride)
+    padded = tuple(before + n + after for n, (before, after) in zip(x.shape[1:-1], margins))
+    if any(far > n for far, n in zip(reach, padded)):
+        raise ValueError(
+            f"{name}: the window, which spans {reach}, is larger than the input: x of shape {x.shape}, "
+            f"read as (batch, *space, channels), spans {padded} with its padding"
+        )
+    return margins
+
+
+def _operands(name: str, x: Any, w: Any, groups: int, split_axis: int) -> tuple[Tensor, Tensor]:
+    """x and w in one dtype. `split_axis` is the axis of w that holds the channels of all groups."""
+    x, w = map(wrap, promote([x, w])[0])
+    if not 3 <= w.ndim <= 5 or 0 in w.shape[:-2]:
+        raise ValueError(f"{name}: w must have shape (*window, in, out), with a window of 1 to 3 axes, not {w.shape}")
+    if not _is_count(groups, 1) or w.shape[split_axis] % groups:
+        raise ValueError(f"{name}: groups must divide the {w.shape[split_axis]} channels, but it is {groups!r}")
+    return x, w
+
+
+def conv(x: Any, w: Any, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: int = 1) -> Tensor:
+    """Cross-correlation over 1 to 3 axes: out[n, i] = Σₖ x[n, i·stride + k·dilation − padding] @ w[k].
+
+    x is (batch, *space, in), and w is (*window, in / groups, out). `stride`, `padding` and `dilation` are a number, or
+    one for each axis. An axis's padding may also be a pair (before, after), and "same" gives ⌈length / stride⌉ outputs.
+    With `groups`, the channels are split into so many runs, and each run of outputs sees only its own run of inputs.
+
+    >>> x, w = np.array([1.0, 2.0, 4.0, 8.0]), np.array([-1.0, 1.0])
+    >>> conv(x.reshape(1, 4, 1), w.reshape(2, 1, 1))[0, :, 0]
+    Tensor([1., 2., 4.])
+    """
+    x, w = _operands("conv", x, w, groups, split_axis=-1)
+    window = w.shape[:-2]
+    _check_input("conv", x, len(window), w.shape[-2] * groups)
+    stride, dilation = as_steps("stride", stride, len(window)), as_steps("dilation", dilation, len(window))
+    x = _padded(x, _fitting_margins("conv", x, padding, _reach(window, dilation), stride))
+    if groups > 1:
+        return _grouped_conv(x, w, int(groups), stride=stride, dilation=dilation)
+    return bind(CONV, x, w, stride=stride, dilation=dilation)
+
+
+def conv_transpose(x: Any, w: Any, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: int = 1) -> Tensor:
+    """The transpose of `conv`, which enlarges: x[n, i] @ w[k] is added to out[n, i·stride + k·dilation − padding].
+
+    w is (*window, in, out / groups). Without dilation an axis grows to (length − 1)·stride + window − 2·padding,
+    and with "same" to length·stride.
+
+    >>> x, w = np.array([1.0, 10.0]), np.array([1.0, 2.0, 3.0])
+    >>> conv_transpose(x.reshape(1, 2, 1), w.reshape(3, 1, 1), stride=2)[0, :, 0]
+    Tensor([ 1.,  2., 13., 20., 30.])
+    """
+    x, w = _operands("conv_transpose", x, w, groups, split_axis=-2)
+    window, counts = w.shape[:-2], x.shape[1:-1]
+    _check_input("conv_transpose", x, len(window), w.shape[-2])
+    stride, dilation = as_steps("stride", stride, len(window)), as_steps("dilation", dilation, len(window))
+    reach, enlarged = _reach(window, dilation), tuple(n * step for n, step in zip(counts, stride))
+    margins = as_margins(padding, enlarged, reach, stride)
+    space = tuple(n - step + far for n, step, far in zip(enlarged, stride, reach))
+    if isinstance(padding, str):  # a window shorter than the stride leaves zeros at the end
+        space = tuple(map(max, space, enlarged))
+    if 0 in counts or any(before + after >= n for n, (before, after) in zip(space, margins)):
+        raise ValueError(f"conv_transpose: an input of shape {x.shape} with padding {padding!r} leaves no output")
+    steps = {"stride": stride, "dilation": dilation}
+    out = _grouped_spread(x, w, int(groups), space, **steps) if groups > 1 else _spread(x, w.mT, space, **steps)
+    return out[:, *(slice(before, n - after) for n, (before, after) in zip(space, margins))]
+
+
+def _pool_settings(name: str, x: Tensor, window: Any, stride: Any, padding: Any) -> tuple[dict[str, Shape], Margins]:
+    """The parameters of a pool's `WINDOWS`, and its padding."""
+    window = as_window(window)
+    stride = window if stride is None else as_steps("stride", stride, len(window))
+    _check_input(name, x, len(window))
+    margins = _fitting_margins(name, x, padding, window, stride)
+    return {"window": window, "stride": stride, "dilation": (1,) * len(window)}, margins
+
+
+@composite
+def max_pool(x: Any, window: Any, stride: Any = None, padding: Any = 0) -> Tensor:
+    """The largest value of each channel in each window. Padding never wins, and ties share the derivative equally.
+
+    x is (batch, *space, channels), and `window` a tuple. The stride defaults to the window; see `conv` for `padding`.
+
+    >>> max_pool(np.array([1.0, 3.0, 2.0, 0.0]).reshape(1, 4, 1), (2,))[0, :, 0]
+    Tensor([3., 2.])
+    """
+    x = as_tensor(x)
+    settings, margins = _pool_settings("max_pool", x, window, stride, padding)
+    if any(max(pair) >= size for pair, size in zip(margins, settings["window"])):
+        raise ValueError(f"max_pool: the padding {padding!r} must be less than the window {window!r}, or it fills one")
+    if any(map(any, margins)):
+        lowest = -math.inf if x.dtype.kind == "f" else False if x.dtype.kind == "b" else np.iinfo(x.dtype).min
+        x = where(_padded(np.ones((*x.shape[1:-1], 1), bool), margins), _padded(x, margins), lowest)
+    return bind(WINDOWS, x, **settings).max(tuple(range(1 - x.ndim, -1)))
+
+
+@composite
+def avg_pool(x: Any, window: Any, stride: Any = None, padding: Any = 0) -> Tensor:
+    """The mean of each channel in each window, where padding counts as 0. The arguments are those of `max_pool`.
+
+    >>> avg_pool(np.array([1.0, 3.0, 2.0, 0.0]).reshape(1, 4, 1), (2,))[0, :, 0]
+    Tensor([2., 1.])
+    """
+    x = as_tensor(x)
+    settings, margins = _pool_settings("avg_pool", x, window, stride, padding)
+    return bind(WINDOWS, _padded(x, margins), **settings).mean(tuple(range(1 - x.ndim, -1)))
