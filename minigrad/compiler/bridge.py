@@ -15,8 +15,9 @@ from numba.core.datamodel import default_manager
 from numba.core.typing.templates import AbstractTemplate, infer_global, signature
 from numba.extending import lower_builtin, models, register_model
 
-from minigrad.compiler import access, lanes, vecmath
+from minigrad.compiler import access, lanes
 from minigrad.compiler.access import Pointer
+from minigrad.compiler.cpu import vecmath
 from minigrad.compiler.lanes import LANES, Lanes, element_type
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.compiler import cache
+from minigrad.compiler.cpu import cache
 from minigrad.compiler.lowering import Plan
 from minigrad.compiler.memo import remembered
 from minigrad.compiler.memory import ARENA, aligned_empty

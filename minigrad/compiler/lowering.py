@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.compiler import products, templates
+from minigrad.compiler import templates
 from minigrad.compiler.fusion import REDUCTIONS, VIEWS, fuse, is_fusable, loop_shape, same_elements, squeezed
-from minigrad.compiler.loops import FusedLoop, Result, copy, fill
+from minigrad.compiler.kernels import products
+from minigrad.compiler.kernels.loops import FusedLoop, Result, copy, fill
 from minigrad.compiler.memory import ALIGNMENT, ARENA, Buffer, Lifetimes, Step, View
 from minigrad.compiler.simplify import literal
 from minigrad.core.graph import Node, Shape

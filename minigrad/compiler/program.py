@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.compiler import cache, templates, threads
+from minigrad.compiler import templates
+from minigrad.compiler.cpu import cache, threads
 from minigrad.compiler.lowering import Plan
 from minigrad.compiler.memo import remembered
 from minigrad.compiler.memory import ARENA, Split, Step, View, aligned_empty, lay_out

@@ -11,8 +11,8 @@ import os
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 
-from minigrad.compiler import cache
-from minigrad.compiler.loops import PIECES
+from minigrad.compiler.cpu import cache
+from minigrad.compiler.kernels.loops import PIECES
 
 PATIENCE = 2000  # looks at an empty board before a helper leaves; about a millisecond
 

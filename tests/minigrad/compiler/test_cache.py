@@ -11,7 +11,7 @@ import minigrad
 
 SCRIPT = """
 import numpy as np, minigrad as mg
-from minigrad.compiler import cache
+from minigrad.compiler.cpu import cache
 
 compiled, compile_kernel = [], cache._compile
 cache._compile = lambda *args: compiled.append(1) or compile_kernel(*args)

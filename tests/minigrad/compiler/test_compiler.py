@@ -7,7 +7,8 @@ import pytest
 
 import minigrad as mg
 from minigrad import extend
-from minigrad.compiler import fusion, loops, products, simplify
+from minigrad.compiler import fusion, simplify
+from minigrad.compiler.kernels import loops, products
 from minigrad.extend import invoke, prefetch
 
 

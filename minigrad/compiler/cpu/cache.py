@@ -32,7 +32,7 @@ def _toolchain() -> tuple[Any, str]:
     from numba.core.registry import cpu_target
 
     codegen = cpu_target.target_context.codegen()
-    helpers = [Path(__file__).with_name(f"{name}.py").read_bytes() for name in ("lanes", "vecmath", "access", "bridge")]
+    helpers = [path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))]
     versions = (sys.version, numba.__version__, llvmlite.__version__, codegen.magic_tuple())
     return codegen, hashlib.sha256(b"".join(helpers) + repr(versions).encode()).hexdigest()
 

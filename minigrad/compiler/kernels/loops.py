@@ -6,9 +6,9 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from minigrad.compiler.kernels.nests import Nest, neutral
 from minigrad.compiler.lanes import LANES
 from minigrad.compiler.memory import Split, Step, View
-from minigrad.compiler.nests import Nest, neutral
 from minigrad.core.graph import Shape
 
 SHARED_WORK = 1_000_000  # elements times statements; about 0.1 ms, which repays calling another thread

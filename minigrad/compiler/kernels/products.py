@@ -11,8 +11,8 @@ from functools import cache
 import numpy as np
 
 from minigrad.compiler.access import SCRATCH_BYTES
+from minigrad.compiler.kernels.loops import PIECES
 from minigrad.compiler.lanes import LANES
-from minigrad.compiler.loops import PIECES
 from minigrad.compiler.memory import Split, Step, View
 
 TILED_WORK = range(1_000_001, 2**27)  # multiplications; below, BLAS copies nothing, and above, its copies pay

@@ -1,0 +1,1 @@
+"""The kernels, written in the IR, and the steps that call them."""
