@@ -1,8 +1,8 @@
 """For libraries built on the engine, such as `optim` and `models`. Programs that only use them need none of this."""
 
 from minigrad.arrays import borrow
-from minigrad.compiler.access import invoke, prefetch
-from minigrad.compiler.embedding import Loop, export, native, why_not_compilable
+from minigrad.compiler.cpu.native import invoke, native, prefetch
+from minigrad.compiler.embedding import Loop, export, why_not_compilable
 from minigrad.core.tensor import assign
 from minigrad.drawing.calls import call_as
 from minigrad.ops.pointwise import as_number, require

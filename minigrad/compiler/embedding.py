@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import ctypes
-import inspect
 from collections.abc import Callable
-from functools import cache as memoized
-from functools import wraps
 from typing import Any
 
 import numpy as np
 
-from minigrad.compiler.cpu import cache
-from minigrad.compiler.lowering import Plan
+from minigrad.compiler.listing import source
+from minigrad.compiler.lowering import lower
 from minigrad.compiler.memo import remembered
-from minigrad.compiler.memory import ARENA, aligned_empty
-from minigrad.compiler.program import Tape, point_at, tape_for
+from minigrad.compiler.memory import FIRST, aligned_empty
+from minigrad.compiler.plan import Plan
+from minigrad.compiler.program import Tape, tape_for
 from minigrad.compiler.simplify import simplify
 from minigrad.core.graph import Spec, TraceError
 from minigrad.core.tensor import Tensor, as_node
@@ -89,13 +87,15 @@ class Loop:
             turns = plan.external((), np.dtype(np.int64))
             scanned = [plan.external((1, *x.shape), x.dtype) for x in self._rows]
             views = [plan.external(x.shape, x.dtype) for x in buffers + borrowed]
-            plan.loop(simplify(traced.graph), turns, views[: len(buffers)], scanned, views[len(buffers) :], [])
+            carry, fixed = views[: len(buffers)], views[len(buffers) :]
+            with plan.loop(turns, carry, scanned, fixed) as rows:
+                lower(plan, simplify(traced.graph), carry + rows + fixed, carry)
             return Tape(plan)
 
         tape = remembered(traced.graph, ("loop", len(buffers), len(self._rows)), build)
         if tape is not self._tape:
             self._tape, self._frame = tape, tape.frame()
-        self._alive = point_at(self._frame, ARENA + 2 + len(self._rows), buffers + borrowed)
+        self._alive = self._frame.point_at(FIRST + 1 + len(self._rows), buffers + borrowed)
 
     def run(self, xs: Any) -> None:
         """Do one turn for each row of xs."""
@@ -105,12 +105,12 @@ class Loop:
                 "the rows of xs must have the shapes and dtypes of the example that the loop was built with"
             )
         if turns := common_length(arrays):
-            arrays = point_at(self._frame, ARENA + 1, [np.int64(turns), *arrays])
+            arrays = self._frame.point_at(FIRST, [np.int64(turns), *arrays])
             self._tape.run(self._frame)
 
     def source(self) -> str:
         """The generated code."""
-        return self._tape.source()
+        return source(self._tape)
 
 
 class Exported:
@@ -127,47 +127,19 @@ class Exported:
         """Trace the function again, to see what it closes over as it is now. The arrays and the handle stay."""
         traced, values = _trace_call(*self._call)
         tape, ends = tape_for(traced.graph), traced.graph.outputs
-        if not all(step.is_native for step in tape.steps.values()):
-            raise TraceError("the function needs NumPy or threads between its kernels, so a kernel cannot call it")
+        if tape.needs_python:
+            raise TraceError("the function needs NumPy between its kernels, so a kernel cannot call it")
         self.outputs = self.outputs or [aligned_empty(y.shape, y.dtype) for y in ends]
         if [(y.shape, y.dtype) for y in ends] != [(y.shape, y.dtype) for y in self.outputs]:
             raise TraceError("the function's results no longer have the shapes and dtypes that it was exported with")
         self._tape, self._frame = tape, tape.frame()
-        self._alive = point_at(self._frame, ARENA + 1, self.inputs + values[len(self.inputs) :] + self.outputs)
-        self.handle[:] = tape.driver, ctypes.addressof(tape.words), ctypes.addressof(self._frame.slots)
+        self._alive = self._frame.point_at(FIRST, self.inputs + values[len(self.inputs) :] + self.outputs)
+        self.handle[:] = tape.driver, tape.address, ctypes.addressof(self._frame.slots)
 
     def __call__(self) -> None:
-        self._tape.run(self._frame)
+        self._tape.run(self._frame, most_threads=1)  # as from a kernel, which cannot call helpers
 
 
 def export(f: Callable[..., Any], *examples: Any) -> Exported:
     """Compile f for arrays like the examples, so that a `native` function can call it."""
     return Exported(f, examples)
-
-
-def native(function: Callable[..., Any]) -> Callable[..., int]:
-    """Compile a hand-written loop with numba at its first call, through the kernel cache.
-
-    It takes C-contiguous arrays, which it sees as flat pointers without bounds, and ints and floats; it returns an int.
-    """
-
-    @memoized
-    def compile_for(*parameters: str) -> Any:
-        module: Any = inspect.getmodule(function)
-        source = f"{inspect.getsource(module)}\n{function.__qualname__}{parameters}"
-        kinds = [ctypes.c_double if name == "float64" else ctypes.c_int64 for name in parameters]
-        return ctypes.CFUNCTYPE(ctypes.c_int64, *kinds)(cache.compiled(source, lambda: function, list(parameters)))
-
-    def argument(x: Any) -> tuple[str, Any]:
-        if not isinstance(x, np.ndarray):
-            return ("float64", float(x)) if isinstance(x, (float, np.floating)) else ("int64", int(x))
-        if not x.flags.c_contiguous:
-            raise ValueError("a native function takes only C-contiguous arrays")
-        return f"{x.dtype}*", x.ctypes.data
-
-    @wraps(function)
-    def run(*args: Any) -> int:
-        parameters, values = zip(*map(argument, args))
-        return compile_for(*parameters)(*values)
-
-    return run

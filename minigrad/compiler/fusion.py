@@ -11,20 +11,21 @@ from collections import defaultdict
 
 from minigrad.core.graph import Node, Shape
 from minigrad.ops.base import PICK
+from minigrad.ops.convolution import WINDOWS
 from minigrad.ops.indexing import SLICE
 from minigrad.ops.pointwise import Elementwise
 from minigrad.ops.reductions import MAX, MIN, SUM
 from minigrad.ops.shapes import BROADCAST, RESHAPE, TRANSPOSE
 from minigrad.transforms.tracing import Graph
 
-VIEWS = (RESHAPE, TRANSPOSE, BROADCAST, SLICE, PICK)  # these compute nothing: they become strides
+VIEWS = (RESHAPE, TRANSPOSE, BROADCAST, SLICE, WINDOWS, PICK)  # these compute nothing: they become strides
 REDUCTIONS = (SUM, MAX, MIN)
-MAX_FUSED = 64  # ops in one loop; numba's compile time grows faster than the length of a function
-MAX_COMPILED = 800  # ops in all of a graph's different loops, at some 10 ms each
+MAX_FUSED = 64  # ops in one loop; more would not fit the registers, and compile slowly
+MAX_COMPILED = 3000  # ops in all of a graph's different loops, at about a millisecond each
 
 
 def is_pointwise(node: Node) -> bool:
-    return isinstance(node.op, Elementwise) and isinstance(node.op.code, str)
+    return isinstance(node.op, Elementwise) and node.op.lower is not None
 
 
 def is_fusable(node: Node) -> bool:

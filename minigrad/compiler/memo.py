@@ -49,7 +49,11 @@ class _Describer:
         return tuple((x.shape, x.dtype) for x in graph.inputs), tuple(nodes), tuple(map(name, graph.outputs))
 
     def op(self, node: Node) -> Any:
-        if isinstance(node.op, Elementwise) and node.op.code is None and OPS.get(node.op.name) is not node.op:
+        if (
+            isinstance(node.op, Elementwise)
+            and node.op.code is node.op.lower is None
+            and OPS.get(node.op.name) is not node.op
+        ):
             raise _Unique  # a user's function may read anything
         return node.op
 

@@ -6,16 +6,19 @@ import bisect
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from minigrad.core.graph import Shape
+from minigrad.core.graph import Node, Shape
 
 ALIGNMENT = 64  # bytes: a cache line, and the widest vector
-ARENA = 0  # the slot that holds the arena's address
+# The first slots: the addresses of the arena, of the small constants and of a thread's own memory; then the driver's
+# place on the tape, and how many threads it may use. Arguments, results and loops have the slots from FIRST on.
+ARENA, CONSTANTS, SCRATCH, POSITION, THREADS, FIRST = range(6)
 
 
 @dataclass(eq=False)
@@ -38,8 +41,12 @@ class Buffer:
         return root
 
 
-@dataclass(frozen=True)
-class View:
+@lru_cache(maxsize=1024)
+def _c_strides(shape: Shape) -> Shape:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+class View(NamedTuple):
     """An array inside a buffer. Offset and strides count elements."""
 
     buffer: Buffer
@@ -50,8 +57,7 @@ class View:
 
     @classmethod
     def new(cls, shape: Shape, dtype: np.dtype, slot: int = ARENA) -> View:
-        strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-        return cls(Buffer(math.prod(shape) * dtype.itemsize, slot), dtype, shape, strides)
+        return cls(Buffer(math.prod(shape) * dtype.itemsize, slot), dtype, shape, _c_strides(shape))
 
     @property
     def size(self) -> int:
@@ -64,18 +70,23 @@ class View:
 
     @property
     def is_contiguous(self) -> bool:
-        return self.layout[2] == View.new(self.shape, self.dtype).layout[2]
+        return all(n == 1 or a == b for n, a, b in zip(self.shape, self.strides, _c_strides(self.shape)))
 
     @property
     def is_whole(self) -> bool:
         return self.is_contiguous and self.size * self.dtype.itemsize == self.buffer.nbytes
 
+    @property
+    def distinct(self) -> View:
+        """The view without the axes along which it repeats itself."""
+        return self.sliced([range(n) if stride and n != 1 else 0 for n, stride in zip(self.shape, self.strides)])
+
     def broadcast(self, shape: Shape) -> View:
         strides = tuple(0 if n == 1 else stride for n, stride in zip(self.shape, self.strides))
-        return replace(self, shape=shape, strides=(0,) * (len(shape) - len(strides)) + strides)
+        return self._replace(shape=shape, strides=(0,) * (len(shape) - len(strides)) + strides)
 
     def transposed(self, axes: Sequence[int]) -> View:
-        return replace(self, shape=tuple(self.shape[i] for i in axes), strides=tuple(self.strides[i] for i in axes))
+        return self._replace(shape=tuple(self.shape[i] for i in axes), strides=tuple(self.strides[i] for i in axes))
 
     def sliced(self, window: Sequence[int | range]) -> View:
         lead = len(self.shape) - len(window)
@@ -84,59 +95,53 @@ class View:
             offset += stride * (part.start if isinstance(part, range) else part)
             if isinstance(part, range):
                 shape, strides = (*shape, len(part)), (*strides, stride * part.step)
-        return replace(self, shape=shape, strides=strides, offset=offset)
+        return self._replace(shape=shape, strides=strides, offset=offset)
 
     def along(self, axis: int, part: int | range) -> View:
         return self.sliced([part, *map(range, self.shape[axis:][1:])])
 
     def reshaped(self, shape: Shape) -> View | None:
         """The view in another shape, or None if that takes a copy. NumPy knows, given an array that is never read."""
+        if self.is_contiguous:
+            return self._replace(shape=shape, strides=_c_strides(shape))
         try:
             strides = as_strided(np.empty(1, np.uint8), self.shape, self.strides).reshape(shape, copy=False).strides
         except ValueError:
             return None
-        return replace(self, shape=shape, strides=strides)
+        return self._replace(shape=shape, strides=strides)
 
 
-@dataclass
-class Split:
-    """How a loop is cut into pieces that can run at the same time."""
+class Cut(NamedTuple):
+    """A loop of a step whose turns do not depend on each other, so that it can be run in pieces."""
 
-    level: int  # of the loop that is cut, which is also the place of its length among the step's numbers
-    length: int  # of a piece; the last may be shorter
-    pieces: int
-    moves: list[int]  # for each array, the bytes from one piece to the next
-
-    @classmethod
-    def of(cls, level: int, total: int, least: int, multiple: int, strides: Sequence[int]) -> Split:
-        """Pieces of at least `least` turns, in multiples. `strides` are the bytes that each array moves in a turn."""
-        length = least + -least % multiple
-        return cls(level, length, -(-total // length), [length * stride for stride in strides])
+    number: int  # where its length stands among the step's numbers
+    turns: int  # how finely it may be cut; this divides that length
+    axes: Sequence[int | None]  # the axis that it runs along in each array of the step, if any
+    most: int = 1 << 30  # pieces; with more, the step would be slow
+    totals: Sequence[str | None] = ()  # for each result: the reduction along this loop, if any
 
 
 @dataclass(eq=False)
 class Step:
-    """One call: of a kernel, given by its source, or of a Python function of the arrays."""
+    """One call: of a kernel, of a Python function of the arrays, or of `Pieces` of other steps."""
 
-    code: str | Callable[..., None]
+    code: Any
     reads: list[View]
     writes: list[View]
     numbers: list[int] = field(default_factory=list)
     errors: list[Callable[[], Exception]] = field(default_factory=list)  # for the statuses 1, 2, … of the kernel
+    work: float = 0  # a guess at its time, in processor cycles
+    cuts: Callable[[], list[Cut]] = list  # the best first; a function, since few steps are ever asked
     in_place: bool = False  # it reads each element before it writes the same one
     copies: bool = False
-    split: Split | None = None
     keeps: list[View] = field(default_factory=list)  # not arguments, but needed until this step
-    jumps_to: Step | None = None  # the step that opened the loop which this one closes
+    jumps_to: Step | None = None  # if the kernel returns JUMP, the tape goes on after that step
+    is_fence: bool = False  # it opens or closes a loop or a branch, so no step may be moved past it
+    nodes: Sequence[Node] = ()  # what it computes, for a profile
 
     @property
     def views(self) -> list[View]:
         return self.reads + self.writes + self.keeps
-
-    @property
-    def is_native(self) -> bool:
-        """Whether the driver never returns to Python for it. A shared step may, to call helper threads."""
-        return isinstance(self.code, str) and self.split is None
 
     @property
     def is_idle(self) -> bool:
@@ -172,14 +177,14 @@ class Lifetimes:
         return True
 
 
-def lay_out(steps: Sequence[Step]) -> int:
-    """Give each buffer of the arena the lowest offset that is free during its life. Returns the arena's size."""
+def lay_out(steps: Sequence[Step], slot: int = ARENA) -> int:
+    """Give each buffer of a slot the lowest offset that is free during its life. Returns the bytes that they need."""
     lifetimes = Lifetimes(steps)
     deaths: dict[int, list[tuple[int, int]]] = defaultdict(list)
     taken: list[tuple[int, int]] = []
     size = now = 0
     for buffer, born in lifetimes.first.items():
-        if buffer.slot != ARENA or not buffer.nbytes:
+        if buffer.slot != slot or not buffer.nbytes:
             continue
         for time in range(now, born):
             for span in deaths.pop(time, ()):

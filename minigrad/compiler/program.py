@@ -3,30 +3,42 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Iterator, Sequence
+import weakref
+from collections.abc import Callable, Sequence
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from minigrad.compiler import templates
+from minigrad.compiler import pieces
 from minigrad.compiler.cpu import cache, threads
-from minigrad.compiler.lowering import Plan
+from minigrad.compiler.ir import Kernel
+from minigrad.compiler.lowering import lower
 from minigrad.compiler.memo import remembered
-from minigrad.compiler.memory import ARENA, Split, Step, View, aligned_empty, lay_out
+from minigrad.compiler.memory import ARENA, CONSTANTS, FIRST, POSITION, THREADS, Step, View, aligned_empty, lay_out
+from minigrad.compiler.pieces import Member, Pieces
+from minigrad.compiler.plan import Plan
 from minigrad.compiler.simplify import simplify
 from minigrad.transforms.tracing import Graph
 
-_DRIVER = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)  # releases the GIL
+BYTE = np.dtype(np.uint8)
+OWN_ARENA = 1 << 20  # bytes. Programs that need more share their arenas
+# An array's address is the first field after its object header, as NumPy's C interface promises. Reading it there
+# takes a tenth of the time of `x.ctypes.data`, which would be most of a small call.
+_word_at, _DATA = ctypes.c_int64.from_address, object.__basicsize__
+_PLAIN = 0x101  # NumPy's flags for C-contiguous and aligned
 
 
 class Frame:
     """The memory of one running call: the arena, and the address in each slot."""
 
     def __init__(self, plan: Plan, arena_bytes: int) -> None:
-        self.arena = aligned_empty((arena_bytes,), np.dtype(np.uint8))
+        self.arena = aligned_empty((arena_bytes,), BYTE)
         self.slots = (ctypes.c_int64 * plan.slots)()
-        for slot, array in [(ARENA, self.arena), *plan.constants.items()]:
+        self.pool = aligned_empty((len(plan.pool),), BYTE)
+        self.pool[:] = plan.pool
+        for slot, array in [(ARENA, self.arena), (CONSTANTS, self.pool), *plan.constants.items()]:
             self.slots[slot] = array.ctypes.data
 
     def array(self, view: View) -> np.ndarray:
@@ -37,103 +49,118 @@ class Frame:
         interface = {"data": (address, False), "shape": view.shape, "strides": strides, "typestr": view.dtype.str}
         return np.asarray(SimpleNamespace(__array_interface__={**interface, "version": 3}))
 
+    def point_at(self, first_slot: int, arrays: Sequence[Any]) -> list[np.ndarray]:
+        """Put the arrays' addresses in consecutive slots. Keep the returned arrays alive while the tape runs."""
+        arrays = [x if x.flags.num & _PLAIN == _PLAIN else x.copy() for x in map(np.asarray, arrays)]
+        self.slots[first_slot : first_slot + len(arrays)] = [_word_at(id(x) + _DATA).value for x in arrays]
+        return arrays
 
-def _cut(args: list[int], split: Split) -> Iterator[int]:
-    """The arguments of each piece of a shared step, one piece after the other."""
-    length_at = 2 * len(split.moves) + split.level
-    for piece in range(split.pieces):
-        moved = list(args)
-        for array, move in enumerate(split.moves):
-            moved[2 * array + 1] += piece * move
-        moved[length_at] = min(split.length, args[length_at] - piece * split.length)
-        yield from moved
+
+def _arguments(step: Step) -> list[int]:
+    words: list[int] = []
+    for view in step.reads + step.writes:
+        root = view.buffer.root
+        words += root.slot, root.offset + view.offset * view.dtype.itemsize
+    return words + step.numbers
+
+
+def _fail(error: Callable[[], Exception], frame: Frame) -> None:
+    raise error()
+
+
+def _run_in_python(step: Step, frame: Frame) -> None:
+    step.code(*map(frame.array, step.reads + step.writes))
 
 
 class Tape:
-    """The machine code for a plan. It never changes, so threads can share it, each with a frame of its own."""
+    """The machine code for a plan. It never changes, so threads can share it, each with a frame of its own.
 
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
-        self.arena_bytes = lay_out(plan.steps)
-        self.steps: dict[int, Step] = {}  # by position
+    `after(step)` may give words to put after a step's call, as a profile does.
+    """
+
+    def __init__(self, plan: Plan, after: Callable[[Step], list[int]] = lambda step: []) -> None:
+        self.plan, self._after = plan, after
+        self.steps = pieces.share([step for step in plan.steps if not step.is_idle], plan.slots)
+        self.arena_bytes = lay_out(self.steps)
+        self.is_shared = any(isinstance(step.code, Pieces) for step in self.steps)
+        self.needs_python = any(callable(step.code) for step in self.steps)
+        # What Python does when the driver comes back with 1, 2, …
+        self._events: list[Callable[[Frame], None]] = [lambda frame: threads.call_helpers(frame.slots[THREADS])]
         words: list[int] = []
-        ends: dict[Step, int] = {}
-        for step in plan.steps:
-            if step.is_idle:
-                continue
-            places = [(x.buffer.root, x.offset * x.dtype.itemsize) for x in step.reads + step.writes]
-            args = [word for root, offset in places for word in (root.slot, root.offset + offset)] + step.numbers
+        spans: dict[Step, tuple[int, int]] = {}
+        for step in self.steps:
+            start = len(words)
+            words += self._shared(step) if isinstance(step.code, Pieces) else self._call(step)
+            spans[step] = start, len(words)
+            words += after(step)
+        for step, (start, end) in spans.items():
             if step.jumps_to is not None:
-                args.append(ends[step.jumps_to] - len(words))
-            address = cache.kernel(step.code) if isinstance(step.code, str) else 0
-            if step.split is not None:
-                words += [cache.kernel(threads.ROLL_CALL), 3, threads.BOARD]
-                args = [threads.BOARD, address, step.split.pieces, len(args), *_cut(args, step.split)]
-                address = cache.kernel(threads.SHARE)
-            self.steps[len(words)] = step
-            words += [address, len(args) + 2, *args]
-            ends[step] = len(words)
-        self.words = (ctypes.c_int64 * (len(words) + 2))(*words)  # the zeros at the end stop the driver
-        self.driver = cache.kernel(templates.DRIVE)
-        self._drive = _DRIVER(self.driver)
+                words[start + 2] = spans[step.jumps_to][1] - end
+        self.words = np.array([*words, 0], np.int64)
+        self.driver, self.address = cache.address(threads.drive()), self.words.ctypes.data
+        self._drive = threads.KERNEL(self.driver)
+
+    def _call(self, step: Step) -> list[int]:
+        args, first_event = _arguments(step), len(self._events)
+        if isinstance(step.code, Kernel):
+            self._events += [partial(_fail, error) for error in step.errors]
+            return [cache.address(step.code), threads.HEADER + len(args), first_event, *args]
+        self._events.append(partial(_run_in_python, step))
+        return [threads.IN_PYTHON, threads.HEADER, first_event]
+
+    def _shared(self, step: Step) -> list[int]:
+        """A roll call, and a call of `share` that holds a tape for each piece."""
+        run: Pieces = step.code
+        words, by_turn, by_piece, by_length = np.hstack([*map(self._member, run.members), np.zeros((4, 1), np.int64)])
+        piece = np.arange(run.count)[:, None]
+        lengths = np.minimum(run.length, run.turns - piece * run.length)
+        tapes = words + piece * (by_turn * run.length + by_piece) + lengths * by_length
+        job = [threads.BOARD, run.count, run.threads, cache.address(threads.drive())]
+        args = [*_arguments(step), *job, self.plan.slots, run.slot_bytes, run.own_bytes, len(words)]
+        args += tapes.ravel().tolist()
+        roll_call = [cache.address(threads.roll_call()), threads.HEADER + 1, 0, threads.BOARD]
+        return [*roll_call, cache.address(threads.share()), threads.HEADER + len(args), 0, *args]
+
+    def _member(self, member: Member) -> np.ndarray:
+        """The words of its call, and how they grow with the piece's first turn, its number and its length."""
+        call = self._call(member.step) + self._after(member.step)
+        rows = np.zeros((4, len(call)), np.int64)
+        rows[0], end = call, threads.HEADER + 2 * len(member.moves)
+        rows[1:3, threads.HEADER + 1 : end : 2] = member.moves, member.piece_moves
+        rows[:, end + member.number] = 0, 0, 0, member.scale
+        return rows
 
     def frame(self) -> Frame:
         return Frame(self.plan, self.arena_bytes)
 
-    def run(self, frame: Frame) -> None:
-        position = 0
-        while outcome := self._drive(self.words, frame.slots, position):
-            position, status = divmod(outcome, 1 << 16)
-            if (step := self.steps.get(position)) is None:  # the roll call before a shared step
-                threads.call_helpers()
-            elif callable(step.code):
-                step.code(*map(frame.array, step.reads + step.writes))
-            else:
-                raise step.errors[status - 1]()
-            position += self.words[position + 1]
-
-    def source(self) -> str:
-        """Each distinct kernel, then the calls in order."""
-        names: dict[str, str] = {}
-        calls, depth = [], 0
-        for step in self.steps.values():
-            name = "numpy"
-            if isinstance(step.code, str):
-                name = names.setdefault(step.code, f"{step.code[4 : step.code.index('(')]}_{len(names)}")
-            depth -= step.jumps_to is not None
-            arrays = [", ".join(map(self._describe, views)) for views in (step.reads, step.writes)]
-            calls.append(f"# {'    ' * depth}{name}({arrays[0]})" + f" -> {arrays[1]}" * bool(step.writes))
-            calls[-1] += f" in {step.split.pieces} pieces" if step.split else ""
-            depth += step.code is templates.OPEN_LOOP
-        kernels = [f"def {name}{source[source.index('(') :]}" for source, name in names.items()]
-        heading = f"# The calls, in order. Their arena takes {self.arena_bytes} bytes."
-        return "\n\n".join([*kernels, "\n".join([heading, *calls, ""])])
-
-    @staticmethod
-    def _describe(view: View) -> str:
-        root = view.buffer.root
-        where = f"arena+{root.offset}" if root.slot == ARENA else f"slot{root.slot}"
-        shape = [n for n, stride in zip(view.shape, view.strides) if stride and n != 1]  # what is really stored
-        return f"{view.dtype}{shape}@{where}".replace(" ", "")
+    def run(self, frame: Frame, most_threads: int = threads.MOST_THREADS) -> None:
+        slots = frame.slots
+        slots[POSITION] = 0
+        if self.is_shared:
+            slots[THREADS] = min(most_threads, threads.allowed())
+        while event := self._drive(self.address, slots):
+            self._events[event - 1](frame)
 
 
-def point_at(frame: Frame, first_slot: int, arrays: Sequence[Any]) -> list[np.ndarray]:
-    """Put the arrays' addresses in consecutive slots. Keep the returned arrays alive while the tape runs."""
-    arrays = [x if x.flags.c_contiguous and x.flags.aligned else x.copy() for x in map(np.asarray, arrays)]
-    frame.slots[first_slot : first_slot + len(arrays)] = [x.ctypes.data for x in arrays]
-    return arrays
+def plan_for(graph: Graph) -> Plan:
+    """The plan of a simplified graph. Its inputs and then its outputs have the slots from `FIRST` on."""
+    plan = Plan()
+    inputs = [plan.external(x.shape, x.dtype) for x in graph.inputs]
+    lower(plan, graph, inputs, [plan.external(y.shape, y.dtype) for y in graph.outputs])
+    return plan
 
 
 def tape_for(graph: Graph) -> Tape:
-    """The tape of a graph. Its inputs and then its outputs have the slots from `ARENA + 1` on."""
+    return remembered(graph, "call", lambda: Tape(plan_for(simplify(graph))))
 
-    def build() -> Tape:
-        plan = Plan()
-        inputs = [plan.external(x.shape, x.dtype) for x in graph.inputs]
-        plan.run(simplify(graph), inputs, [plan.external(y.shape, y.dtype) for y in graph.outputs])
-        return Tape(plan)
 
-    return remembered(graph, "call", build)
+_idle_arenas: list[np.ndarray] = []  # one for each call that ever ran at the same time as others
+
+
+def _drop_arenas(size: int) -> None:
+    """A program is gone, and with it the reason for arenas of its size."""
+    if any(len(arena) == size for arena in _idle_arenas):
+        _idle_arenas.clear()
 
 
 class Program:
@@ -142,17 +169,33 @@ class Program:
     def __init__(self, graph: Graph) -> None:
         self.graph, self.tape = graph, tape_for(graph)
         self._idle: list[Frame] = []  # frames are reused; a call that finds none, in another thread say, makes one
+        self._borrows = self.tape.arena_bytes > OWN_ARENA
+        if self._borrows:
+            weakref.finalize(self, _drop_arenas, self.tape.arena_bytes)
 
     def __call__(self, *inputs: Any) -> list[np.ndarray]:
         outputs = [np.empty(y.shape, y.dtype) for y in self.graph.outputs]
-        try:
-            frame = self._idle.pop()
-        except IndexError:
-            frame = self.tape.frame()
-        alive = point_at(frame, ARENA + 1, [*inputs, *outputs])
-        self.tape.run(frame)
+        frame = _pop(self._idle) or Frame(self.tape.plan, 0 if self._borrows else self.tape.arena_bytes)
+        alive = frame.point_at(FIRST, [*inputs, *outputs])
+        if self._borrows:
+            self._run_in_shared_arena(frame)
+        else:
+            self.tape.run(frame)
         self._idle.append(frame)
         return alive[len(inputs) :]
 
-    def source(self) -> str:
-        return self.tape.source()
+    def _run_in_shared_arena(self, frame: Frame) -> None:
+        arena = _pop(_idle_arenas)
+        if arena is None or len(arena) < self.tape.arena_bytes:
+            del arena  # before its successor is made
+            arena = aligned_empty((self.tape.arena_bytes,), BYTE)
+        frame.slots[ARENA] = arena.ctypes.data
+        self.tape.run(frame)
+        _idle_arenas.append(arena)
+
+
+def _pop(idle: list[Any]) -> Any:
+    try:
+        return idle.pop()
+    except IndexError:
+        return None

@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from minigrad.core.graph import BUNDLE, NO_PARAMS, Node, Op, Spec, ancestors
+from minigrad.core.graph import BUNDLE, MODE, NO_PARAMS, Node, Op, Spec, ancestors, using
 from minigrad.core.tensor import Tensor
 from minigrad.ops.arithmetic import INTEGER_POWER
 from minigrad.ops.base import OPS, PICK
+from minigrad.ops.convolution import WINDOWS
 from minigrad.ops.pointwise import Elementwise
 from minigrad.ops.products import MATMUL
 from minigrad.ops.reductions import MAX, MIN, SUM
 from minigrad.ops.shapes import BROADCAST, RESHAPE, TRANSPOSE
-from minigrad.transforms.control import SCAN
 from minigrad.transforms.tracing import Graph, trace
 
 LONG_SUM = 256  # float32 terms; more are added up in float64
@@ -56,6 +57,12 @@ def _is_ordinary(x: Node) -> bool:
     return x.value is not None and bool(np.all(np.isfinite(x.value) & (x.value != 0)))
 
 
+def _behind_views(x: Node) -> Node:
+    while x.op in (RESHAPE, TRANSPOSE):
+        x = x.inputs[0]
+    return x
+
+
 def _product_as_sum(a: Tensor, b: Tensor) -> Tensor:
     """A matrix product as elementwise products and a sum, which fuse with their neighbours."""
     if b.ndim == 1:
@@ -68,6 +75,7 @@ def _product_as_sum(a: Tensor, b: Tensor) -> Tensor:
 class _Rewriter:
     def __init__(self) -> None:
         self.known: dict[Any, Any] = {}  # what was computed already, by a key that describes it
+        self.observer = MODE.get().observer  # a profile follows each op back to the user's line
 
     def inline(self, graph: Graph, inputs: Sequence[Node]) -> list[Node]:
         new: dict[Node, Any] = dict(zip(graph.inputs, inputs))
@@ -78,7 +86,8 @@ class _Rewriter:
             return new[x]
 
         for node in graph.nodes:
-            new[node] = self.emit(node.op, [fetch(x) for x in node.inputs], node.params, node.shape, node.dtype)
+            with using(redoing=node) if self.observer else nullcontext():
+                new[node] = self.emit(node.op, [fetch(x) for x in node.inputs], node.params, node.shape, node.dtype)
         return [fetch(y) for y in graph.outputs]
 
     def expand(self, f: Callable[..., Any], *inputs: Node) -> Any:
@@ -106,24 +115,29 @@ class _Rewriter:
         key = (op, *inputs, *params.items())
         if key not in self.known:
             self.known[key] = Node(None, shape, dtype, False, (), op, tuple(inputs), params)
+            if self.observer is not None:
+                self.observer.made(self.known[key])
         return self.known[key]
 
     def emit(self, op: Op, inputs: list[Any], params: dict[str, Any], shape: Any, dtype: np.dtype) -> Any:
-        x = inputs[0]
-        if op is PICK and isinstance(x, (tuple, list)):
-            return x[params["index"]]
-        if dtype is not BUNDLE and not (math.prod(shape) and any(math.prod(x.shape) for x in inputs)):
-            return self.constant(np.broadcast_to(np.zeros((), dtype), shape))  # nothing, or a sum of nothing
+        if op is PICK and isinstance(inputs[0], (tuple, list)):
+            return inputs[0][params["index"]]
+        if not math.prod(shape):
+            return self.constant(np.zeros(shape, dtype))
+        if op.value is not None and inputs and not any(math.prod(x.shape) for x in inputs):  # such as a sum of nothing
+            empty = op.value(*(np.zeros(x.shape, x.dtype) for x in inputs), **params)
+            return [*map(self.constant, empty)] if dtype is BUNDLE else self.constant(empty)
         if op is BROADCAST:
-            return self.broadcast(x, shape)
+            return self.broadcast(inputs[0], shape)
         if isinstance(op, Elementwise) and any(x.op is BROADCAST for x in inputs):  # compute first, repeat later
             inputs = [x.inputs[0] if x.op is BROADCAST else x for x in inputs]
             small = np.broadcast_shapes(*(x.shape for x in inputs))
             return self.broadcast(self.emit(op, inputs, params, small, dtype), shape)
-        if callable(op.code):
+        if op.code is not None:
             return self.expand(partial(op.code, **params), *inputs)
-        if op is SCAN:
-            return self.shared(op, inputs, {**params, "body": simplify(params["body"])}, shape, dtype)
+        if op.value is None or dtype is BUNDLE:  # a loop, a branch, or whatever else must happen when the program runs
+            params = {name: simplify(x) if isinstance(x, Graph) else x for name, x in params.items()}
+            return self.shared(op, inputs, params, shape, dtype)
         if all(x.value is not None for x in inputs) and math.prod(shape) <= max(1024, *(x.value.size for x in inputs)):
             with np.errstate(all="ignore"):
                 return self.constant(op.value(*(x.value for x in inputs), **params), all(x.weak for x in inputs))
@@ -134,7 +148,7 @@ class _Rewriter:
         numbers = [x.value.item() if x.weak else None for x in inputs]
         if (op is OPS["power"] or (op is INTEGER_POWER and (numbers[1] or 0) >= 0)) and numbers[1] in POWERS:
             return self.expand(POWERS[numbers[1]], inputs[0])
-        if op.code is None:
+        if op.lower is None:
             return self.traced_value(op, inputs, shape)
         if op.name in ("multiply", "chain") and 1 in numbers:
             return inputs[1 - numbers.index(1)]
@@ -150,7 +164,7 @@ class _Rewriter:
         return None
 
     def traced_value(self, op: Op, inputs: list[Node], shape: Any) -> Node | None:
-        """An op without code of its own is compiled from its NumPy function, if that is written in supported ops."""
+        """An op without a lowering is compiled from its NumPy function, if that is written in supported ops."""
         try:
             graph = trace(op.value, [Spec(x.shape, x.dtype) for x in inputs]).graph
         except Exception:  # whatever a foreign function does with a placeholder, NumPy can still run it
@@ -172,6 +186,7 @@ class _Rewriter:
             return self.expand(lambda x: x.sum(params["axes"], np.float64).reshape(shape).astype(dtype), x)
         if op is MATMUL:
             a, b = inputs
-            if dtype.kind != "f" or min(len(a.shape), len(b.shape)) == 1 or 1 in a.shape[-2:] + b.shape[-2:]:
+            is_thin = 1 in a.shape[-2:] + b.shape[-2:] and _behind_views(a).op is not WINDOWS  # as a sum, it would copy
+            if dtype.kind != "f" or min(len(a.shape), len(b.shape)) == 1 or is_thin:
                 return self.expand(_product_as_sum, a, b)
         return None

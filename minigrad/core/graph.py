@@ -29,7 +29,8 @@ class Op:
     push(tangents, out, inputs, **params)    forward mode; by default, the transpose of `pull`
     batch(inputs, batched, size, **params)   the op over a leading batch axis; by default the op itself, so
                                              parameters count axes from the end
-    code                                     for the compiler: a kernel expression, or a function in other ops
+    code                                     for the compiler: the op as a function of other ops, or else
+    lower(to, *views, **params)              its steps; for an elementwise op, its expression in a kernel
     replay(*inputs, **params)                how a stored graph redoes the op, where that is not just applying it
     stops(tag)                               whether the op hides its inputs from that tag
 
@@ -43,6 +44,7 @@ class Op:
     push: Any = None
     batch: Any = None
     code: Any = None
+    lower: Any = None
     replay: Any = None
     stops: Callable[[Tag], bool] | None = None
 

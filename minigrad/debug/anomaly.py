@@ -25,10 +25,10 @@ class _AnomalyWatch:
         if mode.redoing is not None and mode.redoing.order in self.origins:
             self.check(node, *self.origins[mode.redoing.order])
         elif mode.sweep is not None:  # inside a rule a NaN may yet meet a zero, so only the rule's result counts
-            self.check(node, None, _users_line())
+            self.check(node, None, users_line())
         else:
             what = "an argument" if node.op in (IDENTITY, NO_BACKWARD) else f"the result of {node.op.name}"
-            self.check(node, what, _users_line())
+            self.check(node, what, users_line())
 
     def derived(self, node: Node, derivative: Any) -> None:
         if not isinstance(derivative, dict):
@@ -45,7 +45,7 @@ class _AnomalyWatch:
             raise FloatingPointError(f"NaN in {what}, at {line}")
 
 
-def _users_line() -> str:
+def users_line() -> str:
     libraries = tuple(os.path.dirname(file) + os.sep for file in (os.path.dirname(__file__), np.__file__))
     frame: Any = inspect.currentframe()
     while frame.f_back and frame.f_code.co_filename.startswith(libraries):

@@ -34,84 +34,95 @@ one = lambda out, *inputs: 1
 minus_one = lambda out, *inputs: -1
 zero = lambda out, *inputs: 0
 
-add = declare("add", np.add, one, one, code="{0} + {1}", casts="same", doc="x + y.")
-subtract = declare("subtract", np.subtract, one, minus_one, code="{0} - {1}", casts="same", doc="x - y.")
-negative = declare("negative", np.negative, minus_one, code="-{0}", casts="same", doc="-x.")
+add = declare("add", np.add, one, one, lower=lambda k, x, y: x + y, casts="same", doc="x + y.")
+subtract = declare("subtract", np.subtract, one, minus_one, lower=lambda k, x, y: x - y, casts="same", doc="x - y.")
+negative = declare("negative", np.negative, minus_one, lower=lambda k, x: -x, casts="same", doc="-x.")
 multiply = declare("multiply", np.multiply, lambda out, x, y: y, lambda out, x, y: x,
-                   code="{0} * {1}", casts="same", doc="x * y.")
+                   lower=lambda k, x, y: x * y, casts="same", doc="x * y.")
 divide = declare("divide", np.divide, lambda out, x, y: 1 / y, lambda out, x, y: -out / y,
-                 code="{0} / {1}", doc="x / y.")
+                 lower=lambda k, x, y: x / y, doc="x / y.")
 floor_divide = declare("floor_divide", np.floor_divide, zero, zero,
-                       code="floor_divide({0}, {1})", casts="number", doc="x // y.")
+                       lower=lambda k, x, y: k.floor_divide(x, y), casts="number", doc="x // y.")
 remainder = declare("remainder", np.remainder, one, lambda out, x, y: -(x // y),
-                    code="remainder({0}, {1})", casts="number", doc="x % y, with the sign of y.")
+                    lower=lambda k, x, y: k.remainder(x, y), casts="number", doc="x % y, with the sign of y.")
 # `chain` makes the slope of x**0 zero at 0, to every order.
 float_power = declare("power", np.power,
                       lambda out, x, y: chain(y, x ** (y - 1)), lambda out, x, y: chain(out, np.log(x)),
-                      code="power({0}, {1})", doc="x ** y in floating point.")
-square = declare("square", np.square, lambda out, x: 2 * x, code="{0} * {0}", casts="number", doc="x².")
-sqrt = declare("sqrt", np.sqrt, lambda out, x: 0.5 / out, code="sqrt({0})", doc="The square root.")
+                      lower=lambda k, x, y: k.power(x, y), doc="x ** y in floating point.")
+square = declare("square", np.square, lambda out, x: 2 * x, lower=lambda k, x: x * x, casts="number", doc="x².")
+sqrt = declare("sqrt", np.sqrt, lambda out, x: 0.5 / out, lower=lambda k, x: k.sqrt(x), doc="The square root.")
 
-exp = declare("exp", np.exp, lambda out, x: out, code="exp({0})", doc="eˣ.")
-expm1 = declare("expm1", np.expm1, lambda out, x: np.exp(x), code="expm1({0})", doc="eˣ - 1, accurate near 0.")
-log = declare("log", np.log, lambda out, x: 1 / x, code="log({0})", doc="The natural logarithm.")
-log1p = declare("log1p", np.log1p, lambda out, x: 1 / (1 + x), code="log1p({0})", doc="log(1 + x), accurate near 0.")
-declare("log2", np.log2, lambda out, x: (1 / math.log(2)) / x, doc="The logarithm to base 2.")
-declare("log10", np.log10, lambda out, x: (1 / math.log(10)) / x, doc="The logarithm to base 10.")
+exp = declare("exp", np.exp, lambda out, x: out, lower=lambda k, x: k.exp(x), doc="eˣ.")
+expm1 = declare("expm1", np.expm1, lambda out, x: np.exp(x),
+                lower=lambda k, x: k.expm1(x), doc="eˣ - 1, accurate near 0.")
+log = declare("log", np.log, lambda out, x: 1 / x, lower=lambda k, x: k.log(x), doc="The natural logarithm.")
+log1p = declare("log1p", np.log1p, lambda out, x: 1 / (1 + x),
+                lower=lambda k, x: k.log1p(x), doc="log(1 + x), accurate near 0.")
+declare("log2", np.log2, lambda out, x: (1 / math.log(2)) / x,
+        lower=lambda k, x: k.library("log2", x), doc="The logarithm to base 2.")
+declare("log10", np.log10, lambda out, x: (1 / math.log(10)) / x,
+        lower=lambda k, x: k.library("log10", x), doc="The logarithm to base 10.")
 
-sin = declare("sin", np.sin, lambda out, x: np.cos(x), code="sin({0})", doc="The sine.")
-cos = declare("cos", np.cos, lambda out, x: -np.sin(x), code="cos({0})", doc="The cosine.")
-tan = declare("tan", np.tan, lambda out, x: 1 + out * out, code="tan({0})", doc="The tangent.")
+sin = declare("sin", np.sin, lambda out, x: np.cos(x), lower=lambda k, x: k.sin(x), doc="The sine.")
+cos = declare("cos", np.cos, lambda out, x: -np.sin(x), lower=lambda k, x: k.cos(x), doc="The cosine.")
+tan = declare("tan", np.tan, lambda out, x: 1 + out * out, lower=lambda k, x: k.library("tan", x), doc="The tangent.")
 arcsin = declare("arcsin", np.arcsin, lambda out, x: 1 / np.sqrt((1 - x) * (1 + x)),
-                 code="asin({0})", doc="The inverse sine.")
+                 lower=lambda k, x: k.library("asin", x), doc="The inverse sine.")
 arccos = declare("arccos", np.arccos, lambda out, x: -1 / np.sqrt((1 - x) * (1 + x)),
-                 code="acos({0})", doc="The inverse cosine.")
-arctan = declare("arctan", np.arctan, lambda out, x: 1 / (1 + x * x), code="atan({0})", doc="The inverse tangent.")
+                 lower=lambda k, x: k.library("acos", x), doc="The inverse cosine.")
+arctan = declare("arctan", np.arctan, lambda out, x: 1 / (1 + x * x),
+                 lower=lambda k, x: k.arctan(x), doc="The inverse tangent.")
 hypot = declare("hypot", np.hypot, lambda out, x, y: direction(x, out), lambda out, x, y: direction(y, out),
-                code="hypot({0}, {1})", doc="√(x² + y²), without overflow.")
+                lower=lambda k, x, y: k.library("hypot", x, y), doc="√(x² + y²), without overflow.")
 arctan2 = declare("arctan2", np.arctan2,
                   lambda out, y, x: x / np.hypot(x, y) / np.hypot(x, y),
                   lambda out, y, x: -y / np.hypot(x, y) / np.hypot(x, y),
-                  code="atan2({0}, {1})", doc="arctan2(y, x): the angle of the point (x, y).")
-sinh = declare("sinh", np.sinh, lambda out, x: np.cosh(x), code="sinh({0})", doc="The hyperbolic sine.")
-cosh = declare("cosh", np.cosh, lambda out, x: np.sinh(x), code="cosh({0})", doc="The hyperbolic cosine.")
+                  lower=lambda k, y, x: k.library("atan2", y, x), doc="arctan2(y, x): the angle of the point (x, y).")
+sinh = declare("sinh", np.sinh, lambda out, x: np.cosh(x),
+               lower=lambda k, x: k.library("sinh", x), doc="The hyperbolic sine.")
+cosh = declare("cosh", np.cosh, lambda out, x: np.sinh(x),
+               lower=lambda k, x: k.library("cosh", x), doc="The hyperbolic cosine.")
 tanh = declare("tanh", np.tanh, lambda out, x: bind(OPS["tanh_slope"], out, x),
-               code="tanh({0})", doc="The hyperbolic tangent.")
+               lower=lambda k, x: k.tanh(x), doc="The hyperbolic tangent.")
 declare("tanh_slope", _tanh_slope, lambda out, t, x: -2 * t, zero,
         code=lambda t, x: (1 + abs(t)) * 2 / (2 + expm1(2 * abs(x))), doc="1 - t² for t = tanh x.")
 
 absolute = declare("absolute", np.absolute, lambda out, x: np.sign(x),
-                   code="absolute({0})", casts="same", doc="|x|, with slope 0 at 0.")
-sign = declare("sign", np.sign, zero, code="sign({0})", casts="same", doc="-1, 0 or 1.")
-floor = declare("floor", np.floor, zero, code="floor({0})", casts="same", doc="The largest integer not above x.")
+                   lower=lambda k, x: k.absolute(x), casts="same", doc="|x|, with slope 0 at 0.")
+sign = declare("sign", np.sign, zero, lower=lambda k, x: k.sign(x), casts="same", doc="-1, 0 or 1.")
+floor = declare("floor", np.floor, zero,
+                lower=lambda k, x: k.floor(x), casts="same", doc="The largest integer not above x.")
 
 share = lambda wins, x, y: np.where(x == y, 0.5, wins.astype(x.dtype))
 maximum = declare("maximum", np.maximum, lambda out, x, y: share(x > y, x, y), lambda out, x, y: share(y > x, x, y),
-                  code="maximum({0}, {1})", casts="same", doc="The larger of x and y; a tie shares the derivative.")
+                  lower=lambda k, x, y: k.maximum(x, y), casts="same",
+                  doc="The larger of x and y; a tie shares the derivative.")
 minimum = declare("minimum", np.minimum, lambda out, x, y: share(x < y, x, y), lambda out, x, y: share(y < x, x, y),
-                  code="minimum({0}, {1})", casts="same", doc="The smaller of x and y; a tie shares the derivative.")
+                  lower=lambda k, x, y: k.minimum(x, y), casts="same",
+                  doc="The smaller of x and y; a tie shares the derivative.")
 
-equal = declare("equal", np.equal, code="{0} == {1}", casts="compare", doc="x == y.")
-not_equal = declare("not_equal", np.not_equal, code="{0} != {1}", casts="compare", doc="x != y.")
-less = declare("less", np.less, code="{0} < {1}", casts="compare", doc="x < y.")
-less_equal = declare("less_equal", np.less_equal, code="{0} <= {1}", casts="compare", doc="x <= y.")
-greater = declare("greater", np.greater, code="{0} > {1}", casts="compare", doc="x > y.")
-greater_equal = declare("greater_equal", np.greater_equal, code="{0} >= {1}", casts="compare", doc="x >= y.")
-isnan = declare("isnan", np.isnan, code="{0} != {0}", casts="compare", doc="Whether x is NaN.")
+equal = declare("equal", np.equal, lower=lambda k, x, y: x == y, casts="compare", doc="x == y.")
+not_equal = declare("not_equal", np.not_equal, lower=lambda k, x, y: x != y, casts="compare", doc="x != y.")
+less = declare("less", np.less, lower=lambda k, x, y: x < y, casts="compare", doc="x < y.")
+less_equal = declare("less_equal", np.less_equal, lower=lambda k, x, y: x <= y, casts="compare", doc="x <= y.")
+greater = declare("greater", np.greater, lower=lambda k, x, y: x > y, casts="compare", doc="x > y.")
+greater_equal = declare("greater_equal", np.greater_equal, lower=lambda k, x, y: x >= y, casts="compare", doc="x >= y.")
+isnan = declare("isnan", np.isnan, lower=lambda k, x: x != x, casts="compare", doc="Whether x is NaN.")
 isfinite = declare("isfinite", np.isfinite, code=lambda x: abs(as_float(x)) < math.inf, casts="compare",
                    doc="Whether x is neither infinite nor NaN.")
-logical_and = declare("logical_and", np.logical_and, code="{0} & {1}", casts="logic", doc="x and y.")
-logical_or = declare("logical_or", np.logical_or, code="{0} | {1}", casts="logic", doc="x or y.")
-logical_xor = declare("logical_xor", np.logical_xor, code="{0} ^ {1}", casts="logic", doc="x or y, but not both.")
-logical_not = declare("logical_not", np.logical_not, code="~{0}", casts="logic", doc="not x.")
-declare("bitwise_and", np.bitwise_and, code="{0} & {1}", casts="same", doc="x & y.")
-declare("bitwise_or", np.bitwise_or, code="{0} | {1}", casts="same", doc="x | y.")
-declare("bitwise_xor", np.bitwise_xor, code="{0} ^ {1}", casts="same", doc="x ^ y.")
-declare("invert", np.invert, code="~{0}", casts="same", doc="~x.")
+logical_and = declare("logical_and", np.logical_and, lower=lambda k, x, y: x & y, casts="logic", doc="x and y.")
+logical_or = declare("logical_or", np.logical_or, lower=lambda k, x, y: x | y, casts="logic", doc="x or y.")
+logical_xor = declare("logical_xor", np.logical_xor,
+                      lower=lambda k, x, y: x ^ y, casts="logic", doc="x or y, but not both.")
+logical_not = declare("logical_not", np.logical_not, lower=lambda k, x: ~x, casts="logic", doc="not x.")
+declare("bitwise_and", np.bitwise_and, lower=lambda k, x, y: x & y, casts="same", doc="x & y.")
+declare("bitwise_or", np.bitwise_or, lower=lambda k, x, y: x | y, casts="same", doc="x | y.")
+declare("bitwise_xor", np.bitwise_xor, lower=lambda k, x, y: x ^ y, casts="same", doc="x ^ y.")
+declare("invert", np.invert, lower=lambda k, x: ~x, casts="same", doc="~x.")
 # fmt: on
 
 # NumPy runs this one between kernels, and refuses negative exponents.
-INTEGER_POWER = Elementwise("power", lambda x, y: np.power(np.asarray(x), np.asarray(y)), [], None)
+INTEGER_POWER = Elementwise("power", lambda x, y: np.power(np.asarray(x), np.asarray(y)), [])
 
 
 @register()

@@ -64,6 +64,7 @@ PICK = Op(
     pull=lambda g, out, inputs, wanted, index, spec: [Parts({index: g})],
     push=lambda tangents, out, inputs, index, spec: tangents[0].get(index),
     batch=lambda inputs, batched, size, index, spec: inputs[0][index],
+    lower=lambda to, results, index, spec: results[index],
     replay=lambda results, index, spec: results[index],
 )
 

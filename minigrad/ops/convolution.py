@@ -60,17 +60,41 @@ def _overlap_add(parts: np.ndarray, space: Shape, stride: Shape, dilation: Shape
     return total
 
 
+def _lower_windows(to: Any, x: Any, window: Shape, stride: Shape, dilation: Shape) -> Any:
+    first, shape = -len(window) - 1, _windows_shape(x, window, stride, dilation)[0]
+    moves = [step * along for steps in (stride, dilation) for step, along in zip(steps, x.strides[first:])]
+    return x._replace(shape=shape, strides=(*x.strides[:first], *moves, x.strides[-1]))
+
+
+def _lower_overlap_add(to: Any, parts: Any, space: Shape, stride: Shape, dilation: Shape) -> Any:
+    rank = len(space)
+    counts, window = parts.shape[-2 * rank - 1 : -rank - 1], parts.shape[-rank - 1 : -1]
+    is_apart = all(far <= step for far, step in zip(_reach(window, dilation), stride))
+    total = to.new() if is_apart and parts.size == math.prod(to.node.shape) else to.zeros()
+    targets = _lower_windows(to, total, window, stride, dilation)
+    if is_apart:
+        to.copy(parts, targets)
+        return total
+    places, whole_axes = (window, 1) if math.prod(window) <= math.prod(counts) else (counts, rank + 1)
+    for place in np.ndindex(places):
+        index = [*place, *map(range, parts.shape[-whole_axes:])]
+        to.add(targets.sliced(index), parts.sliced(index), targets.sliced(index))
+    return total
+
+
 WINDOWS: Op = linear(
     "windows",  # (..., *space, channels) -> (..., *counts, *window, channels), as a view
     value=_windows,
     infer=_windows_shape,
     transpose=lambda g, x, window, **steps: bind(OVERLAP_ADD, g, space=x.shape[-len(window) - 1 : -1], **steps),
+    lower=_lower_windows,
 )
 OVERLAP_ADD: Op = linear(
     "overlap_add",  # adds each window into its place in an array of zeros, (..., *space, channels)
     value=_overlap_add,
     infer=_added_shape,
     transpose=lambda g, parts, space, **steps: bind(WINDOWS, g, window=parts.shape[-len(space) - 1 : -1], **steps),
+    lower=_lower_overlap_add,
 )
 
 
@@ -135,8 +159,14 @@ def _batch(inputs: Any, batched: Any, size: int, **steps: Shape) -> Tensor:
     return out.reshape((size, *windows.shape[stacked : x.ndim - 1], w.shape[-1]))
 
 
+def _as_product(x: Any, w: Any, **steps: Shape) -> Any:
+    """The compiler's product reads the patches where they lie in x."""
+    patches = _matrix(bind(WINDOWS, x, window=w.shape[:-2], **steps), w.ndim - 1)
+    return (patches @ _matrix(w, 1)).reshape(_conv_shape(x, w, **steps)[0])
+
+
 # (batch, *space, in) and (*window, in, out) -> (batch, *counts, out)
-CONV: Op = primitive("conv", value=_conv, infer=_conv_shape, pull=_pull, push=_push, batch=_batch)
+CONV: Op = primitive("conv", value=_conv, infer=_conv_shape, pull=_pull, push=_push, batch=_batch, code=_as_product)
 
 
 def _grouped_conv(x: Tensor, w: Tensor, groups: int, **steps: Shape) -> Tensor:

@@ -38,6 +38,12 @@ def _embed(x: Any, window: Window, shape: Shape) -> np.ndarray:
     return out
 
 
+def _lower_embed(to: Any, x: Any, window: Window, shape: Shape) -> Any:
+    out = to.zeros()
+    to.copy(x, out.sliced(window))
+    return out
+
+
 def _positions(shape: Any, parts: Any) -> np.ndarray:
     """Where the elements that an integer or a range for each axis selects lie in the flattened array."""
     positions = np.zeros((), np.int64)
@@ -64,12 +70,14 @@ SLICE: Op = linear(
     value=lambda x, window: x[_numpy_index(window)],
     infer=_sliced_shape,
     transpose=_transpose_slice,
+    lower=lambda to, x, window: x.sliced(window),
 )
 EMBED: Op = linear(
     "embed",  # zeros, with x in the window
     value=_embed,
     infer=_embedded_shape,
     transpose=lambda g, x, window, shape: bind(SLICE, g, window=window),
+    lower=_lower_embed,
 )
 
 
@@ -100,6 +108,7 @@ TAKE: Op = linear(
     infer=lambda x, rows: (rows.shape + x.shape[1:], x.dtype),
     transpose=lambda g, x, rows: Patch(g, lambda total: bind(SCATTER, total, rows, g, add=True)),
     batch=_batch_take,
+    lower=lambda to, x, rows: to.take(x, rows),
 )
 
 
@@ -134,6 +143,7 @@ SCATTER: Op = primitive(
     pull=_pull_scatter,
     push=lambda t, out, xs, add: bind(SCATTER, or_zeros(t[0], xs[0]), xs[1], or_zeros(t[2], xs[2]), add=add),
     batch=_batch_scatter,
+    lower=lambda to, x, rows, values, add: to.scatter(x, rows, values, add),
 )
 
 

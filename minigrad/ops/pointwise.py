@@ -25,7 +25,9 @@ class Elementwise(Op):
     A partial may be a Python number, or a boolean array that selects where the derivative passes unchanged.
     """
 
-    def __init__(self, name: str, value: Any, partials: Sequence[Partial], code: Any, dtype: Any = None) -> None:
+    def __init__(
+        self, name: str, value: Any, partials: Sequence[Partial], lower: Any = None, code: Any = None, dtype: Any = None
+    ) -> None:
         def infer(*inputs: Node, **params: Any) -> tuple[Any, ...]:
             try:
                 shape = np.broadcast_shapes(*(x.shape for x in inputs))
@@ -51,7 +53,7 @@ class Elementwise(Op):
             terms = [chain(t, partial(out, *inputs)) for partial, t in zip(partials, tangents) if t is not None]
             return sum(terms[1:], terms[0])
 
-        super().__init__(name, value, infer, pull, push, code=code)
+        super().__init__(name, value, infer, pull, push, code=code, lower=lower)
 
 
 def declare(
@@ -59,17 +61,18 @@ def declare(
     value: Any,
     *partials: Partial,
     doc: str,
+    lower: Any = None,
     code: Any = None,
     casts: str = "float",
 ) -> Callable[..., Tensor]:
     """Enter an elementwise op in the table, and return its public function.
 
-    `code` is its expression in a kernel, with {0}, {1} for the inputs, or a function that builds it from other ops.
-    By default the compiler traces `value`. `casts` says how dtypes are treated: "float" computes in floating
-    point, "same" keeps integers, "number" counts booleans as integers, "compare" gives booleans, and "logic" takes
-    and gives booleans.
+    `lower(k, *values)` is its expression in a kernel, where k is `compiler.kernels.vocabulary`; or else `code` builds
+    it from other ops. With neither, the compiler traces `value`. `casts` says how dtypes are treated: "float" computes
+    in floating point, "same" keeps integers, "number" counts booleans as integers, "compare" gives booleans, and
+    "logic" takes and gives booleans.
     """
-    op = OPS[name] = Elementwise(name, value, partials, code, BOOL if casts == "compare" else None)
+    op = OPS[name] = Elementwise(name, value, partials, lower, code, BOOL if casts == "compare" else None)
     function = lift(op, len(partials) or value.nin, casts)
     function.__doc__ = doc
     function.__module__ = sys._getframe(1).f_globals["__name__"]  # the declaring module, where pickle will look
@@ -165,7 +168,9 @@ def stored_as(x: Any, dtype: Any) -> Tensor:
     return astype(wrap(_adopt(x.node, dtype)) if x.node.weak else x, dtype)
 
 
-ASTYPE = OPS["astype"] = Elementwise("astype", lambda x, dtype: x.astype(dtype), [lambda out, x: 1], "{dtype}({0})")
+ASTYPE = OPS["astype"] = Elementwise(
+    "astype", lambda x, dtype: x.astype(dtype), [lambda out, x: 1], lambda k, x, dtype: x.astype(dtype)
+)
 
 
 def cast(node: Node, dtype: np.dtype, weak: bool = False) -> Node:
@@ -213,7 +218,7 @@ CHAIN = OPS["chain"] = Elementwise(
     "chain",
     _absorbing_product,
     [lambda out, a, b: b, lambda out, a, b: a],
-    "where(({0} == 0) | ({1} == 0), 0, {0} * {1})",
+    lambda k, a, b: k.where((a == 0) | (b == 0), 0, a * b),
 )
 _chain = lift(CHAIN, 2, "float")
 
@@ -238,7 +243,7 @@ WHERE = OPS["where"] = Elementwise(
     "where",
     np.where,
     [lambda out, c, x, y: 0, lambda out, c, x, y: c, lambda out, c, x, y: ~c],
-    "where({0}, {1}, {2})",
+    lambda k, c, x, y: k.where(c, x, y),
 )
 
 
@@ -265,7 +270,7 @@ def _required(ok: Any, x: Any, error: type[Exception], message: str) -> Any:
 
 
 REQUIRE = OPS["require"] = Elementwise(
-    "require", _required, [lambda out, ok, x: 0, lambda out, ok, x: 1], "where({0}, {1}, 0)"
+    "require", _required, [lambda out, ok, x: 0, lambda out, ok, x: 1], lambda k, ok, x: x
 )
 
 

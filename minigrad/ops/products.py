@@ -47,7 +47,15 @@ def _batch(inputs: Any, batched: Any, size: int) -> Tensor:
     return squeeze(a @ b, tuple(axis for axis, rank in zip((-2, -1), ranks) if rank == 1))
 
 
-MATMUL = primitive("matmul", value=np.matmul, infer=_product_shape, pull=_pull, push=_push, batch=_batch)
+MATMUL = primitive(
+    "matmul",
+    value=np.matmul,
+    infer=_product_shape,
+    pull=_pull,
+    push=_push,
+    batch=_batch,
+    lower=lambda to, a, b: to.product(a, b),
+)
 
 
 @register()

@@ -62,12 +62,21 @@ def _extremum(name: str, ufunc: np.ufunc) -> Op:
     )
 
 
+def _lower_cumsum(to: Any, x: Any, axis: int) -> Any:
+    out, n = to.copied(x), x.shape[axis]
+    if n > 1:
+        later = out.along(axis, range(1, n))
+        to.add(out.along(axis, range(n - 1)), later, later, in_order=True)
+    return out
+
+
 MAX, MIN = _extremum("max", np.maximum), _extremum("min", np.minimum)
 CUMSUM = linear(
     "cumsum",
     value=lambda x, axis: np.cumsum(x, axis, x.dtype),
     infer=lambda x, axis: (x.shape, x.dtype),
     transpose=lambda g, x, axis: np.flip(np.flip(g, axis).cumsum(axis), axis),
+    lower=_lower_cumsum,
 )
 
 

@@ -42,6 +42,7 @@ RESHAPE: Op = linear(
     infer=lambda x, shape: (shape, x.dtype),
     transpose=lambda g, x, shape: g.reshape(x.shape),
     batch=lambda inputs, batched, size, shape: bind(RESHAPE, inputs[0], shape=(size, *shape)),
+    lower=lambda to, x, shape: to.reshaped(x, shape),
 )
 TRANSPOSE: Op = linear(
     "transpose",
@@ -49,6 +50,7 @@ TRANSPOSE: Op = linear(
     infer=lambda x, axes: (tuple(x.shape[axis] for axis in axes), x.dtype),
     transpose=lambda g, x, axes: g.transpose([axes.index(axis) for axis in range(len(axes))]),
     batch=lambda inputs, batched, size, axes: bind(TRANSPOSE, inputs[0], axes=(0, *(axis + 1 for axis in axes))),
+    lower=lambda to, x, axes: x.transposed(axes),
 )
 BROADCAST: Op = linear(
     "broadcast_to",
@@ -56,6 +58,7 @@ BROADCAST: Op = linear(
     infer=lambda x, shape: (shape, x.dtype),
     transpose=lambda g, x, shape: g,  # the sweep sums over broadcast axes, here as for every op
     batch=lambda inputs, batched, size, shape: bind(BROADCAST, with_rank(inputs[0], len(shape)), shape=(size, *shape)),
+    lower=lambda to, x, shape: x.broadcast(shape),
 )
 
 
@@ -70,6 +73,13 @@ def _joined_shape(*inputs: Any, axis: int) -> tuple[Shape, np.dtype]:
     return tuple(shape), inputs[0].dtype
 
 
+def _lower_concatenate(to: Any, *parts: Any, axis: int) -> Any:
+    out, start = to.new(), 0
+    for part in parts:
+        to.copy(part, out.along(axis, range(start, start := start + part.shape[axis])))
+    return out
+
+
 CONCATENATE: Op = primitive(
     "concatenate",
     value=lambda *xs, axis: np.concatenate(xs, axis),
@@ -77,6 +87,7 @@ CONCATENATE: Op = primitive(
     pull=_split_cotangent,
     push=lambda tangents, out, inputs, axis: bind(CONCATENATE, *map(or_zeros, tangents, inputs), axis=axis),
     batch=lambda inputs, batched, size, axis: bind(CONCATENATE, *with_batch(inputs, batched, size), axis=axis),
+    lower=_lower_concatenate,
 )
 
 

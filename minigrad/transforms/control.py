@@ -143,11 +143,20 @@ def _batch(inputs: Any, batched: Any, size: int, body: Graph, counts: Any, specs
     return results[:n] + [moveaxis(y, 1, 0) for y in results[n:]]
 
 
+def _lower(to: Any, *inputs: Any, body: Graph, counts: Any, specs: Any) -> list[Any]:
+    carried, scanned, fixed = _split(inputs, counts)
+    carry, ys = [to.copied(x) for x in carried], [to.new(y.shape, y.dtype) for y in specs[counts[0] :]]
+    with to.plan.loop(to.plan.constant(np.int64(scanned[0].shape[0])), carry, scanned + ys, fixed) as rows:
+        to.run(body, carry + rows[: len(scanned)] + fixed, carry + rows[len(scanned) :])
+    return carry + ys
+
+
 SCAN = Op(
     "scan",
     value=None,  # it exists only in traced graphs, and a replay outside a trace is a loop in Python
     infer=infer_bundle,
     pull=_pull,
     batch=_batch,
+    lower=_lower,
     replay=lambda *inputs, body, counts, specs: _scan_flat(body.replay, inputs, counts),
 )

@@ -53,7 +53,7 @@ def elementwise(value: Callable[..., Any], *partials: Callable[..., Any]) -> Cal
         return rule
 
     name = getattr(value, "__name__", "<lambda>").replace("<lambda>", "elementwise")
-    return lift(Elementwise(name, checked_value, [on_tensors(p) for p in partials], None), len(partials), "float")
+    return lift(Elementwise(name, checked_value, [on_tensors(p) for p in partials]), len(partials), "float")
 
 
 def _attach(*inputs: Any, rule: Callable[..., Any], specs: tuple[Spec, ...]) -> list[Any]:

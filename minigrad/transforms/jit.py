@@ -6,11 +6,12 @@ import inspect
 import operator
 import types
 from collections.abc import Callable, Sequence
-from functools import cached_property, update_wrapper
+from functools import update_wrapper
 from typing import Any
 
 import numpy as np
 
+from minigrad.compiler import listing, profiling
 from minigrad.compiler.fusion import fuse
 from minigrad.compiler.program import Program
 from minigrad.compiler.simplify import simplify
@@ -34,10 +35,12 @@ class Compiled:
         self.specs = tuple(Spec(y.shape, y.dtype) for y in graph.outputs)
         self.pullbacks: dict[Any, tuple[Compiled, list[Tensor]]] = {}
         self.tracked: dict[Any, list[bool]] = {}
+        self._program: Program | None = None
 
-    @cached_property
-    def program(self) -> Program:
-        return Program(self.graph)
+    @property
+    def program(self) -> Program:  # `cached_property` would hold a lock, which a forked child could never get
+        self._program = self._program or Program(self.graph)
+        return self._program
 
     def __call__(self, inputs: Sequence[Node]) -> list[Any]:
         """Run the graph: as machine code if possible, and as one recorded node if something tracks the inputs."""
@@ -121,7 +124,16 @@ class Jitted:
 
     def source(self, *args: Any, **kwargs: Any) -> str:
         """The code generated for arguments like these: the kernels, then the order of their calls."""
-        return self._prepare(args, kwargs)[1].program.source()
+        return listing.source(self._prepare(args, kwargs)[1].program.tape)
+
+    def profile(self, *args: Any, **kwargs: Any) -> profiling.Profile:
+        """A table of the kernels of one call: the time, shapes and ops of each, and your line. It changes no state."""
+
+        def traced() -> tuple[Graph, list[Any]]:
+            _, compiled, inputs = Jitted(*self.__reduce__()[1])._prepare(args, kwargs)  # afresh, to see the lines
+            return compiled.graph, [x.value for x in inputs]
+
+        return profiling.profile(traced)
 
     def kernels(self, *args: Any, **kwargs: Any) -> tuple[Graph, list[list[Node]]]:
         """For `draw`: the simplified graph, and its nodes in the groups that each become one call."""

@@ -85,10 +85,11 @@ picture
 # %% [markdown]
 # ## The code that it writes
 #
-# A kernel is Python source, which numba turns into machine code. `.source` shows the kernels, and then the order of
-# their calls. Look for these things:
+# The compiler writes each kernel in a small language of loops, loads and stores, which prints like Python and which
+# LLVM turns into machine code. `.source` shows the kernels, and then the order of their calls. Look for these things:
 #
-# - There is one loop, and it takes a short vector of numbers at a time, as the processor does.
+# - There is one loop, and it takes a short vector of numbers at a time, as the processor does. `load8` reads eight,
+#   and `live` says how many are left, so that the last turn stops at the end of the array.
 # - Intermediate values are local variables, which can stay in registers. No array is made for them.
 # - The length is an argument. So the kernel serves every size, and is compiled once and then kept on disk.
 
@@ -161,8 +162,8 @@ fig.savefig(OUT / "04_cost.png")
 # ## Where fusion stops
 #
 # An entry of a matrix product needs a whole row and a whole column, and whatever uses a sum has to wait until the sum
-# is complete. Such operations cut the graph into several kernels, and large products go to BLAS. A gradient is a graph
-# like any other, so it compiles in the same way. In this one, look for a kernel that mixes the end of the forward
+# is complete. Such operations cut the graph into several kernels, and a product has one of its own. A gradient is a
+# graph like any other, so it compiles in the same way. In this one, look for a kernel that mixes the end of the forward
 # pass with the start of the backward pass.
 
 
@@ -182,7 +183,12 @@ picture
 # %% [markdown]
 # The arrows between boxes are the only arrays that are stored. The compiler knows when each is first written and last
 # read, so it gives them places in one block of memory, and reuses a place once its array is no longer needed.
-#
+# `.profile` shows what each kernel costs, and which line it came from.
+
+# %%
+print(gradient.profile(W, X, Y))
+
+# %% [markdown]
 # ## Compile the loop too
 #
 # Training is a small step repeated many times, so the price of the call is what matters. Tracing a Python `for` would

@@ -1,22 +1,34 @@
-"""From source to machine code, once: kernels are kept in memory and on disk, under a hash of all that shapes them."""
+"""From LLVM IR to machine code, once: it is kept in memory and on disk, under a hash of all that shapes it."""
 
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import hashlib
+import itertools
 import marshal
 import os
-import sys
 import tempfile
-import threading
-import types
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-_lock = threading.RLock()
-_loaded: dict[str, tuple[int, Any]] = {}  # source -> the code's address, and the library that keeps it alive
+from minigrad.compiler.cpu import symbols
+from minigrad.compiler.cpu.emit import emit
+from minigrad.compiler.cpu.target import lock, target
+from minigrad.compiler.ir import Kernel
+
+_loaded: dict[str, int] = {}  # source -> the code's address
+_libraries = itertools.count()  # each needs a name of its own
+
+
+class Module(NamedTuple):
+    """LLVM IR, the symbol of its entry, and the functions whose addresses go into its array `links`."""
+
+    text: str
+    symbol: str
+    links: list[str]
 
 
 def folder() -> Path:
@@ -24,77 +36,99 @@ def folder() -> Path:
     return Path(os.path.expanduser(os.environ.get("MINIGRAD_CACHE_DIR") or default))
 
 
-@cache
-def _toolchain() -> tuple[Any, str]:
-    """numba's code generator, and a description of everything besides the source that machine code depends on."""
-    import llvmlite
-    import numba
-    from numba.core.registry import cpu_target
+def address(kernel: Kernel) -> int:
+    """Where the kernel's machine code is."""
 
-    codegen = cpu_target.target_context.codegen()
-    helpers = [path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))]
-    versions = (sys.version, numba.__version__, llvmlite.__version__, codegen.magic_tuple())
-    return codegen, hashlib.sha256(b"".join(helpers) + repr(versions).encode()).hexdigest()
+    def module() -> Module:
+        text, links = emit(kernel, kernel.name)
+        return Module(text, kernel.name, links)
+
+    return _loaded.get(kernel.text) or compiled(kernel.text, module)
 
 
-def kernel(source: str) -> int:
-    """The address of the compiled `def name(args, slots)` in the source."""
-
-    def define() -> Any:
-        from minigrad.compiler.bridge import NAMES
-
-        defined: dict[str, Any] = {}
-        exec(source, dict(NAMES, __name__=__name__), defined)
-        return defined.popitem()[1]
-
-    return compiled(source, define, ["int64*", "int64*", *["int64"] * source.startswith("def drive")])
-
-
-def compiled(source: str, define: Callable[[], Any], parameters: list[str]) -> int:
-    """The address of the function that `define` returns and `source` identifies. "float32*" is a pointer parameter."""
-    with _lock:
+def compiled(source: str, module: Callable[[], Module]) -> int:
+    """The address of the code that `source` identifies. `module` is called only if it is in neither cache."""
+    with lock:
         if source not in _loaded:
-            key = hashlib.sha256((_toolchain()[1] + source).encode()).hexdigest()[:32]
+            key = hashlib.sha256((_toolchain().digest + source).encode()).hexdigest()[:32]
             path = folder() / f"{key}.kernel"
-            _loaded[source] = _read(path, key) or _compile(define(), parameters, path, key)
-        return _loaded[source][0]
+            _loaded[source] = _link(*marshal.loads(_read(path) or _write(path, _compile(module()))))
+        return _loaded[source]
 
 
-def _checksum(key: str, payload: bytes) -> bytes:
-    return hashlib.sha256(key.encode() + payload).digest()
+class _Toolchain(NamedTuple):
+    machine: Any
+    linker: Any
+    digest: str  # of everything besides a kernel's text that its machine code depends on
 
 
-def _read(path: Path, key: str) -> tuple[int, Any] | None:
-    """Load an entry, unless it is missing or damaged: damaged machine code would compute nonsense, or crash."""
-    from numba.core.compiler_lock import global_compiler_lock
+@cache
+def _toolchain() -> _Toolchain:
+    import llvmlite
+    import llvmlite.binding as llvm
 
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    cpu = target()
+    triple = cpu.triple + "-elf" * (os.name == "nt")  # the format that the linker reads best
+    machine = llvm.Target.from_triple(triple).create_target_machine(
+        cpu.name, cpu.features, opt=2, reloc="pic", codemodel="small"
+    )
+    linker = llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
+    here = Path(__file__).parent
+    sources = b"".join(path.read_bytes() for path in [here.with_name("ir.py"), *sorted(here.glob("*.py"))])
+    versions = llvmlite.__version__, llvm.llvm_version_info, cpu
+    return _Toolchain(machine, linker, hashlib.sha256(sources + repr(versions).encode()).hexdigest())
+
+
+def _compile(module: Module) -> bytes:
+    import llvmlite.binding as llvm
+
+    machine = _toolchain().machine
+    with llvm.create_context() as context, llvm.parse_assembly(module.text, context) as parsed:
+        parsed.triple, parsed.data_layout = machine.triple, str(machine.target_data)
+        parsed.verify()
+        # Kernels come vectorized, with their invariants outside their loops, so a few passes are enough.
+        passes = llvm.create_new_module_pass_manager()
+        passes.add_sroa_pass()
+        passes.add_new_gvn_pass()
+        passes.add_loop_rotate_pass()
+        passes.add_jump_threading_pass()
+        passes.add_simplify_cfg_pass()
+        passes.run(parsed, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+        return marshal.dumps((machine.emit_object(parsed), module.symbol, module.links))
+
+
+def _link(code: bytes, symbol: str, links: list[str]) -> int:
+    """Load machine code. A symbol that it lacks raises RuntimeError, before any of it can run."""
+    import llvmlite.binding as llvm
+
+    addresses: list[Any] = [symbols.address(name) for name in links]
+    builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process().export_symbol(symbol)
+    library = (builder.export_symbol("links") if links else builder).link(_toolchain().linker, next(_libraries))
+    if links:
+        (ctypes.c_int64 * len(links)).from_address(library["links"])[:] = addresses
+    library.detach()  # never unload it: a helper thread may still be in it while Python exits
+    return library[symbol]
+
+
+def _checksum(path: Path, payload: bytes) -> bytes:
+    return hashlib.sha256(path.name.encode() + payload).digest()
+
+
+def _read(path: Path) -> bytes | None:
+    """An entry, unless it is missing or damaged: damaged machine code would compute nonsense, or crash."""
     try:
         content = path.read_bytes()
     except OSError:
         return None
-    if content[:32] != _checksum(key, content[32:]):
-        return None
-    symbol, serialized = marshal.loads(content[32:])
-    with global_compiler_lock:
-        library = _toolchain()[0].unserialize_library(serialized)
-        return library.get_pointer_to_function(symbol), library
+    return content[32:] if content[:32] == _checksum(path, content[32:]) else None
 
 
-def _compile(function: Any, parameters: list[str], path: Path, key: str) -> tuple[int, Any]:
-    import numba
-
-    import minigrad.compiler.bridge  # noqa: F401 (it registers the vocabulary)
-
-    # Code from many processes is linked into one, so each symbol carries its hash.
-    named = types.FunctionType(function.__code__, function.__globals__, closure=function.__closure__)
-    named.__qualname__ = f"{function.__name__}_{key}"
-    kinds = [getattr(numba.types, name.rstrip("*")) for name in parameters]
-    kinds = [numba.types.CPointer(kind) if name.endswith("*") else kind for name, kind in zip(parameters, kinds)]
-    result: Any = numba.cfunc(numba.int64(*kinds), error_model="numpy")(named)
-    payload = marshal.dumps((result.native_name, result._library.serialize_using_object_code()))
+def _write(path: Path, payload: bytes) -> bytes:
     with contextlib.suppress(OSError):  # a folder that cannot be written costs time, nothing else
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-            Path(scratch, key).write_bytes(_checksum(key, payload) + payload)
-            Path(scratch, key).replace(path)
-    return result.address, result
+            Path(scratch, path.name).write_bytes(_checksum(path, payload) + payload)
+            Path(scratch, path.name).replace(path)
+    return payload

@@ -1,89 +1,164 @@
-"""Share the pieces of a large step between cores.
+"""The driver that walks a tape, and the threads that share its large steps.
 
-Waking a thread takes as long as a piece does, so helpers wait in machine code and watch a board, on which any tape
-can post a step. When nothing has come for a while they leave, and the next tape that needs them calls them back.
+A tape is a row of calls, each [the kernel's address, the length of this entry, a word for the driver, arguments…], and
+then a 0. If the kernel returns JUMP, that word is the distance to go. If it returns an error's number, the word is
+added to that, and the sum goes back to Python. So does a call whose address is −1, which asks Python to run something.
+
+Waking a thread takes as long as a piece of work does, so helpers wait in machine code and watch a board, on which any
+tape can post its pieces. When nothing has come for a while they leave, until a tape calls them back.
 """
 
 from __future__ import annotations
 
 import ctypes
 import os
+import sys
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 
+from minigrad.compiler import ir
 from minigrad.compiler.cpu import cache
-from minigrad.compiler.kernels.loops import PIECES
+from minigrad.compiler.cpu.native import numba_threads
+from minigrad.compiler.ir import ARGS, JUMP, SLOTS, Kernel, Pointer, Value, atomic
+from minigrad.compiler.kernels.control import plumbing
+from minigrad.compiler.memory import POSITION, SCRATCH, THREADS
 
-PATIENCE = 2000  # looks at an empty board before a helper leaves; about a millisecond
+HEADER, IN_PYTHON = 3, -1
+MOST_THREADS = 16
+PATIENCE = 4000  # looks at an empty board before a helper leaves; a millisecond or two
+KERNEL = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)  # a call releases the GIL
 
-# The board. LEFT, which every helper watches, has a cache line to itself.
-FIELDS = {"LEFT": 0, "TAKEN": 8, "DONE": 9, "STATUS": 10, "ARGS": 11, "SLOTS": 12, "LAST": 13, "PRESENT": 14}
+# The board. OPEN, which every helper watches, has a cache line to itself: it is 256 × threads + the pieces left.
+OPEN, TAKEN, DONE, STATUS, JOB, FRAME, LAST, PRESENT = 0, 8, 9, 10, 11, 12, 13, 14
 _board = (ctypes.c_int64 * 16)()
 BOARD = ctypes.addressof(_board)
 
-# Sends the driver back to Python, for `call_helpers`, if any of them has left.
-ROLL_CALL = """\
-def roll_call(args, slots):
-    return 0 if peek(words_at(args[0]), {PRESENT}) else 1
-""".format(**FIELDS)
 
-# The arguments are the board, the kernel, the number of pieces and of arguments in each, and then all of those. The
-# owner works from the first piece and helpers from the last, so that each core tends to meet the same memory again.
-SHARE = """\
-def share(args, slots):
-    board, kernel, pieces, size = words_at(args[0]), args[1], args[2], args[3]
-    posted = not exchange(board, {TAKEN}, 1)
-    if posted:
-        board[{ARGS}], board[{SLOTS}], board[{LAST}] = address_of(args, 0), address_of(slots, 0), pieces - 1
-        board[{DONE}] = board[{STATUS}] = 0
-        exchange(board, {LEFT}, pieces)
-    mine = status = 0
-    while fetch_add(board, {LEFT}, -1) > 0 if posted else mine < pieces:
-        status = max(status, call_address(kernel, address_of(args, 4 + mine * size), slots))
-        mine += 1
-    if posted:
-        while mine + peek(board, {DONE}) < pieces:
-            give_way(board)
-        status = max(status, board[{STATUS}])
-        exchange(board, {TAKEN}, 0)
-    return status
-""".format(**FIELDS)
+@plumbing
+def drive(k: Kernel) -> None:
+    position = k.variable("position", SLOTS[POSITION])
+    with k.as_long_as(ARGS[position] != 0):
+        entry, status = k.let("entry", ARGS.at(position)), k.variable("status", 1)
+        with k.when(entry[0] != IN_PYTHON):
+            k.set(status, ir.call(entry[0], entry.at(HEADER), SLOTS))
+        with k.when(status > 0):
+            k.store(SLOTS, POSITION, position + entry[1])
+            k.leave(entry[2] + status)
+        k.set(position, position + entry[1])
+        with k.when(status == JUMP):  # a branch, which the processor can guess, and not a choice that it must wait for
+            k.set(position, position + entry[2])
+            k.store(SLOTS, POSITION, 0)
+    k.store(SLOTS, POSITION, 0)
 
-HELP = """\
-def help_out(board, unused):
-    idle = 0
-    while idle < {PATIENCE}:
-        idle += 1
-        if peek(board, {LEFT}) > 0 and fetch_add(board, {LEFT}, -1) > 0:
-            args, piece = words_at(board[{ARGS}]), fetch_add(board, {LAST}, -1)
-            fetch_max(board, {STATUS}, call_address(args[1], address_of(args, 4 + piece * args[3]), board[{SLOTS}]))
-            fetch_add(board, {DONE}, 1)
-            idle = 0
-        else:
-            give_way(board)
-    return 0
-""".format(**FIELDS, PATIENCE=PATIENCE)
 
-_KERNEL = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)  # releases the GIL
+@plumbing
+def roll_call(k: Kernel) -> None:
+    """Go back to Python, for `call_helpers`, if any of them has left."""
+    with k.when((SLOTS[THREADS] > 1) & (atomic("load", ir.pointer(k.number("board")).at(PRESENT)) < SLOTS[THREADS])):
+        k.leave(1)
+
+
+def _run_piece(k: Kernel, job: Pointer, slots: Pointer, piece: Value, thread: Value | int) -> Value:
+    """Each thread has memory of its own: a copy of the slots, and then room for what lives within one piece."""
+    drive, slot_count, slot_bytes, own_bytes, tape_length = (job[i] for i in range(5, 10))
+    own = k.let("own", ir.pointer(slots[job[0]] + job[1] + thread * own_bytes))
+    for i in k.range("i", slot_count):
+        k.store(own, i, slots[i])
+    k.store(own, SCRATCH, own.address + slot_bytes)
+    k.store(own, POSITION, 0)
+    return ir.call(drive, job.at(10 + piece * tape_length), own)
+
+
+def _claim(k: Kernel, board: Pointer, thread: Value | int) -> Value:
+    """Try to take a piece, if this thread may: 1 if it did, 0 if another was quicker, and −1 if there is none."""
+    seen, outcome = k.let("seen", atomic("load", board.at(OPEN))), k.variable("outcome", -1)
+    with k.when((seen & 255 > 0) & (seen >> 8 > thread)):
+        k.set(outcome, (atomic("cmpxchg", board.at(OPEN), seen, seen - 1) == seen).astype(ir.INT64))
+    return outcome
+
+
+@plumbing
+def share(k: Kernel) -> None:
+    """Run pieces. After the arguments of `_run_piece` comes a tape for each.
+
+    The owner works from the first piece and helpers from the last, so that a core tends to meet the same memory again.
+    """
+    board, pieces = k.let("board", ir.pointer(ARGS[2])), k.let("pieces", ARGS[3])
+    threads = k.let("threads", ir.instruction("smin", ARGS[4], SLOTS[THREADS]))
+    posted, mine, status = k.variable("posted", threads > 1), k.variable("mine", 0), k.variable("status", 0)
+    with k.when(posted):
+        k.set(posted, atomic("xchg", board.at(TAKEN), 1) == 0)
+    with k.when(posted):
+        for field, word in (JOB, ARGS.address), (FRAME, SLOTS.address), (LAST, pieces - 1), (DONE, 0), (STATUS, 0):
+            k.store(board, field, word)
+        k.do(atomic("xchg", board.at(OPEN), threads * 256 + pieces))
+    done = k.variable("done", 0)
+    with k.as_long_as(mine + done < pieces):
+        claim = k.variable("claim", 1)
+        with k.when(posted):
+            k.set(claim, _claim(k, board, 0))
+        with k.when(claim > 0):
+            k.set(status, ir.instruction("smax", status, _run_piece(k, ARGS, SLOTS, mine, 0)))
+            k.set(mine, mine + 1)
+        with k.when(claim < 0):
+            k.do(ir.call("sched_yield", returns=None))
+            k.set(done, atomic("load", board.at(DONE)))
+    with k.when(posted):
+        k.set(status, ir.instruction("smax", status, board[STATUS]))
+        k.do(atomic("xchg", board.at(TAKEN), 0))
+    k.leave(status)
+
+
+@plumbing
+def help_out(k: Kernel) -> None:
+    """Its two arguments are the board and the number of this thread."""
+    board, thread, idle = ARGS, SLOTS.address, k.variable("idle", 0)
+    with k.as_long_as(idle < PATIENCE):
+        claim = _claim(k, board, thread)
+        with k.when(claim > 0):
+            job, slots = k.let("job", ir.pointer(board[JOB])), k.let("frame", ir.pointer(board[FRAME]))
+            piece = k.let("piece", atomic("add", board.at(LAST), -1))
+            k.do(atomic("max", board.at(STATUS), _run_piece(k, job, slots, piece, thread)))
+            k.do(atomic("add", board.at(DONE), 1))
+            k.set(idle, 0)
+        with k.when(claim < 0):
+            k.do(ir.call("sched_yield", returns=None))
+            k.set(idle, idle + 1)
+
+
+def _setting(name: str) -> int | None:
+    text = os.environ.get(name, "").split(",")[0].strip()
+    return int(text) if text.isdigit() and int(text) else None
+
+
+def most() -> int:
+    """The threads that the environment allows."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(_setting("NUMBA_NUM_THREADS") or min(_setting("OMP_NUM_THREADS") or cores, cores), MOST_THREADS)
+
+
+def allowed() -> int:
+    """The threads that this call may use. A Dask worker has given its cores to its tasks already."""
+    if getattr(getattr(sys.modules.get("distributed.worker"), "thread_state", None), "execution_state", None):
+        return 1
+    return min(most(), numba_threads() or MOST_THREADS)
+
+
+def call_helpers(threads: int) -> None:
+    """Start those of the `threads` − 1 helpers that are not at the board."""
+    _board[PRESENT] = threads
+    for number in range(1, threads):
+        if number not in _helpers or _helpers[number].done():
+            with suppress(RuntimeError):  # the interpreter is exiting, and starts no more work
+                _helpers[number] = _pool.submit(KERNEL(cache.address(help_out())), _board, number)
+                _helpers[number].add_done_callback(lambda _: _board.__setitem__(PRESENT, 0))
 
 
 def _start_afresh() -> None:
     """Threads do not survive a fork, and one of them may have held the board."""
     global _pool, _helpers
     _board[:] = [0] * len(_board)
-    _pool, _helpers = ThreadPoolExecutor(PIECES, "minigrad"), {}
-
-
-def call_helpers() -> None:
-    """Start those of the NUMBA_NUM_THREADS − 1 helpers that are not at the board."""
-    from numba import config
-
-    _board[FIELDS["PRESENT"]] = 1
-    for number in range(min(config.NUMBA_NUM_THREADS, PIECES) - 1):  # type: ignore[attr-defined]
-        if number not in _helpers or _helpers[number].done():
-            with suppress(RuntimeError):  # the interpreter is exiting, and starts no more work
-                _helpers[number] = _pool.submit(_KERNEL(cache.kernel(HELP)), _board, None)
-                _helpers[number].add_done_callback(lambda _: _board.__setitem__(FIELDS["PRESENT"], 0))
+    _pool, _helpers = ThreadPoolExecutor(MOST_THREADS, "minigrad"), {}
 
 
 _pool: ThreadPoolExecutor

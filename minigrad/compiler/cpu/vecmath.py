@@ -1,34 +1,37 @@
-"""exp, log and their kin on vectors: no branches, no tables, and within 4 ulp over the whole range.
+"""The elementary functions on vectors, without tables, and within 4 ulp over the whole range.
 
-Each splits its argument into a power of two, handled in the exponent's bits, and a small rest, handled by a series.
+Each reduces its argument to a small one, by powers of two or multiples of π, and sums a series there.
 """
 
 from __future__ import annotations
 
 import math
+from fractions import Fraction
 
 import numpy as np
 
-from minigrad.compiler.lanes import Lanes, absolute, fma, where
+from minigrad.compiler.cpu.arithmetic import absolute, copysign, floor, fma, library
+from minigrad.compiler.ir import Value, function, seldom, value, where
 
+HALF_PI = Fraction("3.14159265358979323846264338327950288419716939937510582") / 2
 # ln 2 in two parts, the first so short that its product with any exponent is exact.
 LN2_HIGH = 0.693359375
 LN2_LOW = -2.1219444005469058277e-4
 
 
-def _single(x: Lanes) -> bool:
+def _single(x: Value) -> bool:
     return x.dtype.itemsize == 4
 
 
-def _bits(x: Lanes) -> Lanes:
+def _bits(x: Value) -> Value:
     return x.view(f"i{x.dtype.itemsize}")
 
 
-def _polynomial(x: Lanes, coefficients: list[float]) -> Lanes:
+def _polynomial(x: Value, coefficients: list[float]) -> Value:
     """c₀ + c₁x + …, with the even and the odd terms summed apart so that the processor can overlap them."""
 
-    def horner(y: Lanes, terms: list[float]) -> Lanes:
-        total = y.constant(terms[-1])
+    def horner(y: Value, terms: list[float]) -> Value:
+        total = value(terms[-1], y.dtype)
         for term in reversed(terms[:-1]):
             total = fma(total, y, term)
         return total
@@ -37,19 +40,24 @@ def _polynomial(x: Lanes, coefficients: list[float]) -> Lanes:
     return fma(horner(square, coefficients[1::2]), x, horner(square, coefficients[::2]))
 
 
-def _clamped(x: Lanes, low: float, high: float) -> Lanes:
+def _clamped(x: Value, low: float, high: float) -> Value:
     x = where(x < low, low, x)  # written so that NaN stays NaN
     return where(x > high, high, x)
 
 
-def _power_of_two(n: Lanes, like: Lanes) -> Lanes:
+def _rounder(x: Value) -> Value:
+    """Adding this number rounds to an integer, which then stands in the low bits."""
+    return value(1.5 * 2.0 ** np.finfo(x.dtype).nmant, x.dtype)
+
+
+def _power_of_two(n: Value, like: Value) -> Value:
     info = np.finfo(like.dtype)
     return ((n + (info.maxexp - 1)) << info.nmant).view(like.dtype)
 
 
-def _split_exponential(x: Lanes) -> tuple[Lanes, Lanes]:
+def _split_exponential(x: Value) -> tuple[Value, Value]:
     """The integer n and the q with eˣ = 2ⁿ(1 + q), where 1 + q lies between √½ and √2."""
-    magic = x.constant(1.5 * 2.0 ** np.finfo(x.dtype).nmant)  # adding it rounds to an integer, held in the low bits
+    magic = _rounder(x)
     shifted = fma(x, 1 / math.log(2), magic)
     n = shifted - magic
     r = fma(n, -LN2_LOW, fma(n, -LN2_HIGH, x))
@@ -57,48 +65,156 @@ def _split_exponential(x: Lanes) -> tuple[Lanes, Lanes]:
     return _bits(shifted) - _bits(magic), fma(r * r, series, r)
 
 
-def exp(x: Lanes) -> Lanes:
+@function
+def exp(x: Value) -> Value:
     n, q = _split_exponential(_clamped(x, -105, 89) if _single(x) else _clamped(x, -746, 710))
     first = _power_of_two(n >> 1, x)  # 2ⁿ in two factors, so that the result can be subnormal or infinite
     return fma(q, first, first) * _power_of_two(n - (n >> 1), x)
 
 
-def expm1(x: Lanes) -> Lanes:
+@function
+def expm1(x: Value) -> Value:
     n, q = _split_exponential(_clamped(x, -40, 89 if _single(x) else 710))
     half = _power_of_two(n - 1, x)
-    return where(n == 0, q, 2 * fma(half, q, half - 0.5)).intrinsic("copysign", x)
+    return copysign(where(n == 0, q, 2 * fma(half, q, half - 0.5)), x)
 
 
-def tanh(x: Lanes) -> Lanes:
+@function
+def tanh(x: Value) -> Value:
     size = absolute(x)
     n, q = _split_exponential(2 * where(size > 20, 20, size))
     scale = _power_of_two(n, x)
     grown = fma(scale, q, scale - 1)  # e^(2|x|) - 1
-    return (grown / (grown + 2)).intrinsic("copysign", x)
+    return copysign(grown / (grown + 2), x)
 
 
-def _logarithm(x: Lanes, exponent_offset: Lanes | int, correction: Lanes | float) -> Lanes:
-    """log(x · 2^offset) + correction, for a positive normal x."""
+def _split_number(x: Value) -> tuple[Value, Value]:
+    """The whole k and the f with x = 2ᵏ(1 + f), where 1 + f lies between √½ and √2, for a positive normal x."""
     digits = np.finfo(x.dtype).nmant
-    n = (_bits(x) - _bits(x.constant(math.sqrt(0.5)))) >> digits
-    f = (_bits(x) - (n << digits)).view(x.dtype) - 1  # x = 2ⁿ(1 + f), with 1 + f between √½ and √2
+    n = (_bits(x) - _bits(value(math.sqrt(0.5), x.dtype))) >> digits
+    return n.astype(np.int32).astype(x.dtype), (_bits(x) - (n << digits)).view(x.dtype) - 1
+
+
+def _split_any_number(x: Value) -> tuple[Value, Value]:
+    subnormal = x < np.finfo(x.dtype).tiny
+    k, f = _split_number(where(subnormal, x * 2.0**60, x))
+    return where(subnormal, k - 60, k), f
+
+
+def _logarithm(k: Value, f: Value, correction: Value | float) -> Value:
+    """log(2ᵏ(1 + f)) + correction."""
     s = f / (f + 2)  # log(1 + f) = 2 artanh(s) = f - s(f - 2s²/3 - 2s⁴/5 - …)
-    tail = s * s * _polynomial(s * s, [2 / (2 * k + 3) for k in range(4 if _single(x) else 10)])
-    k = n.astype(np.dtype(np.int32)).astype(x.dtype) + exponent_offset
+    tail = s * s * _polynomial(s * s, [2 / (2 * k + 3) for k in range(4 if _single(f) else 10)])
     return fma(k, LN2_HIGH, f + fma(s, tail - f, fma(k, LN2_LOW, correction)))
 
 
-def _with_edges(x: Lanes, logarithm: Lanes) -> Lanes:
+def _with_edges(x: Value, logarithm: Value) -> Value:
     special = where(x == 0, -math.inf, where(x < 0, math.nan, x))
     return where((x > 0) & (x < math.inf), logarithm, special)
 
 
-def log(x: Lanes) -> Lanes:
-    subnormal = x < np.finfo(x.dtype).tiny
-    return _with_edges(x, _logarithm(where(subnormal, x * 2.0**60, x), where(subnormal, x.constant(-60), 0), 0.0))
+@function
+def log(x: Value) -> Value:
+    return _with_edges(x, _logarithm(*_split_any_number(x), 0.0))
 
 
-def log1p(x: Lanes) -> Lanes:
+@function
+def log1p(x: Value) -> Value:
     u = x + 1
     lost = x - (u - 1)  # what rounding took from 1 + x
-    return _with_edges(u, _logarithm(u, 0, lost / u)).intrinsic("copysign", x)
+    return copysign(_with_edges(u, _logarithm(*_split_number(u), lost / u)), x)
+
+
+def _exact_sum(a: Value, b: Value) -> tuple[Value, Value]:
+    """a + b, and what rounding took from it (Knuth's two-sum)."""
+    total = a + b
+    part = total - a
+    return total, (a - (total - part)) + (b - part)
+
+
+def _exact_product(a: Value, b: Value) -> tuple[Value, Value]:
+    """a · b in float64, and what rounding took from it, from halves whose products are exact (after Dekker)."""
+    a_high, b_high = ((_bits(x) & -(1 << 27)).view(x.dtype) for x in (a, b))
+    a_low, b_low, product = a - a_high, b - b_high, a * b
+    return product, fma(a_low, b_low, fma(a_low, b_high, fma(a_high, b_low, fma(a_high, b_high, -product))))
+
+
+def _long_logarithm(x: Value) -> tuple[Value, Value]:
+    """log x as the sum of two float64, to 65 bits: a power multiplies its error by up to 745."""
+    k, f = _split_any_number(x)
+    under, under_low = _exact_sum(f, value(2, f.dtype))
+    s = f / under
+    back, back_low = _exact_product(s, under)
+    s_low = ((f - back) - fma(s, under_low, back_low)) / under
+    square, square_low = _exact_product(s, s)
+    cube, cube_low = _exact_product(square, s)
+    third, third_low = _exact_product(cube, value(2 / 3, f.dtype))
+    third_low += fma(fma(square_low, s, cube_low), 2 / 3, cube * float(Fraction(2, 3) - Fraction(2 / 3)))
+    tail = cube * square * _polynomial(square, [2 / (2 * i + 5) for i in range(11)])
+    ln2_low = Fraction("0.693147180559945309417232121458176568") - Fraction(ln2 := round(math.log(2) * 2**40) / 2**40)
+    high, low = _exact_sum(k * ln2, 2 * s)
+    high, more = _exact_sum(high, third)
+    return _exact_sum(high, (low + more + third_low) + fma(k, float(ln2_low), fma(2 * s_low, 1 / (1 - square), tail)))
+
+
+@function
+def power(x: Value, y: Value) -> Value:
+    size = absolute(x)
+    if _single(x):
+        result = exp(y.astype(np.float64) * log(size.astype(np.float64))).astype(x.dtype)
+    else:
+        high, low = _long_logarithm(size)
+        exponent, rest = _exact_product(y, _with_edges(size, high))
+        rough = exp(exponent)
+        result = where((rough > 0) & (rough < math.inf), fma(rough, fma(y, low, rest), rough), rough)
+    whole = floor(y) == y
+    result = where((size == 1) | (y == 0), 1, result)
+    result = where(whole & (floor(y * 0.5) != y * 0.5), copysign(result, x), result)
+    return where((x < 0) & (x > -math.inf) & ~whole, math.nan, result)
+
+
+def _wave(x: Value, name: str, quarters: int) -> Value:
+    """sin(x + quarters · π/2) = ±sin r, for an r within π/2 of 0. The C library reduces a huge x."""
+    shifted = fma(x, 1 / math.pi, quarters / 2) + _rounder(x)
+    multiple = fma(shifted - _rounder(x), 2, -quarters)  # of π/2, which comes in parts so short that products are exact
+    r, left, digits = x, HALF_PI, 12 if _single(x) else 30
+    for i in range(1, 5):
+        part = Fraction(round(left * 2 ** (digits * i - 1)), 2 ** (digits * i - 1)) if i < 4 else left
+        r, left = fma(multiple, -float(part), r), left - part
+    series = [(-1) ** k / math.factorial(2 * k + 1) for k in range(1, 7 if _single(x) else 11)]
+    sine = fma(r * (r * r), _polynomial(r * r, series), r)
+    result = (_bits(sine) ^ (_bits(shifted) << (8 * x.dtype.itemsize - 1))).view(x.dtype)
+    return seldom(absolute(x) > (6e3 if _single(x) else 4e6), library(name, x), result)
+
+
+@function
+def sin(x: Value) -> Value:
+    return where(x == 0, x, _wave(x, "sin", 0))
+
+
+@function
+def cos(x: Value) -> Value:
+    return _wave(x, "cos", 1)
+
+
+@function
+def arctan(x: Value) -> Value:
+    size = absolute(x)
+    far, middle = size > 1 + math.sqrt(2), size > 0.5
+    r = where(far, -1, where(middle, size - 1, size)) / where(far, size, where(middle, size + 1, 1))
+    series = [(-1) ** k / (2 * k + 1) for k in range(1, 12 if _single(x) else 26)]
+    turned = where(far, math.pi / 2, where(middle, value(math.pi / 4, x.dtype), 0))
+    return copysign(turned + fma(r * (r * r), _polynomial(r * r, series), r), x)
+
+
+@function
+def erf(x: Value) -> Value:
+    size = absolute(x)
+    series = [2 / math.sqrt(math.pi) * (-1) ** k / math.factorial(k) / (2 * k + 1) for k in range(19)]
+    near = fma(size, _polynomial(x * x, [series[0] - 1, *series[1 : 11 if _single(x) else 19]]), size)
+    # From 1 to 6, where erf rounds to 1, exp(x²)·erfc(x) is nearly a straight line in t = 9.6/(x + 2) − 2.2.
+    scaled = np.vectorize(lambda t: math.exp((z := 9.6 / (t + 2.2) - 2) * z) * math.erfc(z))
+    fit = np.polynomial.chebyshev.chebinterpolate(scaled, 7 if _single(x) else 16)
+    size = where(size > 6, 6, size)
+    rest = _polynomial(9.6 / (size + 2) - 2.2, list(np.polynomial.chebyshev.cheb2poly(fit)))
+    return copysign(where(size < 1, near, 1 - exp(-size * size) * rest), x)

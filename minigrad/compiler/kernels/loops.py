@@ -1,132 +1,106 @@
-"""A fused loop: the order of its axes, which of them is vectorized, and whether threads share it."""
+"""A fused loop: the order of its axes, and which of them is vectorized."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
-from minigrad.compiler.kernels.nests import Nest, neutral
-from minigrad.compiler.lanes import LANES
-from minigrad.compiler.memory import Split, Step, View
+import numpy as np
+
+from minigrad.compiler.cpu.target import target
+from minigrad.compiler.kernels import nests
+from minigrad.compiler.kernels.nests import FAR, Array, Literal, Name, Nest, Operation
+from minigrad.compiler.memory import Cut, Step, View
 from minigrad.core.graph import Shape
 
-SHARED_WORK = 1_000_000  # elements times statements; about 0.1 ms, which repays calling another thread
-PIECES = 16  # of a shared loop. A fixed number, so that sums round alike on any number of cores
-CACHED_ROWS = 256  # walking down this many rows at a time does not leave the cache
+CACHED_BYTES = 1 << 18  # a matrix of this size can be walked down its columns without leaving the cache
+Axis = tuple[int, list[int]]  # a loop's length, and the stride of each array in it
 
 
-@dataclass
-class Result:
+class Result(NamedTuple):
     """A value that a loop stores. A reduction's view has stride 0 along the reduced axes."""
 
     view: View
-    value: str
+    value: Name
     reduction: str | None = None
 
 
 class FusedLoop:
-    """Collects the reads, statements and results of one loop over `shape`, and turns them into steps."""
+    """Collects the reads, operations and results of one loop over `shape`, and turns them into a step."""
 
-    def __init__(self, shape: Shape) -> None:
-        self.shape = shape
+    def __init__(self, shape: Shape, name: str = "loop") -> None:
+        self.shape, self.name = shape, name
         self.reads: dict[View, str] = {}
-        self.statements: list[str] = []
+        self.operations: list[Operation] = []
         self.results: list[Result] = []
         self.errors: list[Callable[[], Exception]] = []
 
     def read(self, view: View) -> str:
         return self.reads.setdefault(view, f"a{len(self.reads)}")
 
-    def compute(self, expression: str) -> str:
-        name = f"v{len(self.statements)}"
-        self.statements.append(f"{name} = {expression}")
-        return name
+    def compute(self, lower: Callable[..., Any], *operands: Name, **params: Any) -> str:
+        self.operations.append(Operation(lower, operands, tuple(params.items())))
+        return f"v{len(self.operations) - 1}"
 
-    def check(self, ok: str, error: Callable[[], Exception]) -> None:
+    def check(self, ok: Name, error: Callable[[], Exception]) -> None:
         self.errors.append(error)
-        self.statements.append(f"if fails({ok}{', live' if self.shape else ''}): return {len(self.errors)}")
+        self.operations.append(Operation(None, (ok,)))
 
-    def steps(self, in_order: bool = False, alone: bool = False) -> list[Step]:
-        """The loop's step, with any that it needs around it. `in_order` visits one element at a time, in C order;
-        `alone` keeps it to one thread."""
+    def write(self, view: View, value: Name, reduction: str | None = None) -> None:
+        self.results.append(Result(view, value, reduction))
+
+    def step(self, in_order: bool = False) -> Step:
+        """`in_order` visits one element at a time, in C order."""
         views = [*self.reads, *(result.view for result in self.results)]
-        axes = _axes(self.shape, views, in_order)
-        vector = None if in_order or not axes else len(axes) - 1
-        if vector == 1 and self._by_columns(axes):
-            axes, vector = axes[::-1], 0
-        lengths = [n for n, _ in axes]
-        walks = [tuple(strides[i] for _, strides in axes) for i in range(len(views))]
-        split = None if vector is None or alone else self._split(lengths, vector, views, walks)
+        axes = merged_axes(self.shape, views, in_order)
+        outermost_first, vector, lanes = axes, None, 1
+        if axes and not in_order:
+            axes, vector, lanes = self._vectorized(axes)
+        lengths = tuple(n for n, _ in axes)
+        walks = list(zip(*(strides for _, strides in axes))) or [()] * len(views)
+        turns = [-(-n // lanes) if level == vector else n for level, n in enumerate(lengths)]
 
-        nest, before, after = Nest(lengths, vector), [], []
-        for (view, name), walk in zip(self.reads.items(), walks):
-            nest.read(name, view.dtype, walk)
-        nest.body += self.statements
-        for i, result in enumerate(self.results, len(self.reads)):
-            if result.reduction is None:
-                nest.write(result.value, result.view.dtype, walks[i])
-                continue
-            if split and not walks[i][split.level]:  # each piece gets totals of its own, combined afterwards
-                views[i], combine = _totals_by_piece(result, split.pieces)
-                split.moves[i] = result.view.buffer.nbytes
-                after += combine
-            # Outer loops may come back to an element, and then add to it. One that turns just once does not.
-            turns = [-(-n // LANES) if level == vector else n for level, n in enumerate(lengths)]
-            revisits = any(n > 1 and not stride for n, stride in zip(turns[:-1], walks[i]))
-            if revisits:
-                before += fill(_flat(views[i]), neutral(result.reduction, result.view.dtype))
-            nest.reduce(result.reduction, result.value, result.view.dtype, walks[i], revisits)
+        arrays, roles = [], [(None, None)] * len(self.reads) + [result[1:] for result in self.results]
+        for view, walk, (value, reduction) in zip(views, walks, roles):
+            revisited = bool(reduction) and any(n > 1 and not stride for n, stride in zip(turns[:-1], walk))
+            kinds = tuple([int(stride) if stride in (0, 1) else FAR for stride in walk])
+            arrays.append(Array(view.dtype, kinds, value, reduction, revisited))
+        kernel, cycles = nests.kernel(Nest(len(axes), vector, lanes, tuple(arrays), tuple(self.operations), self.name))
+        numbers = [*lengths, *(stride for walk in walks for stride in walk if stride not in (0, 1))]
+        views = [View(view.buffer, view.dtype, lengths, walk, view.offset) for view, walk in zip(views, walks)]
+        reductions = [result.reduction for result in self.results]
+
+        def cuts() -> list[Cut]:
+            levels = [] if in_order else [[axis is other for other in axes].index(True) for axis in outermost_first]
+            return [
+                Cut(level, lengths[level], [level if walk[level] else None for walk in walks], totals=reductions)
+                for level in levels
+            ]
+
         reads, writes = views[: len(self.reads)], views[len(self.reads) :]
-        step = Step(nest.text(), reads, writes, nest.numbers, self.errors, in_place=not in_order, split=split)
-        return [*before, step, *after]
+        work = math.prod(turns) * cycles * max(view.dtype.itemsize for view in views) / 4 if views else 0
+        return Step(kernel, reads, writes, numbers, self.errors, work, cuts, in_place=not (in_order or any(reductions)))
 
-    def _by_columns(self, axes: list[tuple[int, list[int]]]) -> bool:
-        """Whether a matrix is better walked down its columns, a vector wide: if its rows fit one vector, or if the
-        totals of its columns can then stay in registers."""
-        (rows, down), (width, _) = axes
+    def _vectorized(self, axes: list[Axis]) -> tuple[list[Axis], int, int]:
+        """The loops in their order, which of them takes vectors, and how long those are."""
+        *outer, (width, across) = axes
+        lanes = max(8, target().lanes(np.dtype(np.float32)))  # with narrow registers, two at a time hide their latency
+        if not outer:
+            return axes, 0, lanes
+        if width <= lanes:  # rows of one vector need no loop of their own; the longer loop goes inside
+            if len(outer) > 1 and outer[-1][0] < min(8, outer[-2][0]):
+                outer[-2:] = outer[-1], outer[-2]
+            return [axes[-1], *outer], 0, lanes if width > 8 else 8 if width > 4 else 4
+        rows, down = outer[-1]
         totals = [stride for stride, result in zip(down[len(self.reads) :], self.results) if result.reduction]
-        return width <= LANES or (rows <= CACHED_ROWS and bool(totals) and not any(totals))
-
-    def _split(self, lengths: list[int], vector: int, views: list[View], walks: list[Shape]) -> Split | None:
-        level = int(vector == 0 and len(lengths) == 2 and lengths[0] <= LANES)
-        if math.prod(lengths) * (len(self.statements) + len(self.reads) + len(self.results)) < SHARED_WORK:
-            return None
-        strides = [walk[level] * view.dtype.itemsize for view, walk in zip(views, walks)]
-        split = Split.of(level, lengths[level], -(-lengths[level] // PIECES), LANES if level == vector else 1, strides)
-        return split if split.pieces > 1 else None
+        if totals and not any(totals) and rows * max(map(abs, down)) * 4 <= CACHED_BYTES:
+            return [*outer[:-1], axes[-1], outer[-1]], len(outer) - 1, lanes  # columns' totals then stay in registers
+        return axes, len(outer), lanes
 
 
-def _flat(view: View) -> View:
-    """All of a view's buffer."""
-    return replace(View.new((view.buffer.nbytes // view.dtype.itemsize,), view.dtype), buffer=view.buffer)
-
-
-def _totals_by_piece(result: Result, pieces: int) -> tuple[View, list[Step]]:
-    """Where the first piece of a shared loop puts its totals, and the steps that combine those of all pieces."""
-    whole = _flat(result.view)
-    totals = View.new((pieces, whole.size), whole.dtype)
-    loop = FusedLoop(totals.shape)
-    loop.results.append(Result(whole.broadcast(totals.shape), loop.read(totals), result.reduction))
-    return replace(result.view, buffer=totals.buffer), loop.steps(alone=True)
-
-
-def fill(view: View, value: float) -> list[Step]:
-    loop = FusedLoop(view.shape)
-    loop.results.append(Result(view, str(value)))
-    return loop.steps()
-
-
-def copy(source: View, target: View) -> list[Step]:
-    if not target.size:
-        return []
-    loop = FusedLoop(target.shape)
-    loop.results.append(Result(target, loop.read(source)))
-    return [replace(step, copies=True) for step in loop.steps()]
-
-
-def _axes(shape: Shape, views: list[View], in_order: bool) -> list[tuple[int, list[int]]]:
-    """The nested loops, outermost first: the length of each, and every view's stride in it."""
+def merged_axes(shape: Shape, views: Sequence[View], in_order: bool = True) -> list[Axis]:
+    """The fewest nested loops that walk the views, outermost first."""
     axes = [(n, [view.strides[axis] for view in views]) for axis, n in enumerate(shape) if n != 1]
     if not in_order:  # innermost goes the axis along which the most arrays are contiguous
         scattered = lambda strides: sum(stride not in (0, 1) for stride in strides)
@@ -137,3 +111,9 @@ def _axes(shape: Shape, views: list[View], in_order: bool) -> list[tuple[int, li
             n *= merged.pop()[0]
         merged.append((n, strides))
     return merged
+
+
+def fill(view: View, number: int) -> Step:
+    loop = FusedLoop(view.shape)
+    loop.write(view, Literal(str(number), view.dtype))
+    return loop.step()

@@ -1,106 +1,175 @@
-"""The text of a nest of loops. Sizes and strides are arguments, so one kernel serves many shapes."""
+"""The kernel of a fused loop. Sizes and strides are arguments, so one kernel serves many shapes."""
 
 from __future__ import annotations
 
-from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from minigrad.core.graph import Shape
+from minigrad.compiler import ir
+from minigrad.compiler.cpu.arithmetic import ACROSS_LANES, COMBINE
+from minigrad.compiler.ir import Kernel, Value
+from minigrad.compiler.kernels import vocabulary
 
-COMBINE = {"sum": "{} + {}", "max": "maximum({}, {})", "min": "minimum({}, {})"}
+STILL, NEXT, FAR = 0, 1, 2  # an array's stride in a loop: 0, 1, or one that the kernel gets as an argument
 
 
-def neutral(reduction: str, dtype: np.dtype) -> float:
+class Literal(NamedTuple):
+    """A constant of a formula. It is kept as text, since 0.0 == -0.0."""
+
+    text: str
+    dtype: np.dtype
+
+
+Name = str | Literal  # "a0" is the first array read, and "v0" the result of the first operation
+
+
+class Operation(NamedTuple):
+    lower: Callable[..., Value] | None  # None checks that the operand is true
+    operands: tuple[Name, ...]
+    params: tuple[tuple[str, Any], ...] = ()
+
+
+class Array(NamedTuple):
+    dtype: np.dtype
+    strides: tuple[int, ...]  # STILL, NEXT or FAR, for each loop
+    value: Name | None = None  # what is written to it
+    reduction: str | None = None
+    revisited: bool = False  # whether an outer loop comes back to an element of a reduction
+
+
+class Nest(NamedTuple):
+    """All that shapes the kernel: `depth` loops, of which number `vector` takes `lanes` elements at a time."""
+
+    depth: int
+    vector: int | None
+    lanes: int
+    arrays: tuple[Array, ...]
+    operations: tuple[Operation, ...]
+    name: str  # "loop", unless it is the compiler's own, which a listing need not spell out
+
+
+@lru_cache(maxsize=4096)
+def kernel(nest: Nest) -> tuple[Kernel, float]:
+    """The kernel, and a guess at the cycles of one turn. Its numbers are the lengths, and then each FAR stride."""
+    writer = _Writer(nest)
+    return writer.k, writer.cycles
+
+
+def neutral(reduction: str, dtype: np.dtype) -> Value:
     """Where a reduction starts."""
-    if reduction == "sum":
-        return 0
-    if dtype.kind == "b":
-        return int(reduction == "min")
-    low, high = (-np.inf, np.inf) if dtype.kind == "f" else (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))
-    return low if reduction == "max" else high
+    if reduction == "sum" or dtype.kind == "b":
+        return ir.value(reduction == "min", dtype)
+    low, high = (-np.inf, np.inf) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return ir.value(low if reduction == "max" else high, dtype)
 
 
-@dataclass
-class _Place:
-    """Where an array's current element is."""
+class _Writer:
+    def __init__(self, nest: Nest) -> None:
+        self.nest, self.cycles = nest, 1.0 + len(nest.arrays)
+        self.k = k = Kernel(nest.name, plumbing=nest.name != "loop")
+        self.pointers = [k.array(f"{'xy'[x.value is not None]}{i}", x.dtype) for i, x in enumerate(nest.arrays)]
+        self.lengths = [k.number(f"n{level}") for level in range(nest.depth)]
+        far = lambda: k.number(f"s{len(k.numbers) - nest.depth}")
+        self.strides = [[far() if stride == FAR else stride for stride in x.strides] for x in nest.arrays]
+        self.counters: list[Value] = []
+        self.values: dict[Name, Value] = {}
+        self.live: Any = None
+        self.level()
 
-    pointer: str
-    index: str
-    lanes: str  # the further arguments of a vector's load or store; empty where all lanes share one element
-    depth: int  # how many loops are open where the index is known
+    def level(self) -> None:
+        """Write what stands inside the loops that are open. An array is read as soon as its position is known."""
+        k, nest, level = self.k, self.nest, len(self.counters)
+        for i, array in enumerate(nest.arrays):
+            if array.value is None and f"a{i}" not in self.values and not any(array.strides[level:]):
+                self.values[f"a{i}"] = k.let(f"a{i}", self.load(i))
+        results = [(i, array) for i, array in enumerate(nest.arrays) if array.value is not None]
+        gathered = [(i, array) for i, array in results if array.reduction and not array.strides[-1]]
+        if level == nest.depth:
+            self.compute()
+            for i, array in results:
+                self.result(i, array)
+            return
+        for i, array in gathered if level == nest.depth - 1 else ():  # the innermost loop keeps totals in registers
+            start = neutral(array.reduction or "", array.dtype).spread(nest.lanes)
+            self.values[f"total{i}"] = k.variable(f"total{i}", start)
+        is_vector = level == nest.vector
+        for counter in k.range("j" if is_vector else f"i{level}", self.lengths[level], 0, nest.lanes**is_vector):
+            self.counters.append(counter)
+            if is_vector:
+                self.live = k.let("live", self.lengths[level] - counter)
+            self.level()
+        for i, array in gathered if level == nest.depth - 1 else ():
+            self.store_total(i, array, self.values[f"total{i}"])
 
-    def load(self) -> str:
-        return f"load({self.pointer}, {self.index}{self.lanes})"
+    def place(self, i: int) -> tuple[Value, Any, Any]:
+        """The index of an array's current element and, if it is the first of a vector, `live` and the stride."""
+        terms = [
+            counter if stride is NEXT else counter * stride
+            for counter, stride in zip(self.counters, self.strides[i])
+            if stride is not STILL
+        ]
+        index = sum(terms[1:], terms[0]) if terms else ir.value(0)
+        stride = STILL if self.nest.vector is None else self.strides[i][self.nest.vector]
+        return index, None if stride is STILL else self.live, stride if isinstance(stride, Value) else None
 
-    def store(self, value: str) -> str:
-        return f"store({self.pointer}, {self.index}, {value}{self.lanes})"
+    def load(self, i: int) -> Value:
+        index, live, stride = self.place(i)
+        self.cycles += self.nest.lanes * (stride is not None)
+        return self.pointers[i].load(index, 1 if live is None else self.nest.lanes, live, stride)
+
+    def store(self, i: int, x: Value) -> None:
+        index, live, stride = self.place(i)
+        self.k.store(self.pointers[i], index, x if live is None else x.spread(self.nest.lanes), live, stride)
+
+    def get(self, name: Name) -> Value:
+        if isinstance(name, str):
+            return self.values[name]
+        return ir.value(float(name.text) if name.dtype.kind == "f" else int(name.text), name.dtype)
+
+    def compute(self) -> None:
+        checks = 0
+        for number, (lower, operands, params) in enumerate(self.nest.operations):
+            values = [self.get(name) for name in operands]
+            if lower is None:
+                bad, checks = ~values[0], checks + 1
+                with self.k.when((bad if bad.lanes == 1 else bad & ir.first(self.live, bad.lanes)).any()):
+                    self.k.leave(checks)
+            else:
+                result = lower(vocabulary, *values, **dict(params))
+                self.cycles += _cycles(result)
+                self.values[f"v{number}"] = self.k.let(f"v{number}", result)
+
+    def result(self, i: int, array: Array) -> None:
+        x = self.get(array.value or "")
+        if array.reduction is None:
+            return self.store(i, x)
+        if self.place(i)[1] is None:  # the lanes will be combined, so those past the end must not count
+            x = ir.where(ir.first(self.live, self.nest.lanes), x, neutral(array.reduction, array.dtype))
+        if array.strides[-1]:
+            return self.store_total(i, array, x)
+        total = self.values[f"total{i}"]
+        self.k.set(total, COMBINE[array.reduction](total, x))
+
+    def store_total(self, i: int, array: Array, total: Value) -> None:
+        reduction = array.reduction or ""
+        if self.place(i)[1] is None:
+            total = ACROSS_LANES[reduction](total)
+        if array.revisited:
+            returns = [counter for counter, stride in zip(self.counters[:-1], array.strides) if not stride]
+            earlier = ir.where(sum(returns[1:], returns[0]) > 0, self.load(i), neutral(reduction, array.dtype))
+            total = COMBINE[reduction](earlier, total)
+        self.store(i, total)
 
 
-class Nest:
-    """Loops of the given lengths, outermost first, of which number `vector` steps by whole vectors."""
-
-    def __init__(self, lengths: list[int], vector: int | None) -> None:
-        self.depth, self.vector = len(lengths), vector
-        self.counters = ["j" if level == vector else f"i{level}" for level in range(self.depth)]
-        self.names = [f"n{level}" for level in range(self.depth)]
-        self.numbers = list(lengths)
-        self.pointers: list[str] = []
-        self.lines: dict[int, list[str]] = defaultdict(list)  # by depth: what comes before the next loop opens
-        self.body = self.lines[self.depth]
-        self.closing: list[str] = []  # what follows the innermost loop
-
-    def _place(self, pointer: str, dtype: np.dtype, strides: Shape) -> _Place:
-        self.pointers.append(f"{pointer} = operand(args, slots, {len(self.pointers)}, {dtype})")
-        terms, lanes, depth = [], "", 0
-        for level, stride in enumerate(strides):
-            if not stride:
-                continue
-            term, step, depth = self.counters[level], "", level + 1
-            if stride != 1:
-                step = f"s{len(self.names) - self.depth}"
-                self.names.append(step)
-                self.numbers.append(stride)
-            terms.append(f"{term} * {step}" if step else term)
-            if level == self.vector:
-                lanes = f", live, {step}" if step else ", live"
-        return _Place(pointer, " + ".join(terms) or "0", lanes, depth)
-
-    def read(self, name: str, dtype: np.dtype, strides: Shape) -> None:
-        place = self._place(f"x{len(self.pointers)}", dtype, strides)
-        self.lines[place.depth].append(f"{name} = {place.load()}")
-
-    def write(self, value: str, dtype: np.dtype, strides: Shape) -> None:
-        self.body.append(self._place(f"y{len(self.pointers)}", dtype, strides).store(value))
-
-    def reduce(self, reduction: str, value: str, dtype: np.dtype, strides: Shape, onto_old: bool) -> None:
-        """Combine the values along the loops in which the stride is 0; with `onto_old`, with what is there too."""
-        place = self._place(f"y{len(self.pointers)}", dtype, strides)
-        combine, start = COMBINE[reduction].format, f"{dtype}({neutral(reduction, dtype)})"
-        lines = self.body
-        if not place.lanes:
-            value = f"blend({value}, {start}, live)"
-        if not strides[-1]:  # gather the innermost loop's values in a register
-            total = f"total{len(self.pointers) - 1}"
-            self.lines[self.depth - 1].append(f"{total} = spread({start})")
-            self.body.append(f"{total} = {combine(total, value)}")
-            value, lines = total, self.closing
-        if not place.lanes:
-            value = f"{reduction}_of_lanes({value})"
-        lines.append(place.store(combine(place.load(), value) if onto_old else value))
-
-    def text(self) -> str:
-        lines = ["def loop(args, slots):", *(f"    {line}" for line in self.pointers)]
-        if self.names:
-            fetches = (f"args[{2 * len(self.pointers) + i}]" for i in range(len(self.names)))
-            lines.append(f"    {', '.join(self.names)} = {', '.join(fetches)}")
-        for level in range(self.depth + 1):
-            indent = "    " * (level + 1)
-            lines += [indent + line for line in self.lines[level]]
-            if level == self.vector:
-                lines += [f"{indent}for j in range(0, n{level}, LANES):", f"{indent}    live = n{level} - j"]
-            elif level < self.depth:
-                lines.append(f"{indent}for {self.counters[level]} in range(n{level}):")
-        lines += ["    " * self.depth + line for line in self.closing]
-        return "\n".join([*lines, "    return 0", ""])
+def _cycles(x: Value) -> float:
+    """Roughly, for a full vector."""
+    if x.op == "call":
+        own = 40.0 * x.lanes
+    elif x.op == "function" and x.detail.__module__.endswith("vecmath"):
+        own = 16.0
+    else:
+        own = 8.0 if x.op == "/" or x.detail == "sqrt" else 0.5 * bool(x.args)
+    return own + sum(map(_cycles, x.args))

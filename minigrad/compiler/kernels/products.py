@@ -1,123 +1,181 @@
-"""Matrix products. BLAS does the small and the huge; those between get a kernel that our own threads can share.
+"""Matrix products. One kernel serves small, thin and stacked matrices, and the windows of a convolution.
 
-On a product of some hundred microseconds, BLAS's threads lose a third of the time to copying and waiting, and then
-they spin on the cores that the next fused loop wants.
+It holds a tile of the result in registers: some rows, each some vectors wide. For each term of the sums it loads a
+piece of a row of b, and multiplies it by one number of a for each row. So a may lie in memory in any way, even by
+tables of offsets, while b must have contiguous rows. A panel is the part of b that one tile needs.
 """
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
 from functools import cache
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from minigrad.compiler.access import SCRATCH_BYTES
-from minigrad.compiler.kernels.loops import PIECES
-from minigrad.compiler.lanes import LANES
-from minigrad.compiler.memory import Split, Step, View
+from minigrad.compiler import ir
+from minigrad.compiler.cpu.arithmetic import fma
+from minigrad.compiler.cpu.target import target
+from minigrad.compiler.ir import INT64, Kernel
+from minigrad.compiler.kernels.loops import merged_axes
+from minigrad.compiler.kernels.moves import copy
+from minigrad.compiler.memory import Cut, Step, View
+from minigrad.compiler.plan import Plan
+from minigrad.core.graph import Shape
 
-TILED_WORK = range(1_000_001, 2**27)  # multiplications; below, BLAS copies nothing, and above, its copies pay
-ROWS, ROW_BYTES = 6, 256  # a tile of the result, which fills 24 of the 32 registers of AVX-512
-PIECE_ROWS = 16 * ROWS  # at least: each piece of rows copies all of b
-
-# BLAS takes everything by address, so it reads its sizes straight from the tape.
-GEMM = """\
-def blas_gemm(args, slots):
-    a, b = operand(args, slots, 0, {dtype}), operand(args, slots, 1, {dtype})
-    one_and_zero, out = operand(args, slots, 2, {dtype}), operand(args, slots, 3, {dtype})
-    gemm, count, a_step, b_step, out_step = args[8], args[9], args[10], args[11], args[12]
-    flip_a, flip_b, lda, ldb = address_of(args, 13), address_of(args, 14), address_of(args, 15), address_of(args, 16)
-    m, n, k = address_of(args, 17), address_of(args, 18), address_of(args, 19)
-    for i in range(count):
-        call_address(gemm, flip_b, flip_a, n, m, k, one_and_zero, address_of(b, i * b_step), ldb,
-                     address_of(a, i * a_step), lda, address_of(one_and_zero, 1), address_of(out, i * out_step), n)
-    return 0
-"""
-
-# A panel of b is copied to where it stays in the first cache, and each tile of the result adds its share in registers.
-# A line with {r} is repeated for each row of the tile, and one with {v} for each vector. Past the end, rows repeat.
-TILED = """\
-def tiled_product(args, slots):
-    a, b, out = operand(args, slots, 0, {dtype}), operand(args, slots, 1, {dtype}), operand(args, slots, 2, {dtype})
-    m, n, k, a_down, a_across = args[6], args[7], args[8], args[9], args[10]
-    b_down, b_across, out_down = args[11], args[12], args[13]
-    panel = scratch(b)
-    for j in range(0, n, {width}):
-        for top in range(0, k, {depth}):
-            depth = min(k - top, {depth})
-            for v in range(0, {width}, LANES):
-                live, corner = n - j - v, top * b_down + (j + v) * b_across
-                if b_across == 1 or live <= 0:
-                    for p in range(depth):
-                        store(panel, p * {width} + v, load(b, corner + p * b_down, live), LANES)
-                else:
-                    for p in range(0, depth, LANES):
-                        transpose(panel, p * {width} + v, {width}, b, corner + p, b_across, live, depth - p)
-            so_far = n - j if top else 0
-            for i in range(0, m, {rows}):
-                i{r} = min(i + {r}, m - 1)
-                c{r}_{v} = load(out, i{r} * out_down + j + {v}, so_far - {v})
-                for p in range(depth):
-                    b{v} = load(panel, p * {width} + {v}, LANES)
-                    c{r}_{v} = fma(load(a, i{r} * a_down + (top + p) * a_across), b{v}, c{r}_{v})
-                store(out, i{r} * out_down + j + {v}, c{r}_{v}, n - j - {v})
-    return 0
-"""
+PANEL_BYTES = 1 << 15  # the sums go so deep at a time that this much of a panel is in use; it fits the first cache
+PIECE_ROWS = 24  # at least: each piece of rows reads all of b
 
 
-def blas_product(a: View, b: View, one_and_zero: View, out: View) -> Step:
-    """The products of two stacks of matrices, each of which has a `blas_layout`."""
-    (count, m, k), n = a.shape, b.shape[2]
-    (flip_a, lda), (flip_b, ldb) = blas_layout(a), blas_layout(b)
-    numbers = [_gemm(a.dtype), count, a.strides[0], b.strides[0], m * n, flip_a, flip_b, lda, ldb, m, n, k]
-    return Step(GEMM.format(dtype=a.dtype), [a, b, one_and_zero], [out], numbers)
+class Windows(NamedTuple):
+    """Matrices that no strides describe: the rows run over some axes of a view, and the columns over others."""
+
+    view: View  # the two axes of the stack, then those of the rows, then those of the columns
+    row_axes: int
+
+    @property
+    def shape(self) -> Shape:
+        shape, split = self.view.shape, 2 + self.row_axes
+        return *shape[:2], math.prod(shape[2:split]), math.prod(shape[split:])
 
 
-def blas_layout(stack: View) -> tuple[int, ...]:
-    """Whether BLAS must see the matrices transposed, and the distance between their lines. Empty if it cannot."""
-    for flag, along, across in ("N", 2, 1), ("T", 1, 2):
-        if stack.strides[along] == 1 and stack.shape[along] <= stack.strides[across] < 2**31:
-            return ord(flag), stack.strides[across]
-    return ()
+def as_windows(matrix: View, original: View) -> Windows | None:
+    """A matrix that is a reshaped copy of `original`, or the transpose of one, as a way through the original."""
+    is_turned = not matrix.is_contiguous
+    rows = matrix.shape[is_turned]
+    sizes = [math.prod(original.shape[:split]) for split in range(len(original.shape))]
+    if not matrix.transposed([is_turned, not is_turned]).is_whole or rows not in sizes[1:]:
+        return None
+    split, axes = sizes.index(rows, 1), range(len(original.shape))
+    view = original.transposed([*axes[split:], *axes[:split]]) if is_turned else original
+    return Windows(view.broadcast((1, 1, *view.shape)), len(axes) - split if is_turned else split)
 
 
-def suits_tiles(a: View, b: View) -> bool:
-    """Whether the product of these stacks is one of middling size, which fills its tiles."""
-    (count, m, k), n, width = a.shape, b.shape[2], ROW_BYTES // a.dtype.itemsize
-    filled = m * n >= 0.7 * (m + -m % ROWS) * (n + -n % width)
-    return count == 1 and m * n * k in TILED_WORK and filled and _has_avx512()
+def as_stacks(lead: Shape, *views: View) -> list[View] | None:
+    """The views, whose first axes are `lead`, with exactly two such axes; None if that takes a copy."""
+    axes = merged_axes(lead, views)
+    axes += [(1, [0] * len(views))] * (2 - len(axes))
+    if len(axes) > 2:
+        return None
+    (n0, first), (n1, second) = axes
+    return [
+        x._replace(shape=(n0, n1, *x.shape[len(lead) :]), strides=(s0, s1, *x.strides[len(lead) :]))
+        for x, s0, s1 in zip(views, first, second)
+    ]
 
 
-def tiled_product(a: View, b: View, out: View) -> Step:
-    """The product of two stacks of one matrix, cut by rows or by columns: whichever gives more pieces."""
-    (_, m, k), n, size = a.shape, b.shape[2], a.dtype.itemsize
-    rows = Split.of(0, m, max(PIECE_ROWS, -(-m // PIECES)), ROWS, [a.strides[1] * size, 0, n * size])
-    columns = Split.of(1, n, -(-n // PIECES), ROW_BYTES // size, [0, b.strides[2] * size, size])
-    split = max(columns, rows, key=lambda split: split.pieces)
-    numbers = [m, n, k, *a.strides[1:], *b.strides[1:], n]
-    return Step(_tiled_source(a.dtype), [a, b], [out], numbers, split=split if split.pieces > 1 else None)
+def product(plan: Plan, a: View | Windows, b: View, out: View) -> list[Step]:
+    """The steps for out = a @ b, on stacks with two axes. The last panel, if it is narrower, has a step of its own."""
+    lanes, n = target().lanes(b.dtype), b.shape[3]
+    if isinstance(a, View):  # the transposed product, bᵀaᵀ, may fill the vectors better or need no copy of b
+        turned = [x.transposed([0, 1, 3, 2]) for x in (b, a, out)]
+        if _cycles(*turned[:2]) + out.size / 2 + 50 < 0.9 * _cycles(a, b):
+            between = View.new(turned[2].shape, out.dtype)
+            return product(plan, turned[0], turned[1], between) + copy(between, turned[2])
+    width = lanes * (4 if target().registers == 32 else 2)
+    whole = n if n % width > width - lanes else n - n % width
+    parts = [range(whole), range(whole, n)]
+    return [_panels(a, b.along(3, part), out.along(3, part), width, plan) for part in parts if part]
+
+
+def _cycles(a: View, b: View) -> float:
+    n0, n1, m, k = a.shape
+    vectors = -(-b.shape[3] // target().lanes(b.dtype))
+    return n0 * n1 * k * max(m, 4) * max(vectors, 1.5) / 2 + (b.distinct.size / 2 if b.strides[3] != 1 else 0)
+
+
+def _panels(a: View | Windows, b: View, out: View, width: int, plan: Plan) -> Step:
+    (n0, n1, m, k), n, size = a.shape, b.shape[3], b.dtype.itemsize
+    lanes, panels = target().lanes(b.dtype), -(-n // width)
+    vectors = -(-min(n, width) // lanes)
+    width, rows = vectors * lanes, _tile_rows(m, vectors)
+    # Rows of b that are far apart crowd each other out of the cache. If they are read often, they are copied together.
+    is_crowded = panels > 1 and m > 8 * rows and k * abs(b.strides[2]) * size > PANEL_BYTES
+    if b.strides[3] != 1 or is_crowded:
+        b = plan.packed(b, width)
+    else:
+        b = b._replace(shape=(n0, n1, panels, k, min(n, width)), strides=(*b.strides[:2], width, *b.strides[2:]))
+    depth = -(-k // -(-k * width * size // PANEL_BYTES))
+
+    if isinstance(a, Windows):
+        split, tables = 2 + a.row_axes, []
+        for part in slice(2, split), slice(split, None):
+            tables.append(plan.constant(_offsets(a.view.shape[part], a.view.strides[part])))
+        row_axis, column_axis, a_strides = 2, split, [*a.view.strides[:2], 0, 0]
+        a = a.view
+    else:
+        row_axis, column_axis, a_strides, tables = 2, 3, list(a.strides), []
+
+    def cuts() -> list[Cut]:
+        def cut(number: int, turns: int, axes: list[Any], most: int) -> Cut:
+            axes = [axis if axis is not None and x.strides[axis] else None for x, axis in zip((a, b, out), axes)]
+            return Cut(number, turns, [*axes[:2], *[None] * len(tables), axes[2]], most, ["sum"])
+
+        by_rows = cut(2, a.shape[row_axis], [row_axis, None, 2], m // PIECE_ROWS)
+        by_columns = cut(3, panels, [None, 2, 3], panels * (n % width == 0))
+        by_terms = cut(4, a.shape[column_axis], [column_axis, 3, None], k)
+        within = [by_terms, by_rows] if k > 4 * max(m, n) else [by_rows, by_columns, by_terms]
+        within[:2] = within[:2] if k > 4 * max(m, n) or 2 * m >= n else within[1::-1]
+        return [cut(0, n0, [0, 0, 0], n0), *within]
+
+    numbers = [n0, n1, m, n, k, depth, *a_strides, *b.strides[:4], *out.strides[:3]]
+    work = n0 * n1 * panels * -(-m // rows) * (k * max(rows * vectors / 2, 4) + rows * vectors + 10)
+    return Step(_tiles(b.dtype, rows, vectors, bool(tables)), [a, b, *tables], [out], numbers, work=work, cuts=cuts)
+
+
+def _tile_rows(m: int, vectors: int) -> int:
+    """The height of tile that is quickest for m rows. Eight sums must be under way to keep the processor busy."""
+    heights = [rows for rows in (4, 6, 8) if (rows + 1) * vectors < target().registers]
+    return min(heights, key=lambda rows: -(-m // rows) * (max(rows * vectors, 8) + vectors))
+
+
+def _offsets(shape: Shape, strides: Shape) -> np.ndarray:
+    """Where each element of a view is, in C order."""
+    return np.ravel(sum(index * stride for index, stride in zip(np.indices(shape, INT64, sparse=True), strides)))
 
 
 @cache
-def _tiled_source(dtype: np.dtype) -> str:
-    width = ROW_BYTES // dtype.itemsize
-    return "".join(
-        line.format(dtype=dtype, rows=ROWS, width=width, depth=SCRATCH_BYTES // ROW_BYTES, r=r, v=v)
-        for line in TILED.splitlines(keepends=True)
-        for r in range(ROWS if "{r}" in line else 1)
-        for v in range(0, width if "{v}" in line else 1, LANES)
-    )
+def _tiles(dtype: np.dtype, rows: int, vectors: int, by_tables: bool) -> Kernel:
+    k, lanes = Kernel("product"), target().lanes(dtype)
+    a, b = k.array("a", dtype), k.array("b", dtype)
+    tables = [k.array(name, INT64) for name in ("row_at", "column_at") if by_tables]
+    out, numbers = k.array("out", dtype), lambda names: map(k.number, names.split())
+    n0, n1, m, n, terms, depth = numbers("n0 n1 m n k depth")
+    a0, a1, a_down, a_across = numbers("a0 a1 a_down a_across")
+    b0, b1, b_panel, b_down = numbers("b0 b1 b_panel b_down")
+    out0, out1, out_down = numbers("out0 out1 out_down")
+    row_at: Callable[..., Any] = tables[0].load if by_tables else a_down.__rmul__
+    column_at: Callable[..., Any] = tables[1].load if by_tables else a_across.__rmul__
+    width = vectors * lanes
 
+    def tile(a: Any, panel: Any, out: Any, i: Any, top: Any, live: list[Any]) -> None:
+        row = [k.let(f"i{r}", ir.instruction("smin", i + r, m - 1)) for r in range(rows)]  # past the end, rows repeat
+        starts = [k.let(f"row{r}", a.at(row_at(row[r]))) for r in range(rows)]
+        zeros = ir.value(0, dtype).spread(lanes)
+        sums = {(r, v): k.variable(f"c{r}{v}", zeros) for r in range(rows) for v in range(vectors)}
+        for p in k.range("p", ir.instruction("smin", top + depth, terms), start=top):
+            column, line = k.let("column", column_at(p)), k.let("line", panel.at(p * b_down))
+            right = [k.let(f"right{v}", line.load(v * lanes, lanes, live[v], steady=True)) for v in range(vectors)]
+            for r in range(rows):
+                left = k.let(f"left{r}", starts[r][column].spread(lanes))
+                for v in range(vectors):
+                    k.set(sums[r, v], fma(left, right[v], sums[r, v]))
+        ends = [k.let(f"to{r}", out.at(row[r] * out_down)) for r in range(rows)]
+        with k.when(top > 0):
+            for (r, v), total in sums.items():
+                k.set(total, total + ends[r].load(v * lanes, lanes, live[v], steady=True))
+        for (r, v), total in sorted(sums.items(), key=lambda item: item[0][1]):
+            k.store(ends[r], v * lanes, total, live[v])
 
-@cache
-def _has_avx512() -> bool:
-    from numba.core.registry import cpu_target
-
-    return "+avx512f" in cpu_target.target_context.codegen().magic_tuple()[2]
-
-
-@cache
-def _gemm(dtype: np.dtype) -> int:
-    """The address of SciPy's matrix product. It is an argument of the kernel, which can therefore be cached."""
-    from numba.extending import get_cython_function_address
-
-    return get_cython_function_address("scipy.linalg.cython_blas", "sgemm" if dtype == np.float32 else "dgemm")
+    for s0 in k.range("s0", n0):
+        for s1 in k.range("s1", n1):
+            matrix = k.let("matrix", a.at(s0 * a0 + s1 * a1))
+            for j in k.range("j", n, step=width):
+                panel = k.let("panel", b.at(s0 * b0 + s1 * b1 + j / width * b_panel))
+                corner = k.let("corner", out.at(s0 * out0 + s1 * out1 + j))
+                live = [*[None] * (vectors - 1), k.let("live", n - j - (width - lanes))]
+                for top in k.range("top", terms, step=depth):
+                    for i in k.range("i", m, step=rows):
+                        tile(matrix, panel, corner, i, top, live)
+    return k

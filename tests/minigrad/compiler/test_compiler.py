@@ -7,8 +7,7 @@ import pytest
 
 import minigrad as mg
 from minigrad import extend
-from minigrad.compiler import fusion, simplify
-from minigrad.compiler.kernels import loops, products
+from minigrad.compiler import fusion, memo, pieces, simplify
 from minigrad.extend import invoke, prefetch
 
 
@@ -47,7 +46,7 @@ def test_repeated_and_unused_work_is_dropped():
 
 def test_views_and_transposed_products_copy_nothing():
     source = mg.jit(lambda a, b: a.T[::1, 2:] @ b[1:-1].reshape(6, 4)).source(random(8, 5), random(14, 2))
-    assert [call.split("_")[0] for call in calls(source)] == ["blas"]
+    assert [call.split("_")[0] for call in calls(source)] == ["product"]
 
 
 def test_kernels_depend_neither_on_sizes_nor_on_numbers():
@@ -86,7 +85,9 @@ def test_users_text_stays_out_of_the_source():
 )
 def test_loops_of_every_layout(shape, shared, monkeypatch):
     if shared:
-        monkeypatch.setattr(loops, "SHARED_WORK", 200)
+        monkeypatch.setattr(pieces, "SHARED_WORK", 20)
+        monkeypatch.setattr(pieces, "CALL_WORK", 1)
+    monkeypatch.setattr(memo, "_newest", {})
     x, row = random(*shape), random(shape[-1])
     for axis in [None, 0, -1]:
         assert_same(lambda x, row, axis=axis: ((y := x * row), y.sum(axis), y.max(axis)), x, row)
@@ -101,16 +102,22 @@ def test_long_float32_sums_keep_their_digits(shape, axis):
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("flip_a, flip_b", [(False, False), (True, False), (False, True), (True, True)])
-def test_tiled_products_are_exact_on_whole_numbers(dtype, flip_a, flip_b, monkeypatch):
-    monkeypatch.setattr(products, "suits_tiles", lambda a, b: True)  # on any processor, and with ragged tiles
+def test_tiled_products_are_exact_on_whole_numbers(dtype, flip_a, flip_b):
     rng = np.random.default_rng(0)
     f = mg.jit(lambda a, b: (a.T if flip_a else a)[1:-1, 2:] @ (b.T if flip_b else b)[:-2, 1:-1])
-    for m, k, n in [(40, 128, 64), (41, 129, 65), (97, 300, 33), (205, 47, 1100), (1700, 35, 40), (35, 513, 191)]:
+    for m, k, n in [
+        (40, 128, 64),
+        (41, 129, 65),
+        (97, 300, 33),
+        (205, 47, 1100),
+        (1700, 35, 40),
+        (35, 513, 191),
+        (3, 9000, 2),
+    ]:
         a, b = np.full((m + 2, k + 2), np.nan, dtype), np.full((k + 2, n + 2), np.nan, dtype)  # NaN must stay outside
         a[1:-1, 2:], b[:-2, 1:-1] = rng.integers(-9, 10, (m, k)), rng.integers(-9, 10, (k, n))
         a[-2, -1], b[0, -2] = np.inf, np.nan
         args = a.T.copy() if flip_a else a, b.T.copy() if flip_b else b
-        assert "tiled_product" in f.source(*args)
         with np.errstate(invalid="ignore"):
             np.testing.assert_array_equal(f(*args), a[1:-1, 2:] @ b[:-2, 1:-1], strict=True)
 
@@ -230,7 +237,7 @@ def test_a_long_python_loop_compiles_and_a_huge_one_is_refused():
 
 def test_a_huge_irregular_graph_shares_short_kernels():
     ops = [np.tanh, np.negative, lambda x: x * 0.9, lambda x: x + 0.1]
-    choices = np.random.default_rng(0).integers(len(ops), size=3000)
+    choices = np.random.default_rng(0).integers(len(ops), size=9000)
 
     def f(x):
         for choice in choices:

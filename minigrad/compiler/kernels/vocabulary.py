@@ -1,0 +1,24 @@
+"""What an elementwise op can use in its `lower(k, *values)`, beside the values' own operators. This module is `k`."""
+
+from minigrad.compiler.cpu.arithmetic import (
+    absolute,
+    copysign,
+    floor,
+    floor_divide,
+    fma,
+    library,
+    maximum,
+    minimum,
+    remainder,
+    rint,
+    sign,
+    sqrt,
+)  # fmt: skip
+from minigrad.compiler.cpu.vecmath import arctan, cos, erf, exp, expm1, log, log1p, power, sin, tanh
+from minigrad.compiler.ir import call, value, where
+
+__all__ = [
+    "absolute", "arctan", "call", "copysign", "cos", "erf", "exp", "expm1", "floor", "floor_divide", "fma",
+    "library", "log", "log1p", "maximum", "minimum", "power", "remainder", "rint", "sign", "sin", "sqrt", "tanh",
+    "value", "where",
+]  # fmt: skip

@@ -1,0 +1,73 @@
+"""A tape as text: its kernels, and then the order of their calls."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from minigrad.compiler.ir import Kernel
+from minigrad.compiler.memory import ARENA, CONSTANTS, SCRATCH, Step, View
+from minigrad.compiler.pieces import Pieces
+from minigrad.compiler.program import Tape
+from minigrad.ops.base import OPS
+
+_PLACES = {ARENA: "arena", CONSTANTS: "constants", SCRATCH: "scratch"}
+
+
+def source(tape: Tape) -> str:
+    names, calls, depth = kernel_names(tape), [], 0
+    for step in tape.steps:
+        if isinstance(step.code, Pieces):
+            calls.append(f"{'    ' * depth}in {step.code.count} pieces:")
+            calls += ["    " * (depth + 1) + _call(member.step, names) for member in step.code.members]
+            continue
+        name = name_of(step, names)
+        depth -= name in ("close_loop", "close_while", "end_if")
+        calls.append("    " * depth + _call(step, names))
+        depth += name in ("open_loop", "open_while") or (
+            name == "only_if" and name_of(step.jumps_to, names) == "end_if"
+        )
+    kernels = [f"def {name}{text[text.index('(') :]}\n" for text, name in names.items()]
+    heading = f"The calls, in order. Their arena takes {tape.arena_bytes} bytes."
+    return "\n\n".join([*kernels, "".join(f"# {line}\n" for line in [heading, *calls])])
+
+
+def all_steps(tape: Tape) -> Iterator[Step]:
+    """In order, with the steps of a run in its place."""
+    for step in tape.steps:
+        yield from (member.step for member in step.code.members) if isinstance(step.code, Pieces) else [step]
+
+
+def kernel_names(tape: Tape) -> dict[str, str]:
+    """A name for the text of each distinct kernel."""
+    names: dict[str, str] = {}
+    for step in all_steps(tape):
+        if isinstance(step.code, Kernel) and not step.code.plumbing:
+            names.setdefault(step.code.text, f"{step.code.name}_{len(names)}")
+    return names
+
+
+def name_of(step: Step | None, names: dict[str, str]) -> str:
+    """A call that leaves compiled code says so. A user's op has a name of their choosing, which stays out of code."""
+    assert step is not None
+    if isinstance(step.code, Kernel):
+        return names.get(step.code.text, step.code.name)
+    if step.is_fence:
+        return f"python_{step.code.__name__}"
+    op: Any = step.nodes[0].op
+    return f"numpy_{op.name}" if OPS.get(op.name) is op else "numpy"
+
+
+def stored_shape(view: View) -> str:
+    """The dtype, and the axes along which the view moves."""
+    return f"{view.dtype}{[n for n, stride in zip(view.shape, view.strides) if stride and n != 1]}".replace(" ", "")
+
+
+def _call(step: Step, names: dict[str, str]) -> str:
+    def describe(view: View) -> str:
+        root = view.buffer.root
+        place = f"{_PLACES[root.slot]}+{root.offset}" if root.slot in _PLACES else f"slot{root.slot}"
+        return f"{stored_shape(view)}@{place}"
+
+    reads, writes = (", ".join(map(describe, views)) for views in (step.reads, step.writes))
+    return f"{name_of(step, names)}({reads})" + f" -> {writes}" * bool(writes)

@@ -1,0 +1,243 @@
+"""Cut runs of steps into pieces, which stay in the cache and which threads can share.
+
+Most steps of a network treat each row of the batch alone. A run of such steps can take a few rows through all of them,
+and then the next few. What lives only within the run then needs room for one piece, a product's result is used while it
+is still in the cache, and threads meet once for the whole run. A sum over the rows, such as a weight's gradient, gets a
+total for each piece; these are added up afterwards.
+
+The pieces depend on the shapes alone, so results do not depend on the number of threads.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from minigrad.compiler.cpu import threads
+from minigrad.compiler.kernels.loops import FusedLoop
+from minigrad.compiler.memory import ALIGNMENT, ARENA, SCRATCH, Buffer, Cut, Step, View, lay_out
+
+SHARED_WORK = 40_000  # cycles. Below this, calling another thread does not pay
+CALL_WORK = 1500  # cycles that a piece should have for each of its steps, beside which calling them costs little
+MOST_PIECES = 16
+STRETCH = 2000  # steps that are looked at together, so that planning stays linear
+
+# How the pieces of a step meet a buffer. A positive number is a period: piece i of n has the i-th nth of each period.
+WHOLE, TANGLED, TOTALS = 0, -1, -2
+
+
+class Member(NamedTuple):
+    """A step of a run. With each turn of the run, its length grows by `scale` and its arrays move by `moves` bytes."""
+
+    step: Step
+    number: int
+    scale: int
+    moves: list[int]
+    piece_moves: list[int]  # from piece to piece, which only totals do
+
+
+@dataclass
+class Pieces:
+    """The code of a step that runs its members `length` turns at a time."""
+
+    members: list[Member]
+    turns: int
+    length: int
+    threads: int
+    own_bytes: int  # for each thread
+    slot_bytes: int  # of those, for its copy of the slots
+
+    @property
+    def count(self) -> int:
+        return -(-self.turns // self.length)
+
+
+def share(steps: list[Step], slots: int) -> list[Step]:
+    """The steps, in an order that is as good, with each large run of them made one."""
+    users = Counter(buffer for step in steps for buffer in _Access.of(step).touched)
+    shared: list[Step] = []
+    for is_fence, group in itertools.groupby(steps, lambda step: step.is_fence):
+        stretch = list(group)
+        for start in range(0, len(stretch), STRETCH):
+            part = stretch[start : start + STRETCH]
+            shared += part if is_fence else _form_runs(part, users, slots)
+    return shared
+
+
+def _form_runs(steps: list[Step], users: Counter[Buffer], slots: int) -> Iterator[Step]:
+    """Grow a run around the largest step, and do the same with what is left before it and after it."""
+    accesses = {step: _Access.of(step) for step in steps}
+    cuts = _Cuts()
+    pending = [(steps, False)]
+    while pending:
+        part, is_settled = pending.pop()
+        if not is_settled and sum(step.work for step in part) >= SHARED_WORK:
+            seed = max(part, key=lambda step: step.work)
+            run, place = _Run(accesses, cuts), part.index(seed)
+            before, after = part[:place], part[place + 1 :]
+            for _ in range(2 * run.start(seed)):
+                after, earlier = run.grow(after, forward=True)
+                before, later = run.grow((before + earlier)[::-1], forward=False)
+                before, after = before[::-1], later[::-1] + after
+            pending += [(after, False), (run.finish(users, slots) or [seed], True), (before, False)]
+        else:
+            yield from part
+
+
+class _Access(NamedTuple):
+    """The buffers that some steps use, and those of them that they write."""
+
+    touched: set[Buffer]
+    written: set[Buffer]
+
+    @classmethod
+    def of(cls, step: Step) -> _Access:
+        return cls({view.buffer.root for view in step.views}, {view.buffer.root for view in step.writes})
+
+    def meets(self, other: _Access) -> bool:
+        """Whether the order of the two matters."""
+        return not (self.written.isdisjoint(other.touched) and self.touched.isdisjoint(other.written))
+
+    def add(self, other: _Access) -> None:
+        self.touched.update(other.touched)
+        self.written.update(other.written)
+
+
+class _Cuts(dict[Step, list[tuple[Cut, list[int]]]]):
+    """A step's cuts, each with how it meets each of the step's arrays."""
+
+    def __missing__(self, step: Step) -> list[tuple[Cut, list[int]]]:
+        self[step] = []
+        for cut in step.cuts():
+            if cut.turns < 2:
+                continue
+            periods = [_period(view, axis) for view, axis in zip(step.reads + step.writes, cut.axes)]
+            for i, view in enumerate(step.writes, len(step.reads)):
+                if periods[i] == WHOLE:  # the totals of all pieces must be few beside what the step reads
+                    read = sum(min(x.distinct.size, x.buffer.nbytes or x.size) for x in step.reads)
+                    periods[i], cut = TOTALS, cut._replace(most=min(cut.most, read // (2 * view.distinct.size)))
+            if cut.most > 1:
+                self[step].append((cut, periods))
+        return self[step]
+
+
+def _period(view: View, axis: int | None) -> int:
+    if axis is None:
+        return WHOLE
+    stride = view.strides[axis]
+    period = view.shape[axis] * stride
+    if stride < 0:
+        return TANGLED
+    reaches = [(n - 1) * s for i, (n, s) in enumerate(zip(view.shape, view.strides)) if i != axis and s % period]
+    start = view.offset % period
+    low, high = start + sum(min(reach, 0) for reach in reaches), start + sum(max(reach, 0) for reach in reaches)
+    return period if low >= 0 and high < stride else TANGLED
+
+
+class _Run:
+    def __init__(self, accesses: dict[Step, _Access], cuts: _Cuts) -> None:
+        self.accesses, self.cuts = accesses, cuts
+        self.steps: list[tuple[Step, Cut, list[int]]] = []
+        self.access = _Access(set(), set())
+        self.periods: dict[Buffer, set[int]] = {}
+        self.turns, self.most = 0, MOST_PIECES
+
+    def start(self, seed: Step) -> bool:
+        by_merit = sorted(self.cuts[seed], key=lambda choice: -min(choice[0].turns, choice[0].most, 2))
+        return any(self.admit(seed, cut, periods, True) for cut, periods in by_merit)
+
+    def grow(self, others: list[Step], forward: bool) -> tuple[list[Step], list[Step]]:
+        """Take in what can join, nearest first. Returns the steps that stay, and those that cross the run."""
+        staying, crossing, blocked = [], [], _Access(set(), set())
+        for step in others:
+            access = self.accesses[step]
+            is_free = not access.meets(blocked)
+            is_related = is_free and not access.touched.isdisjoint(self.access.touched)
+            if is_related and any(self.admit(step, cut, periods, forward) for cut, periods in self.cuts[step]):
+                continue
+            if is_free and not access.meets(self.access):
+                crossing.append(step)
+            else:
+                staying.append(step)
+                blocked.add(access)
+        return staying, crossing
+
+    def admit(self, step: Step, cut: Cut, periods: list[int], forward: bool) -> bool:
+        """Add a step, if each of its pieces would meet only the same piece of the others."""
+        turns = math.gcd(self.turns, cut.turns)
+        mine: dict[Buffer, list[int]] = {}
+        for view, period in zip(step.reads + step.writes, periods):
+            mine.setdefault(view.buffer.root, []).append(period)
+        is_linked = not self.steps
+        for buffer, own in mine.items():
+            theirs = self.periods.get(buffer, set())
+            is_linked |= own[0] > 0 and own[0] in theirs
+            if buffer in self.access.written or buffer in self.accesses[step].written:
+                is_alone = len(own) == 1 and not theirs
+                if not is_alone and (len({*own, *theirs}) > 1 or own[0] in (WHOLE, TANGLED)):
+                    return False
+        if not is_linked or min(turns, cut.most) < min(self.turns, self.most, 4):
+            return False
+        self.steps.insert(len(self.steps) if forward else 0, (step, cut, periods))
+        self.access.add(self.accesses[step])
+        for buffer, own in mine.items():
+            self.periods.setdefault(buffer, set()).update(own)
+        self.turns, self.most = turns, min(self.most, cut.most)
+        return True
+
+    def finish(self, users: Counter[Buffer], slots: int) -> list[Step]:
+        """The run as one step, and those that add up its totals; or the steps as they were, if they are too small."""
+        steps = [step for step, _, _ in self.steps]
+        work = sum(step.work for step in steps)
+        if work < SHARED_WORK:
+            return steps
+        most = min(self.turns, self.most, max(2, work / max(SHARED_WORK / 2, CALL_WORK * len(steps))))
+        length = -(-self.turns // 2 ** int(math.log2(most)))
+        length += -length % 16 if length >= 256 else 0  # whole vectors
+        count = -(-self.turns // length)
+
+        inside = Counter(buffer for step in steps for buffer in self.accesses[step].touched)
+        members, sums = [], []
+        private: dict[Buffer, Buffer] = {}
+        for step, cut, periods in self.steps:
+            views, moves, piece_moves = [], [], []
+            for i, (view, axis, period) in enumerate(zip(step.reads + step.writes, cut.axes, periods)):
+                root, size = view.buffer.root, view.dtype.itemsize
+                move = 0 if axis is None else view.shape[axis] * view.strides[axis] * size // self.turns
+                if root.slot == ARENA and inside[root] == users[root] and period * size == root.nbytes:
+                    own = private.setdefault(root, Buffer(move * length, SCRATCH))
+                    view, move = view._replace(buffer=own), 0
+                elif period == TOTALS:
+                    view, total = _totals(view, count, cut.totals[i - len(step.reads)])
+                    sums.append(total)
+                    total.nodes = step.nodes
+                views.append(view)
+                moves.append(move)
+                piece_moves.append(view.buffer.nbytes // count if period == TOTALS else 0)
+            moved = replace(step, reads=views[: len(step.reads)], writes=views[len(step.reads) :])
+            members.append(Member(moved, cut.number, step.numbers[cut.number] // self.turns, moves, piece_moves))
+
+        slot_bytes = -(-slots * 8 // ALIGNMENT) * ALIGNMENT
+        own_bytes = slot_bytes + lay_out([member.step for member in members], SCRATCH)
+        pieces = Pieces(members, self.turns, length, min(count, threads.most()), own_bytes, slot_bytes)
+        scratch = View.new((pieces.threads * own_bytes,), np.dtype(np.uint8))
+        keeps = [view for member in members for view in member.step.views if view.buffer.slot != SCRATCH]
+        return [Step(pieces, [], [scratch], keeps=keeps), *sums]
+
+
+def _totals(view: View, count: int, reduction: str | None) -> tuple[View, Step]:
+    """Where the first piece puts its share of a reduction, and the step that combines those of all pieces."""
+    result = view.distinct
+    span = 1 + sum((n - 1) * stride for n, stride in zip(result.shape, result.strides))
+    span += -span % (ALIGNMENT // view.dtype.itemsize)  # so that two threads never write to one cache line
+    buffer = Buffer(count * span * view.dtype.itemsize)
+    totals = View(buffer, view.dtype, (count, *result.shape), (span, *result.strides))
+    loop = FusedLoop(totals.shape, "join_pieces")
+    loop.write(result.broadcast(totals.shape), loop.read(totals), reduction)
+    return view._replace(buffer=buffer, offset=0), loop.step()

@@ -1,0 +1,141 @@
+"""A plan: the steps of a program in order, with its constants, its loops and its branches."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from minigrad.compiler.kernels import control
+from minigrad.compiler.kernels.moves import copy
+from minigrad.compiler.memory import CONSTANTS, FIRST, Buffer, Step, View
+from minigrad.core.graph import Shape
+
+POOLED_BYTES = 1 << 12  # smaller constants share one slot; larger ones are used where they are
+
+
+@dataclass
+class Scope:
+    """A loop's body or a branch. What it makes cannot be used after it, since it may never have run."""
+
+    fixed: set[Buffer]  # what no turn changes
+    made: dict[Any, View] = field(default_factory=dict)  # copies that may be used again
+    before: list[Step] = field(default_factory=list)  # steps that were moved out of it
+
+
+class Plan:
+    """Kernels address memory through slots: words that hold an address, or a loop's counter."""
+
+    def __init__(self) -> None:
+        self.steps: list[Step] = []
+        self.slots = FIRST
+        self.pool = bytearray()
+        self.constants: dict[int, np.ndarray] = {}  # by slot
+        self.cursors: dict[int, tuple[int, int]] = {}  # slot -> its loop's counter, and the elements it moves a turn
+        self.scopes = [Scope(set())]
+
+    def slot(self) -> int:
+        self.slots += 1
+        return self.slots - 1
+
+    def external(self, shape: Shape, dtype: np.dtype) -> View:
+        """A contiguous array whose address is given at each call."""
+        return View.new(shape, dtype, self.slot())
+
+    def constant(self, value: Any) -> View:
+        array = np.require(value, requirements=["C", "A"])
+        if array.nbytes > POOLED_BYTES:
+            view = self.external(array.shape, array.dtype)
+            self.constants[view.buffer.slot] = array
+        else:
+            view = View.new(array.shape, array.dtype, CONSTANTS)
+            self.pool += bytes(-len(self.pool) % (64 if array.nbytes >= 64 else 8))
+            view.buffer.offset = len(self.pool)
+            self.pool += array.tobytes()
+        for scope in self.scopes[1:]:
+            scope.fixed.add(view.buffer)
+        return view
+
+    def packed(self, b: View, width: int) -> View:
+        """A stack of matrices cut into panels of `width` columns, each contiguous: (n0, n1, panels, rows, width).
+
+        It is copied once for all products that need it, and before any loop that does not change it.
+        """
+        depth = len(self.scopes) - 1
+        while b.buffer in self.scopes[depth].fixed:
+            depth -= 1
+        key, made = (b, width), self.scopes[depth].made
+        if key not in made:
+            source = b._replace(shape=(*(n if s else 1 for n, s in zip(b.shape[:2], b.strides)), *b.shape[2:]))
+            (*stack, rows, n), (*steps, down, across) = source.shape, source.strides
+            whole, width = max(1, n // width), min(n, width)
+            to = View.new((*stack, -(-n // width), rows, width), b.dtype)
+            panels = source._replace(shape=(*stack, whole, rows, width), strides=(*steps, width * across, down, across))
+            copies = copy(panels, to.along(2, range(whole)))
+            if rest := range(whole * width, n):
+                copies += copy(source.along(3, rest), to.along(2, whole).along(3, range(len(rest))))
+            for step in copies:
+                step.copies = False  # its buffer must stay its own
+            (self.steps if depth == len(self.scopes) - 1 else self.scopes[depth + 1].before).extend(copies)
+            made[key] = to.broadcast(b.shape[:2] + to.shape[2:])
+        return made[key]
+
+    def changed(self, views: Sequence[View]) -> None:
+        """Copies of these arrays are out of date."""
+        buffers = {view.buffer for view in views}
+        for scope in self.scopes:
+            scope.made = {key: view for key, view in scope.made.items() if key[0].buffer not in buffers}
+
+    @contextmanager
+    def _scope(self, opening: Step, closing: Step, fixed: Sequence[View] = ()) -> Iterator[None]:
+        start, scope = len(self.steps), Scope({view.buffer for view in fixed})
+        opening.is_fence = closing.is_fence = True
+        self.scopes.append(scope)
+        self.steps.append(opening)
+        yield
+        self.scopes.pop()
+        outside = [view for made in self.scopes for view in made.made.values()]
+        inside = {view.buffer for step in self.steps[start:] for view in step.reads} if outside else set()
+        closing.keeps += [view for view in outside if view.buffer in inside]
+        self.steps[start:start] = scope.before
+        self.steps.append(closing)
+
+    @contextmanager
+    def loop(self, turns: View, carry: list[View], scanned: list[View], fixed: list[View]) -> Iterator[list[View]]:
+        """The steps added in this block run `turns` times, at least once. It gives this turn's rows of `scanned`."""
+        counter, rows = self.slot(), []
+        for view in scanned:
+            slot = self.slot()
+            self.cursors[slot] = counter, view.strides[0]
+            self.steps.append(Step(control.point(), [view], [], [slot], is_fence=True))
+            rows.append(View(Buffer(0, slot), view.dtype, view.shape[1:], view.strides[1:]))
+        opening = Step(control.open_loop(), [turns], [], [counter], keeps=carry)
+        numbers = [counter, len(scanned), *(view.strides[0] * view.dtype.itemsize for view in scanned)]
+        closing = Step(control.close_loop(), [], [], numbers, keeps=carry + scanned + fixed, jumps_to=opening)
+        with self._scope(opening, closing, fixed):
+            yield rows
+
+    @contextmanager
+    def only_if(self, test: View) -> Iterator[None]:
+        """The steps added in this block run only if a boolean is true."""
+        end = Step(control.end_if(), [], [])
+        with self._scope(Step(control.only_if(), [test], [], jumps_to=end), end):
+            yield
+
+    @contextmanager
+    def as_long_as(self, test: View, carry: list[View], fixed: list[View]) -> Iterator[None]:
+        """The steps added in this block run while a boolean is true; they must write it anew."""
+        opening = Step(control.open_while(), [], [], keeps=[test, *carry])
+        closing = Step(control.close_while(), [], [], keeps=[test, *carry, *fixed], jumps_to=opening)
+        with self._scope(opening, closing, fixed):
+            self.steps.append(Step(control.only_if(), [test], [], jumps_to=closing, is_fence=True))
+            yield
+            pause = Step(see_to_ctrl_c, [], [], is_fence=True)
+            self.steps += [Step(control.mostly_jump(), [], [], [self.slot()], jumps_to=pause, is_fence=True), pause]
+
+
+def see_to_ctrl_c() -> None:
+    """Python answers signals whenever it runs, so a loop that may never end comes back for this now and then."""

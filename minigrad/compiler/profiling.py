@@ -1,0 +1,150 @@
+"""`jitted.profile`: where the time of one compiled call goes."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from minigrad.compiler import ir
+from minigrad.compiler.cpu import cache, threads
+from minigrad.compiler.ir import Kernel
+from minigrad.compiler.kernels.control import plumbing
+from minigrad.compiler.listing import all_steps, kernel_names, name_of, stored_shape
+from minigrad.compiler.memory import FIRST, Step
+from minigrad.compiler.program import Tape, plan_for
+from minigrad.compiler.simplify import simplify
+from minigrad.core.graph import MODE, Node, using
+from minigrad.debug.anomaly import users_line
+from minigrad.transforms.tracing import Graph
+
+SECONDS = 0.05  # a quicker call is repeated for so long
+
+
+class Row(NamedTuple):
+    """One step of a program. In a loop, or in pieces, it is called several times; `seconds` is their sum."""
+
+    seconds: float
+    calls: int
+    kernel: str
+    shapes: str
+    ops: str
+    line: str
+
+
+class Profile(list[Row]):
+    """The steps of one call, in their order. It prints as a table."""
+
+    @property
+    def seconds(self) -> float:
+        return sum(row.seconds for row in self)
+
+    def __repr__(self) -> str:
+        total = self.seconds or 1
+        table = [("time (µs)", "share", "calls", "kernel", "shapes", "ops", "line")]
+        table += [(f"{x.seconds * 1e6:.1f}", f"{x.seconds / total:.0%}", str(x.calls), *x[2:]) for x in self]
+        table.append((f"{self.seconds * 1e6:.1f}", "", "", "in all, on one thread", "", "", ""))
+        widths = [max(map(len, column)) for column in zip(*table)]
+        cell = lambda i, text: text.rjust(widths[i]) if i < 3 else text.ljust(widths[i])
+        return "\n".join("  ".join(map(cell, range(7), row)).rstrip() for row in table)
+
+
+class _Lines:
+    """Notes the user's line behind each node. A derivative belongs to the line of its op."""
+
+    def __init__(self) -> None:
+        self.lines: dict[int, str] = {}
+        self.unclaimed: list[int] = []
+
+    def made(self, node: Node) -> None:
+        mode = MODE.get()
+        if mode.redoing is not None and mode.redoing.order in self.lines:
+            self.lines[node.order] = self.lines[mode.redoing.order]
+        else:
+            self.lines[node.order] = users_line()
+            self.unclaimed += [node.order] * (mode.sweep is not None)
+
+    def derived(self, node: Node, derivative: Any) -> None:
+        if node.order in self.lines:
+            self.lines.update(dict.fromkeys(self.unclaimed, self.lines[node.order]))
+        self.unclaimed.clear()
+
+
+@plumbing
+def tick(k: Kernel) -> None:
+    """Add the time since the last tick to a tally, and count the call."""
+    last, tally = ir.pointer(k.number("last")), ir.pointer(k.number("tally"))
+    time = k.let("time", ir.pointer(k.number("time")))
+    if os.name == "nt":
+        k.do(ir.call("QueryPerformanceCounter", time, returns=None))
+    else:
+        k.do(ir.call("clock_gettime", ir.value(_CLOCK, ir.INT32), time, returns=None))
+        k.store(time, 0, time[0] * 10**9 + time[1])
+    k.store(tally, 0, tally[0] + time[0] - last[0])
+    k.store(tally, 1, tally[1] + 1)
+    k.store(last, 0, time[0])
+
+
+_CLOCK = getattr(time, "CLOCK_MONOTONIC_RAW" if sys.platform == "darwin" else "CLOCK_MONOTONIC", 0)
+
+
+def profile(traced: Callable[[], tuple[Graph, Sequence[Any]]]) -> Profile:
+    """Time the graph that `traced()` makes, on the values that it gives. The results are dropped."""
+    with using(observer=(watch := _Lines())):
+        graph, values = traced()
+        plan = plan_for(simplify(graph))
+    clock, tallies = np.zeros(3, np.int64), {}
+
+    def ticks(step: Step | None) -> list[int]:
+        tally = tallies[step] = np.zeros(2, np.int64)
+        places = clock.ctypes.data, tally.ctypes.data, clock[1:].ctypes.data
+        return [cache.address(tick()), threads.HEADER + 3, 0, *places]
+
+    tape = Tape(plan, after=ticks)
+    frame, empty = tape.frame(), np.array([*ticks(None) * 100, 0])
+    alive = frame.point_at(FIRST, [*values, *(np.empty(y.shape, y.dtype) for y in graph.outputs)])
+    only_ticks = lambda: threads.KERNEL(tape.driver)(empty.ctypes.data, frame.slots)
+
+    def measure(call: Callable[[], Any]) -> np.ndarray:
+        only_ticks()
+        for tally in tallies.values():
+            tally[:] = 0
+        call()
+        return np.array([*tallies.values()])
+
+    only_ticks()
+    runs: list[np.ndarray] = []
+    began = time.perf_counter(), clock[0]
+    while len(runs) < 2 or time.perf_counter() - began[0] < SECONDS:
+        runs.append(measure(lambda: tape.run(frame, most_threads=1)))
+    own_cost = min(measure(only_ticks)[-1, 0] for _ in range(5)) / 100
+    unit = (time.perf_counter() - began[0]) / (clock[0] - began[1])
+    found, names, rows = dict(zip(tallies, np.min(runs, 0).tolist())), kernel_names(tape), Profile()
+    del alive
+
+    for step in all_steps(tape):
+        if callable(step.code) or not step.is_fence:
+            spent, calls = found[step]
+            shapes = [_counted(stored_shape(view) for view in views) for views in (step.reads, step.writes)]
+            ops = "copy" if step.copies else _counted(node.op.name for node in step.nodes)
+            lines = Counter(watch.lines[node.order] for node in step.nodes if node.order in watch.lines)
+            line = lines.most_common(1)[0][0] if lines else ""
+            seconds = max(0, spent - calls * own_cost) * unit
+            rows.append(Row(seconds, calls, name_of(step, names), " -> ".join(shapes), ops, _short(line)))
+    return rows
+
+
+def _counted(names: Any) -> str:
+    text = " ".join(name if count == 1 else f"{count}×{name}" for name, count in Counter(names).items())
+    return text if len(text) <= 60 else text[:59] + "…"
+
+
+def _short(line: str) -> str:
+    """A line without the folder of its file."""
+    path, *rest = line.partition(", line ")
+    return os.path.basename(path) + "".join(rest)
