@@ -3,8 +3,12 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from models.nn.layers import MLP, Embedding, LayerNorm, Linear, Sequential
+from models.nn.attention import Attention
+from models.nn.convolution import AvgPool, Conv, ConvTranspose, MaxPool
+from models.nn.layers import MLP, Embedding, Flatten, Linear, Sequential
 from models.nn.module import Module
+from models.nn.normalization import LayerNorm
+from models.nn.recurrent import GRU, LSTM
 
 if TYPE_CHECKING:
     from models import kernels
@@ -14,7 +18,8 @@ if TYPE_CHECKING:
     from models.estimators.neural import MLPClassifier, MLPRegressor
 
 __all__ = [
-    "MLP", "Embedding", "LayerNorm", "Linear", "Module", "Sequential",
+    "GRU", "LSTM", "MLP", "Attention", "AvgPool", "Conv", "ConvTranspose", "Embedding",
+    "Flatten", "LayerNorm", "Linear", "MaxPool", "Module", "Sequential",
     "KernelRegressor", "LinearRegression", "LogisticRegression", "MLPClassifier", "MLPRegressor",
     "kernels", "load", "save",
 ]  # fmt: skip

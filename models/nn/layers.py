@@ -1,4 +1,4 @@
-"""Layers, and the multilayer perceptron."""
+"""The basic layers, and the two that hold others: `Sequential` and the multilayer perceptron."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -9,16 +9,18 @@ import numpy as np
 
 import minigrad as mg
 from minigrad.extend import require
-from models.checks import check_count, check_number
-from models.nn.module import Module, require_finite
+from models.nn.module import Module
+from models.nn.parts import Seed, as_features, as_input, check_sizes, parameter, weight_and_bias
 
-Seed = int | np.random.Generator | None
 Activation = str | Callable[[mg.Tensor], mg.Tensor]
 
 ACTIVATIONS: dict[str, Callable[[mg.Tensor], mg.Tensor]] = {
     "relu": mg.relu,
     "tanh": mg.tanh,
     "gelu": mg.gelu,
+    "silu": mg.silu,
+    "elu": mg.elu,
+    "leaky_relu": mg.leaky_relu,
     "softplus": mg.softplus,
     "sigmoid": mg.sigmoid,
     "logistic": mg.sigmoid,  # scikit-learn's name for it
@@ -36,42 +38,16 @@ class Linear(Module):
     """
 
     def __init__(self, n_in: int, n_out: int, bias: bool = True, seed: Seed = None, dtype: Any = np.float32) -> None:
-        _check_sizes(n_in=n_in, n_out=n_out)
-        rng = np.random.default_rng(seed)
-        self.weight = _parameter(rng.uniform(-1, 1, (n_in, n_out)) * math.sqrt(6 / (n_in + n_out)), "weight", dtype)
-        self.bias = _parameter(rng.uniform(-1, 1, n_out) / math.sqrt(n_in), "bias", dtype) if bias else None
+        check_sizes(n_in=n_in, n_out=n_out)
+        self.weight, self.bias = weight_and_bias((n_in, n_out), (n_in, n_out), n_out, bias, seed, dtype)
 
     def forward(self, x: Any) -> mg.Tensor:
-        product = _features(x, self, self.weight) @ self.weight
+        product = as_features(x, self, self.weight) @ self.weight
         return product if self.bias is None else product + self.bias
 
     def __repr__(self) -> str:
         n_in, n_out = self.weight.shape
         return f"Linear({n_in}, {n_out}{', bias=False' if self.bias is None else ''})"
-
-
-class LayerNorm(Module):
-    """(x − mean) / √(variance + eps) · weight + bias, over the last axis of x (Ba, Kiros and Hinton, 2016).
-
-    >>> LayerNorm(2, eps=1e-12).predict([[10.0, 30.0]])
-    array([[-1.,  1.]], dtype=float32)
-    """
-
-    def __init__(self, n_features: int, eps: float = 1e-5, dtype: Any = np.float32) -> None:
-        _check_sizes(n_features=n_features)
-        check_number("eps", float(eps), positive=True)
-        self.weight = _parameter(np.ones(n_features), "weight", dtype)
-        self.bias = _parameter(np.zeros(n_features), "bias", dtype)
-        self.eps = float(eps)
-
-    def forward(self, x: Any) -> mg.Tensor:
-        x = _features(x, self, self.weight)
-        centered = x - x.mean(-1, keepdims=True)
-        variance = (centered * centered).mean(-1, keepdims=True)
-        return centered / mg.sqrt(variance + self.eps) * self.weight + self.bias
-
-    def __repr__(self) -> str:
-        return f"LayerNorm({len(self.weight)})"
 
 
 class Embedding(Module):
@@ -82,8 +58,8 @@ class Embedding(Module):
     """
 
     def __init__(self, n_ids: int, n_features: int, seed: Seed = None, dtype: Any = np.float32) -> None:
-        _check_sizes(n_ids=n_ids, n_features=n_features)
-        self.weight = _parameter(np.random.default_rng(seed).standard_normal((n_ids, n_features)), "weight", dtype)
+        check_sizes(n_ids=n_ids, n_features=n_features)
+        self.weight = parameter(np.random.default_rng(seed).standard_normal((n_ids, n_features)), "weight", dtype)
 
     def forward(self, ids: Any) -> mg.Tensor:
         ids = ids if isinstance(ids, mg.Tensor) else mg.Tensor(ids)
@@ -98,6 +74,23 @@ class Embedding(Module):
 
     def __repr__(self) -> str:
         return f"Embedding{self.weight.shape}"
+
+
+class Flatten(Module):
+    """Joins all axes but the first, which is the batch.
+
+    >>> Flatten()(np.ones((5, 4, 4, 3))).shape
+    (5, 48)
+    """
+
+    def forward(self, x: Any) -> mg.Tensor:
+        x = as_input(x, self, finite=False)
+        if not x.ndim:
+            raise ValueError("Flatten() needs an input with a batch axis, not a single number")
+        return x.reshape(len(x), math.prod(x.shape[1:]))
+
+    def __repr__(self) -> str:
+        return "Flatten()"
 
 
 class Sequential(Module):
@@ -132,8 +125,8 @@ class Sequential(Module):
 class MLP(Module):
     """A multilayer perceptron: `Linear` layers with an activation between them and none after the last.
 
-    `sizes` lists the widths from input to output. `activation` is "relu", "tanh", "gelu", "softplus", "sigmoid",
-    "identity" or a function.
+    `sizes` lists the widths from input to output. `activation` is "relu", "tanh", "gelu", "silu", "elu",
+    "leaky_relu", "softplus", "sigmoid", "identity" or a function.
 
     >>> network = MLP([4, 16, 3], seed=0)
     >>> network.layers
@@ -147,7 +140,7 @@ class MLP(Module):
     ) -> None:
         if np.ndim(sizes) != 1 or len(sizes) < 2:
             raise ValueError(f"sizes must list the widths from input to output, such as [4, 16, 3], not {sizes!r}")
-        _check_sizes(**{f"sizes[{i}]": size for i, size in enumerate(sizes)})
+        check_sizes(**{f"sizes[{i}]": size for i, size in enumerate(sizes)})
         if not callable(activation) and activation not in list(ACTIVATIONS):
             raise ValueError(f"activation must be one of {list(ACTIVATIONS)} or a function, not {activation!r}")
         rng = np.random.default_rng(seed)
@@ -162,24 +155,3 @@ class MLP(Module):
 
     def __repr__(self) -> str:
         return f"MLP({self.layers}, activation={getattr(self.activation, '__name__', self.activation)!r})"
-
-
-def _check_sizes(**sizes: Any) -> None:
-    for name, size in sizes.items():
-        check_count(name, size)
-
-
-def _parameter(value: np.ndarray, name: str, dtype: Any) -> mg.Tensor:
-    return mg.Tensor(value, requires_grad=True, name=name, dtype=dtype)
-
-
-def _features(x: Any, layer: Module, weight: mg.Tensor) -> mg.Tensor:
-    """A layer's input, in the dtype of its weight, whose first axis it must match."""
-    if not isinstance(x, mg.Tensor):
-        # Only data is checked. A NaN in a computed Tensor means divergence, which is the optimizer's to report.
-        with np.errstate(over="ignore"):
-            x = mg.Tensor(x, dtype=weight.dtype)
-        require_finite(x.numpy(), layer)
-    if x.shape[-1:] != weight.shape[:1]:
-        raise ValueError(f"{layer!r} needs {len(weight)} features on the last axis, but its input has shape {x.shape}")
-    return x if x.dtype == weight.dtype else x.astype(weight.dtype)

@@ -6,8 +6,9 @@ import numpy as np
 
 import minigrad as mg
 from minigrad.core.tensor import is_parameter
-from minigrad.extend import Container, assign, flatten
+from minigrad.extend import Container, assign, call_as, flatten
 from models.checks import check_flag
+from models.nn.parts import require_finite
 
 
 class Module(Container):
@@ -50,7 +51,7 @@ class Module(Container):
         raise NotImplementedError(f"{type(self).__name__} must define forward(self, x)")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.forward(*args, **kwargs)
+        return call_as(self, self.forward, *args, **kwargs)
 
     def parameters(self) -> list[mg.Tensor]:
         """The trainable Tensors. One that is shared between layers appears once."""
@@ -84,12 +85,3 @@ def _set_trainable(part: Any, wanted: bool) -> None:
     elif isinstance(part, (list, tuple, dict)):
         for value in part.values() if isinstance(part, dict) else part:
             _set_trainable(value, wanted)
-
-
-def require_finite(x: np.ndarray, module: Module) -> None:
-    """Refuse an input with NaN or infinity, and say where the first one is."""
-    finite = np.isfinite(x)
-    if not finite.all():
-        index = tuple(int(i) for i in np.argwhere(~finite)[0])
-        found = "NaN" if np.isnan(x[index]) else f"infinity, or a number too large for {x.dtype},"
-        raise ValueError(f"the input of {module!r} has {found} at index {index}; drop or fill in such values")

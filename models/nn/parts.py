@@ -1,0 +1,67 @@
+"""What the layers are made from: new parameters, and checked inputs."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+import minigrad as mg
+from models.checks import check_count
+
+Seed = int | np.random.Generator | None
+
+
+def check_sizes(**sizes: Any) -> None:
+    for name, size in sizes.items():
+        check_count(name, size)
+
+
+def parameter(value: np.ndarray, name: str, dtype: Any) -> mg.Tensor:
+    return mg.Tensor(value, requires_grad=True, name=name, dtype=dtype)
+
+
+def weight_and_bias(shape: Any, fans: tuple[int, int], n_out: int, bias: bool, seed: Seed, dtype: Any) -> Any:
+    """A weight within ±√(6 / (fan in + fan out)) (Glorot and Bengio, 2010), and a bias within ±1/√(fan in) or None."""
+    rng = np.random.default_rng(seed)
+    weight = parameter(rng.uniform(-1, 1, shape) * math.sqrt(6 / sum(fans)), "weight", dtype)
+    return weight, parameter(rng.uniform(-1, 1, n_out) / math.sqrt(fans[0]), "bias", dtype) if bias else None
+
+
+def as_input(x: Any, layer: Any, dtype: Any = None, finite: bool = True) -> mg.Tensor:
+    """A layer's input as a Tensor, in the layer's dtype if it has one."""
+    if isinstance(x, mg.Tensor):
+        # Only data is checked. A NaN in a computed Tensor means divergence, which is the optimizer's to report.
+        return x if dtype is None or x.dtype == dtype else x.astype(dtype)
+    if isinstance(x, tuple) and x and isinstance(x[0], mg.Tensor) and x[0].ndim > getattr(x[-1], "ndim", 0):
+        raise TypeError(f"{layer!r} takes one array, not a tuple; of a recurrent layer's (outputs, last), pick one")
+    with np.errstate(over="ignore"):
+        x = mg.Tensor(x, dtype=dtype)
+    if finite:
+        require_finite(x.numpy(), layer)
+    return x
+
+
+def as_features(x: Any, layer: Any, weight: mg.Tensor, finite: bool = True) -> mg.Tensor:
+    """A layer's input, in the dtype of its weight, whose first axis it must match."""
+    x, n = as_input(x, layer, weight.dtype, finite), len(weight)
+    if x.shape[-1:] != (n,):
+        hint = "; its channels seem to come first: np.moveaxis(x, 1, -1)" if x.ndim > 2 and x.shape[1] == n else ""
+        raise ValueError(f"{layer!r} needs {n} features on the last axis, but its input has shape {x.shape}{hint}")
+    return x
+
+
+def as_sequences(x: Any, layer: Any, weight: mg.Tensor, finite: bool = True) -> mg.Tensor:
+    """The same, for an input that must be (batch, time, features)."""
+    x = as_input(x, layer, weight.dtype, finite)
+    if x.ndim != 3:
+        raise ValueError(f"{layer!r} needs sequences of shape (batch, time, {len(weight)}), not {x.shape}")
+    return as_features(x, layer, weight)
+
+
+def require_finite(x: np.ndarray, layer: Any) -> None:
+    """Refuse an input with NaN or infinity, and say where the first one is."""
+    finite = np.isfinite(x)
+    if not finite.all():
+        index = tuple(int(i) for i in np.argwhere(~finite)[0])
+        found = "NaN" if np.isnan(x[index]) else f"infinity, or a number too large for {x.dtype},"
+        raise ValueError(f"the input of {layer!r} has {found} at index {index}; drop or fill in such values")
