@@ -4,6 +4,7 @@ Describe a problem, pick a method or leave that open, and call `minimize`.
 """
 
 from optim import losses, schedules, theory
+from optim.data.sources import Source
 from optim.methods.first_order.adaptive import AdaGrad, Adam, RMSProp
 from optim.methods.first_order.base import Rule
 from optim.methods.first_order.descent import GD, SGD, AcceleratedSGD, Nesterov
@@ -15,7 +16,11 @@ from optim.methods.search.quasi_newton import LBFGS
 from optim.minimize import find_root, minimize
 from optim.optimizer import Optimizer
 from optim.penalties import L1, L2, Ball, Box, ElasticNet
-from optim.problems.base import FiniteSum, LinearSum, Noisy, Stream
+from optim.problems.base import Problem
+from optim.problems.linear import LinearSum
+from optim.problems.noisy import Noisy
+from optim.problems.stream import Stream
+from optim.problems.sums import FiniteSum
 from optim.result import ConvergenceWarning, Result
 from optim.theory.comparison import compare
 from optim.theory.intervals import confidence_interval
@@ -46,11 +51,13 @@ __all__ = [
     "Newton",
     "Noisy",
     "Optimizer",
+    "Problem",
     "ProximalNewton",
     "RMSProp",
     "Result",
     "Richardson",
     "Rule",
+    "Source",
     "Stream",
     "compare",
     "confidence_interval",

@@ -17,6 +17,10 @@ def number(value: Any) -> Tensor:
     return as_number(value if isinstance(value, Tensor) else Tensor(np.float64(value)))
 
 
+def as_tensor(value: Any) -> Tensor:
+    return value if isinstance(value, Tensor) else Tensor(value)
+
+
 def to_numpy(value: Any) -> np.ndarray:
     return value.numpy() if isinstance(value, Tensor) else np.asarray(value)
 
@@ -51,6 +55,11 @@ class Layout:
         if self.size == 0:
             raise ValueError("x0 has no parameters to optimize")
         self.eps = max(float(np.finfo(leaf.dtype).eps) for leaf in self.start)
+        self.is_network = any(self.structure.in_container)
+
+    def build(self, leaves: Leaves) -> Any:
+        """The tree that the user's functions see."""
+        return self.structure.build(leaves)
 
     def leaves(self, tree: Any) -> Leaves:
         return [to_numpy(leaf) for leaf in self.structure.leaves_of(lists_as_arrays(tree))]
@@ -64,6 +73,9 @@ class Layout:
     def nearby(self, v: np.ndarray) -> np.ndarray:
         """Another point at which to try a function out. At a start such as 0, many losses agree, or vanish."""
         return v + 0.25 * (1 + abs(v)) * np.cos(np.arange(self.size))
+
+    def trial_points(self, v: np.ndarray) -> list[Any]:
+        return [self.tree(self.split(point)) for point in (v, self.nearby(v))]
 
     def join(self, leaves: Leaves) -> np.ndarray:
         return np.concatenate([to_numpy(leaf).ravel() for leaf in leaves], dtype=np.float64)

@@ -4,6 +4,11 @@ Shapes must match exactly: `(b, 1)` against `(b,)` is refused, where NumPy would
 A row of several outputs gets the sum of their losses.
 """
 
+import functools
+import math
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,9 +18,70 @@ from minigrad import Tensor
 from minigrad.extend import require
 from optim.data.checks import check_number
 
-__all__ = ["cross_entropy", "huber", "logistic", "poisson", "squared"]
+__all__ = ["Loss", "cross_entropy", "huber", "logistic", "poisson", "squared"]
 
 
+@dataclass(eq=False, repr=False)
+class Loss:
+    """A function f(z, y) that states its shape in z, from which a `LinearSum` derives steps and picks methods.
+
+    curvature        the least and the greatest second derivative, over all predictions and targets
+    strictly_convex  it is smooth, and nowhere straight
+    saturates        its curvature vanishes as a prediction gets better, as a classifier's does
+    shift_invariant  adding one number to all the outputs of a row changes nothing
+    check_targets    refuses a column of targets that the loss would misread
+
+    `functools.partial` keeps the statement, so it must hold for any keywords. A plain function is measured instead.
+
+    >>> log_cosh = Loss(lambda z, y: mg.softplus(2 * (z - y)) - (z - y), curvature=(0, 1), strictly_convex=True)
+    >>> log_cosh.convex
+    True
+    """
+
+    f: Callable[..., Any]
+    curvature: tuple[float, float] = (-math.inf, math.inf)
+    strictly_convex: bool = False
+    saturates: bool = False
+    shift_invariant: bool = False
+    check_targets: Callable[[Any], None] | None = None
+
+    def __post_init__(self) -> None:
+        if len(self.curvature) != 2 or not self.curvature[0] <= self.curvature[1]:
+            raise ValueError(f"curvature must be the pair (least, greatest), not {self.curvature}")
+        functools.update_wrapper(self, self.f, updated=())
+
+    @property
+    def convex(self) -> bool:
+        return self.strictly_convex or self.curvature[0] >= 0
+
+    def __call__(self, *args: Any, **options: Any) -> Tensor:
+        return self.f(*args, **options)
+
+    def __repr__(self) -> str:
+        return f"Loss({getattr(self, '__name__', self.f)}, curvature={self.curvature})"
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        name = getattr(self, "__qualname__", "")  # a loss that has taken its function's name pickles by that name
+        is_named = self.__module__ != "__main__" and getattr(sys.modules.get(self.__module__), name, None) is self
+        return name if is_named else super().__reduce_ex__(protocol)
+
+
+def stated(loss: Callable[..., Any]) -> Loss | None:
+    """What a loss states of itself, if anything."""
+    loss = loss.func if isinstance(loss, functools.partial) else loss
+    return loss if isinstance(loss, Loss) else None
+
+
+def _states(**shape: Any) -> Callable[[Callable[..., Any]], Loss]:
+    return functools.partial(Loss, **shape)
+
+
+def _check_signs(y: Any) -> None:
+    if y.min() < 0 and not y.all():
+        raise ValueError("the labels of the logistic loss must be 0 and 1, or -1 and 1, but y mixes both kinds")
+
+
+@_states(curvature=(1.0, 1.0), strictly_convex=True)
 def squared(z: Any, y: Any) -> Tensor:
     """½(z − y)².
 
@@ -27,6 +93,7 @@ def squared(z: Any, y: Any) -> Tensor:
     return _per_row(0.5 * error * error)
 
 
+@_states(curvature=(0.0, 0.25), strictly_convex=True, saturates=True, check_targets=_check_signs)
 def logistic(z: Any, y: Any) -> Tensor:
     """log(1 + exp(−yz)) for the logit z, with labels ±1, or 0 and 1."""
     z, y = _pair("logistic", z, y)
@@ -34,6 +101,7 @@ def logistic(z: Any, y: Any) -> Tensor:
     return _per_row(mg.softplus(mg.where(y > 0, -z, z)))
 
 
+@_states(curvature=(0.0, 0.5), strictly_convex=True, saturates=True, shift_invariant=True)
 def cross_entropy(logits: Any, labels: Any) -> Tensor:
     """−log softmax(logits)[label], for logits of shape (b, classes) and labels 0, 1, … of shape (b,).
 
@@ -55,6 +123,7 @@ def cross_entropy(logits: Any, labels: Any) -> Tensor:
     return _per_row(require(losses, known, message))
 
 
+@_states(curvature=(0.0, 1.0))
 def huber(z: Any, y: Any, delta: float = 1.0) -> Tensor:
     """½(z − y)² while |z − y| ≤ δ, and δ(|z − y| − δ/2) beyond, so that outliers pull less (Huber, 1964)."""
     check_number("delta", delta, positive=True)
@@ -63,6 +132,7 @@ def huber(z: Any, y: Any, delta: float = 1.0) -> Tensor:
     return _per_row(mg.where(mg.abs(error) <= delta, 0.5 * error * error, delta * (mg.abs(error) - delta / 2)))
 
 
+@_states(curvature=(0.0, math.inf), strictly_convex=True)
 def poisson(z: Any, y: Any) -> Tensor:
     """exp(z) − yz, for a count y whose mean is exp(z)."""
     z, y = _pair("poisson", z, y)

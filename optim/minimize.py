@@ -1,20 +1,29 @@
-"""The two entry points, `minimize` and `find_root`."""
+"""`minimize`, which is the whole algorithm from top to bottom: settle, start, loop, report. And `find_root`."""
 
 import math
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import Any
 
-from optim.problems.base import Equation
+import numpy as np
+
+from optim.methods import Search, local_steps
 from optim.problems.objective import Objective
+from optim.problems.stream import Equation
 from optim.result import ConvergenceWarning, Result
+from optim.run import states
+from optim.run.backend import Backend
+from optim.run.base import Point, Run
 from optim.run.checkpoint import Checkpoint
 from optim.run.first_order import FirstOrderRun
-from optim.run.launch import check_loss, launch
-from optim.run.plan import Plan, make_plan
-from optim.run.watch import Observers, Supervisor
+from optim.run.history import History, Observers
+from optim.run.local import LocalRun
+from optim.run.pace import Pace
+from optim.run.plan import Plan, make_plan, with_step_size
+from optim.run.search import SearchRun
+from optim.run.status import Judge
 
 
 def minimize(
@@ -63,42 +72,121 @@ def minimize(
     >>> result.status, result.x.round(6)
     ('converged', array([1., 1.]))
     """
+    # Settle what was left open, and refuse what cannot work.
     objective = Objective(problem, x0)
     if tol is None and patience is not None:
         tol = 0  # validation says when to stop
     plan = make_plan(objective, method, steps, epochs, batch_size, sampling, tol, seed)
     held_out = None if validation is None else Objective(validation, x0)
-    observers = Observers(record, {} if monitor is None else monitor, held_out, patience, callback, progress)
-    with _result_on_ctrl_c(objective, plan):
-        run, plan = launch(objective, plan, jit, state, chosen=method is None)
-        if held_out is not None:
-            check_loss(held_out, held_out.flatten(x0))
-            columns = run.source.columns if isinstance(run, FirstOrderRun) else objective.problem.columns
-            for ours, theirs in zip(columns, held_out.problem.columns):
-                if ours and theirs and ours != theirs and set(ours) == set(theirs):
-                    raise ValueError(f"validation has the columns {theirs}; put them in the order {ours}")
-        saver = None
-        if checkpoint is not None:
-            head = run.source.head() if isinstance(run, FirstOrderRun) else ()
-            settings = {"monitor": sorted(map(str, observers.monitor)), "use of patience": patience is not None}
-            settings["state"] = state and {"k": state["k"], "method": state["method"]}
-            saver = Checkpoint(checkpoint, objective, held_out, plan, head, settings)
-        result = Supervisor(run, plan, observers, saver).drive()
+    observers = Observers(record, {} if monitor is None else monitor, held_out, patience, callback)
+
+    # Start, or resume. On large data, that takes passes of its own.
+    with _on_ctrl_c(lambda: _unstarted(objective, plan)):
+        run = _start(objective, plan, state)
+        backend = Backend(run, jit)
+        run.begin()
+        history = History(run, observers)
+        judge, saver, pace = Judge(history), Checkpoint(checkpoint, history, state), Pace(history, progress)
+
+    # Loop: look at the run, and take the steps up to the next look.
+    interrupted = lambda: _report(judge, backend, "stopped", history.best or run.point(patient=False))
+    with _on_ctrl_c(interrupted), closing(pace):
+        with saver.saving_on_errors():
+            while True:
+                stop = history.next_look()
+                if status := (history.is_due() and _record(judge, backend)) or judge.status():
+                    break
+                while run.steps < stop and not run.ended:
+                    backend.review()
+                    pace.advance(stop)
+                    saver.save_if_due()
+            if status != "diverged":
+                saver.save()
+
+        # Report.
+        point = history.finite if status == "diverged" else None
+        status = judge.final(status)
+        result = _report(judge, backend, status, history.best or point or run.point())
     if not result.success:
         warnings.warn(result.message, ConvergenceWarning, stacklevel=2)
     return result
 
 
+def _start(objective: Objective, plan: Plan, state: Any) -> Run:
+    """The method at its first point, with its source of rows and its step size."""
+    problem, layout = objective.problem, objective.layout
+    x = layout.join(layout.start)
+    x = x if objective.penalty.l1 else objective.prox(x, 0.0)  # into the constraint
+    if plan.batch_size is None or local_steps(plan.method):
+        source = problem.whole_source()
+    else:
+        source = problem.source(layout.start, plan.batch_size, plan.sampling, plan.seed)
+    points = layout.trial_points(x)
+    problem.check_loss(points, source.head())
+    plan = with_step_size(plan, objective, points[0], source.head())
+
+    if isinstance(plan.method, Search) or plan.method.rule.lr is None:
+        if state is not None:
+            raise ValueError("only a first-order method with a step size can continue from a state; start from its x")
+        return SearchRun(objective, plan, source, x)
+    run = (LocalRun if local_steps(plan.method) else FirstOrderRun)(objective, plan, source, x)
+    if state is not None:
+        states.take_over(run, state)
+    return run
+
+
+def _record(judge: Judge, backend: Backend) -> str | None:
+    """Add the present point to the history, and show it to the callback. The status, if that ends the run."""
+    point, observers = judge.run.point(), judge.history.observers
+    if not judge.is_finite(point):
+        return "diverged"
+    judge.history.record()
+    if observers.callback is None:
+        return None
+    answer = observers.callback(_report(judge, backend, "running", point))
+    # It may have changed whatever the functions close over.
+    judge.called_back = True
+    backend.refresh()
+    if observers.validation:
+        observers.validation.use_jit(False)
+    return "stopped" if isinstance(answer, bool | np.bool_) and answer else None
+
+
+def _report(judge: Judge, backend: Backend, status: str, point: Point) -> Result:
+    run, plan, objective = judge.run, judge.plan, judge.run.objective
+    return Result(
+        x=objective.unflatten(point.x),
+        value=point.value,
+        grad_norm=point.grad_norm,
+        steps=run.steps,
+        epochs=run.steps / plan.epoch,
+        status=status,
+        success=judge.is_success(status, point),
+        message=judge.explain(status, point),
+        history=judge.history.arrays(),
+        last=objective.unflatten(point.x if status == "diverged" else run.iterate()),
+        backend="numba" if objective.jit else "numpy",
+        backend_reason=backend.reason,
+        method=plan.method,
+        problem=objective.problem,
+        x0=objective.layout.tree(objective.layout.start),
+        batch_size=plan.batch_size,
+        sampling=plan.sampling,
+        **({} if status == "diverged" else run.details()),
+    )
+
+
+def _unstarted(objective: Objective, plan: Plan) -> Result:
+    x, message = objective.layout.tree(objective.layout.start), "Stopped on request before the first step."
+    return Result(x, math.nan, math.nan, 0, 0.0, "stopped", False, message, last=x, method=plan.method)
+
+
 @contextmanager
-def _result_on_ctrl_c(objective: Objective, plan: Plan) -> Iterator[None]:
-    """On large data, getting ready takes passes of its own. Interrupted there, the result so far is x0."""
+def _on_ctrl_c(result: Callable[[], Result]) -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt as interrupt:
-        if not hasattr(interrupt, "result"):
-            x, message = objective.layout.tree(objective.layout.start), "Stopped on request before the first step."
-            result = Result(x, math.nan, math.nan, 0, 0.0, "stopped", False, message, last=x, method=plan.method)
-            interrupt.result = result  # type: ignore[attr-defined]
+        interrupt.result = result()  # type: ignore[attr-defined]
         raise
 
 

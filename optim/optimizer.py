@@ -11,8 +11,8 @@ from minigrad.extend import assign, flatten
 from optim.data.checks import check_number
 from optim.leaves import number
 from optim.methods.first_order.base import Clock, Method, Oracle
-from optim.methods.first_order.variance_reduction import VarianceReduced
 from optim.methods.first_order.wrappers import Clipped, layers
+from optim.run.states import FORMAT, check_format
 from optim.run.step import as_buffer, conform
 from optim.schedules import Cosine, Schedule
 
@@ -37,7 +37,7 @@ class Optimizer:
         self.parameters = list({id(parameter): parameter for parameter in listed}.values())
         if not listed or not all(isinstance(p, Tensor) and p.requires_grad for p in listed):
             raise ValueError("Optimizer needs Tensors with requires_grad=True, such as model.parameters()")
-        is_rule = isinstance(method, Method) and not isinstance(method.rule, VarianceReduced)
+        is_rule = isinstance(method, Method) and not method.rule.remembers
         if not is_rule or not all(isinstance(m, Clipped) or m is method.rule for m in layers(method)):
             raise TypeError(f"Optimizer takes an update rule such as SGD or Adam; run {method!r} with minimize")
         if method.rule.lr is None:
@@ -64,10 +64,11 @@ class Optimizer:
     def state(self) -> dict[str, Any]:
         """The step count and the rule's arrays, as a tree for `mg.save`. Assign it to continue from there."""
         arrays = [as_buffer(leaf) for leaf in flatten(self._rule_states)[0]]
-        return {"k": self._k, "rule": arrays, "keeps": self.method.rule.keeps}
+        return {"format": FORMAT, "k": self._k, "rule": arrays, "keeps": self.method.rule.keeps}
 
     @state.setter
     def state(self, state: dict[str, Any]) -> None:
+        check_format(state, "this state")
         old, structure = flatten(self._rule_states)
         is_foreign = old and state.get("keeps", self.method.rule.keeps) != self.method.rule.keeps
         if is_foreign or [np.shape(leaf) for leaf in state["rule"]] != [leaf.shape for leaf in old]:

@@ -23,7 +23,7 @@ class Result:
     success    false after divergence, and where a positive `tol` was not met
     history    arrays by name, with one entry for each recorded step
     last       the last iterate
-    backend    "numba" or "numpy"
+    backend    "numba" or "numpy"; `backend_reason` says why
     method     the method, with its step size filled in
     state      what `minimize(..., state=)` needs to continue a first-order method
     """
@@ -48,6 +48,7 @@ class Result:
     sampling: str = "replace"
     scaling: Any = None
     averaged_steps: int = 0
+    backend_reason: str = ""
 
     def plot(self, ax: Any = None) -> Any:
         """Draw the history, and return the matplotlib axes."""

@@ -2,6 +2,7 @@
 
 import math
 import sys
+import zlib
 from numbers import Integral, Real
 from typing import Any
 
@@ -132,6 +133,17 @@ def _as_csr(name: str, data: Any) -> Any:
         row = np.searchsorted(matrix.indptr, np.argmin(np.isfinite(matrix.data)), side="right") - 1
         raise ValueError(f"{name} contains NaN or infinity, first in row {row}")
     return matrix
+
+
+def checksum(blocks: Any) -> int:
+    """Of the types, shapes and numbers in some tuples of arrays."""
+    crc = 0
+    for block in blocks:
+        for array in block:
+            crc = zlib.crc32(f"{array.dtype}{array.shape}".encode(), crc)
+            for part in (array.indptr, array.indices, array.data) if is_sparse(array) else (array,):
+                crc = zlib.crc32(as_plain(part).reshape(-1).view(np.uint8).data, crc)
+    return crc
 
 
 def column_names(arrays: Any) -> list[list[Any] | None]:

@@ -1,21 +1,19 @@
-"""What the driver needs from a run, and the simplest run: that of a line-search method."""
+"""What the loop of `minimize` needs from a method that is under way."""
 
 import math
 import signal
 import threading
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from optim.methods.search.base import Search
-from optim.methods.search.dilation import MAX_SIZE, Dilation, has_crossed_kink
-from optim.penalties import Constraint
+from optim.data.sources import Source
 from optim.problems.objective import Objective
-
-_BOTTOMLESS = -1e200  # a line search that gets this low would go on until f overflows
+from optim.run.plan import Plan
 
 
 class Point(NamedTuple):
@@ -25,16 +23,22 @@ class Point(NamedTuple):
     value: float
     grad_norm: float
     grad: Any = None  # of the smooth part, where it is known
+    is_decrement: bool = False  # whether `grad_norm` is the Newton decrement instead
 
 
 class Run(ABC):
     """A method under way. Looking at it never changes the steps that follow."""
 
-    def __init__(self, objective: Objective) -> None:
-        self.objective = objective
-        self.steps = 0
+    knows_point = False  # whether every step evaluates the objective anyway
+
+    def __init__(self, objective: Objective, plan: Plan, source: Source) -> None:
+        self.objective, self.plan, self.source = objective, plan, source
+        self.steps, self.first_k = 0, 0  # its own steps, and those of earlier runs that it continues
+        self.seconds = 0.0  # spent on steps, and not on looking at them
         self.ended: str | None = None  # the status, once no further step can be taken
         self.is_torn = False  # whether an error has left it in the middle of a step
+        self.measured: tuple[int, Point] | None = None
+        self.measuring_seconds = math.inf
 
     @abstractmethod
     def advance(self, count: int) -> None:
@@ -59,6 +63,22 @@ class Run(ABC):
     @abstractmethod
     def restore(self, snapshot: dict[str, Any]) -> None: ...
 
+    def point(self, patient: bool = True) -> Point:
+        """`measure`, once a step. Unless we are `patient`, a long pass is left out and the value is unknown."""
+        if self.measured is None or self.measured[0] != self.steps:
+            if not (patient or self.knows_point or self.measuring_seconds < 0.3):
+                return Point(self.answer(), math.nan, math.nan)
+            began = time.monotonic()
+            self.measured = self.steps, self.measure()
+            self.measuring_seconds = time.monotonic() - began
+        return self.measured[1]
+
+    def begin(self) -> None:  # noqa: B027
+        """Do what comes before the first step, now that the backend is chosen."""
+
+    def compile(self, jit: bool | str) -> None:  # noqa: B027
+        """Compile the steps as the functions now are, or with False go back to eager ones."""
+
     def iterate(self) -> np.ndarray:
         return self.answer()
 
@@ -74,13 +94,12 @@ class Run(ABC):
         """Whether the method has found a minimum at which the gradient does not vanish."""
         return False
 
-    def refresh(self) -> None:
-        """Told that a callback may have changed what the functions close over."""
-        self.objective.use_jit(self.objective.jit)
-
-    def reconsider(self, point: Point) -> bool:
-        """Whether a callback has changed the objective since this point was measured."""
-        return not np.array_equal(self.objective.value_and_grad(point.x)[1], point.grad)
+    def reconsider(self) -> bool:
+        """Whether a callback has changed the objective since the point was measured. If so, take that in."""
+        point = self.point()
+        if changed := not np.array_equal(self.objective.value_and_grad(point.x)[1], point.grad):
+            self.measured = None
+        return changed
 
     def last_finite(self) -> Point:
         """After divergence, the last iterate that was finite, evaluated."""
@@ -92,86 +111,6 @@ class Run(ABC):
     def details(self) -> dict[str, Any]:
         """The fields of a `Result` that only some runs have."""
         return {}
-
-
-class SearchRun(Run):
-    """A method that Python drives. Only its objective may be compiled, by `compile` after `eager_passes` passes."""
-
-    def __init__(
-        self,
-        objective: Objective,
-        method: Search,
-        start: np.ndarray,
-        compile: Callable[[], None],
-        eager_passes: float,
-        chosen: bool,
-    ) -> None:
-        super().__init__(objective)
-        self.may_dilate = chosen and objective.size <= MAX_SIZE and not isinstance(objective.penalty, Constraint)
-        self.first_method, self.compile, self.eager_passes = method, compile, eager_passes
-        self._compile_if_due()
-        self._move(method.start(objective, start), 0)
-
-    def _compile_if_due(self) -> None:
-        if self.objective.passes >= self.eager_passes:
-            self.eager_passes = math.inf
-            self.compile()
-
-    def _move(self, state: dict[str, Any], steps: int) -> None:
-        with uninterrupted():
-            self.method = Dilation() if "walker" in state else self.first_method
-            self.state, self.steps, self._passes = state, steps, self.objective.passes
-            self.ended = "diverged" if state["value"] < _BOTTOMLESS else "stalled" if state["stalled"] else None
-
-    def advance(self, count: int) -> None:
-        self._compile_if_due()
-        state = self.method.advance(self.objective, self.state)
-        # Along a kink a search may also creep without ever stalling. A look now and then costs little.
-        is_due = self.may_dilate and self.steps >= 20 and self.steps % 5 == 0 and "walker" not in state
-        if is_due and has_crossed_kink(self.objective, self.state, state):
-            state = Dilation().start(self.objective, state["x"])
-        self._move(state, self.steps + (not state["stalled"]))
-
-    def escape(self) -> bool:
-        lower = self.method.escape(self.objective, self.state)
-        if lower is not None:
-            self._move(lower, self.steps + 1)
-        self.objective.passes = self._passes
-        return lower is not None
-
-    def persevere(self) -> bool:
-        if "walker" in self.state or not self.may_dilate:
-            return False
-        self._move(Dilation().start(self.objective, self.state["x"]), self.steps)
-        return True
-
-    def is_at_kink(self) -> bool:
-        return self.state.get("settled", False)
-
-    def reconsider(self, point: Point) -> bool:
-        if changed := super().reconsider(point):
-            self._move(self.first_method.start(self.objective, point.x), self.steps)
-        self.objective.passes = self._passes
-        return changed
-
-    def answer(self) -> np.ndarray:
-        return self.state["x"]
-
-    def measure(self) -> Point:
-        state, objective = self.state, self.objective
-        if (grad_norm := self.method.own_norm(state)) is None:
-            grad_norm = objective.grad_norm(state["x"], state["grad"])
-        return Point(state["x"], state["value"] + objective.kink(state["x"]), float(grad_norm), state["grad"])
-
-    def passes(self) -> float:
-        return self._passes
-
-    def snapshot(self) -> dict[str, Any]:
-        return {"steps": self.steps, "passes": self._passes, "state": self.state}
-
-    def restore(self, snapshot: dict[str, Any]) -> None:
-        self.objective.passes = snapshot["passes"]
-        self._move(snapshot["state"], snapshot["steps"])
 
 
 @contextmanager

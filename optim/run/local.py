@@ -8,15 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from minigrad import TraceError, extend
+from minigrad import extend
 from optim.data.checks import as_plain
 from optim.data.chunks import Resident
-from optim.data.sources import RowSource, Source
+from optim.data.sources import Source
 from optim.leaves import Leaves
-from optim.methods.first_order.wrappers import local_steps
-from optim.problems.base import FiniteSum
+from optim.methods import local_steps
 from optim.problems.objective import Objective
-from optim.run.base import uninterrupted
+from optim.problems.sums import FiniteSum
+from optim.run import states
+from optim.run.executors import Compiled
 from optim.run.first_order import FirstOrderRun
 from optim.run.plan import Plan
 
@@ -26,43 +27,32 @@ class LocalRun(FirstOrderRun):
 
     def __init__(self, objective: Objective, plan: Plan, source: Source, start: np.ndarray) -> None:
         super().__init__(objective, plan, source, start)
-        self.plan = plan
-        self.walker = Walker(objective, plan, compiled=False)
+        self.walker = Walker(objective, plan, False)
 
-    def why_not_compilable(self) -> str | None:
-        return self.objective.problem.probe(self.walker.why_not_compilable)
-
-    def compile(self) -> None:
-        if reason := self.why_not_compilable():
-            raise TraceError(reason)
-        self.walker = Walker(self.objective, self.plan, compiled=True)
-
-    def refresh(self) -> None:
-        super().refresh()
-        self.walker = Walker(self.objective, self.plan, self.walker.compiled)
+    def compile(self, jit: bool | str) -> None:
+        self.walker = Walker(self.objective, self.plan, bool(jit))
+        if jit:
+            self.objective.problem.probe(self.walker.try_out)
 
     def advance(self, count: int) -> None:
-        if self.epoch_length:  # SVRG: an anchor on all the rows also corrects for chunks that are unlike each other
-            self._move_anchor()
+        if self.period:  # an anchor on all the rows also corrects for chunks that are unlike each other
+            self.renew()
         buffers = extend.flatten(self.state)[0]
         walk = partial(self.walker.walk, buffers, self.first_k, self.steps * local_steps(self.method))
         weight, *sums = self.objective.problem.fold(walk)
-        with uninterrupted(), np.errstate(all="ignore"):
+        with self.commit(1), np.errstate(all="ignore"):
             for buffer, total in zip(buffers, sums):
                 buffer[...] = total / weight if buffer.dtype.kind == "f" else np.rint(total / weight)
-            self.steps += 1
 
     def answer(self) -> np.ndarray:
         x = super().answer()
         return x if self.objective.penalty.l1 else self.objective.prox(x, 0.0)  # a mean may round to past a wall
 
     def passes(self) -> float:
-        sampled = self.steps / self.plan.epoch
-        return 2 * sampled + self.steps if self.epoch_length else sampled
+        return self.rule.gradients_per_row * self.steps / self.plan.epoch + (self.period and self.steps)
 
     def details(self) -> dict[str, Any]:
-        k = self.first_k + self.steps * local_steps(self.method)
-        return {"state": super().details()["state"] | {"k": k}}
+        return {"state": states.state_of(self, self.first_k + self.steps * local_steps(self.method))}
 
 
 class Walker(Resident):
@@ -72,8 +62,8 @@ class Walker(Resident):
         self.objective, self.plan, self.compiled = objective, plan, compiled
         self.idle: dict[tuple[np.dtype, ...], list[FirstOrderRun]] = {}  # by the dtypes of the rows
 
-    def why_not_compilable(self, part: FiniteSum) -> str | None:
-        return self._new_run(self._source(part), compiled=False).why_not_compilable()
+    def try_out(self, part: FiniteSum) -> None:
+        self._new_run(self._source(part))
 
     def walk(self, state: Leaves, first_k: int, done: int, part: FiniteSum) -> Leaves:
         """The chunk's weight, followed by the state after the local steps times that weight."""
@@ -87,14 +77,14 @@ class Walker(Resident):
         try:
             run = idle.pop()
         except IndexError:
-            run = self._new_run(source, self.compiled)
+            run = self._new_run(source)
         run.source = run.step.source = source
-        run.first_k = first_k
-        run.restore({"steps": done, "running_since": 0, "buffers": state})
+        run.first_k, run.steps = first_k, done
+        states.write(run.state, state)
         while (left := done + local_steps(run.method) - run.steps) > 0:
             run.advance(left)
-        weighted = [weight * leaf.astype(np.float64) for leaf in run.snapshot()["buffers"]]
-        run.source = run.step.source = Source(self.objective.problem)  # let go of the chunk
+        weighted = [weight * leaf.astype(np.float64) for leaf in extend.flatten(run.state)[0]]
+        run.source = run.step.source = Source(source.batch_size)  # let go of the chunk
         idle.append(run)
         return [weight, *weighted]
 
@@ -102,14 +92,14 @@ class Walker(Resident):
         plan = self.plan
         assert plan.batch_size
         # Each chunk draws rows of its own, and the first draws those of the plain method.
-        source = RowSource(part, plan.batch_size, plan.sampling, plan.seed + (part.first_row << 64), False)
+        source = part.source([], plan.batch_size, plan.sampling, plan.seed + (part.first_row << 64))
         source.fixed = ()  # a loop that read the rows in place would be tied to this chunk
         return source
 
-    def _new_run(self, source: Source, compiled: bool) -> FirstOrderRun:
+    def _new_run(self, source: Source) -> FirstOrderRun:
         layout = self.objective.layout
         run = FirstOrderRun(self.objective, self.plan, source, layout.join(layout.start))
-        run.epoch_length = 0  # SVRG's anchor comes with the state
-        if compiled:
-            run.compile()
+        run.period = 0  # a renewed memory comes with the state
+        if self.compiled:
+            run.executor = Compiled(run.step, run.state, run.draw(1, gathers=True)[1])
         return run

@@ -6,7 +6,8 @@ off and made up, in closed form, just in time. Write w = scale·u, with scale th
 Then a move is u ← soft(u − c·m, c·l1) with c = γ/scale, and a *clock* that adds up the c's tells how much
 each coordinate has missed since its *stamp*.
 
-This is the one loop written by hand. The slope of the loss still comes from the engine.
+This is the one loop written by hand. The slope of the loss still comes from the engine. It serves a rule whose own
+class has `sparse_form`, the a in its step along m + a·(the drawn rows' gradient, less what is remembered of it).
 """
 
 from typing import Any
@@ -18,142 +19,109 @@ from minigrad import extend
 from minigrad.extend import invoke, prefetch
 from optim.data.checks import as_plain
 from optim.data.sources import Draws
-from optim.methods.first_order.descent import SGD
-from optim.methods.first_order.variance_reduction import SAG, SAGA, SVRG
+from optim.methods.first_order.base import State
 from optim.penalties import Constraint
-from optim.problems.base import LinearSum
 from optim.problems.objective import Objective
-from optim.run.base import uninterrupted
-from optim.run.first_order import FirstOrderRun
-from optim.run.plan import Plan
+from optim.run.executors import Commit, Eager
+from optim.run.step import Step
 
-_KINDS: dict[type, int] = {SGD: 0, SVRG: 1, SAGA: 2, SAG: 3}
 # The four numbers of a weight lie side by side, so that one cache line brings them all.
 _U, _MEAN, _STAMP, _ANCHOR = range(4)
 
 
-def applies(objective: Objective, plan: Plan) -> bool:
-    problem, method = objective.problem, plan.method
-    is_plain_step = type(method) in _KINDS and not getattr(method, "momentum", 0)
-    is_sparse = isinstance(problem, LinearSum) and problem.sparse
-    return is_sparse and is_plain_step and not isinstance(objective.penalty, Constraint)
+def applies(objective: Objective, method: Any) -> bool:
+    has_form = "sparse_form" in vars(type(method)) and method.sparse_form() is not None  # a subclass may step otherwise
+    return objective.problem.sparse and has_form and not isinstance(objective.penalty, Constraint)
 
 
-class SparseRun(FirstOrderRun):
-    """The lazy form is the truth. The buffers of the base class are brought up to date whenever someone looks."""
+class Lazy(Eager):
+    """The lazy form is the truth. The buffers of the state are brought up to date whenever someone looks."""
 
-    def compile(self) -> None:
-        problem: Any = self.objective.problem
-        w = self.objective.layout.start[0]
-        self.d, self.outputs = len(w), w[0].size
-        b = self.source.batch_size
-        example = np.zeros((b, *w.shape[1:])), as_plain(problem.y[np.zeros(b, int)])
+    is_lazy = True
+
+    def __init__(self, step: Step, state: State) -> None:
+        super().__init__(step, state | {"table": [table.astype(np.float64) for table in state["table"]]})
+        problem: Any = step.objective.problem
+        w, b, penalty = step.objective.layout.start[0], step.source.batch_size, step.objective.penalty
+        self.X, self.y, self.outputs = problem.X, as_plain(problem.y), w[0].size
+        self.weights = np.ones(1) if problem.weights is None else problem.data[-1]
         # Row weights multiply the slopes in the loop, but only the weighted sum insists on one loss a row.
-        ones = (np.ones(b),) if problem.weights is not None else ()
+        ones = () if problem.weights is None else (np.ones(b),)
         slopes = mg.grad(lambda z, y: problem.outer(z, (y, *ones)))
-        self.loop = extend.export(slopes, *example)
-        self.y = as_plain(problem.y)
-        self.table = [table.astype(np.float64) for table in self.table]
-        self._wind_up()
+        self.loss = extend.export(slopes, np.zeros((b, *w.shape[1:])), self.y[np.zeros(b, int)])
+        self.reload()
+        sizes = b, problem.n, len(w), self.outputs, self.y[0].size, len(self.clock)
+        flags = len(ones), problem.intercept, "anchor" in state["memory"], len(state["table"])
+        self.settings = np.array([*sizes, *flags, penalty.l1, penalty.l2, step.method.sparse_form()], np.float64)  # type: ignore[attr-defined]
         self._call(self.cells, self.now, {})  # compiles the loop now, while Ctrl-C is still heard
 
-    def _remember(self, draws: Draws) -> None:
-        """A copy of x would cost more than the steps."""
-
-    def _wind_up(self) -> None:
+    def reload(self, own: Any = None) -> None:
         """Make the lazy form from the buffers. The intercept is one more row of weights, which is never behind."""
-        self.cells = np.zeros((self.d + 1, self.outputs, 4))
-        self._store(_U, self.state["method"]["x"])
-        self._store_memory()
-        self.clock = np.zeros(max(self.d, 4096) + 1)  # so long that resetting it costs O(1) a step
+        d, memory = self.X.shape[1], self._state["memory"]
+        self.cells = np.zeros((d + 1, self.outputs, 4))
+        for slot, leaves in (
+            (_U, self._state["method"]["x"]),
+            (_MEAN, memory.get("mean")),
+            (_ANCHOR, memory.get("anchor")),
+        ):
+            for rows, leaf in zip((self.cells[:-1], self.cells[-1:]), leaves or []):
+                rows[..., slot] = leaf.reshape(-1, self.outputs)
+        self.clock = np.zeros(max(d, 4096) + 1)  # so long that resetting it costs O(1) a step
         self.now = np.array([0.0, 1.0])  # the place on the clock, and the scale
-        self.settled_at = self.steps
+        self.is_settled = True
+        for buffer, saved in zip(self.own_form(), own or []):
+            buffer[...] = saved
 
-    def _store(self, slot: int, leaves: list[np.ndarray]) -> None:
-        for rows, leaf in zip((self.cells[:-1], self.cells[-1:]), leaves):
-            rows[..., slot] = leaf.reshape(-1, self.outputs)
+    def own_form(self) -> Any:
+        return [self.cells, self.clock, self.now]
 
-    def _store_memory(self) -> None:
-        for name, slot in (("mean", _MEAN), ("anchor", _ANCHOR)):
-            self._store(slot, self.state["memory"].get(name, []))
+    def retrace(self) -> None:
+        self.loss.retrace()
+
+    def take(self, draws: Draws, commit: Commit) -> None:
+        with commit(len(draws["k"])):
+            self.is_settled = False
+            self._call(self.cells, self.now, draws)
+
+    @property
+    def state(self) -> State:
+        """Filled from a caught-up copy. Catching up the original would change how later steps round."""
+        state = self._state
+        if not self.is_settled:
+            cells = self.cells.copy()
+            self._call(cells, self.now.copy(), {})
+            for leaves, slot in ((state["method"]["x"], _U), (state["memory"].get("mean", []), _MEAN)):
+                for rows, leaf in zip((cells[:-1], cells[-1:]), leaves):
+                    with np.errstate(all="ignore"):
+                        leaf[...] = rows[..., slot].reshape(leaf.shape)
+            self.is_settled = True
+        return state
 
     def _call(self, cells: np.ndarray, now: np.ndarray, draws: Draws) -> None:
         """Take the steps of `draws` or, if there are none, catch every coordinate up."""
-        problem: Any = self.objective.problem
-        X, penalty, b = problem.X, self.objective.penalty, self.source.batch_size
         rows, lr = draws.get("rows", np.zeros(0, np.int64)), draws.get("lr", np.zeros(0))
-        weighted = problem.weights is not None
-        data = X.indptr, X.indices, X.data, self.y, problem.data[-1] if weighted else np.ones(1)
-        draw = rows, lr, draws.get("first", np.ones(1, bool)).view(np.uint8)
-        state = cells, self.clock, now, self.table[0] if self.table else np.zeros(1), np.zeros((2, b, self.outputs))
-        loss = self.loop.handle, *self.loop.inputs, *self.loop.outputs
-        sizes = len(lr), b, problem.n, self.d, self.outputs, self.y[0].size, len(self.clock)
-        options = _KINDS[type(self.rule)], int(weighted), int(problem.intercept), float(penalty.l1), float(penalty.l2)
-        if _steps(*data, *draw, *state, *loss, *sizes, *options):
-            self.loop()  # raises what the loss raised
-
-    def _take(self, count: int, draws: Draws) -> None:
-        if self.loop is None:
-            return super()._take(count, draws)
-        with uninterrupted():
-            self.is_torn = True
-            self._call(self.cells, self.now, draws)
-            self.steps, self.is_torn = self.steps + count, False
-
-    def _settle(self) -> None:
-        """Fill the buffers from a caught-up copy. Catching up the original would change how later steps round."""
-        if self.loop is None or self.settled_at == self.steps:
-            return
-        cells = self.cells.copy()
-        self._call(cells, self.now.copy(), {})
-        for leaves, slot in ((self.state["method"]["x"], _U), (self.state["memory"].get("mean", []), _MEAN)):
-            for rows, leaf in zip((cells[:-1], cells[-1:]), leaves):
-                with np.errstate(all="ignore"):
-                    leaf[...] = rows[..., slot].reshape(leaf.shape)
-        self.settled_at = self.steps
-
-    def _move_anchor(self) -> None:
-        self._settle()
-        super()._move_anchor()
-        if self.loop is not None:
-            with uninterrupted():
-                self._wind_up()
-
-    def answer(self) -> np.ndarray:
-        self._settle()
-        return super().answer()
-
-    iterate = answer
-
-    def details(self) -> dict[str, Any]:
-        self._settle()
-        return super().details()
-
-    def snapshot(self) -> dict[str, Any]:
-        self._settle()
-        return super().snapshot() | ({} if self.loop is None else {"lazy": [self.cells, self.clock, self.now]})
-
-    def restore(self, snapshot: dict[str, Any]) -> None:
-        super().restore(snapshot)
-        if self.loop is not None:
-            self._wind_up()
-            for buffer, saved in zip((self.cells, self.clock, self.now), snapshot.get("lazy", [])):
-                buffer[...] = saved
+        data = self.X.indptr, self.X.indices, self.X.data, self.y, self.weights
+        draw = rows, lr, draws.get("first", np.ones(1, bool)).view(np.uint8), len(lr)
+        work = np.zeros((2, self.step.source.batch_size, self.outputs))
+        state = cells, self.clock, now, (self._state["table"] or [np.zeros(1)])[0], work
+        if _steps(*data, *draw, *state, self.loss.handle, *self.loss.inputs, *self.loss.outputs, self.settings):
+            self.loss()  # raises what the loss raised
 
 
 # fmt: off
 @extend.native
 def _steps(
     indptr: Any, columns: Any, entries: Any, y: Any, weights: Any,
-    rows: Any, lrs: Any, first: Any,
+    rows: Any, lrs: Any, first: Any, steps: int,
     cells: Any, clock: Any, now: Any, table: Any, work: Any,
     loss: Any, z: Any, targets: Any, slopes: Any,
-    steps: int, b: int, n: int, d: int, outputs: int, y_width: int, clock_size: int,
-    kind: int, weighted: int, intercept: int, l1: float, l2: float,
+    settings: Any,
 ) -> int:
     # fmt: on
     U, MEAN, STAMP, ANCHOR = 0, 1, 2, 3
-    SVRG, SAGA, SAG = 1, 2, 3
+    b, n, d, outputs = int(settings[0]), int(settings[1]), int(settings[2]), int(settings[3])
+    y_width, clock_size, weighted, intercept = int(settings[4]), int(settings[5]), int(settings[6]), int(settings[7])
+    anchored, tabled, l1, l2, fresh = int(settings[8]), int(settings[9]), settings[10], settings[11], settings[12]
     bias = 4 * d * outputs  # where the intercept's cells begin
 
     def catch_up(cell: int, t: int) -> float:
@@ -189,7 +157,7 @@ def _steps(
 
     t, scale = int(now[0]), now[1]
     for step in range(steps):
-        # The predictions at x, and for SVRG at the anchor.
+        # The predictions at x, and at the anchor if there is one.
         for i in range(b):
             place = step * b + i
             row = rows[place]
@@ -221,14 +189,14 @@ def _steps(
             row = rows[step * b + i]
             for c in range(outputs):
                 work[i * outputs + c] = slopes[i * outputs + c] * (weights[row] if weighted else 1.0)
-        if kind == SVRG:
+        if anchored:
             for i in range(b * outputs):
                 z[i] = work[b * outputs + i]
             if invoke(loss):
                 return 1
             for i in range(b * outputs):
                 work[i] -= slopes[i] * (weights[rows[step * b + i // outputs]] if weighted else 1.0)
-        elif kind >= SAGA:
+        elif tabled:
             for i in range(b * outputs):
                 work[b * outputs + i] = work[i]
                 work[i] -= table[rows[step * b + i // outputs] * outputs + i % outputs]
@@ -246,8 +214,8 @@ def _steps(
         # The rows' own part of the step. The mean's part is put off, so it will be taken with the new mean.
         for i in range(b):
             row = rows[step * b + i]
-            to_mean = 1 / n if kind >= SAGA and (b == 1 or first[step * b + i]) else 0.0
-            direct = 0.0 if kind == SAG else 1 / b - to_mean
+            to_mean = 1 / n if tabled and (b == 1 or first[step * b + i]) else 0.0
+            direct = fresh * (1 / b - to_mean)
             for c in range(outputs):
                 move, remembered = lr * direct * work[i * outputs + c], to_mean * work[i * outputs + c]
                 scaled = move / scale

@@ -1,15 +1,14 @@
-"""Whether a run has converged or diverged, and how to say so."""
+"""The one place that gives a run its status, and says why."""
 
 import copy
 import math
 
 import numpy as np
 
-from optim.methods.first_order.base import Method, Rule
+from optim.methods import Method, Rule
 from optim.methods.search.base import attempt
-from optim.problems.base import Noisy, Stream
-from optim.run.base import Point, Run, SearchRun
-from optim.run.plan import Plan
+from optim.run.base import Point
+from optim.run.history import History, is_on
 
 BLOWN_UP = 100  # a run that ends this many times above its start has diverged, even if nothing has overflowed
 BEYOND_DOUBT = 1e20  # the same, where a rise may be innocent
@@ -19,19 +18,47 @@ _DOMAIN = "left the function's domain: the objective or its gradient is NaN ther
 class Judge:
     """Judges points against the tolerance, and against `first`, the point at step 0."""
 
-    def __init__(self, run: Run, plan: Plan) -> None:
-        self.run, self.plan, self.problem = run, plan, run.objective.problem
-        self.first: Point | None = None
-        self.tol = plan.tol
+    def __init__(self, history: History) -> None:
+        self.history, self.run, self.plan = history, history.run, history.run.plan
+        self.problem, self.tol = self.run.objective.problem, self.plan.tol
+        self.called_back = False  # whether the objective may have changed since the last verdict
+
+    @property
+    def first(self) -> Point | None:
+        return self.history.first
+
+    def status(self) -> str | None:
+        """The status if the run ends at this step. Before it says so, it lets the method find a way on."""
+        run, plan = self.run, self.plan
+        if self.history.is_out_of_patience():
+            return "stopped"
+        is_last, is_check = run.steps >= plan.steps or run.ended is not None, is_on(self.history.checks, run.steps)
+        if not (is_last or (is_check and self.tol)):
+            return "diverged" if is_check and not np.isfinite(run.answer()).all() else None
+        if not self.is_finite(run.point()):
+            return "diverged"
+        has_converged = self.has_converged(run.point())
+        is_stalled = run.ended == "stalled" and run.steps < plan.steps
+        if (has_converged or is_stalled) and self.called_back:
+            self.called_back = False
+            if run.reconsider():
+                return self.status()
+        if has_converged:
+            return None if not is_last and run.escape() else "converged"
+        if is_stalled and not plan.has_method and not self.is_stationary(run.point(), 0.0) and run.persevere():
+            return None
+        return (run.ended or "budget") if is_last else None
+
+    def final(self, status: str) -> str:
+        """The status, once the last point has been looked at."""
+        if status != "diverged":
+            self.history.close()
+        return "diverged" if status not in ("converged", "diverged") and self.has_blown_up(self.run.point()) else status
 
     def is_finite(self, point: Point) -> bool:
-        has_gradient = isinstance(self.problem, Stream) or math.isfinite(point.grad_norm)
-        return (
-            has_gradient
-            and not self._is_at_pole(point)
-            and math.isfinite(point.value)
-            and bool(np.isfinite(point.x).all())
-        )
+        has_gradient = self.problem.is_endless or math.isfinite(point.grad_norm)
+        is_finite = has_gradient and math.isfinite(point.value) and bool(np.isfinite(point.x).all())
+        return is_finite and not self._is_at_pole(point)
 
     def _is_at_pole(self, point: Point) -> bool:
         """Towards an edge like that of √x the slope grows without bound, and a search would creep on for ever."""
@@ -41,7 +68,12 @@ class Judge:
     def has_converged(self, point: Point) -> bool:
         """The user's tolerance is taken literally. The default must also hold in the problem's own units."""
         is_small = self.tol > 0 and point.grad_norm <= self.tol
-        if self.plan.has_tol or not self.tol or self.first is None:
+        if not self.tol or self.first is None:
+            return is_small
+        if point.is_decrement and self.run.ended == "stalled":  # its square is all that is left to gain
+            size = abs(self.first.value) + abs(point.value)
+            return is_small or point.grad_norm**2 <= self.run.objective.eps**0.75 * size
+        if self.plan.has_tol:
             return is_small
         if is_small:
             return self.is_stationary(point, abs(self.first.value - point.value))
@@ -75,15 +107,15 @@ class Judge:
         # A start at the value 0 gives no unit to measure by. Added noise may rightly hold a run far above its start.
         # And a stream's value is that of the iterates, which may wander widely around a good average.
         first, method = self.first or point, self.plan.method
-        is_averaged = isinstance(self.problem, Stream) and not isinstance(method, Rule)
-        if first.value == 0 or is_averaged or isinstance(self.problem, Noisy):
+        is_averaged = self.problem.is_endless and not isinstance(method, Rule)
+        has_noise = not self.problem.is_exact and not self.problem.is_endless
+        if first.value == 0 or is_averaged or has_noise:
             return point.value > first.value + BEYOND_DOUBT * max(abs(first.value), 1)
         # A small start is the unit too, unless this may be the jitter of steps of fixed length around an exact fit.
         size = np.linalg.norm(first.x)
-        is_unstable = np.linalg.norm(point.x - first.x) > size or (
-            isinstance(method, Method) and method.rule.is_proportional
-        )
-        is_sure = not isinstance(self.problem, Stream) or len(self.run.source.head()[0]) >= 32  # type: ignore[attr-defined]
+        is_proportional = isinstance(method, Method) and method.rule.is_proportional
+        is_unstable = is_proportional or np.linalg.norm(point.x - first.x) > size
+        is_sure = not self.problem.is_endless or len(self.run.source.head()[0]) >= 32
         least = min(1e-3 * np.nan_to_num(first.grad_norm) * size, 1) if is_unstable and is_sure else 1
         return point.value > first.value + BLOWN_UP * max(abs(first.value), least)
 
@@ -91,16 +123,14 @@ class Judge:
         met_tol = not self.tol or status == "converged" or self.has_converged(point)
         return status != "diverged" and met_tol and self.is_finite(point)
 
-    def explain(self, status: str, point: Point, out_of_patience: bool) -> str:
+    def explain(self, status: str, point: Point) -> str:
         steps = self.run.steps
         if status == "diverged":
             return self._explain_divergence()
         if status == "converged":
             limit = f"below tol={self.tol:.3g}" if point.grad_norm <= self.tol else "down to rounding"
             if self.run.is_at_kink():
-                return (
-                    f"Converged at step {steps}, at a kink: the gradient does not vanish, but no step lowers the value."
-                )
+                return f"Converged at step {steps}, at a kink: the gradient is not 0, but no step lowers the value."
             return f"Converged: the gradient norm is {limit} at step {steps}."
         if status == "running":
             return f"At step {steps}."
@@ -110,7 +140,7 @@ class Judge:
             message = f"Stalled at step {steps}: rounding, bad scaling or a kink prevents progress."
         elif status == "budget":
             message = f"The stream ended at step {steps}." if self.run.ended else f"Used the budget of {steps} steps."
-        elif out_of_patience:
+        elif self.history.is_out_of_patience():
             message = f"Stopped early at step {steps}: the value on validation has stopped falling."
         else:
             message = f"Stopped on request at step {steps}."
@@ -130,13 +160,10 @@ class Judge:
             return "Diverged at once: the objective or its gradient is not finite at x0. Start inside its domain."
         last = self.run.last_finite()
         is_undefined = math.isnan(last.value) or (last.value <= self.first.value and not math.isfinite(last.grad_norm))
-        if (
-            (is_undefined or self._is_at_pole(last))
-            and not last.value < -1e100
-            and np.abs(last.x).max() < 1e6 * (1 + np.abs(self.first.x).max())
-        ):
+        is_near = not last.value < -1e100 and np.abs(last.x).max() < 1e6 * (1 + np.abs(self.first.x).max())
+        if is_near and (is_undefined or self._is_at_pole(last)):
             return f"Diverged by step {self.run.steps}: x {_DOMAIN}. A Box, or other variables, would keep x inside."
-        if isinstance(self.run, SearchRun):
+        if self.run.knows_point:
             return f"Diverged by step {self.run.steps}: the objective seems to be unbounded below."
         lr = self.plan.method.rule.lr
         size = f"{float(lr(0)):g} at first" if callable(lr) else f"{lr:g}"

@@ -5,9 +5,12 @@ from typing import Any
 import numpy as np
 
 import minigrad as mg
-from optim.problems.base import Batch, Equation, FiniteSum, Noisy, Stream
+from optim.data.checks import as_dense
+from optim.data.sources import Batch
+from optim.problems.base import as_problem
+from optim.problems.noisy import Noisy
 from optim.problems.objective import Objective
-from optim.problems.rowwise import densify, gradient_covariance, sample_of
+from optim.problems.rowwise import gradient_covariance
 from optim.problems.smoothness import check_definite, constants
 from optim.theory.bounds import bound
 
@@ -27,11 +30,12 @@ def drift(problem: Any, x_star: Any) -> Any:
     >>> print(drift(Noisy(lambda x: np.exp(x) - x, sigma=1.0), 0.0))  # the steep side pushes harder
     -0.25
     """
-    if isinstance(problem, Equation) or not isinstance(problem, Noisy | FiniteSum | Stream):
+    problem = as_problem(problem)
+    if not problem.has_objective or (problem.is_exact and not problem.has_rows):
         raise TypeError("drift comes from gradient noise, so it needs a Noisy, FiniteSum, LinearSum or Stream problem")
     if isinstance(problem, Noisy) and callable(problem.sigma):
         raise ValueError("drift needs noise of a constant size, not a schedule")
-    objective = Objective(sample_of(problem, _STREAM_ROWS) if isinstance(problem, Stream) else problem, x_star)
+    objective = Objective(problem.sample_of(_STREAM_ROWS) if problem.is_endless else problem, x_star)
     if not objective.penalty.smooth:
         raise ValueError(f"drift needs a smooth objective, which {problem.penalty!r} is not")
     if objective.size > _MAX_SIZE:
@@ -56,7 +60,7 @@ def _third_derivative(objective: Objective, v: np.ndarray, spread: np.ndarray) -
     problem, layout = objective.problem, objective.layout
 
     def term(block: Batch) -> list[np.ndarray]:
-        block = densify(block)
+        block = as_dense(block)
         hessian = mg.hessian(lambda v: problem.total(layout.structure.build(layout.split(v)), block))
         return [mg.grad(lambda v: (hessian(v) * spread).sum())(v)]
 

@@ -11,9 +11,11 @@ from optim.methods.first_order.base import Method
 from optim.methods.first_order.descent import GD, Nesterov
 from optim.methods.search.quasi_newton import LBFGS
 from optim.minimize import minimize
-from optim.problems.base import FiniteSum, Noisy, Stream, as_problem
+from optim.problems.base import as_problem
+from optim.problems.noisy import Noisy
 from optim.problems.objective import Objective
 from optim.problems.smoothness import constants
+from optim.problems.stream import Stream
 from optim.result import Result
 from optim.run.plots import check_axis, plot_runs
 from optim.theory.bounds import bound, check_measure
@@ -77,9 +79,9 @@ class Comparison(Mapping[str, Result]):
         """
         check_axis(x)
         check_measure(on)
-        if on == "gradient" and isinstance(self._problem, Stream):
+        if on == "gradient" and self._problem.is_endless:
             raise ValueError("a Stream has no exact gradient to draw")
-        if optimum is None and not isinstance(self._problem, Stream):
+        if optimum is None and not self._problem.is_endless:
             recorded = np.concatenate([run.history["value"] for run in self.values()])
             optimum = np.nanmin([self._reference.value, *recorded])
         elif optimum is not None and not (np.ndim(optimum) == 0 and np.isfinite(optimum)):
@@ -99,15 +101,14 @@ class Comparison(Mapping[str, Result]):
     def _reference(self) -> Result:
         """The best run, carried on for as long as it improves."""
         best = min(self.values(), key=lambda run: np.nan_to_num(run.value, nan=np.inf))
-        exact = self._problem.f if isinstance(self._problem, Noisy) else self._problem
         method = LBFGS() if self._objective.penalty.smooth else None
         with warnings.catch_warnings(action="ignore"):
-            return minimize(exact, best.x, method, steps=_REFERENCE_STEPS, tol=0, progress=False)
+            return minimize(self._problem.stand_in(), best.x, method, steps=_REFERENCE_STEPS, tol=0, progress=False)
 
     @cached_property
     def _global_constants(self) -> dict[str, float]:
         """What is known for certain. A problem with global constants is convex, so D belongs to them."""
-        if isinstance(self._problem, Stream):
+        if self._problem.is_endless:
             return {}
         found = constants(self._problem, self._objective.unflatten(self._start))
         if not found.is_global or found.L == 0:
@@ -116,7 +117,7 @@ class Comparison(Mapping[str, Result]):
 
     def _constants(self, run: Result, optimum: float) -> dict[str, Any]:
         facts: dict[str, Any] = dict(self._global_constants)
-        if np.isfinite(first := run.history["value"][0]) and not isinstance(self._problem, Stream):
+        if np.isfinite(first := run.history["value"][0]) and not self._problem.is_endless:
             facts["gap"] = max(first - optimum, 0.0)
         if run.batch_size is not None:
             facts["batch_size"] = run.batch_size
@@ -128,15 +129,13 @@ class Comparison(Mapping[str, Result]):
         return facts
 
     def _is_sampled(self, run: Result) -> bool:
-        return isinstance(self._problem, Noisy | Stream) or (
-            isinstance(self._problem, FiniteSum) and run.batch_size is not None
-        )
+        return not self._problem.is_exact or (self._problem.has_rows and run.batch_size is not None)
 
     def _bound(self, run: Result, on: str, facts: dict[str, Any]) -> np.ndarray:
         if run.method.rule.lr is None:
             raise NoBound("the steps were found by backtracking")
         if self._is_sampled(run) and isinstance(run.method, GD | Nesterov) and "sigma" not in facts:
             raise NoBound("the gradients were not exact, and their noise is unknown")
-        if isinstance(self._problem, FiniteSum) and self._is_sampled(run) and run.sampling != "replace":
+        if self._problem.has_rows and self._is_sampled(run) and run.sampling != "replace":
             raise NoBound("the theorems draw rows independently")
         return bound(run.method, run.history["step"], on=on, **facts)

@@ -8,16 +8,15 @@ import numpy as np
 
 from optim.data.checks import check_number
 from optim.methods.first_order.wrappers import Averaged
-from optim.problems.base import Equation, FiniteSum, Noisy, Stream
 from optim.problems.objective import Objective
-from optim.problems.rowwise import gradient_covariance, sample_of
+from optim.problems.rowwise import gradient_covariance
 from optim.problems.smoothness import check_definite
+from optim.problems.sums import FiniteSum
 from optim.result import Result
 from optim.schedules import Power
 
 _MAX_SIZE = 2000  # the sandwich is made of d × d matrices
 _PROBE_SIZE = 200  # up to this many parameters, an averaged pass is checked for a singular Hessian
-_PROBE_ROWS = 4096
 
 
 def confidence_interval(result: Result, level: float = 0.95, *, weights: str = "frequency") -> tuple[Any, Any]:
@@ -48,7 +47,7 @@ def confidence_interval(result: Result, level: float = 0.95, *, weights: str = "
     problem = result.problem
     if problem is None:
         raise ValueError("a result that was pickled or loaded no longer has its data, which an interval needs")
-    if not isinstance(problem, FiniteSum | Stream | Noisy):
+    if problem.is_exact and not problem.has_rows:
         raise ValueError("a plain function involves no sampling, so its minimum has no confidence interval")
     if problem.penalty and not problem.penalty.smooth:
         raise ValueError(f"under {problem.penalty!r} the estimate is not normal in large samples, so no interval holds")
@@ -57,7 +56,7 @@ def confidence_interval(result: Result, level: float = 0.95, *, weights: str = "
 
     objective = Objective(problem, result.x)
     v = objective.flatten(result.x)
-    if isinstance(problem, FiniteSum) and not _is_one_averaged_pass(result):
+    if problem.has_rows and not _is_one_averaged_pass(result):
         half_width = NormalDist().inv_cdf((1 + level) / 2) * _sandwich_errors(problem, objective, v, weights)
     else:
         half_width = _scaling_quantile(level) * _scaling_errors(result, objective, weights)
@@ -113,7 +112,7 @@ def _scaling_errors(result: Result, objective: Objective, weights: str) -> np.nd
     _probe_hessian(problem, result.x, objective.size)
 
     variances = objective.flatten(result.scaling) / result.averaged_steps
-    if isinstance(problem, FiniteSum):
+    if problem.has_rows:
         if problem.weights is not None and weights == "frequency":
             raise ValueError("weights count as repeated rows, which one pass does not see; run on to the optimum")
         if result.sampling == "replace":
@@ -130,13 +129,9 @@ def _decreases(lr: Any, steps: int) -> bool:
 
 def _probe_hessian(problem: Any, x: Any, size: int) -> None:
     """A direction that the data leave flat would get an interval of no width, at wherever it started."""
-    if size > _PROBE_SIZE or isinstance(problem, Equation):
+    if size > _PROBE_SIZE or not problem.has_objective or problem.runs_dry:
         return
-    if isinstance(problem, Stream):
-        if not callable(problem.sample):
-            return
-        problem = sample_of(problem, _PROBE_ROWS)
-    objective = Objective(problem, x)
+    objective = Objective(problem.stand_in(), x)
     hessian = objective.hessian(objective.flatten(x))
     if hessian.any():  # a piecewise linear loss, like a quantile's, is curved only in expectation
         check_definite(hessian, objective.eps, "the data do not determine x")

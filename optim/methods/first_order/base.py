@@ -8,11 +8,12 @@ same lines run eagerly, in a compiled loop and in `Optimizer`.
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple, Protocol, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
+import minigrad as mg
 from minigrad import Tensor
 from optim.data.checks import check_number
-from optim.leaves import Leaves
+from optim.leaves import Layout, Leaves
 from optim.penalties import Box, Penalty
 from optim.schedules import Schedule
 
@@ -36,24 +37,33 @@ class Oracle(NamedTuple):
     decays: list[bool]  # for each leaf, whether weight decay applies to it
 
 
-class Rows(Protocol):
-    """The rows drawn for one step, as a gradient estimate sees them."""
+class Rows:
+    """The `size` rows drawn for one step, out of `n`, as a gradient estimate sees them."""
 
-    size: int  # b, the number of rows drawn
-    n: int  # the number of rows that they were drawn from
+    def __init__(self, problem: Any, layout: Layout, batch: tuple[Any, ...], first: Any = None) -> None:
+        self.problem, self.layout, self.batch, self.first = problem, layout, batch, first
+        self.size, self.n = batch[0].shape[0] if batch else 1, problem.n
+        self.seen: list[Any] = []  # the mean loss, wherever a gradient was taken
 
     def gradient(self, x: Leaves) -> Leaves:
         """The mean gradient of these rows."""
+        value, g = self.problem.gradient(self.layout, x, self.batch)
+        self.seen.append(value)
+        return g
 
     def row_gradients(self, x: Leaves) -> tuple[Leaves, Callable[[Leaves], Leaves]]:
         """Each row's gradient in its most compact form, and the linear function that adds such rows up."""
+        return self.problem.row_gradients(self.layout, x, self.batch)
 
     def distinct(self, per_row: Leaves) -> Leaves:
         """The same, but zero for a row that has already appeared in this batch."""
+        return [mg.where(self.first.reshape(-1, *[1] * (leaf.ndim - 1)), leaf, 0) for leaf in per_row]
 
 
 class Method(ABC):
     """A first-order method: a state, and a pure function that takes it one step further."""
+
+    needs_next_lr: Any = False  # whether a step reads `Clock.next_lr`
 
     @property
     @abstractmethod
@@ -82,6 +92,18 @@ class Method(ABC):
         """The point that the method would return now."""
         return self.iterate(state)
 
+    def check(self, objective: Any, batch_size: int | None, sampling: str) -> None:
+        """Refuse a call in which the method would go wrong."""
+        self.rule.check(objective, batch_size, sampling)
+
+    def derived_lr(self, smoothness: Any) -> float | Schedule:
+        """What `lr=None` means, given the problem's `Smoothness`."""
+        return self.rule.derived_lr(smoothness)
+
+    def scaling(self, state: State, steps: int) -> tuple[Leaves | None, int]:
+        """The variance that a confidence interval is made from, if the answer is an average, and of how many."""
+        return None, 0
+
 
 class Rule(Method):
     """An update rule, applied to each leaf of x. Subclass it to write an optimizer of your own.
@@ -99,15 +121,31 @@ class Rule(Method):
     ...         return x - lr * mg.sign(g), state
     >>> float(optim.minimize(lambda x: x * x, 1.0, SignDescent(), steps=3).x)
     0.25
+
+    A gradient estimate of your own overrides `estimate` and, if it remembers anything, the hooks that follow that.
     """
 
     lr: LearningRate
     default_batch: ClassVar[int | None] = 32  # None is all rows
     is_proportional: ClassVar[bool] = False  # whether the step grows with the gradient, so that it can be unstable
+    reduces_variance: ClassVar[bool] = False  # whether a constant step on sampled rows reaches the optimum
+    gradients_per_row: ClassVar[int] = 1  # that `estimate` asks for
+    keeps_table: ClassVar[bool] = False  # then memory["stored"] has an entry like `row_gradients` for each drawn row
 
     def __post_init__(self) -> None:
+        if not hasattr(self, "lr"):
+            raise TypeError(f"{type(self).__name__} needs a field lr, its step size")
         if self.lr is not None and not callable(self.lr):
             check_number("the step size lr", self.lr, positive=True)
+
+    def check(self, objective: Any, batch_size: int | None, sampling: str) -> None:
+        Rule.__post_init__(self)  # a user's rule need not be a dataclass
+
+    def derived_lr(self, smoothness: Any) -> float | Schedule:
+        """An adaptive rule's step has the units of x, and owes nothing to the smoothness: take the class's default."""
+        if not isinstance(declared := getattr(type(self), "lr", None), int | float):
+            raise ValueError(f"no step size can be derived for {type(self).__name__}; give it an lr")
+        return declared
 
     def init(self, x: Tensor) -> Any:
         """The state of the leaf x before the first step: a tensor, or any tree of them."""
@@ -120,6 +158,22 @@ class Rule(Method):
     def estimate(self, x: Leaves, rows: Rows, memory: State) -> tuple[Leaves, State]:
         """The gradient to step along, and what to remember for later estimates."""
         return rows.gradient(x), memory
+
+    def first_memory(self, x: Leaves) -> State:
+        """What `estimate` remembers before the first step: arrays by name."""
+        return {}
+
+    def renewal_period(self, n: int, batch_size: int) -> int:
+        """Every so many steps, from the first, `renew` gets a full pass. 0 is never."""
+        return 0
+
+    def renew(self, x: Leaves, gradient: Leaves, memory: State) -> State:
+        """The memory after a full pass, which found this gradient of the mean loss at x."""
+        return memory
+
+    @property
+    def remembers(self) -> bool:
+        return self.keeps_table or type(self).first_memory is not Rule.first_memory
 
     def look_ahead(self, x: Tensor, state: Any, lr: Tensor, k: Tensor) -> tuple[Tensor, Any]:
         """Where to take the next gradient, once step k and any proximal step have led to x."""
@@ -139,7 +193,7 @@ class Rule(Method):
         return self
 
     def with_lr(self, lr: LearningRate) -> Self:
-        changed = copy.copy(self)  # a user's rule need not be a dataclass
+        changed = copy.copy(self)
         object.__setattr__(changed, "lr", lr)
         return changed
 

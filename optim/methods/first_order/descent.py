@@ -9,12 +9,20 @@ from optim.data.checks import check_number
 from optim.leaves import Leaves, number
 from optim.methods.first_order.base import LearningRate, Rule, State
 from optim.penalties import Constraint, Penalty
+from optim.schedules import Schedule, power
 
 
 class Descent(Rule):
     """x ← x − γg. Its step is one number for all coordinates, so any proximal step may follow."""
 
     is_proportional = True
+
+    def derived_lr(self, smoothness: Any) -> float | Schedule:
+        # An equation's h need not be a gradient, so there is no smoothness to go by.
+        return self.safe_step(smoothness) if smoothness.exists else power(1.0, 0.6)
+
+    def safe_step(self, smoothness: Any) -> float:
+        return 1 / smoothness.of_batch()
 
     def update(self, x: Tensor, g: Tensor, state: Any, lr: Tensor, k: Tensor) -> tuple[Tensor, Any]:
         return x - lr * g, state
@@ -53,6 +61,13 @@ class SGD(Descent):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_number("momentum", self.momentum, below=1)
+
+    def safe_step(self, smoothness: Any) -> float:
+        return (1 - self.momentum) / (4 * smoothness.of_batch())
+
+    def sparse_form(self) -> float | None:
+        """See run/sparse.py."""
+        return None if self.momentum else 1.0
 
     def init(self, x: Tensor) -> Any:
         return mg.zeros_like(x) if self.momentum else ()

@@ -11,7 +11,6 @@ from optim.data.checks import as_count, check_number
 from optim.leaves import Leaves, length, number, to_numpy
 from optim.methods.first_order.base import Clock, LearningRate, Method, Oracle, Rule, State
 from optim.methods.first_order.descent import SGD, Inertial
-from optim.methods.first_order.variance_reduction import Tabled, VarianceReduced
 from optim.penalties import Penalty
 
 _SCALING_SIZE = 4096  # beyond this many parameters, an average does not pay for the variance of its intervals
@@ -38,6 +37,16 @@ class Wrapper(Method):
     @property
     def default_batch(self) -> int | None:
         return self.rule.default_batch
+
+    @property
+    def needs_next_lr(self) -> bool:
+        return self.method.needs_next_lr
+
+    def check(self, objective: Any, batch_size: int | None, sampling: str) -> None:
+        self.method.check(objective, batch_size, sampling)
+
+    def derived_lr(self, smoothness: Any) -> Any:
+        return self.method.derived_lr(smoothness)
 
     def with_lr(self, lr: LearningRate) -> Self:
         return replace(self, method=self.method.with_lr(lr))
@@ -73,6 +82,9 @@ class Clipped(Wrapper):
 
         return self.method.next_state(state, oracle._replace(gradient=clipped), clock)
 
+    def scaling(self, state: State, steps: int) -> tuple[Leaves | None, int]:
+        return self.method.scaling(state, steps)
+
 
 @dataclass(frozen=True)
 class Averaged(Wrapper):
@@ -93,6 +105,10 @@ class Averaged(Wrapper):
         if self.weights not in ("uniform", "lr", "linear"):
             raise ValueError(f'weights must be "uniform", "lr" or "linear", not {self.weights!r}')
         as_count("start", self.start, least=0)
+
+    @property
+    def needs_next_lr(self) -> bool:
+        return self.weights == "lr" or self.method.needs_next_lr
 
     def initial_state(self, x: Leaves) -> State:
         # In float32 a mean over millions of steps would stop moving.
@@ -156,7 +172,7 @@ class Richardson(Wrapper):
         super().__post_init__()
         if self.chains not in (2, 3):
             raise ValueError(f"chains must be 2 or 3, not {self.chains!r}")
-        if isinstance(self.rule, VarianceReduced):
+        if self.rule.remembers:
             raise ValueError(f"{type(self.rule).__name__} has no bias for Richardson to cancel; use it alone")
 
     @property
@@ -165,6 +181,16 @@ class Richardson(Wrapper):
 
     def honours(self, penalty: Penalty) -> bool:
         return False  # at a kink or a wall the bias is not linear in the step
+
+    def check(self, objective: Any, batch_size: int | None, sampling: str) -> None:
+        super().check(objective, batch_size, sampling)
+        if callable(self.lr):
+            raise ValueError("Richardson cancels the bias of a constant step; give lr as a number, or use Averaged")
+
+    def derived_lr(self, smoothness: Any) -> Any:
+        lr = super().derived_lr(smoothness)
+        is_limit = self.rule.is_proportional and not callable(lr)
+        return lr / 2 ** (self.chains - 1) if is_limit else lr  # the longest chain must be stable too
 
     def initial_state(self, x: Leaves) -> State:
         state = self._chain.initial_state(x)
@@ -205,13 +231,18 @@ class LocalSGD(Wrapper):
         as_count("local_steps", self.local_steps)
         if local_steps(self.method):
             raise ValueError("LocalSGD cannot wrap another LocalSGD")
-        if isinstance(self.rule, Tabled) or self.rule.default_batch is None:
+        if self.rule.keeps_table or self.rule.default_batch is None:
             raise ValueError(
                 "LocalSGD wraps a sampling method that stores nothing for each row, such as SGD, Adam or SVRG, "
                 f"not {type(self.rule).__name__}"
             )
         if getattr(self.rule, "epoch_length", None) is not None:
             raise ValueError("under LocalSGD, SVRG renews its anchor every round; drop epoch_length")
+
+    def check(self, objective: Any, batch_size: int | None, sampling: str) -> None:
+        if not objective.problem.has_rows:
+            raise ValueError("LocalSGD shares out a fixed set of rows, so it needs a FiniteSum or a LinearSum")
+        super().check(objective, batch_size, sampling)
 
     def next_state(self, state: State, oracle: Oracle, clock: Clock) -> State:
         return self.method.next_state(state, oracle, clock)
@@ -270,6 +301,13 @@ class AveragedAccelerated(Method):
 
     def honours(self, penalty: Penalty) -> bool:
         return False
+
+    def check(self, objective: Any, batch_size: int | None, sampling: str) -> None:
+        if objective.problem.is_linear and (sampling == "replace" or batch_size != objective.problem.n):
+            raise ValueError(
+                "AveragedAccelerated needs additive noise. The noise of a sampled row grows with the distance to the "
+                "optimum, and with momentum that diverges; use Averaged(SGD()), or a loss built on the exact covariance"
+            )
 
     def initial_state(self, x: Leaves) -> State:
         state = Averaged(self.rule).initial_state(x)

@@ -1,14 +1,13 @@
 """Proximal gradient steps whose size is found by trial, for problems whose smoothness is not known."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
 from optim.methods.first_order.descent import Nesterov
 from optim.methods.search.base import Search, State, attempt
-
-_TRIALS = 200  # halvings or doublings of the step, enough to cross any sensible range of scales
+from optim.methods.search.line_search import Line, line_search
 
 
 @dataclass(frozen=True)
@@ -22,63 +21,50 @@ class Backtracking(Search):
 
     inertia: Nesterov | None = None
     restart: bool = False
-    proximal: ClassVar[bool] = True
+    saved_as = "Backtracking"
+
+    def honours(self, penalty: Any) -> bool:
+        return True
 
     def start(self, objective: Any, x: np.ndarray) -> State:
         return super().start(objective, x) | {"previous": x, "t": 0.0, "k": 0}
 
+    @np.errstate(all="ignore")
     def advance(self, objective: Any, state: State) -> State:
-        with np.errstate(all="ignore"):
-            return self._step(objective, state) or state | {"stalled": True}
+        return self._step(objective, state) or state | {"stalled": True}
 
     def _step(self, objective: Any, state: State) -> State | None:
-        here = {key: state[key] for key in ("x", "value", "grad")}
-        base = self._look_ahead(objective, state) or here
+        base = self._look_ahead(objective, state)
         # Nesterov's rate is proved for steps that never grow. The others let the step follow the local curvature.
         growth = 2.0 if self.inertia is None else 1.1 if self.restart else 1.0
-        t = state["t"] * growth or _first_step(objective, base)
-        for _ in range(_TRIALS):
-            if (new := _try_step(objective, base, t)) is not None:
-                break
-            t /= 2
-        if new is None or (base is here and np.array_equal(new["x"], state["x"])):
-            return None if base is here else state | {"k": 0}
+        new = _descend(objective, base, state["t"] * growth) if state["t"] else _first_descent(objective, base)
+        if new is None:
+            return None if base is state else state | {"k": 0}
         uphill = self.restart and (base["x"] - new["x"]) @ (new["x"] - state["x"]) > 0
-        return state | new | {"previous": state["x"], "t": t, "k": 0 if uphill else state["k"] + 1}
+        return new | {"previous": state["x"], "k": 0 if uphill else state["k"] + 1}
 
-    def _look_ahead(self, objective: Any, state: State) -> State | None:
-        if self.inertia is None or state["k"] == 0 or np.array_equal(state["x"], state["previous"]):
-            return None
-        beta = self.inertia.inertia(state["t"], state["k"]).item()
-        return _evaluate(objective, state["x"] + beta * (state["x"] - state["previous"]))
-
-
-def _evaluate(objective: Any, x: np.ndarray) -> State | None:
-    value, grad = attempt(objective, x)
-    return {"x": x, "value": value, "grad": grad} if np.isfinite(value) and np.isfinite(grad).all() else None
+    def _look_ahead(self, objective: Any, state: State) -> State:
+        if self.inertia is None or state["k"] == 0:
+            return state
+        y = state["x"] + self.inertia.inertia(state["t"], state["k"]).item() * (state["x"] - state["previous"])
+        value, grad = attempt(objective, y)
+        return state | {"x": y, "value": value, "grad": grad} if np.isfinite(value + grad.sum()) else state
 
 
-def _try_step(objective: Any, base: State, t: float) -> State | None:
-    """The point that a step of size t leads to, if the curvature on the way is at most 1/t."""
-    new = _evaluate(objective, objective.prox(base["x"] - t * base["grad"], t))
-    if new is None:
-        return None
-    move = new["x"] - base["x"]
-    allowed = move @ move / (2 * t)
-    excess = new["value"] - base["value"] - base["grad"] @ move
-    rounding = 1000 * objective.eps * abs(base["value"])
-    if abs(excess - allowed) <= rounding:  # the values cannot tell, but the gradients still can
-        excess = (new["grad"] - base["grad"]) @ move / 2
-    return new if excess <= allowed else None
+def _descend(objective: Any, base: State, first: float) -> State | None:
+    """A step of at most `first`, short enough that the curvature on the way is at most 1/t."""
+    model = lambda move, t: base["grad"] @ move + move @ move / (2 * t)
+    return line_search(objective, base, Line(-base["grad"], objective.prox, model, first))
 
 
-def _first_step(objective: Any, base: State) -> float:
-    """A step that is about to be too long, so that halving it finds one of at least 1/(2L)."""
-    t, reached = 1.0, None
-    for _ in range(_TRIALS):
-        new = _try_step(objective, base, 2 * t)
+def _first_descent(objective: Any, base: State) -> State | None:
+    """A step that is about to be too long, and so is at least 1/(2L). The first guess moves x by about its size."""
+    guess = (np.abs(base["x"]).max() or 1.0) / (np.abs(base["grad"]).max() or 1.0)
+    new = _descend(objective, base, 2.0 ** np.round(np.log2(guess)))
+    for _ in range(200):  # doublings, enough to cross any sensible range of scales
+        longer = new and _descend(objective, base, 2 * new["t"])
         # Stop also where longer steps change nothing, because a wall or a kink holds the point.
-        if new is None or (reached is not None and np.array_equal(new["x"], reached) and not objective.penalty.smooth):
+        if not (new and longer) or longer["t"] <= new["t"] or np.array_equal(longer["x"], new["x"]):
             break
-        t, reached = 2 * t, new["x"]
-    return t
+        new = longer
+    return new

@@ -6,29 +6,16 @@ first-order update is. It works on one flat float64 vector, and only the objecti
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar
 
 import numpy as np
+
+from optim.penalties import Penalty
 
 # Arrays, numbers and lists of them, so that a checkpoint can hold it. Every state has the point "x",
 # its "value" and "grad", and "stalled", which is true once the method can make no more progress.
 State = dict[str, Any]
-
-
-class FlatObjective(Protocol):
-    """A smooth function of `size` numbers, computed with the relative precision `eps`."""
-
-    @property
-    def size(self) -> int: ...
-
-    @property
-    def eps(self) -> float: ...
-
-    def value_and_grad(self, v: np.ndarray, /) -> tuple[float, np.ndarray]: ...
-
-    def hessian(self, v: np.ndarray, /) -> np.ndarray: ...
-
-    def hvp(self, v: np.ndarray, u: np.ndarray, /) -> np.ndarray: ...
+FlatObjective = Any  # a `problems.objective.Objective`; problems name their default methods, so we cannot import it
 
 
 @dataclass(frozen=True)
@@ -37,6 +24,18 @@ class Search(ABC):
 
     # How many steps in a row may fail to improve on the best value and the best gradient.
     _patience: ClassVar[int]
+
+    def check(self, objective: FlatObjective, batch_size: int | None, sampling: str) -> None:
+        """Refuse a call in which the method would go wrong."""
+        name, kind = type(self).__name__, type(objective.problem).__name__
+        if not objective.problem.is_exact:
+            raise ValueError(f"{name} needs exact values and gradients; on a {kind} use SGD or Adam")
+        if batch_size is not None:
+            raise ValueError(f"{name} uses all rows at every step, so it takes no batch_size; use SAGA, SGD or Adam")
+
+    def honours(self, penalty: Penalty) -> bool:
+        """Whether it leads to the optimum under this non-smooth penalty."""
+        return False
 
     def start(self, objective: FlatObjective, x: np.ndarray) -> State:
         """The state at x. Where the value or the gradient is not finite, it is stalled at once."""
@@ -62,7 +61,7 @@ class Search(ABC):
         return None
 
     def own_norm(self, state: State) -> float | None:
-        """What `tol` is to bound, if not the norm of the gradient."""
+        """The Newton decrement √(gᵀH⁻¹g), if `tol` is to bound that and not the norm of the gradient."""
         return None
 
     def _tries_left(self, state: State) -> int:

@@ -7,7 +7,7 @@ from itertools import islice
 import numpy as np
 
 from optim.methods.search.base import FlatObjective, Search, State, rounding
-from optim.methods.search.line_search import evaluate, line_search
+from optim.methods.search.line_search import Line, evaluate, line_search
 from optim.methods.search.quasi_newton import update_diagonal
 
 DENSE_SIZE = 500  # up to this many variables the Hessian is formed; beyond, only its products are
@@ -59,7 +59,7 @@ class Newton(Search):
         promises = max(abs(value), 1.0) / 16.0 ** np.arange(30)
         for promise in promises[promises > 10 * rounding(objective, state)]:
             for sign in (1, -1):
-                trial = evaluate(objective, x, direction, sign * np.sqrt(2 * promise))
+                trial = evaluate(objective, x, Line(direction), sign * np.sqrt(2 * promise))
                 if trial.value < value - promise / 2:
                     return self.start(objective, trial.x) | {"last_step": trial.x - x}
         return None

@@ -3,24 +3,16 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
-from optim import losses
 from optim.methods.search.active_set import lasso_step, least_subgradient
-from optim.methods.search.base import Search, State, attempt
-from optim.methods.search.curvature import (
-    column_moments,
-    divide_by_moments,
-    hessian_block,
-    inverse_root,
-    outputs,
-    softmax_root,
-)
+from optim.methods.search.base import Search, State
+from optim.methods.search.curvature import divide_by_moments, inverse_root, softmax_root
+from optim.methods.search.line_search import DECREASE, Line, line_search
 from optim.methods.search.quasi_newton import inverse_hessian_times
 from optim.penalties import Constraint
-from optim.problems.base import LinearSum
 
 MAX_SIZE = 3000  # the side of the largest Hessian that is formed
 _CHEAP = 15  # a Hessian that costs no more than this many gradients is formed before the first step
@@ -49,18 +41,23 @@ class ProximalNewton(Search):
 
     unit_free: bool = False
 
-    proximal: ClassVar[bool] = True
     _patience = 10
 
     def own_norm(self, state: State) -> float | None:
         return state.get("decrement") if self.unit_free else None
 
-    def start(self, objective: Any, x: np.ndarray) -> State:
-        if not isinstance(objective.problem, LinearSum) or isinstance(objective.penalty, Constraint):
+    def check(self, objective: Any, batch_size: int | None, sampling: str) -> None:
+        super().check(objective, batch_size, sampling)
+        if not objective.problem.is_linear or isinstance(objective.penalty, Constraint):
             raise ValueError("ProximalNewton needs a LinearSum with no constraint; try Newton, LBFGS or Nesterov")
+
+    def honours(self, penalty: Any) -> bool:
+        return not isinstance(penalty, Constraint)
+
+    def start(self, objective: Any, x: np.ndarray) -> State:
         if _is_softmax(objective) and not objective.penalty.l1:
             # Adding a number to every class changes no probability, so the optimum is where the classes sum to 0.
-            by_class = x.reshape(-1, outputs(objective))
+            by_class = x.reshape(-1, _outputs(objective))
             x = (by_class - by_class.mean(axis=1, keepdims=True)).ravel()
         state = super().start(objective, x) | {"pairs": [], "age": 0, "spent": 0, "best_value": np.inf}
         if state["stalled"]:
@@ -82,7 +79,7 @@ class ProximalNewton(Search):
             return _aim(objective, _renew(objective, fresh, _price(objective, state) < np.inf))
 
     def _step(self, objective: Any, state: State) -> State | None:
-        moved = _line_search(objective, state)
+        moved = line_search(objective, state, _line(objective, state))
         if moved is None:
             return None
         pairs = [*state["pairs"], (moved["x"] - state["x"], moved["grad"] - state["grad"])][-_MEMORY:]
@@ -100,11 +97,16 @@ class ProximalNewton(Search):
 
 def _is_stale(objective: Any, state: State) -> bool:
     """Whether D may have changed much. It settles as the run converges, and in least squares it is constant."""
-    return objective.problem.loss is not losses.squared and state["age"] >= max(5, 0.7 * state["steps"])
+    stated = objective.problem.stated
+    return not (stated and stated.curvature[0] == stated.curvature[1]) and state["age"] >= max(5, 0.7 * state["steps"])
 
 
 def _is_softmax(objective: Any) -> bool:
-    return objective.problem.loss is losses.cross_entropy and outputs(objective) > 1
+    return bool(objective.problem.stated and objective.problem.stated.shift_invariant) and _outputs(objective) > 1
+
+
+def _outputs(objective: Any) -> int:
+    return objective.problem.outputs(objective.size)
 
 
 def _free(objective: Any, state: State) -> np.ndarray:
@@ -138,7 +140,7 @@ def _has_hessian(objective: Any, state: State) -> bool:
 
 def _price(objective: Any, state: State) -> float:
     """About how many gradients cost as much as forming and solving with a Hessian. Times are in nanoseconds."""
-    problem, k, free = objective.problem, outputs(objective), _working_set(objective, state)
+    problem, k, free = objective.problem, _outputs(objective), _working_set(objective, state)
     if free.size > MAX_SIZE or (columns := np.unique(free // k).size) * k > MAX_SIZE:
         return np.inf
     gradient = 1e6 + problem.n * (problem.width * (2 if problem.sparse else 0.5) * (1 + k / 4) + 20 * k)
@@ -150,15 +152,15 @@ def _renew(objective: Any, state: State, full: bool) -> State:
     """The state with the curvature at its x: the whole Hessian in the free entries, or the diagonal."""
     x, penalty = state["x"], objective.penalty
     if not full:
-        return state | {"curvature": column_moments(objective, x), "age": 0}
+        return state | {"curvature": objective.problem.column_moments(objective, x), "age": 0}
     entries = _working_set(objective, state)
     if penalty.l1 and objective.size <= 256:
         entries = np.arange(objective.size)  # so that entries can leave 0 without a new Hessian
-    hessian = hessian_block(objective, x, entries)
+    hessian = objective.problem.hessian_block(objective, x, entries)
     if penalty.l1:
         curvature = {"hessian": hessian}
     else:
-        hvp, k = partial(objective.hvp, x), outputs(objective)
+        hvp, k = partial(objective.hvp, x), _outputs(objective)
         root, flat = softmax_root(hessian, hvp, k) if _is_softmax(objective) else inverse_root(hessian, hvp)
         curvature = {"root": root, "flat": flat}
     return state | {"curvature": curvature | {"entries": entries}, "pairs": [], "age": 0, "spent": 0}
@@ -204,20 +206,14 @@ def _two_loops(v: np.ndarray, pairs: list[Any], inverse: Callable[[np.ndarray], 
     return inverse_hessian_times(v, pairs, lambda v: scale * inverse(v))
 
 
-def _line_search(objective: Any, state: State) -> State | None:
-    """The state moved along its direction, by halving the step until the objective falls enough."""
-    x, grad, l1 = state["x"], state["grad"], objective.strengths(objective.penalty.l1)
-    for t in 0.5 ** np.arange(50):
-        new = x + t * state["direction"]
-        if "diagonal" in state["curvature"]:  # that model knows nothing of other orthants
-            new[(l1 > 0) & (new * x < 0)] = 0
-        if np.array_equal(new, x):
-            break
-        value, new_grad = attempt(objective, new)
-        kink = l1 @ (np.abs(new) - np.abs(x))
-        promised, change = grad @ (new - x) + kink, value - state["value"] + kink
-        if abs(change) <= objective.eps**0.5 * abs(state["value"]):  # values may be rounding here; slopes are not
-            change = (grad + new_grad) @ (new - x) / 2 + kink
-        if change <= 1e-4 * promised < 0 and np.isfinite(new_grad).all():
-            return state | {"x": new, "value": value, "grad": new_grad}
-    return None
+def _line(objective: Any, state: State) -> Line:
+    """Along the direction, on which f and the penalty together must fall by a share of what their slopes promise."""
+    x, l1 = state["x"], objective.strengths(objective.penalty.l1)
+
+    def allowed(move: np.ndarray, t: float) -> float:
+        kink = l1 @ (np.abs(x + move) - np.abs(x))
+        promised = state["grad"] @ move + kink
+        return DECREASE * promised - kink if promised < 0 else -np.inf
+
+    in_orthant = lambda new, t: np.where((l1 > 0) & (new * x < 0), 0.0, new)  # a diagonal model knows of no other
+    return Line(state["direction"], in_orthant if "diagonal" in state["curvature"] else None, allowed)

@@ -6,7 +6,6 @@ import scipy.sparse
 
 import minigrad as mg
 import optim
-from optim.data.sources import RowSource
 
 N, D, STEPS, RIDGE = 7, 3, 24, 0.1
 rng = np.random.default_rng(0)
@@ -159,7 +158,7 @@ def check(problem, method, reference, batch_size, jit):
     if method.default_batch is None:
         batch_size, batches = None, [range(N)] * STEPS
     else:
-        batches = RowSource(problem, batch_size, "replace", 3, False).draw(0, STEPS)[1]["rows"]
+        batches = problem.source([X0], batch_size, "replace", 3).draw(0, STEPS)[1]["rows"]
         assert batch_size == 1 or any(len(set(rows)) < batch_size for rows in batches)
     options = {"steps": STEPS, "batch_size": batch_size, "seed": 3, "tol": 0, "record": range(STEPS + 1)}
     result = optim.minimize(problem, X0, method, jit=jit, **options)

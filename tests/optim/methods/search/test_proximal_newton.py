@@ -10,7 +10,7 @@ from scipy import sparse
 import optim
 from optim.methods.search import proximal_newton
 from optim.methods.search.active_set import lasso_step
-from optim.methods.search.curvature import hessian_block
+from optim.problems.linear_curvature import hessian_block
 from optim.problems.objective import Objective
 
 RNG = np.random.default_rng(0)

@@ -1,0 +1,106 @@
+"""Whether and when a run is compiled: the one cost model.
+
+It goes by sizes alone, never by the clock or by what the process has done before, so a call always gets the same
+backend and the same bits. Its seconds are those of a 2 GHz core, and need only be right within a factor of two or so.
+"""
+
+import math
+
+import minigrad as mg
+from optim.methods import local_steps
+from optim.problems.objective import Objective
+from optim.run import sparse
+from optim.run.base import Run
+
+LOADING_SECONDS = 0.2  # a process's first program: importing the compiler, and reading kernels from the disk cache
+TRACING_STEPS = 5  # each later program costs about so many eager steps
+EAGER_SECONDS = 1.5e-4  # Python's part of an eager gradient and update, once and again for each leaf of x
+CALL_SECONDS = 1e-4  # of a compiled gradient
+NUMBER_SECONDS = 1e-8  # the handling of one parameter
+EAGER_SLOWNESS = 2.5  # of NumPy's arithmetic, beside fused kernels
+DENSE_NUMBERS = 2**18  # a compiled step makes a sparse batch dense; past this, that costs what an eager one does
+
+
+def pass_seconds(objective: Objective) -> float:
+    """A rough cost of one full pass, on the present backend."""
+    blocks, arithmetic = objective.problem.pass_cost(objective.size)
+    arithmetic += NUMBER_SECONDS * objective.size
+    if objective.jit:
+        return blocks * CALL_SECONDS + arithmetic
+    return blocks * EAGER_SECONDS * (1 + len(objective.layout.start)) + EAGER_SLOWNESS * arithmetic
+
+
+class Backend:
+    """Compiles a run once that is due, and keeps the `reason` for the result."""
+
+    def __init__(self, run: Run, jit: bool | str) -> None:
+        if jit not in (True, False, "auto"):
+            raise ValueError(f'jit must be True, False or "auto", not {jit!r}')
+        self.run, self.jit = run, jit
+        # `due` is the number of eager passes after which to compile.
+        self.due, self._reason = _weigh(run) if jit == "auto" else (0 if jit else math.inf, f"jit={jit} was given")
+        self.is_compiled = False
+        self.review()
+
+    @property
+    def reason(self) -> str:
+        return "a full pass failed to compile" if self.is_compiled and not self.run.objective.jit else self._reason
+
+    def review(self) -> None:
+        if self.run.objective.passes >= self.due:
+            if self.due:
+                self._reason = f"the search proved long, so it was compiled after {self.due:.0f} passes"
+            self.due = math.inf
+            self._compile()
+
+    def refresh(self) -> None:
+        """A callback may have changed what the functions close over."""
+        if self.is_compiled and self.run.steps < self.run.plan.steps:
+            self._compile()
+        else:  # workers too keep a function as it was when they first saw it
+            self._use(self.run.objective.jit, steps=False)
+
+    def _compile(self) -> None:
+        problem, layout, head = self.run.objective.problem, self.run.objective.layout, self.run.source.head()
+        try:
+            if not self.is_compiled and (reason := problem.probe(lambda part: part.why_not_compilable(layout, head))):
+                raise mg.TraceError(reason)
+            self._use(self.jit, steps=self.jit)
+        except Exception as error:  # a real fault comes back when the step is taken eagerly
+            if self.jit != "auto" and isinstance(error, mg.TraceError):
+                raise mg.TraceError(f"jit=True, but the problem or the method cannot be compiled: {error}") from None
+            if self.jit != "auto":
+                raise
+            self._reason = f"it cannot be compiled: {error}"
+            self._use(False, steps=False)
+
+    def _use(self, passes: bool | str, steps: bool | str) -> None:
+        self.run.compile(steps)
+        self.run.objective.use_jit(passes)
+        self.is_compiled = bool(passes)
+
+
+def _weigh(run: Run) -> tuple[float, str]:
+    """After how many eager passes compiling repays itself, and why."""
+    objective, plan = run.objective, run.plan
+    steps, each = min(plan.steps, run.source.expected_steps), pass_seconds(objective)
+    if run.knows_point:
+        # Nobody knows how many passes a search will take. Compile at once if a few dozen would repay it, and otherwise
+        # when the eager passes have cost twice what compiling will.
+        if each * min(steps, 30) > LOADING_SECONDS:
+            return 0, f"an eager pass would take about {each:.2g} s"
+        return 2 * LOADING_SECONDS / each, "the search ended before compiling would have repaid itself"
+
+    if not plan.has_budget and (plan.batch_size is None or plan.method.rule.reduces_variance):
+        steps = min(steps, max(30 * plan.epoch, 500))  # these meet their tolerance, as a rule long before the budget
+    if plan.batch_size is not None:
+        each = EAGER_SECONDS * (1 + len(objective.layout.start)) + NUMBER_SECONDS * objective.size
+        steps *= local_steps(plan.method) * objective.problem.parts or 1
+        is_wide = objective.problem.sparse and plan.batch_size * len(objective.layout.start[0]) > DENSE_NUMBERS
+        if is_wide and not sparse.applies(objective, plan.method):
+            return math.inf, "a compiled step would make its sparse rows dense, which costs more than an eager step"
+    # A run that continues others is one of a series, which loads the compiler once.
+    seconds = each * (steps + run.first_k * (steps >= TRACING_STEPS))
+    if seconds > LOADING_SECONDS:
+        return 0, f"eager steps would take about {seconds:.2g} s, and compiling about {LOADING_SECONDS} s"
+    return math.inf, f"eager steps take about {seconds:.2g} s, too little to repay compiling"

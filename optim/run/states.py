@@ -1,0 +1,60 @@
+"""A first-order method's state as arrays by name, which is how results and checkpoints hold it.
+
+docs/files.md states the names. They are the keys of the methods' states, and owe nothing to the names in the code.
+"""
+
+import re
+from typing import Any
+
+import numpy as np
+
+from minigrad.extend import flatten
+from optim.leaves import to_numpy
+
+FORMAT = 2
+_LEAF = re.compile(r"\b(x|rule|mean|spread)\.(\d+)")  # where the name of a state's array has the number of its leaf
+
+
+def check_format(saved: dict[str, Any], what: str) -> int:
+    """The format of a checkpoint or a state. The first had no number."""
+    if (found := saved.get("format", 1)) > FORMAT:
+        raise ValueError(f"{what} is in the newer format {found}; upgrade minigrad")
+    return found
+
+
+def by_name(tree: Any, copy: bool = False) -> dict[str, np.ndarray]:
+    leaves, structure = flatten(tree)
+    return {name: leaf.copy() if copy else leaf for name, leaf in zip(structure.paths, leaves)}
+
+
+@np.errstate(all="ignore")
+def write(tree: Any, arrays: dict[str, Any] | list[Any]) -> None:
+    """Copy arrays into a tree of buffers, by name or else in order. A buffer that has none stays as it is."""
+    buffers = by_name(tree)
+    for name, array in arrays.items() if isinstance(arrays, dict) else zip(buffers, arrays):
+        np.copyto(buffers[name], to_numpy(array), casting="unsafe")
+
+
+def state_of(run: Any, k: int) -> dict[str, Any]:
+    """The `state` of a result."""
+    arrays, names = by_name(run.state["method"], copy=True), list(run.objective.layout.structure.paths)
+    return {"format": FORMAT, "k": k, "method": arrays, "names": names, "keeps": run.rule.keeps}
+
+
+def take_over(run: Any, state: Any) -> None:
+    """Have a new run continue from the `state` of an earlier result."""
+    if not isinstance(state, dict) or not state.keys() >= {"k", "method"}:
+        raise TypeError("state must be the `state` of an earlier result")
+    check_format(state, "this state")
+    ours = list(run.objective.layout.structure.paths)
+    theirs = list(state.get("names", ours))
+    if sorted(ours) != sorted(theirs):
+        raise ValueError(f"state comes from an x of another shape, with the leaves {theirs} and not {ours}")
+    renumber = lambda match: f"{match[1]}.{ours.index(theirs[int(match[2])])}"
+    saved = {name if ours == theirs else _LEAF.sub(renumber, name, 1): a for name, a in state["method"].items()}
+    is_foreign = state.get("keeps", run.rule.keeps) != run.rule.keeps and any("rule." in name for name in saved)
+    shapes = [{name: np.shape(a) for name, a in arrays.items()} for arrays in (saved, by_name(run.state["method"]))]
+    if is_foreign or shapes[0] != shapes[1]:
+        raise ValueError("state comes from another kind of method, or from an x of another shape")
+    write(run.state["method"], saved)
+    run.first_k = int(state["k"])
