@@ -10,7 +10,7 @@ import numpy as np
 from minigrad.core.tensor import Tensor, bind, wrap
 from minigrad.ops.arithmetic import stop_gradient
 from minigrad.ops.base import composite, primitive, register
-from minigrad.ops.determinants import DET
+from minigrad.ops.linalg.determinants import DET
 from minigrad.ops.pointwise import as_float, astype, promote
 from minigrad.ops.reductions import vector_norm
 from minigrad.ops.shapes import moveaxis, reshape, with_rank
