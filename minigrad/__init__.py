@@ -20,6 +20,12 @@ from minigrad.ops.arithmetic import (
     stop_gradient, subtract, tan, tanh,
 )  # fmt: skip
 from minigrad.ops.convolution import avg_pool, conv, conv_transpose, max_pool
+from minigrad.ops.library import special
+from minigrad.ops.library.arrangement import kron, meshgrid, sliding_window_view
+from minigrad.ops.library.callback import callback
+from minigrad.ops.library.elementary import round
+from minigrad.ops.library.order import argsort, interp, median, quantile, searchsorted, sort
+from minigrad.ops.library.sequences import convolve, cov, cumprod
 from minigrad.ops.neural import (
     elu, gelu, leaky_relu, log_softmax, logaddexp, logsumexp, one_hot, relu, sigmoid, silu, softmax, softplus,
 )  # fmt: skip
@@ -53,6 +59,9 @@ __all__ = [
     # Shapes
     "astype", "broadcast_to", "concatenate", "expand_dims", "ones_like", "pad", "reshape", "roll", "squeeze", "stack",
     "take_along_axis", "transpose", "zeros_like",
+    # More of NumPy and SciPy
+    "argsort", "callback", "convolve", "cov", "cumprod", "interp", "kron", "median", "meshgrid", "quantile", "round",
+    "searchsorted", "sliding_window_view", "sort", "special",
     # Networks
     "avg_pool", "conv", "conv_transpose", "elu", "gelu", "leaky_relu", "log_softmax", "logsumexp", "max_pool",
     "one_hot", "relu", "sigmoid", "silu", "softmax", "softplus",

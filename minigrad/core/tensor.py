@@ -213,7 +213,7 @@ class Tensor:
     __iadd__, __isub__, __imul__, __itruediv__ = map(_in_place, ["add", "subtract", "multiply", "divide"])
     __neg__, __pos__, __abs__ = map(_unary, ["negative", "positive", "absolute"])
     __invert__, __getitem__ = map(_method, ["invert", "getitem"])
-    __array_ufunc__, __array_function__ = map(_method, ["array_ufunc", "array_function"])  # see ops/dispatch.py
+    __array__, __array_ufunc__, __array_function__ = map(_method, ["as_array", "array_ufunc", "array_function"])
     __hash__ = object.__hash__
 
     def __pow__(self, other: Any) -> Tensor:  # as in NumPy, where the two differ in dtype for booleans
@@ -265,14 +265,6 @@ class Tensor:
 
     def __float__(self) -> float:
         return float(self._untracked("float()", "Stay with mg's or NumPy's functions, or call .item().").item())
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        self._untracked(
-            "conversion to a NumPy array",
-            "Use mg.stack([t, u]) for np.array([t, u]) and mg.matmul(A, t), with a dense A, for A.dot(t) or a "
-            "product with a sparse matrix or data frame; or call .numpy() or .detach() to drop the gradient.",
-        )
-        return np.array(self.numpy(), dtype=dtype, copy=copy)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Copies and pickles hold the value, not the graph behind it.

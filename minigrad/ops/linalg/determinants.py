@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from minigrad.core.graph import Op
-from minigrad.core.tensor import bind
-from minigrad.ops.base import primitive
+from minigrad.core.tensor import Tensor, bind
+from minigrad.ops.arithmetic import stop_gradient
+from minigrad.ops.base import primitive, register
+from minigrad.ops.linalg.systems import SOLVE, identity_like, square_matrices
 
 
 def _products_of_others(s: np.ndarray) -> np.ndarray:
@@ -81,3 +83,33 @@ COFACTOR_SLOPE: Op = primitive(
     infer=lambda a, e: (np.broadcast_shapes(a.shape, e.shape), a.dtype),
     pull=_pull_slope,
 )
+LOGDET = primitive(
+    "logdet",
+    value=lambda a: np.linalg.slogdet(a).logabsdet,
+    infer=lambda a: (a.shape[:-2], a.dtype),
+    pull=lambda g, out, xs, wanted: [g[..., None, None] * bind(SOLVE, xs[0], identity_like(xs[0]), transposed=True)],
+)
+DET_SIGN = primitive(
+    "det_sign",
+    value=lambda a: np.linalg.slogdet(a).sign,
+    infer=lambda a: (a.shape[:-2], a.dtype),
+    pull=lambda g, out, inputs, wanted: [None],
+)
+
+
+@register("linalg.det")
+def det(a: Any) -> Tensor:
+    """The determinant. It has all its derivatives at singular matrices too."""
+    return bind(DET, square_matrices(a))
+
+
+class SlogdetResult(NamedTuple):
+    sign: Tensor
+    logabsdet: Tensor
+
+
+@register("linalg.slogdet")
+def slogdet(a: Any) -> SlogdetResult:
+    """The sign of the determinant, and the logarithm of its absolute value."""
+    a = square_matrices(a)
+    return SlogdetResult(bind(DET_SIGN, stop_gradient(a)), bind(LOGDET, a))

@@ -8,12 +8,14 @@ import pytest
 import minigrad as mg
 from minigrad.core.tensor import FUNCTIONS
 from minigrad.extend import flatten
+from minigrad.ops.dispatch import ON_NEED
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 DTYPES = [np.dtype(code) for code in "?bhilBHILfd"]
 COMPILED = [np.dtype(code) for code in "?Blf"]  # one of each kind, since every dtype needs kernels of its own
-UFUNCS = sorted(name for name in FUNCTIONS if isinstance(getattr(np, name, None), np.ufunc) and name != "matmul")
+NAMES = FUNCTIONS.keys() - ON_NEED  # the others have their table in test_library.py
+UFUNCS = sorted(name for name in NAMES if isinstance(getattr(np, name, None), np.ufunc) and name != "matmul")
 # In a vector v, a matrix m and a square matrix q, all of one dtype.
 CALLS = """
 np.sum(m); m.sum(0, m.dtype); np.sum(m, 1, where=v > 1, initial=1); np.prod(m, 0); m.prod(1, m.dtype); np.cumsum(m, 1)
@@ -91,7 +93,7 @@ def ufunc_calls(*forms):
 
 def test_the_tables_have_every_function():
     owner = lambda name: np.linalg if name.startswith("linalg.") else np
-    numpys = [name for name in FUNCTIONS if hasattr(owner(name), name.removeprefix("linalg."))]
+    numpys = [name for name in NAMES if hasattr(owner(name), name.removeprefix("linalg."))]
     assert [name for name in numpys if name not in [*UFUNCS, "matmul"] and f"np.{name}(" not in "".join(CALLS)] == []
 
 

@@ -8,6 +8,7 @@ import minigrad as mg
 from minigrad.core.tensor import FUNCTIONS
 from minigrad.extend import flatten
 from minigrad.ops.base import OPS
+from minigrad.ops.dispatch import ON_NEED
 
 # Expressions in a scalar s, vectors u and v, a matrix m, a square matrix q and a three-dimensional t.
 SHAPES = {"s": (), "u": (3,), "v": (4,), "m": (3, 4), "q": (3, 3), "t": (2, 3, 4)}
@@ -115,7 +116,9 @@ def test_compiled(expression, same):
 def test_every_function_that_numpy_dispatches_has_an_expression():
     text = " ".join(EXPRESSIONS)
     not_numpys = {"array_function", "array_ufunc", "at", "backward", "getitem", "stop_gradient"}
-    assert [name for name in FUNCTIONS.keys() - OPS.keys() - not_numpys if f".{name}(" not in text] == []
+    tested_in_library = ON_NEED | {"expit", "psi"}
+    names = FUNCTIONS.keys() - OPS.keys() - not_numpys - tested_in_library - {"as_array"}
+    assert [name for name in names if f".{name}(" not in text] == []
 
 
 @pytest.mark.parametrize("name", NEURAL)

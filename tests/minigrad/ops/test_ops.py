@@ -51,12 +51,23 @@ EXAMPLES = {
     "det": (np.linalg.det, (2, 3, 3)),
     "cofactors": (lambda a: bind(OPS["cofactors"], a), (2, 3, 3)),
     "cofactor_slope": (lambda a, e: bind(OPS["cofactor_slope"], a, e), (3, 3), (2, 3, 3)),
+    "solve_triangular": (lambda a, b: mg.linalg.solve_triangular(positive_definite(a), b), (3, 3), (2, 3, 2)),
+    "eigh": (lambda a: mg.linalg.eigh(a)[1] * mg.linalg.eigh(a)[0][:, None], (2, 3, 3)),
+    "svd": (lambda a: mg.concatenate(mg.linalg.svd(a), None), (2, 3, 2)),
+    "qr": (lambda a: mg.concatenate(mg.linalg.qr(a), None), (2, 3, 2)),
+    "pinv": (mg.linalg.pinv, (2, 3, 2)),
+    "argsort": (lambda x: mg.sort(x, 0), (3, 2)),
+    "searchsorted": (lambda a, v: v * mg.searchsorted(mg.sort(a), v).astype(v.dtype), (4,), (2, 3)),
+    "cumprod": (lambda x: mg.cumprod(x, 0), (5, 2)),
+    "correlate": (mg.convolve, (5,), (3,)),
+    "normal_hazard": (lambda x: bind(OPS["normal_hazard"], x), (2, 3)),
     "det_sign": (lambda a: mg.linalg.slogdet(-positive_definite(a)).sign * a.sum(), (3, 3)),
 }
 DECLARED = sorted(OPS.keys() - EXAMPLES.keys())
 BITWISE = {"bitwise_and", "bitwise_or", "bitwise_xor", "invert"}
 FLOATING = sorted(OPS.keys() - BITWISE)
 FLOATS_ONLY = {"tanh_slope", "solve", "cholesky", "logdet", "det_sign", "det", "cofactors", "cofactor_slope"}
+FLOATS_ONLY |= {"solve_triangular", "eigh", "svd", "qr", "pinv", "normal_hazard"}
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 3.0, 1e-30, 1e30, -1e30, 800.0, -800.0, np.inf, -np.inf, np.nan]
 
 
@@ -69,6 +80,8 @@ def example(name, dtype=np.float64, batch=()):
     f, *shapes = EXAMPLES[name] if name in EXAMPLES else (FUNCTIONS[name], *[(2, 3), (3,)][: arity(name)])
     rng = np.random.default_rng(0)
     values = [rng.uniform(0.1, 0.9, batch + shape) for shape in shapes]
+    if name == "arccosh":
+        values = [1 + x for x in values]
     if np.dtype(dtype).kind != "f":
         values = [rng.integers(-3, 4, batch + shape) for shape in shapes]
     return (lambda *xs: f(*map(mg.Tensor.copy, xs))), [x.astype(dtype) for x in values]

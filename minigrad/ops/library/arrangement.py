@@ -1,0 +1,125 @@
+"""More ways to turn, cut and repeat arrays, and two products that only arrange their factors."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+
+from minigrad.core.tensor import Tensor, as_tensor, unchanged
+from minigrad.ops.dispatch import all_on_need, on_need
+from minigrad.ops.shapes import (
+    along,
+    as_shape,
+    broadcast_to,
+    concatenate,
+    expand_dims,
+    flip,
+    moveaxis,
+    reshape,
+    split,
+    stack,
+    swapaxes,
+    zeros_like,
+)
+
+
+@on_need()
+def atleast_3d(*arys: Any) -> Any:
+    results = tuple(np.atleast_2d(x)[:, :, None] if x.ndim < 3 else unchanged(x) for x in map(as_tensor, arys))
+    return results[0] if len(results) == 1 else results
+
+
+@on_need()
+def rollaxis(a: Tensor, axis: int, start: int = 0) -> Tensor:
+    axis = normalize_axis_index(axis, a.ndim)
+    start = start if start == a.ndim else normalize_axis_index(start, a.ndim)
+    return moveaxis(a, axis, start - (axis < start))
+
+
+@on_need()
+def rot90(m: Tensor, k: int = 1, axes: Any = (0, 1)) -> Tensor:
+    first, second = normalize_axis_tuple(axes, m.ndim)
+    for _ in range(k % 4):
+        m = swapaxes(flip(m, second), first, second)
+    return unchanged(m)
+
+
+@on_need()
+def array_split(ary: Tensor, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
+    if np.ndim(indices_or_sections):
+        return split(ary, indices_or_sections, axis)
+    lengths = [len(piece) for piece in np.array_split(np.arange(ary.shape[axis]), indices_or_sections)]
+    return split(ary, np.cumsum(lengths)[:-1], axis)
+
+
+def _split_along(axis: int, least: int) -> Any:
+    def split_along(ary: Tensor, indices_or_sections: Any) -> list[Tensor]:
+        if ary.ndim < least:
+            raise ValueError(f"this split needs an array of {least} or more axes, but the shape is {ary.shape}")
+        return split(ary, indices_or_sections, min(axis, ary.ndim - 1))
+
+    return split_along
+
+
+@on_need()
+def meshgrid(*xi: Any, copy: bool = True, sparse: bool = False, indexing: str = "xy") -> tuple[Tensor, ...]:
+    """The coordinates of every point of a grid, given those along each axis. "xy" swaps the first two axes."""
+    if indexing not in ("xy", "ij"):
+        raise ValueError(f"indexing must be 'xy' or 'ij', not {indexing!r}")
+    axes = [1, 0, *range(2, len(xi))] if indexing == "xy" and len(xi) > 1 else range(len(xi))
+    grids = [reshape(x, [-1 if i == axis else 1 for i in range(len(xi))]) for x, axis in zip(xi, axes)]
+    shape = np.broadcast_shapes(*(grid.shape for grid in grids))
+    return tuple(grid if sparse else broadcast_to(grid, shape) for grid in grids)
+
+
+@on_need("lib.stride_tricks.sliding_window_view")
+def sliding_window_view(x: Any, window_shape: Any, axis: Any = None) -> Tensor:
+    """Every window of the given shape, along the given axes or all. The axes within a window come last.
+
+    >>> sliding_window_view([1, 2, 3], 2)
+    Tensor([[1, 2],
+            [2, 3]])
+    """
+    x, widths = as_tensor(x), as_shape(window_shape)
+    axes = range(x.ndim) if axis is None else normalize_axis_tuple(axis, x.ndim, allow_duplicate=True)
+    if len(widths) != len(axes):
+        raise ValueError(f"window_shape {widths} must have one length for each of the axes {tuple(axes)}")
+    for which, width in zip(axes, widths):
+        positions = np.lib.stride_tricks.sliding_window_view(np.arange(x.shape[which]), width)
+        x = moveaxis(along(x, which, positions), which + 1, -1)
+    return x
+
+
+@on_need()
+def kron(a: Any, b: Any) -> Tensor:
+    """The Kronecker product: a copy of b in place of each element of a, multiplied by it."""
+    ndim = max(np.ndim(a), np.ndim(b))
+    a, b = (reshape(x, (1,) * (ndim - np.ndim(x)) + np.shape(x)) for x in (a, b))
+    products = expand_dims(a, tuple(range(1, 2 * ndim, 2))) * expand_dims(b, tuple(range(0, 2 * ndim, 2)))
+    return reshape(products, tuple(map(operator.mul, a.shape, b.shape)))
+
+
+@on_need()
+def cross(a: Any, b: Any, axisa: int = -1, axisb: int = -1, axisc: int = -1, axis: int | None = None) -> Tensor:
+    if axis is not None:
+        axisa = axisb = axisc = axis
+    a, b = moveaxis(a, axisa, -1), moveaxis(b, axisb, -1)
+    if not {a.shape[-1], b.shape[-1]} <= {2, 3}:
+        raise ValueError(f"cross needs vectors of length 2 or 3, not {a.shape[-1]} and {b.shape[-1]}")
+    component = lambda i, j: a[..., i] * b[..., j] - a[..., j] * b[..., i]
+    if a.shape[-1] == b.shape[-1] == 2:
+        return component(0, 1)
+    a, b = (concatenate([x, zeros_like(x[..., :1])], -1) if x.shape[-1] == 2 else x for x in (a, b))
+    return stack([component(1, 2), component(2, 0), component(0, 1)], axisc)
+
+
+all_on_need(
+    flipud=lambda m: flip(m, 0),
+    fliplr=lambda m: flip(m, 1),
+    vsplit=_split_along(0, least=2),
+    hsplit=_split_along(1, least=1),
+    dsplit=_split_along(2, least=3),
+)

@@ -1,0 +1,178 @@
+"""Functions of a sequence of samples: running products, convolutions, grids, finite differences and covariances."""
+
+from __future__ import annotations
+
+import math
+import operator
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from minigrad.core.graph import Op
+from minigrad.core.tensor import Tensor, as_tensor, bind, unchanged, wrap
+from minigrad.ops.base import primitive
+from minigrad.ops.dispatch import on_need
+from minigrad.ops.pointwise import as_float, astype, chain, promote, require, where
+from minigrad.ops.reductions import _accumulable, average
+from minigrad.ops.shapes import broadcast_to, concatenate, filled, moveaxis, reshape, squeeze
+
+
+def _padded(x: Any, before: int, after: int, value: float = 0) -> Any:
+    ends = [filled((*x.shape[:-1], n), value, x.dtype) for n in (before, after)]
+    return np.concatenate([ends[0], x, ends[1]], -1)
+
+
+def _pull_cumprod(g: Any, out: Any, inputs: Any, wanted: Any) -> list[Any]:
+    # The cotangent of xᵢ is outᵢ₋₁ rᵢ, where rᵢ = gᵢ + xᵢ₊₁ rᵢ₊₁. Doubling the reach of that recurrence solves it in
+    # log n rounds. Nothing is divided, so it is right at zeros, to any order.
+    r, factors, reach = g.astype(np.float64), inputs[0][..., 1:].astype(np.float64), 1
+    while reach < g.shape[-1]:
+        r = r + _padded(chain(r[..., reach:], factors), 0, reach)
+        factors, reach = chain(factors[..., :-reach], factors[..., reach:]), 2 * reach
+    return [chain(r, _padded(out, 1, 0, value=1)[..., :-1].astype(np.float64))]
+
+
+CUMPROD = primitive(
+    "cumprod",  # along the last axis
+    value=lambda x: np.cumprod(x, -1, x.dtype),
+    infer=lambda x: (x.shape, x.dtype),
+    pull=_pull_cumprod,
+)
+
+
+@on_need()
+def cumprod(a: Any, axis: int | None = None, dtype: Any = None) -> Tensor:
+    """Running products along an axis; by default, along the flattened array. The derivatives are right at zeros."""
+    a = _accumulable(a, dtype)
+    if axis is None or not a.ndim:
+        a, axis = reshape(a, -1), axis or 0
+    return moveaxis(bind(CUMPROD, moveaxis(a, axis, -1)), -1, axis)
+
+
+def _correlate(x: Any, w: Any) -> np.ndarray:
+    if x.ndim == w.ndim == 1:
+        return np.correlate(x, w)
+    return np.einsum("...ij,...j->...i", np.lib.stride_tricks.sliding_window_view(x, w.shape[-1], -1), w)
+
+
+def _pull_correlate(g: Any, out: Any, inputs: Any, wanted: Any) -> list[Any]:
+    x, w = inputs
+    return [_convolve(g, w) if wanted[0] else None, bind(CORRELATE, x, g) if wanted[1] else None]
+
+
+# A primitive, since a matrix of the windows would take memory for every product.
+CORRELATE: Op = primitive(
+    "correlate",  # outᵢ = Σⱼ xᵢ₊ⱼ wⱼ along the last axis, wherever all of w fits
+    value=_correlate,
+    infer=lambda x, w: ((*np.broadcast_shapes(x.shape[:-1], w.shape[:-1]), x.shape[-1] - w.shape[-1] + 1), x.dtype),
+    pull=_pull_correlate,
+)
+
+
+def _convolve(a: Any, v: Any, mode: str = "full") -> Any:
+    long, short = (a, v) if a.shape[-1] >= v.shape[-1] else (v, a)
+    n = short.shape[-1]
+    margins = {"full": (n - 1, n - 1), "same": (n // 2, (n - 1) // 2), "valid": (0, 0)}[mode]
+    return bind(CORRELATE, _padded(long, *margins), short[..., ::-1])
+
+
+@on_need()
+def convolve(a: Any, v: Any, mode: str = "full") -> Tensor:
+    """outᵢ = Σⱼ aⱼ vᵢ₋ⱼ for two vectors: wherever they overlap, the "same" length as the longer, or "valid" only.
+
+    >>> convolve([1, 2, 3], [1, 1])
+    Tensor([1, 3, 5, 3])
+    """
+    a, v = (np.atleast_1d(wrap(node)) for node in promote([unchanged(a), unchanged(v)])[0])
+    if mode not in ("full", "same", "valid"):
+        raise ValueError(f"mode must be 'full', 'same' or 'valid', not {mode!r}")
+    if a.ndim != 1 or v.ndim != 1 or not a.size or not v.size:
+        raise ValueError(f"convolve needs two vectors that are not empty, but the shapes are {a.shape} and {v.shape}")
+    return _convolve(a, v, mode)
+
+
+@on_need()
+def linspace(
+    start: Any, stop: Any, num: int = 50, endpoint: bool = True, retstep: bool = False, dtype: Any = None, axis: int = 0
+) -> Any:
+    if operator.index(num) < 0:
+        raise ValueError(f"the number of samples cannot be negative, but num={num}")
+    start, stop = (unchanged(wrap(node)) for node in promote([start, stop], "float")[0])
+    intervals = num - 1 if endpoint else num
+    step = (stop - start) / max(intervals, 1)
+    counts = np.arange(num, dtype=step.dtype).reshape(num, *[1] * step.ndim)
+    points = counts * step + start
+    points = moveaxis(where(counts == intervals, stop, points) if intervals > 0 else points, 0, axis)
+    if dtype is not None:
+        points = astype(np.floor(points) if np.dtype(dtype).kind in "iu" else points, dtype)
+    return (points, step if intervals > 0 else math.nan) if retstep else points
+
+
+def _slopes(f: Tensor, spacing: Any, edge_order: int) -> Tensor:
+    """Along the last axis, the slope of the parabola through each sample and its neighbours."""
+    n, spacing = f.shape[-1], as_float(spacing)
+    if n <= edge_order:
+        raise ValueError(f"a gradient with edge_order={edge_order} needs more than {n} samples along each axis")
+    if spacing.shape not in [(), (n,)]:
+        raise ValueError(f"a spacing must be a number or {n} coordinates, but its shape is {spacing.shape}")
+    h = np.diff(spacing) if spacing.ndim else broadcast_to(spacing, n - 1)
+    chords = np.diff(f) / h
+    before, after, width = chords[..., :-1], chords[..., 1:], h[:-1] + h[1:]
+    first, last = chords[..., :1], chords[..., -1:]
+    if edge_order == 2:
+        bend = (after - before) / width
+        first, last = first - h[0] * bend[..., :1], last + h[-1] * bend[..., -1:]
+    inner = (h[1:] * before + h[:-1] * after) / width if spacing.ndim else (f[..., 2:] - f[..., :-2]) / width
+    return astype(concatenate([first, inner, last], -1), f.dtype)
+
+
+@on_need()
+def gradient(f: Any, *varargs: Any, axis: Any = None, edge_order: int = 1) -> Any:
+    f = as_float(f)
+    axes = range(f.ndim) if axis is None else normalize_axis_tuple(axis, f.ndim)
+    spacings = varargs or (1.0,)
+    if len(spacings) == 1 and not np.ndim(spacings[0]):
+        spacings *= len(axes)
+    if len(spacings) != len(axes):
+        raise TypeError(f"gradient takes one number, or a spacing for each of {len(axes)} axes, not {len(spacings)}")
+    if edge_order not in (1, 2):
+        raise ValueError(f"edge_order must be 1 or 2, not {edge_order}")
+    results = tuple(moveaxis(_slopes(moveaxis(f, i, -1), h, edge_order), -1, i) for i, h in zip(axes, spacings))
+    return results[0] if len(results) == 1 else results
+
+
+def _weights(weights: Any, name: str, count: int, dtype: Any) -> Tensor:
+    weights = as_tensor(weights)
+    if weights.shape != (count,):
+        raise ValueError(f"{name} must have one weight for each of {count} observations, not shape {weights.shape}")
+    return astype(require(weights, ~(weights < 0), f"{name} cannot be negative"), dtype)
+
+
+# fmt: off
+@on_need()
+def cov(m: Any, y: Any = None, rowvar: bool = True, bias: bool = False, ddof: int | None = None, fweights: Any = None,
+        aweights: Any = None, *, dtype: Any = None) -> Tensor:
+    """The covariance matrix of the rows of m and y, or with `rowvar=False` of their columns.
+
+    `fweights` counts repeated observations, and `aweights` gives their importance.
+    """
+    tables = [astype(x, dtype or np.float64) for x in ([m] if y is None else [m, y])]
+    if any(x.ndim > 2 for x in tables):
+        raise ValueError(f"cov needs vectors or matrices, but the shapes are {[x.shape for x in tables]}")
+    x = concatenate([np.atleast_2d(x if rowvar else x.T) for x in tables])
+    ddof = int(not bias) if ddof is None else ddof
+    if fweights is None and aweights is None:
+        deviations = x - x.mean(1, keepdims=True)
+        return squeeze(deviations @ deviations.T / max(x.shape[1] - ddof, 0))
+    weights: Any = 1
+    if fweights is not None:
+        fweights = _weights(fweights, "fweights", x.shape[1], x.dtype)
+        weights = require(fweights, fweights % 1 == 0, "fweights must be integers", TypeError)
+    if aweights is not None:
+        aweights = _weights(aweights, "aweights", x.shape[1], x.dtype)
+        weights = weights * aweights
+    freedom = weights.sum() - ddof * (1 if aweights is None else average(aweights, weights=weights))
+    deviations = x - average(x, 1, weights, keepdims=True)
+    return squeeze((deviations * weights) @ deviations.T / np.maximum(freedom, 0))
+# fmt: on

@@ -1,0 +1,104 @@
+"""Special functions. The values are SciPy's, and its ufuncs of the same names dispatch here."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from minigrad.core.graph import Op
+from minigrad.core.tensor import Tensor, bind
+from minigrad.ops.base import OPS, register
+from minigrad.ops.neural import sigmoid
+from minigrad.ops.pointwise import Elementwise, astype, chain, declare, where
+
+__all__ = [
+    "betaln", "digamma", "erf", "erfc", "erfinv", "expit", "gamma", "gammaln", "log_ndtr", "logit", "ndtr",
+    "polygamma", "xlog1py", "xlogy",
+]  # fmt: skip
+
+
+def _scipy() -> Any:
+    import scipy.special  # at first use: it takes longer to import than all of minigrad
+
+    return scipy.special
+
+
+def _bell(x: Any) -> Any:
+    return 2 / math.sqrt(math.pi) * np.exp(-x * x)
+
+
+def _psi(x: Any) -> Any:
+    return bind(OPS["digamma"], x)
+
+
+def _hazard_slope(out: Any, x: Any) -> Any:
+    """-out (x + out). Far to the left that sum cancels, and Laplace's continued fraction gives it instead."""
+    is_far = x < -20
+    fraction = z = np.where(is_far, -x, 20)
+    for k in range(10, 1, -1):
+        fraction = z + k / fraction
+    return chain(-out, np.where(is_far, 1 / fraction, x + out))
+
+
+# φ(x) / Φ(x), the slope of log Φ. Both underflow in the left tail, where their quotient is about -x.
+HAZARD = OPS["normal_hazard"] = Elementwise(
+    "normal_hazard", lambda x: math.sqrt(2 / math.pi) / _scipy().erfcx(-math.sqrt(0.5) * x), [_hazard_slope], None
+)
+
+
+@cache
+def _polygamma(n: int) -> Op:
+    """Each order is an op, whose derivative is the next."""
+    if n == 0:
+        return OPS["digamma"]
+    value: Callable[..., Any] = lambda x: _scipy().polygamma(n, np.asarray(x)).astype(x.dtype)
+    return Elementwise(f"polygamma{n}", value, [lambda out, x: bind(_polygamma(n + 1), x)], None)
+
+
+# fmt: off
+erf = declare("erf", lambda x: _scipy().erf(x), lambda out, x: _bell(x), doc="The error function.")
+erfc = declare("erfc", lambda x: _scipy().erfc(x), lambda out, x: -_bell(x), doc="1 - erf(x), accurate for large x.")
+erfinv = declare("erfinv", lambda x: _scipy().erfinv(x), lambda out, x: 1 / _bell(out), doc="The inverse of erf.")
+ndtr = declare("ndtr", lambda x: _scipy().ndtr(x), lambda out, x: np.exp(-0.5 * x * x) / math.sqrt(2 * math.pi),
+               doc="Φ(x), the distribution function of the standard normal law.")
+log_ndtr = declare("log_ndtr", lambda x: _scipy().log_ndtr(x), lambda out, x: bind(HAZARD, x),
+                   doc="log Φ(x). It and its derivatives are accurate in both tails.")
+logit = declare("logit", lambda x: _scipy().logit(x), lambda out, x: 1 / (x * (1 - x)), doc="log(x / (1 - x)).")
+expit = register("expit")(sigmoid)
+
+gamma = declare("gamma", lambda x: _scipy().gamma(x), lambda out, x: out * _psi(x), doc="Γ(x); Γ(n + 1) is n!.")
+gammaln = declare("gammaln", lambda x: _scipy().gammaln(x), lambda out, x: _psi(x), doc="log |Γ(x)|.")
+digamma = declare("digamma", lambda x: _scipy().psi(x), lambda out, x: bind(_polygamma(1), x),
+                  doc="ψ(x), the derivative of `gammaln`.")
+register("psi")(digamma)
+betaln = declare("betaln", lambda a, b: _scipy().betaln(a, b),
+                 lambda out, a, b: _psi(a) - _psi(a + b), lambda out, a, b: _psi(b) - _psi(a + b),
+                 doc="log |Γ(a) Γ(b) / Γ(a + b)|.")
+
+xlogy = declare("xlogy", lambda x, y: _scipy().xlogy(x, y),
+                lambda out, x, y: np.log(y), lambda out, x, y: chain(x, 1 / y),
+                doc="x log y, which is 0 where x is, and then has slope 0 in y.")
+xlog1py = declare("xlog1py", lambda x, y: _scipy().xlog1py(x, y),
+                  lambda out, x, y: np.log1p(y), lambda out, x, y: chain(x, 1 / (1 + y)),
+                  doc="x log(1 + y), which is 0 where x is, and then has slope 0 in y.")
+# fmt: on
+
+
+def polygamma(n: Any, x: Any) -> Tensor:
+    """The n-th derivative of `digamma` at x, in float64 as SciPy gives it. The orders n are constants.
+
+    >>> polygamma(1, 1.0)  # π² / 6
+    Tensor(1.64493407)
+    """
+    orders, x = np.asarray(n), astype(x, np.float64)
+    if not orders.size or np.any((orders < 0) | (orders % 1 != 0)):
+        raise ValueError(f"polygamma needs orders n that are integers from 0 up, not {n}")
+    first, *others = map(int, np.unique(orders))
+    result = bind(_polygamma(first), np.broadcast_to(x, np.broadcast_shapes(orders.shape, x.shape)))
+    for order in others:
+        result = where(orders == order, bind(_polygamma(order), x), result)
+    return result

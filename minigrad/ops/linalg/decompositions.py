@@ -1,0 +1,199 @@
+"""The decompositions with orthogonal factors: eigenvalues of symmetric matrices, singular values, and QR.
+
+Where eigenvalues or singular values are equal, their vectors are not determined, and have no derivative. The rules
+then give NaN, but only if the vectors are used.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.linalg import LinAlgError
+
+from minigrad.core.graph import Parts, Shape, Spec
+from minigrad.core.tensor import Tensor, bind
+from minigrad.ops.base import infer_bundle, primitive, unbundle
+from minigrad.ops.dispatch import on_need
+from minigrad.ops.linalg.systems import SOLVE_LOWER, finite, square_matrices
+from minigrad.ops.pointwise import as_float, chain, where
+from minigrad.ops.shapes import or_zeros
+
+
+def matrices(a: Any) -> Tensor:
+    a = as_float(a)
+    if a.ndim < 2:
+        raise LinAlgError(f"expected a matrix, or a stack of them, but the shape is {a.shape}")
+    return a
+
+
+def symmetric(a: Any, lower: bool = True) -> Tensor:
+    """The symmetric matrix that has one of a's triangles."""
+    a = square_matrices(a)
+    return where(np.tri(a.shape[-1], dtype=bool) == lower, a, a.mT)
+
+
+def _decomposition(name: str, value: Any, shapes: Callable[..., list[Shape]], pull: Any) -> Callable[..., list[Any]]:
+    """Declare an op from a stack of matrices to their factors, and return the function that applies it.
+
+    `shapes(m, n, i, j)` gives the shapes of the factors of an m × n matrix, if the orthogonal ones hold i vectors on
+    the left and j on the right: min(m, n), or with `full` enough for a square. The rule is `pull(g, *factors)`.
+    """
+
+    def factors(a: Any, full: bool = False, specs: Any = None) -> list[Any]:
+        m, n = a.shape[-2:]
+        inner = (m, n) if full else (min(m, n),) * 2
+        specs = tuple(Spec(a.shape[:-2] + shape, a.dtype) for shape in shapes(m, n, *inner))
+        return unbundle(bind(op, a, full=full, specs=specs), specs)
+
+    op = primitive(
+        name,
+        value=lambda a, full, specs: tuple(value(a, full)),
+        infer=infer_bundle,
+        pull=lambda g, out, inputs, wanted, full, specs: [pull(g, *unbundle(out, specs))],
+        batch=lambda inputs, batched, size, full, specs: factors(inputs[0], full),
+        replay=factors,
+    )
+    return factors
+
+
+def _if_determined(vectors: Any, divisors: Any, scale: Any) -> Any:
+    """The vectors; or NaN, for a matrix with a divisor so small that it would only magnify rounding errors.
+
+    All of them become NaN. One alone could be multiplied by an exact 0, and would vanish from the chain rule.
+    """
+    is_small = abs(divisors) <= np.finfo(vectors.dtype).eps ** 0.75 * scale
+    return vectors * np.where(is_small.any(-1), math.nan, 1).astype(vectors.dtype)[..., None, None]
+
+
+def _over(x: Any, gaps: Any) -> Any:
+    """x / gaps off the diagonal, and 0 on it."""
+    return x / np.where(np.eye(x.shape[-1], dtype=bool), math.inf, gaps)
+
+
+def _pull_eigh(g: Parts, w: Any, v: Any) -> Any:
+    # With dA seen in the basis V, its diagonal moves the eigenvalues, and entry ij turns vⱼ toward vᵢ by 1/(wⱼ - wᵢ).
+    left = v * or_zeros(g.get(0), w)[..., None, :]
+    if 1 in g:
+        basis = _if_determined(v, np.diff(w), abs(w).max(-1, keepdims=True, initial=0))
+        left = left + v @ _over(basis.mT @ g[1], w[..., None, :] - w[..., None])
+    return left @ v.mT
+
+
+def _first_columns(g: Any, q: Any, k: int) -> Any:
+    """The cotangent of the first k columns of a completed orthogonal factor, with the share of the others.
+
+    One further column turns only as it must to stay orthogonal. Several could also turn among themselves.
+    """
+    if g is None or q.shape[-1] == k:
+        return g
+    if q.shape[-1] == k + 1:
+        return g[..., :k] - q[..., k:] @ (g[..., k:].mT @ q[..., :k])
+    return g[..., :k] + chain(g[..., k:], math.nan).sum(-1, keepdims=True)
+
+
+def _pull_svd(g: Parts, u: Any, s: Any, vt: Any) -> Any:
+    # As for eigh, but U and V turn both together, by differences of singular values, and apart, by their sums.
+    k = s.shape[-1]
+    gu, gv = _first_columns(g.get(0), u, k), _first_columns(g[2].mT if 2 in g else None, vt.mT, k)
+    u, v, row, column = u[..., :k], vt.mT[..., :k], s[..., None, :], s[..., None]
+    result = (u * or_zeros(g.get(1), s)[..., None, :]) @ v.mT
+    divisors = np.diff(s) if u.shape == v.shape else np.concatenate([np.diff(s), s], -1)
+    for side, (own, other, cotangent) in enumerate([(u, v, gu), (v, u, gv)]):
+        if cotangent is not None:
+            within = _if_determined(own, divisors, s[..., :1]).mT @ cotangent
+            turn = (within - within.mT) / 2
+            term = own @ (_over(turn, row - column) + _over(turn, row + column))
+            if own.shape[-2] > k:  # the vectors can also leave the space that they span
+                term = term + (cotangent - own @ within) / row
+            result = result + (other @ term.mT if side else term @ other.mT)
+    return result
+
+
+def _pull_qr(g: Parts, q: Any, r: Any) -> Any:
+    # For a square R, it is (gQ + Q S) R⁻ᵀ, where S mirrors the lower triangle of R gRᵀ - gQᵀ Q (Seeger et al., 2017).
+    k = min(r.shape[-2:])
+    gq, gr = _first_columns(or_zeros(g.get(0), q), q, k), or_zeros(g.get(1), r)[..., :k, :]
+    q, r = q[..., :k], r[..., :k, :]
+    is_wide = r.shape[-1] > k
+    if is_wide:  # the further columns Y of the matrix give those of R as Qᵀ Y
+        gq = gq + q @ (r[..., k:] @ gr[..., k:].mT)
+    square = r[..., :k]
+    m = square @ gr[..., :k].mT - gq.mT @ q
+    numerator = gq + q @ np.where(np.tri(k, dtype=bool), m, m.mT)
+    square = _if_determined(square, np.diagonal(square, 0, -2, -1), abs(square).sum(-2))
+    result = bind(SOLVE_LOWER, square.mT, numerator.mT, transposed=True).mT
+    return np.concatenate([result, q @ gr[..., k:]], -1) if is_wide else result
+
+
+_eigh = _decomposition("eigh", lambda a, full: np.linalg.eigh(a), lambda m, n, i, j: [(n,), (n, n)], _pull_eigh)
+_svd = _decomposition("svd", np.linalg.svd, lambda m, n, i, j: [(m, i), (min(m, n),), (j, n)], _pull_svd)
+_qr = _decomposition(
+    "qr",
+    lambda a, full: np.linalg.qr(a, "complete" if full else "reduced"),
+    lambda m, n, i, j: [(m, i), (i, n)],
+    _pull_qr,
+)
+
+
+class EighResult(NamedTuple):
+    eigenvalues: Tensor
+    eigenvectors: Tensor
+
+
+class SVDResult(NamedTuple):
+    U: Tensor
+    S: Tensor
+    Vh: Tensor
+
+
+class QRResult(NamedTuple):
+    Q: Tensor
+    R: Tensor
+
+
+@on_need("linalg.eigh")
+def eigh(a: Any, UPLO: str = "L") -> EighResult:
+    """The ascending eigenvalues w of a symmetric matrix, and its eigenvectors as the columns of V: a = V diag(w) Vᵀ.
+
+    Only the lower triangle is read, or with "U" the upper one, and the gradient lies in that triangle.
+
+    >>> eigh([[2.0, 1.0], [1.0, 2.0]]).eigenvalues
+    Tensor([1., 3.])
+    """
+    if UPLO.upper() not in ("L", "U"):
+        raise ValueError(f"UPLO must be 'L' or 'U', not {UPLO!r}")
+    return EighResult(*_eigh(symmetric(a, UPLO.upper() == "L")))
+
+
+@on_need("linalg.eigvalsh")
+def eigvalsh(a: Any, UPLO: str = "L") -> Tensor:
+    """The eigenvalues that `eigh` gives. A symmetric function of them has its gradient where some are equal too."""
+    return eigh(a, UPLO).eigenvalues
+
+
+@on_need("linalg.svd")
+def svd(a: Any, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False) -> Any:
+    """U, the descending singular values S, and Vh, with a = U diag(S) Vh; or S alone, without `compute_uv`.
+
+    `full_matrices` completes U and Vh to squares. If that adds several vectors, their derivative is NaN.
+    """
+    if hermitian:
+        raise ValueError("svd: hermitian=True is not supported; leave it out, or use eigh")
+    a = finite(matrices(a), "SVD did not converge")  # on an infinite entry LAPACK may never return
+    result = SVDResult(*_svd(a, bool(full_matrices and compute_uv)))
+    return result if compute_uv else result.S
+
+
+@on_need("linalg.qr")
+def qr(a: Any, mode: str = "reduced") -> Any:
+    """Q with orthonormal columns and an upper triangular R, with a = Q R. "complete" makes Q square; "r" gives R only.
+
+    If the first min(m, n) columns of a are dependent, the factors are not determined, and the derivative is NaN.
+    """
+    if mode not in ("reduced", "complete", "r"):
+        raise ValueError(f"qr has the modes reduced, complete and r, not mode={mode!r}")
+    result = QRResult(*_qr(matrices(a), mode == "complete"))
+    return result.R if mode == "r" else result

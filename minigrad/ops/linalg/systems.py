@@ -1,0 +1,161 @@
+"""Square linear systems: general, triangular, and positive definite by way of Cholesky's factor."""
+
+from __future__ import annotations
+
+import math
+import operator
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.linalg import LinAlgError
+
+from minigrad.core.graph import Op
+from minigrad.core.tensor import Tensor, as_tensor, bind, unchanged, wrap
+from minigrad.ops.base import primitive, register
+from minigrad.ops.dispatch import on_need
+from minigrad.ops.pointwise import as_float, promote, require, where
+from minigrad.ops.shapes import broadcast_to, moveaxis, reshape, with_rank
+
+
+def identity_like(a: Any) -> np.ndarray:
+    return np.eye(a.shape[-1], dtype=a.dtype)
+
+
+def square_matrices(a: Any) -> Tensor:
+    a = as_float(a)
+    if a.ndim < 2 or a.shape[-1] != a.shape[-2]:
+        raise LinAlgError(f"expected a square matrix, or a stack of them, but the shape is {a.shape}")
+    return a
+
+
+def _solver(name: str, value: Any, part_read: Any) -> Op:
+    """Declare the op x = a⁻¹ b, or a⁻ᵀ b if `transposed`. Its adjoint has the same a, so one factor serves both."""
+
+    def pull(g: Any, x: Any, inputs: Any, wanted: Any, transposed: bool) -> list[Any]:
+        adjoint = bind(op, inputs[0], g, transposed=not transposed)
+        left, right = (x, adjoint) if transposed else (adjoint, x)
+        return [part_read(-(left @ right.mT)) if wanted[0] else None, adjoint]
+
+    def batch(inputs: Any, batched: Any, size: int, transposed: bool) -> Tensor:
+        rank = max(x.ndim - has for x, has in zip(inputs, batched))
+        a, b = (with_rank(x, rank) if has else x for x, has in zip(inputs, batched))
+        return _solved(op, a, b, transposed)
+
+    infer = lambda a, b, transposed: (np.broadcast_shapes(a.shape[:-2], b.shape[:-2]) + b.shape[-2:], a.dtype)
+    op = primitive(name, value=value, infer=infer, pull=pull, batch=batch)
+    return op
+
+
+def _solved(op: Op, a: Any, b: Any, transposed: bool = False) -> Tensor:
+    """Apply a solver to a vector, a matrix or a stack of matrices."""
+    a, b = map(wrap, promote([square_matrices(a), as_float(b)])[0])
+    if not b.ndim or a.shape[-1] != b.shape[-2 if b.ndim > 1 else 0]:
+        raise ValueError(f"{op.name}: shapes {a.shape} and {b.shape} do not match")
+    if b.ndim == 1:
+        return bind(op, a, b[:, None], transposed=transposed)[..., 0]
+    if a.ndim == 2 < b.ndim:  # one factorization serves the whole stack: its systems become columns
+        columns = moveaxis(b, -2, 0)
+        solved = bind(op, a, reshape(columns, (len(a), math.prod(columns.shape[1:]))), transposed=transposed)
+        return moveaxis(reshape(solved, columns.shape), 0, -2)
+    return bind(op, a, b, transposed=transposed)
+
+
+def _substitute(a: Any, b: Any, transposed: bool) -> np.ndarray:
+    if a.ndim == b.ndim == 2 and b.size:
+        from scipy.linalg.blas import dtrsm  # at first use, since SciPy is slow to import
+
+        if not a.diagonal().all():
+            raise LinAlgError("Singular matrix")
+        return dtrsm(1.0, a.T, b.T, side=1, trans_a=transposed).T.astype(a.dtype, copy=False)  # BLAS sees transposes
+    # NumPy loops over a stack in C. It finds nothing to eliminate in an upper triangle, so it only substitutes.
+    if transposed:
+        return np.linalg.solve(np.tril(a).mT, b)
+    return np.linalg.solve(np.tril(a)[..., ::-1, ::-1], b[..., ::-1, :])[..., ::-1, :]
+
+
+def _pull_cholesky(g: Any, factor: Any, inputs: Any, wanted: Any) -> list[Any]:
+    # With Φ the lower triangle with its diagonal halved, S = L⁻ᵀ Φ(Lᵀ g) L⁻¹ (Murray, 2016). Only the lower triangle
+    # of the input is read, so the entries above the diagonal hand their share to those below.
+    phi = np.tri(g.shape[-1], dtype=g.dtype) - identity_like(g) / 2
+    back = partial(bind, SOLVE_LOWER, factor, transposed=True)
+    s = back(back(phi * (factor.mT @ np.tril(g))).mT)
+    return [phi * (s + s.mT)]
+
+
+SOLVE = _solver("solve", lambda a, b, transposed: np.linalg.solve(a.mT if transposed else a, b), lambda a: a)
+SOLVE_LOWER = _solver("solve_triangular", _substitute, np.tril)
+CHOLESKY = primitive("cholesky", value=np.linalg.cholesky, infer=lambda a: (a.shape, a.dtype), pull=_pull_cholesky)
+
+
+@register("linalg.solve")
+def solve(a: Any, b: Any) -> Tensor:
+    """The x with `a @ x == b`, for a vector b, a matrix or a stack of matrices."""
+    return _solved(SOLVE, a, b)
+
+
+@register("linalg.inv")
+def inv(a: Any) -> Tensor:
+    """The inverse. `solve` is quicker and more accurate than a product with it."""
+    return solve(a, identity_like(square_matrices(a)))
+
+
+@register("linalg.cholesky")
+def cholesky(a: Any, *, upper: bool = False) -> Tensor:
+    """The lower triangular L with `L @ L.T == a`. As in NumPy, only the lower triangle of a is read, so the gradient
+    is lower triangular too; `cholesky((a + a.T) / 2)` has a symmetric one."""
+    a = square_matrices(a)
+    return bind(CHOLESKY, a.mT).mT if upper else bind(CHOLESKY, a)
+
+
+def finite(x: Any, message: str = "array must not contain infs or NaNs") -> Tensor:
+    """x, checked. `LinAlgError` is a `ValueError`, and one from which a line search backs off."""
+    return require(x, np.isfinite(as_float(x)), message, LinAlgError)
+
+
+# fmt: off
+def solve_triangular(a: Any, b: Any, trans: Any = 0, lower: bool = False, unit_diagonal: bool = False,
+                     overwrite_b: bool = False, check_finite: bool = True) -> Tensor:
+    """The x with `a @ x == b`, or `a.T @ x == b` if `trans` is 1 or "T", reading one triangle of a only.
+
+    The arguments are SciPy's. `overwrite_b` only permits what never happens to a Tensor.
+
+    >>> solve_triangular([[2.0, 0.0], [1.0, 1.0]], [4.0, 5.0], lower=True)
+    Tensor([2., 3.])
+    """
+    if trans not in (0, 1, 2, "N", "T", "C"):
+        raise ValueError(f"trans must be 0, 1, 2, 'N', 'T' or 'C', not {trans!r}")
+    a, b = (square_matrices(finite(a)), finite(b)) if check_finite else (square_matrices(a), b)
+    if unit_diagonal:
+        a = where(np.eye(a.shape[-1], dtype=bool), 1, a)
+    transposed = trans not in (0, "N")
+    return _solved(SOLVE_LOWER, a, b, transposed) if lower else _solved(SOLVE_LOWER, a.mT, b, not transposed)
+# fmt: on
+
+
+def cho_solve(c_and_lower: tuple[Any, bool], b: Any, overwrite_b: bool = False, check_finite: bool = True) -> Tensor:
+    """The x with `a @ x == b`, given a's Cholesky factor and whether it is the lower one. The arguments are SciPy's.
+
+    >>> cho_solve((cholesky([[4.0, 2.0], [2.0, 2.0]]), True), [6.0, 4.0])
+    Tensor([1., 1.])
+    """
+    if not isinstance(c_and_lower, (tuple, list)) or len(c_and_lower) != 2 or np.ndim(c_and_lower[1]):
+        raise TypeError("cho_solve takes the pair (factor, lower) first, such as (np.linalg.cholesky(a), True)")
+    c, lower = c_and_lower
+    c, b = (square_matrices(finite(c)), finite(b)) if check_finite else (square_matrices(c), as_tensor(b))
+    factor, columns = c if lower else c.mT, b[:, None] if b.ndim == 1 else b
+    x = _solved(SOLVE_LOWER, factor, _solved(SOLVE_LOWER, factor, columns), transposed=True)
+    return x[..., 0] if b.ndim == 1 else x
+
+
+@on_need("linalg.matrix_power")
+def matrix_power(a: Any, n: int) -> Tensor:
+    """The product of n copies of a, or of -n copies of its inverse, by repeated squaring."""
+    a, n = as_tensor(a), operator.index(n)
+    square_matrices(a)
+    if n <= 0:
+        return matrix_power(inv(a), -n) if n else broadcast_to(identity_like(a), a.shape)
+    if n == 1:
+        return unchanged(a)
+    half = matrix_power(a, n // 2)
+    return half @ half @ a if n % 2 else half @ half
