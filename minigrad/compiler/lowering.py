@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from minigrad.compiler.fusion import REDUCTIONS, VIEWS, fuse, is_fusable, loop_shape, same_elements, squeezed
-from minigrad.compiler.kernels import moves, products
+from minigrad.compiler.kernels import moves, ordering, products
+from minigrad.compiler.kernels.lapack import Lapack
 from minigrad.compiler.kernels.loops import FusedLoop, fill
 from minigrad.compiler.kernels.nests import Literal, Name
 from minigrad.compiler.memory import ARENA, Buffer, Lifetimes, Step, View
@@ -143,11 +144,11 @@ class Block:
         self.reshapes[fresh.buffer] = view
         return self.reshaped(fresh, shape)
 
-    def add(self, a: View, b: View, target: View, in_order: bool = False) -> None:
-        """target = a + b. With `in_order`, one element at a time, so that the three may overlap."""
+    def add(self, a: View, b: View, target: View) -> None:
+        """target = a + b."""
         loop = FusedLoop(target.shape)
         loop.write(target, loop.compute(_add, loop.read(a), loop.read(b)))
-        self.plan.steps.append(loop.step(in_order))
+        self.plan.steps.append(loop.step())
 
     def call(
         self, kernel: Any, reads: Sequence[View], writes: Sequence[View], numbers: Sequence[int] = (), **more: Any
@@ -201,6 +202,32 @@ class Block:
             stacks = products.as_stacks(lead, spread(a), spread(b), out)
             stacks = stacks or products.as_stacks(lead, self.copied(spread(a)), self.copied(spread(b)), out)
         self.plan.steps += products.product(self.plan, *stacks)
+        return out
+
+    def lapack(self, a: View, b: View | None = None) -> Lapack:
+        """The factorizations of a, and the solvers for it and b."""
+        return Lapack(self, a, b)
+
+    def argsort(self, x: View) -> View:
+        out, shape = self.new(), (math.prod(x.shape[:-1]), x.shape[-1])
+        self.plan.steps.append(ordering.argsort(self._rows(x, *shape), self.reshaped(out, shape)))
+        return out
+
+    def search(self, table: View, values: View, side: str) -> View:
+        out, lead = self.new(), self.node.shape[:-1]
+        rows = lambda x: self._rows(x.broadcast(lead + x.shape[-1:]), math.prod(lead), x.shape[-1])
+        table, values = rows(table), rows(values)
+        self.plan.steps.append(ordering.search(table, values, self.reshaped(out, values.shape), side))
+        return out
+
+    def accumulate(self, x: View, axis: int, combine: Any) -> View:
+        """Running totals along an axis; `combine(k, total, next)` is an expression in a kernel."""
+        out, n = self.copied(x), x.shape[axis]
+        if n > 1:
+            earlier, later = out.along(axis, range(n - 1)), out.along(axis, range(1, n))
+            loop = FusedLoop(later.shape)
+            loop.write(later, loop.compute(combine, loop.read(earlier), loop.read(later)))
+            self.plan.steps.append(loop.step(in_order=True))
         return out
 
     def run(self, graph: Graph, inputs: Sequence[View], targets: Sequence[View]) -> None:

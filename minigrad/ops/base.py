@@ -65,7 +65,10 @@ PICK = Op(
     push=lambda tangents, out, inputs, index, spec: tangents[0].get(index),
     batch=lambda inputs, batched, size, index, spec: inputs[0][index],
     lower=lambda to, results, index, spec: results[index],
-    replay=lambda results, index, spec: results[index],
+    # A bundle that the trace captured is still one value. One that was replayed is a list.
+    replay=lambda results, index, spec: (
+        bind(PICK, results, index=index, spec=spec) if isinstance(results, Tensor) else results[index]
+    ),
 )
 
 

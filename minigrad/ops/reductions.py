@@ -12,7 +12,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from minigrad.core.graph import Op, Shape
 from minigrad.core.tensor import FUNCTIONS, Tensor, as_tensor, bind, unchanged
 from minigrad.ops.arithmetic import direction, isnan, maximum, minimum, sqrt, square
-from minigrad.ops.base import composite, linear, primitive, register
+from minigrad.ops.base import OPS, composite, linear, primitive, register
 from minigrad.ops.pointwise import FLOAT64, as_float, astype, chain, require, stored_as
 from minigrad.ops.pointwise import where as select
 from minigrad.ops.shapes import broadcast_to, concatenate, moveaxis, ones_like, reshape, transpose
@@ -62,21 +62,13 @@ def _extremum(name: str, ufunc: np.ufunc) -> Op:
     )
 
 
-def _lower_cumsum(to: Any, x: Any, axis: int) -> Any:
-    out, n = to.copied(x), x.shape[axis]
-    if n > 1:
-        later = out.along(axis, range(1, n))
-        to.add(out.along(axis, range(n - 1)), later, later, in_order=True)
-    return out
-
-
 MAX, MIN = _extremum("max", np.maximum), _extremum("min", np.minimum)
 CUMSUM = linear(
     "cumsum",
     value=lambda x, axis: np.cumsum(x, axis, x.dtype),
     infer=lambda x, axis: (x.shape, x.dtype),
     transpose=lambda g, x, axis: np.flip(np.flip(g, axis).cumsum(axis), axis),
-    lower=_lower_cumsum,
+    lower=lambda to, x, axis: to.accumulate(x, axis, OPS["add"].lower),
 )
 
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import ctypes
 import importlib
 import os
+import re
+from typing import Any
 
 _SCIPY = {"lapack": "linalg.cython_lapack", "blas": "linalg.cython_blas", "special": "special.cython_special"}
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
@@ -13,12 +15,19 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 )
 
 
+def _for_doubles(capsules: dict[str, Any], function: str) -> Any:
+    """Cython numbers the versions of a function of several types. Their signatures tell which is for doubles."""
+    versions = {_capsule_name(x): x for name, x in capsules.items() if re.fullmatch(rf"__pyx_fuse_\d+{function}", name)}
+    return versions.get(b"double (double, int __pyx_skip_dispatch)") or capsules[function]
+
+
 def address(name: str) -> int:
     """Of a function of the C library, such as "tan", or of SciPy, such as "lapack.dpotrf" or "special.gammaln"."""
     library, _, function = name.rpartition(".")
     try:
         if library:
-            capsule = importlib.import_module(f"scipy.{_SCIPY[library]}").__pyx_capi__[function]
+            capsules = importlib.import_module(f"scipy.{_SCIPY[library]}").__pyx_capi__
+            capsule = capsules[function] if function in capsules else _for_doubles(capsules, function)
             return _capsule_pointer(capsule, _capsule_name(capsule))
         if os.name == "nt":
             name = "SwitchToThread" if name == "sched_yield" else name

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from minigrad.core.tensor import Tensor, as_tensor, unchanged
+from minigrad.core.tensor import Tensor, as_tensor, bind, unchanged
+from minigrad.ops.convolution import WINDOWS
 from minigrad.ops.dispatch import all_on_need, on_need
 from minigrad.ops.shapes import (
-    along,
     as_shape,
     broadcast_to,
     concatenate,
@@ -75,6 +75,11 @@ def meshgrid(*xi: Any, copy: bool = True, sparse: bool = False, indexing: str = 
     return tuple(grid if sparse else broadcast_to(grid, shape) for grid in grids)
 
 
+def windows(x: Tensor, width: int) -> Tensor:
+    """Those along the last axis, as a view."""
+    return bind(WINDOWS, x[..., None], window=(width,), stride=(1,), dilation=(1,))[..., 0]
+
+
 @on_need("lib.stride_tricks.sliding_window_view")
 def sliding_window_view(x: Any, window_shape: Any, axis: Any = None) -> Tensor:
     """Every window of the given shape, along the given axes or all. The axes within a window come last.
@@ -88,8 +93,9 @@ def sliding_window_view(x: Any, window_shape: Any, axis: Any = None) -> Tensor:
     if len(widths) != len(axes):
         raise ValueError(f"window_shape {widths} must have one length for each of the axes {tuple(axes)}")
     for which, width in zip(axes, widths):
-        positions = np.lib.stride_tricks.sliding_window_view(np.arange(x.shape[which]), width)
-        x = moveaxis(along(x, which, positions), which + 1, -1)
+        if not 0 <= width <= x.shape[which]:
+            raise ValueError(f"a window of length {width} does not fit an axis of length {x.shape[which]}")
+        x = moveaxis(windows(moveaxis(x, which, -1), width), -2, which)
     return x
 
 

@@ -16,11 +16,13 @@ from minigrad.ops.pointwise import as_float, astype, declare, promote, where
 from minigrad.ops.shapes import broadcast_to, zeros_like
 
 # fmt: off
-arcsinh = declare("arcsinh", np.arcsinh, lambda out, x: 1 / np.hypot(x, 1), doc="The inverse of sinh.")
+arcsinh = declare("arcsinh", np.arcsinh, lambda out, x: 1 / np.hypot(x, 1),
+                  lower=lambda k, x: k.library("asinh", x), doc="The inverse of sinh.")
 arccosh = declare("arccosh", np.arccosh, lambda out, x: 1 / (np.sqrt(x - 1) * np.sqrt(x + 1)),
-                  doc="The inverse of cosh.")
-arctanh = declare("arctanh", np.arctanh, lambda out, x: 1 / ((1 - x) * (1 + x)), doc="The inverse of tanh.")
-rint = declare("rint", np.rint, zero, doc="The nearest integer; of two, the even one.")
+                  lower=lambda k, x: k.library("acosh", x), doc="The inverse of cosh.")
+arctanh = declare("arctanh", np.arctanh, lambda out, x: 1 / ((1 - x) * (1 + x)),
+                  lower=lambda k, x: k.library("atanh", x), doc="The inverse of tanh.")
+rint = declare("rint", np.rint, zero, lower=lambda k, x: k.rint(x), doc="The nearest integer; of two, the even one.")
 # fmt: on
 
 

@@ -28,11 +28,17 @@ def _search(table: Any, values: Any, side: Any) -> np.ndarray:
 
 
 # Both work along the last axis, and broadcast over the others.
-ARGSORT = primitive("argsort", value=lambda x: np.argsort(x, kind="stable"), infer=lambda x: (x.shape, INT64))
+ARGSORT = primitive(
+    "argsort",
+    value=lambda x: np.argsort(x, kind="stable"),
+    infer=lambda x: (x.shape, INT64),
+    lower=lambda to, x: to.argsort(x),
+)
 SEARCH = primitive(
     "searchsorted",
     value=_search,
     infer=lambda table, values, side: (np.broadcast_shapes((*table.shape[:-1], 1), values.shape), INT64),
+    lower=lambda to, table, values, side: to.search(table, values, side),
 )
 
 

@@ -11,8 +11,9 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from minigrad.core.graph import Op
 from minigrad.core.tensor import Tensor, as_tensor, bind, unchanged, wrap
-from minigrad.ops.base import primitive
+from minigrad.ops.base import OPS, primitive
 from minigrad.ops.dispatch import on_need
+from minigrad.ops.library.arrangement import windows
 from minigrad.ops.pointwise import as_float, astype, chain, promote, require, where
 from minigrad.ops.reductions import _accumulable, average
 from minigrad.ops.shapes import broadcast_to, concatenate, filled, moveaxis, reshape, squeeze
@@ -38,6 +39,7 @@ CUMPROD = primitive(
     value=lambda x: np.cumprod(x, -1, x.dtype),
     infer=lambda x: (x.shape, x.dtype),
     pull=_pull_cumprod,
+    lower=lambda to, x: to.accumulate(x, -1, OPS["multiply"].lower),
 )
 
 
@@ -67,6 +69,7 @@ CORRELATE: Op = primitive(
     value=_correlate,
     infer=lambda x, w: ((*np.broadcast_shapes(x.shape[:-1], w.shape[:-1]), x.shape[-1] - w.shape[-1] + 1), x.dtype),
     pull=_pull_correlate,
+    code=lambda x, w: (windows(x, w.shape[-1]) * w[..., None, :]).sum(-1, x.dtype),  # one loop, which stores no product
 )
 
 

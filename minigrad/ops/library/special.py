@@ -44,9 +44,21 @@ def _hazard_slope(out: Any, x: Any) -> Any:
     return chain(-out, np.where(is_far, 1 / fraction, x + out))
 
 
+def _in_scipy(name: str) -> Callable[..., Any]:
+    """The lowering that calls a function of `scipy.special` by its address."""
+    return lambda k, *xs: k.library(f"special.{name}", *xs)
+
+
+def _times(k: Any, x: Any, y: Any, logarithm: Any) -> Any:
+    return k.where((x == 0) & (y == y), 0, x * logarithm)
+
+
 # φ(x) / Φ(x), the slope of log Φ. Both underflow in the left tail, where their quotient is about -x.
 HAZARD = OPS["normal_hazard"] = Elementwise(
-    "normal_hazard", lambda x: math.sqrt(2 / math.pi) / _scipy().erfcx(-math.sqrt(0.5) * x), [_hazard_slope], None
+    "normal_hazard",
+    lambda x: math.sqrt(2 / math.pi) / _scipy().erfcx(-math.sqrt(0.5) * x),
+    [_hazard_slope],
+    lower=lambda k, x: math.sqrt(2 / math.pi) / k.library("special.erfcx", -math.sqrt(0.5) * x),
 )
 
 
@@ -55,35 +67,47 @@ def _polygamma(n: int) -> Op:
     """Each order is an op, whose derivative is the next."""
     if n == 0:
         return OPS["digamma"]
-    value: Callable[..., Any] = lambda x: _scipy().polygamma(n, np.asarray(x)).astype(x.dtype)
-    return Elementwise(f"polygamma{n}", value, [lambda out, x: bind(_polygamma(n + 1), x)], None)
+    return Elementwise(
+        f"polygamma{n}",
+        lambda x: _scipy().polygamma(n, np.asarray(x)).astype(x.dtype),
+        [lambda out, x: bind(_polygamma(n + 1), x)],
+        lower=lambda k, x: k.polygamma(n, x),
+    )
 
 
 # fmt: off
-erf = declare("erf", lambda x: _scipy().erf(x), lambda out, x: _bell(x), doc="The error function.")
-erfc = declare("erfc", lambda x: _scipy().erfc(x), lambda out, x: -_bell(x), doc="1 - erf(x), accurate for large x.")
-erfinv = declare("erfinv", lambda x: _scipy().erfinv(x), lambda out, x: 1 / _bell(out), doc="The inverse of erf.")
+erf = declare("erf", lambda x: _scipy().erf(x), lambda out, x: _bell(x),
+              lower=lambda k, x: k.erf(x), doc="The error function.")
+erfc = declare("erfc", lambda x: _scipy().erfc(x), lambda out, x: -_bell(x),
+               lower=_in_scipy("erfc"), doc="1 - erf(x), accurate for large x.")
+erfinv = declare("erfinv", lambda x: _scipy().erfinv(x), lambda out, x: 1 / _bell(out),
+                 lower=_in_scipy("erfinv"), doc="The inverse of erf.")
 ndtr = declare("ndtr", lambda x: _scipy().ndtr(x), lambda out, x: np.exp(-0.5 * x * x) / math.sqrt(2 * math.pi),
-               doc="Φ(x), the distribution function of the standard normal law.")
+               lower=_in_scipy("ndtr"), doc="Φ(x), the distribution function of the standard normal law.")
 log_ndtr = declare("log_ndtr", lambda x: _scipy().log_ndtr(x), lambda out, x: bind(HAZARD, x),
-                   doc="log Φ(x). It and its derivatives are accurate in both tails.")
-logit = declare("logit", lambda x: _scipy().logit(x), lambda out, x: 1 / (x * (1 - x)), doc="log(x / (1 - x)).")
+                   lower=_in_scipy("log_ndtr"), doc="log Φ(x). It and its derivatives are accurate in both tails.")
+logit = declare("logit", lambda x: _scipy().logit(x), lambda out, x: 1 / (x * (1 - x)),
+                lower=_in_scipy("logit"), doc="log(x / (1 - x)).")
 expit = register("expit")(sigmoid)
 
-gamma = declare("gamma", lambda x: _scipy().gamma(x), lambda out, x: out * _psi(x), doc="Γ(x); Γ(n + 1) is n!.")
-gammaln = declare("gammaln", lambda x: _scipy().gammaln(x), lambda out, x: _psi(x), doc="log |Γ(x)|.")
+gamma = declare("gamma", lambda x: _scipy().gamma(x), lambda out, x: out * _psi(x),
+                lower=_in_scipy("gamma"), doc="Γ(x); Γ(n + 1) is n!.")
+gammaln = declare("gammaln", lambda x: _scipy().gammaln(x), lambda out, x: _psi(x),
+                  lower=_in_scipy("gammaln"), doc="log |Γ(x)|.")
 digamma = declare("digamma", lambda x: _scipy().psi(x), lambda out, x: bind(_polygamma(1), x),
-                  doc="ψ(x), the derivative of `gammaln`.")
+                  lower=_in_scipy("psi"), doc="ψ(x), the derivative of `gammaln`.")
 register("psi")(digamma)
 betaln = declare("betaln", lambda a, b: _scipy().betaln(a, b),
                  lambda out, a, b: _psi(a) - _psi(a + b), lambda out, a, b: _psi(b) - _psi(a + b),
-                 doc="log |Γ(a) Γ(b) / Γ(a + b)|.")
+                 lower=_in_scipy("betaln"), doc="log |Γ(a) Γ(b) / Γ(a + b)|.")
 
 xlogy = declare("xlogy", lambda x, y: _scipy().xlogy(x, y),
                 lambda out, x, y: np.log(y), lambda out, x, y: chain(x, 1 / y),
+                lower=lambda k, x, y: _times(k, x, y, k.log(y)),
                 doc="x log y, which is 0 where x is, and then has slope 0 in y.")
 xlog1py = declare("xlog1py", lambda x, y: _scipy().xlog1py(x, y),
                   lambda out, x, y: np.log1p(y), lambda out, x, y: chain(x, 1 / (1 + y)),
+                  lower=lambda k, x, y: _times(k, x, y, k.log1p(y)),
                   doc="x log(1 + y), which is 0 where x is, and then has slope 0 in y.")
 # fmt: on
 

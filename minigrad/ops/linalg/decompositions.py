@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.linalg import LinAlgError
 
-from minigrad.core.graph import Parts, Shape, Spec
+from minigrad.core.graph import Parts, Shape, Spec, is_traced
 from minigrad.core.tensor import Tensor, bind
 from minigrad.ops.base import infer_bundle, primitive, unbundle
 from minigrad.ops.dispatch import on_need
@@ -35,7 +35,9 @@ def symmetric(a: Any, lower: bool = True) -> Tensor:
     return where(np.tri(a.shape[-1], dtype=bool) == lower, a, a.mT)
 
 
-def _decomposition(name: str, value: Any, shapes: Callable[..., list[Shape]], pull: Any) -> Callable[..., list[Any]]:
+def _decomposition(
+    name: str, value: Any, shapes: Callable[..., list[Shape]], pull: Any, lower: Any
+) -> Callable[..., list[Any]]:
     """Declare an op from a stack of matrices to their factors, and return the function that applies it.
 
     `shapes(m, n, i, j)` gives the shapes of the factors of an m × n matrix, if the orthogonal ones hold i vectors on
@@ -48,12 +50,18 @@ def _decomposition(name: str, value: Any, shapes: Callable[..., list[Shape]], pu
         specs = tuple(Spec(a.shape[:-2] + shape, a.dtype) for shape in shapes(m, n, *inner))
         return unbundle(bind(op, a, full=full, specs=specs), specs)
 
+    def pull_factors(g: Parts, out: Any, inputs: Any, wanted: Any, full: bool, specs: Any) -> list[Any]:
+        # An inner trace can capture only arrays, so it factors again. The compiler merges the two.
+        is_captured = isinstance(out, Tensor) and is_traced(out.node)
+        return [pull(g, *(factors(inputs[0], full) if is_captured else unbundle(out, specs)))]
+
     op = primitive(
         name,
         value=lambda a, full, specs: tuple(value(a, full)),
         infer=infer_bundle,
-        pull=lambda g, out, inputs, wanted, full, specs: [pull(g, *unbundle(out, specs))],
+        pull=pull_factors,
         batch=lambda inputs, batched, size, full, specs: factors(inputs[0], full),
+        lower=lambda to, a, full, specs: lower(to.lapack(a), full),
         replay=factors,
     )
     return factors
@@ -128,13 +136,26 @@ def _pull_qr(g: Parts, q: Any, r: Any) -> Any:
     return np.concatenate([result, q @ gr[..., k:]], -1) if is_wide else result
 
 
-_eigh = _decomposition("eigh", lambda a, full: np.linalg.eigh(a), lambda m, n, i, j: [(n,), (n, n)], _pull_eigh)
-_svd = _decomposition("svd", np.linalg.svd, lambda m, n, i, j: [(m, i), (min(m, n),), (j, n)], _pull_svd)
+_eigh = _decomposition(
+    "eigh",
+    value=lambda a, full: np.linalg.eigh(a),
+    shapes=lambda m, n, i, j: [(n,), (n, n)],
+    pull=_pull_eigh,
+    lower=lambda lapack, full: lapack.eigh(),
+)
+_svd = _decomposition(
+    "svd",
+    value=np.linalg.svd,
+    shapes=lambda m, n, i, j: [(m, i), (min(m, n),), (j, n)],
+    pull=_pull_svd,
+    lower=lambda lapack, full: lapack.svd(full),
+)
 _qr = _decomposition(
     "qr",
-    lambda a, full: np.linalg.qr(a, "complete" if full else "reduced"),
-    lambda m, n, i, j: [(m, i), (i, n)],
-    _pull_qr,
+    value=lambda a, full: np.linalg.qr(a, "complete" if full else "reduced"),
+    shapes=lambda m, n, i, j: [(m, i), (i, n)],
+    pull=_pull_qr,
+    lower=lambda lapack, full: lapack.qr(full),
 )
 
 

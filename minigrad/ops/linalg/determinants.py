@@ -10,18 +10,32 @@ from minigrad.core.graph import Op
 from minigrad.core.tensor import Tensor, bind
 from minigrad.ops.arithmetic import stop_gradient
 from minigrad.ops.base import primitive, register
-from minigrad.ops.linalg.systems import SOLVE, identity_like, square_matrices
+from minigrad.ops.linalg.systems import SOLVE, identity_like, lu, square_matrices
 
 
-def _products_of_others(s: np.ndarray) -> np.ndarray:
+def _slogdet_by_lu(a: Tensor) -> tuple[Tensor, Tensor]:
+    """In float64: U's diagonal, with a change of sign for each swap of rows."""
+    factors, pivots = lu(a)
+    diagonal = np.diagonal(factors, 0, -2, -1)
+    flips = ((diagonal < 0) ^ (pivots != np.arange(1, a.shape[-1] + 1))).sum(-1)
+    return np.where((diagonal == 0).any(-1), 0.0, 1.0 - 2 * (flips % 2)), np.log(abs(diagonal)).sum(-1)  # type: ignore
+
+
+def _det_by_lu(a: Tensor) -> Tensor:
+    sign, logarithm = _slogdet_by_lu(a)
+    return (sign * np.exp(logarithm)).astype(a.dtype)
+
+
+# The functions from here to the declarations run on arrays eagerly, and on Tensors when they are compiled.
+
+
+def _products_of_others(s: Any) -> Any:
     """For each element along the last axis, the product of all the others, found without dividing."""
-    before, after = np.ones_like(s), np.ones_like(s)
-    before[..., 1:] = np.cumprod(s[..., :-1], -1)
-    after[..., :-1] = np.cumprod(s[..., :0:-1], -1)[..., ::-1]
-    return before * after
+    before = lambda s: np.cumprod(np.concatenate([np.ones_like(s[..., :1]), s[..., :-1]], -1), -1)
+    return before(s) * before(s[..., ::-1])[..., ::-1]
 
 
-def _svd(a: np.ndarray) -> tuple[np.ndarray, ...]:
+def _svd(a: Any) -> tuple[Any, ...]:
     """U, s and Vᵀ in float64, and det(U Vᵀ), which is made NaN for a matrix that is not finite."""
     finite = np.isfinite(a).all((-2, -1), keepdims=True)
     u, s, vt = np.linalg.svd(np.where(finite, a, 0).astype(np.float64))
@@ -29,21 +43,24 @@ def _svd(a: np.ndarray) -> tuple[np.ndarray, ...]:
 
 
 @np.errstate(all="ignore")
-def _cofactors(a: Any) -> np.ndarray:
+def _cofactors(a: Any) -> Any:
     """det(a) a⁻ᵀ or, where that cannot be formed, ±U diag(products of the other singular values) Vᵀ."""
-    a = np.asarray(a)
     det = np.linalg.det(a)[..., None, None]
     regular = np.isfinite(det) & (abs(det) >= np.finfo(a.dtype).tiny)
-    result = det * np.linalg.inv(np.where(regular, a, np.eye(a.shape[-1], dtype=a.dtype))).mT
-    rest = ~(regular & np.isfinite(result)).all((-2, -1))
-    if rest.any():
-        u, s, vt, sign = _svd(a[rest])
-        result[rest] = sign * (u * _products_of_others(s)[..., None, :]) @ vt
-    return result
+    result = det * np.linalg.inv(np.where(regular, a, identity_like(a))).mT
+    formed = (regular & np.isfinite(result)).all((-2, -1), keepdims=True)
+
+    def mended() -> Any:
+        u, s, vt, sign = _svd(np.where(formed, 0, a))
+        return np.where(formed, result, (sign * (u * _products_of_others(s)[..., None, :]) @ vt).astype(a.dtype))
+
+    if isinstance(a, Tensor):
+        return mended()
+    return result if formed.all() else mended()
 
 
 @np.errstate(all="ignore")
-def _cofactor_slope(a: Any, e: Any) -> np.ndarray:
+def _cofactor_slope(a: Any, e: Any) -> Any:
     """The derivative of the cofactors in the direction e, worked out in the bases that make a diagonal."""
     u, s, vt, sign = _svd(a)
     eye = np.eye(a.shape[-1], dtype=bool)
@@ -69,6 +86,7 @@ DET = primitive(
     value=np.linalg.det,
     infer=lambda a: (a.shape[:-2], a.dtype),
     pull=lambda g, out, inputs, wanted: [g[..., None, None] * bind(COFACTORS, inputs[0])],
+    code=_det_by_lu,
 )
 COFACTORS: Op = primitive(
     "cofactors",
@@ -76,24 +94,28 @@ COFACTORS: Op = primitive(
     infer=lambda a: (a.shape, a.dtype),
     pull=lambda g, out, inputs, wanted: [bind(COFACTOR_SLOPE, inputs[0], g)],  # a Hessian is its own transpose
     push=lambda tangents, out, inputs: bind(COFACTOR_SLOPE, inputs[0], tangents[0]),
+    code=_cofactors,
 )
 COFACTOR_SLOPE: Op = primitive(
     "cofactor_slope",
     value=_cofactor_slope,
     infer=lambda a, e: (np.broadcast_shapes(a.shape, e.shape), a.dtype),
     pull=_pull_slope,
+    code=_cofactor_slope,
 )
 LOGDET = primitive(
     "logdet",
     value=lambda a: np.linalg.slogdet(a).logabsdet,
     infer=lambda a: (a.shape[:-2], a.dtype),
     pull=lambda g, out, xs, wanted: [g[..., None, None] * bind(SOLVE, xs[0], identity_like(xs[0]), transposed=True)],
+    code=lambda a: _slogdet_by_lu(a)[1].astype(a.dtype),
 )
 DET_SIGN = primitive(
     "det_sign",
     value=lambda a: np.linalg.slogdet(a).sign,
     infer=lambda a: (a.shape[:-2], a.dtype),
     pull=lambda g, out, inputs, wanted: [None],
+    code=lambda a: _slogdet_by_lu(a)[0].astype(a.dtype),
 )
 
 

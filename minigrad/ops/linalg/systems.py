@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 from numpy.linalg import LinAlgError
 
-from minigrad.core.graph import Op
+from minigrad.core.graph import Op, Shape, Spec
 from minigrad.core.tensor import Tensor, as_tensor, bind, unchanged, wrap
-from minigrad.ops.base import primitive, register
+from minigrad.ops.base import infer_bundle, primitive, register, unbundle
 from minigrad.ops.dispatch import on_need
-from minigrad.ops.pointwise import as_float, promote, require, where
+from minigrad.ops.pointwise import FLOAT64, as_float, promote, require, where
 from minigrad.ops.shapes import broadcast_to, moveaxis, reshape, with_rank
 
 
@@ -29,7 +29,32 @@ def square_matrices(a: Any) -> Tensor:
     return a
 
 
-def _solver(name: str, value: Any, part_read: Any) -> Op:
+def _solution_shape(a: Any, b: Any, *pivots: Any, transposed: bool) -> tuple[Shape, np.dtype]:
+    return np.broadcast_shapes(a.shape[:-2], b.shape[:-2]) + b.shape[-2:], b.dtype
+
+
+# These two exist in compiled code only, where every solve with a matrix, and its determinant, share one factorization.
+_LU = Op("lu", value=None, infer=infer_bundle, lower=lambda to, a, specs: to.lapack(a).lu())
+_SOLVE_LU = Op(
+    "solve_lu",
+    value=None,
+    infer=_solution_shape,
+    lower=lambda to, factors, b, pivots, transposed: to.lapack(factors, b).solve_lu(pivots, transposed),
+)
+
+
+def lu(a: Tensor) -> list[Tensor]:
+    """For an op's `code`: both factors in one float64 matrix, and the row that each step swapped in, from 1."""
+    specs = Spec(a.shape, FLOAT64), Spec(a.shape[:-1], np.dtype(np.int32))
+    return unbundle(bind(_LU, a, specs=specs), specs)
+
+
+def _solve_by_lu(a: Tensor, b: Tensor, transposed: bool) -> Tensor:
+    factors, pivots = lu(a)
+    return bind(_SOLVE_LU, factors, b, pivots, transposed=transposed)
+
+
+def _solver(name: str, value: Any, part_read: Any, **compiled: Any) -> Op:
     """Declare the op x = a⁻¹ b, or a⁻ᵀ b if `transposed`. Its adjoint has the same a, so one factor serves both."""
 
     def pull(g: Any, x: Any, inputs: Any, wanted: Any, transposed: bool) -> list[Any]:
@@ -42,8 +67,7 @@ def _solver(name: str, value: Any, part_read: Any) -> Op:
         a, b = (with_rank(x, rank) if has else x for x, has in zip(inputs, batched))
         return _solved(op, a, b, transposed)
 
-    infer = lambda a, b, transposed: (np.broadcast_shapes(a.shape[:-2], b.shape[:-2]) + b.shape[-2:], a.dtype)
-    op = primitive(name, value=value, infer=infer, pull=pull, batch=batch)
+    op = primitive(name, value=value, infer=_solution_shape, pull=pull, batch=batch, **compiled)
     return op
 
 
@@ -83,9 +107,25 @@ def _pull_cholesky(g: Any, factor: Any, inputs: Any, wanted: Any) -> list[Any]:
     return [phi * (s + s.mT)]
 
 
-SOLVE = _solver("solve", lambda a, b, transposed: np.linalg.solve(a.mT if transposed else a, b), lambda a: a)
-SOLVE_LOWER = _solver("solve_triangular", _substitute, np.tril)
-CHOLESKY = primitive("cholesky", value=np.linalg.cholesky, infer=lambda a: (a.shape, a.dtype), pull=_pull_cholesky)
+SOLVE = _solver(
+    "solve",
+    value=lambda a, b, transposed: np.linalg.solve(a.mT if transposed else a, b),
+    part_read=lambda a: a,
+    code=_solve_by_lu,
+)
+SOLVE_LOWER = _solver(
+    "solve_triangular",
+    value=_substitute,
+    part_read=np.tril,
+    lower=lambda to, a, b, transposed: to.lapack(a, b).solve_lower(transposed),
+)
+CHOLESKY = primitive(
+    "cholesky",
+    value=np.linalg.cholesky,
+    infer=lambda a: (a.shape, a.dtype),
+    pull=_pull_cholesky,
+    lower=lambda to, a: to.lapack(a).cholesky(),
+)
 
 
 @register("linalg.solve")

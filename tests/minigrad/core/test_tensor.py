@@ -41,7 +41,7 @@ LOSSES = {
     "unsupported function": np.fft.fft,
     "unsupported ufunc": np.cbrt,
     "unsupported argument": lambda t: np.add(t, 1, dtype=np.float32),
-    "scipy": special.erf,
+    "scipy": special.i0,
     "A.dot": lambda t: np.eye(2).dot(t),
     "sparse": lambda t: sparse.eye_array(2).tocsr() @ t,
     "frame": lambda t: pd.DataFrame(np.eye(2)) @ t,
@@ -87,9 +87,9 @@ def test_other_array_types_are_left_their_turn(run):
 
 
 def test_advice_on_a_function_that_we_lack():
-    with pytest.raises(TypeError, match=r"has no sort, and NumPy would lose the gradient. Write mg.take_along_axis"):
-        np.sort(parameter())
-    for f in (np.sort, np.argsort):
+    with pytest.raises(TypeError, match=r"has no unique, and NumPy would lose the gradient. Write it with"):
+        np.unique(parameter())
+    for f in (np.unique, np.nonzero):
         with pytest.raises(mg.TraceError, match=f"minigrad has no {f.__name__}, and NumPy cannot take over"):
             mg.jit(f)(np.ones(2))
     with pytest.raises(TypeError, match=r"\.at\[i\]"):
@@ -212,7 +212,7 @@ def test_a_duplicate_is_a_parameter_of_its_own(duplicate, equals):
 
 
 def test_public_functions_pickle_by_name():  # a module may hold one as its activation
-    for name in set(mg.__all__) - {"linalg"}:
+    for name in set(mg.__all__) - {"linalg", "special"}:
         assert pickle.loads(pickle.dumps(getattr(mg, name))) is getattr(mg, name)
 
 

@@ -1,6 +1,7 @@
 """The rest of NumPy and SciPy, run on Tensors: their values, shapes and dtypes, and right under every transform."""
 
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import scipy.linalg
 from scipy import special
 
 import minigrad as mg
+from minigrad.core.tensor import FUNCTIONS
 from minigrad.extend import flatten
 from minigrad.ops.dispatch import ON_NEED
 
@@ -130,12 +132,25 @@ def test_batched_and_compiled_with_derivatives(expression):
     expected = [np.stack(list(map(np.asarray, pair))) for pair in zip(*(flatten(row)[0] for row in rows))]
     batch = [np.stack(pair, -1) for pair in zip(first, second)]
     assert_close(mg.vmap(f, -1)(*batch), expected)
-    assert_close(mg.jit(f)(*first), rows[0])
+    compiled = mg.jit(f)
+    assert_close(compiled(*first), rows[0])
+    assert "numpy" not in compiled.source(*first)
 
 
 def test_every_function_has_an_expression():
     text = " ".join(EXPRESSIONS)
     assert [name for name in [*ON_NEED, *mg.special.__all__] if f"{name}(" not in text] == []
+
+
+def test_the_manual_lists_what_the_table_holds():
+    page = (Path(mg.__file__).parents[1] / "docs/ops.md").read_text("utf-8").partition("### What is missing")[0]
+    rows = [line for line in page.splitlines() if line.startswith("|") and not line.startswith("| Kind")]
+    spans = [span for row in rows for span in row.split("|", 2)[2].split("`")[1::2]]
+    listed = {name for span in spans for name in span.split() if name.isidentifier()}
+    ours = {*mg.__all__, *mg.linalg.__all__, *mg.special.__all__}
+    numpys = {name.rpartition(".")[2] for name in FUNCTIONS if "." in name or hasattr(np, name)}
+    other_names = {"absolute", "amax", "amin", "concat", "bitwise_and", "bitwise_or", "bitwise_xor", "invert"}
+    assert numpys - other_names | set(mg.linalg.__all__ + mg.special.__all__) <= listed <= numpys | ours | {"psi"}
 
 
 @pytest.mark.parametrize("dtype", [np.int64, np.uint8, bool])
