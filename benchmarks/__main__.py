@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks import costs, engine, kernels, networks, report, scale, solvers
+from benchmarks import costs, engine, kernels, likelihoods, networks, report, scale, solvers
 from benchmarks.harness import run_race
 
 RACES = {
@@ -19,6 +19,7 @@ RACES = {
     "dense": [solvers.dense],
     "sparse": [solvers.sparse],
     "kernel": [partial(kernels.friedman, tuned=True), partial(kernels.friedman, tuned=False)],
+    "likelihoods": likelihoods.RACES,
     "others": networks.OTHERS,
 }
 COSTS = {"first": costs.first_call, "growth": costs.growth, "memory": costs.memory, "scale": scale.scale}
