@@ -1,0 +1,26 @@
+"""Every script in examples/ runs at a small size, learns something, and draws its picture."""
+
+import runpy
+from pathlib import Path
+
+import matplotlib
+import matplotlib.pyplot as plt
+import pytest
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+# For each script, the arguments of a small run, and what its figures must satisfy even then.
+SMALL = {
+    "pinn": ({"width": 16, "steps": 1000}, lambda found: found["error"] < 0.05),
+}
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in EXAMPLES.glob("*.py")))
+def test_an_example_learns_and_draws(name, tmp_path):
+    matplotlib.use("Agg")
+    sizes, is_good = SMALL[name]
+    figures = runpy.run_path(str(EXAMPLES / f"{name}.py"))["main"](out=tmp_path, **sizes)
+    plt.close("all")
+    assert is_good(figures), figures
+    assert plt.imread(tmp_path / f"{name}.png").std() > 0
+    assert f"({name}.py)" in (EXAMPLES / "README.md").read_text(encoding="utf-8")
