@@ -12,6 +12,8 @@ from minigrad.drawing import draw
 from minigrad.files import load, save
 from minigrad.core.graph import TraceError
 from minigrad.transforms.jit import jit
+from minigrad.transforms.state import State
+from minigrad import random
 from minigrad.ops import linalg
 from minigrad.ops.arithmetic import (
     absolute, add, arccos, arcsin, arctan, arctan2, clip, cos, cosh, divide, equal, exp, expm1, floor, floor_divide,
@@ -46,6 +48,8 @@ __all__ = [
     "Tensor", "TraceError", "check_grads", "custom_vjp", "detect_anomaly", "draw", "elementwise", "grad", "hessian",
     "hvp", "jacfwd", "jacrev", "jit", "jvp", "load", "no_grad", "save", "scan", "stop_gradient", "tree_map",
     "value_and_grad", "vjp", "vmap",
+    # State and randomness
+    "State", "random",
     # Elementwise ops
     "abs", "add", "arccos", "arcsin", "arctan", "arctan2", "clip", "cos", "cosh", "divide", "exp", "expm1", "floor",
     "floor_divide", "log", "log1p", "logaddexp", "maximum", "minimum", "multiply", "negative", "power", "remainder",

@@ -3,11 +3,13 @@
 from minigrad.arrays import borrow
 from minigrad.compiler.cpu.native import invoke, native, prefetch
 from minigrad.compiler.embedding import Loop, export, why_not_compilable
+from minigrad.core.cells import check_training, depends_on
 from minigrad.core.tensor import assign
 from minigrad.drawing.calls import call_as
 from minigrad.ops.convolution import as_margins, as_steps, as_window
 from minigrad.ops.pointwise import as_number, require
-from minigrad.trees import Container, flatten
+from minigrad.transforms.state import evaluating, is_training, sandbox
+from minigrad.trees import Container, flatten, is_copy
 
 __all__ = [
     "Container",
@@ -19,11 +21,17 @@ __all__ = [
     "assign",
     "borrow",
     "call_as",
+    "check_training",
+    "depends_on",
+    "evaluating",
     "export",
     "flatten",
     "invoke",
+    "is_copy",
+    "is_training",
     "native",
     "prefetch",
     "require",
+    "sandbox",
     "why_not_compilable",
 ]

@@ -20,6 +20,7 @@ from typing import IO, Any
 import numpy as np
 
 from minigrad.core.tensor import Tensor
+from minigrad.transforms.state import State
 from minigrad.trees import Container, dotted, flatten
 
 if os.name == "posix":
@@ -32,7 +33,7 @@ _CHUNK = 1 << 22
 
 
 def save(path: str | os.PathLike[str], tree: Any) -> None:
-    """Write a tree of dicts, lists, tuples, modules, Tensors, arrays, numbers, strings and None to exactly `path`.
+    """Write a tree of dicts, lists, tuples, modules, Tensors, States, arrays, numbers, strings and None to `path`.
 
     The write is atomic: whatever goes wrong, the path holds the old file or the new one, whole.
     """
@@ -53,8 +54,9 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
 def load(path: str | os.PathLike[str], like: Any = None) -> Any:
     """Read what `save` wrote, running no code from the file. A damaged, foreign or newer file raises ValueError.
 
-    A module comes back as a dict of its arrays by name. With `like`, a tree such as the one that was saved, names
-    and shapes are checked and the result has like's classes and float dtypes; `like` itself is not changed.
+    A module comes back as a dict of its arrays by name, and a State as an array. With `like`, a tree such as the
+    one that was saved, names and shapes are checked and the result has like's classes and float dtypes; `like`
+    itself is not changed.
     """
     with open(path, "rb") as file:
         if file.read(30 + len(HEADER))[30:] != HEADER.encode():  # where a zip file names its first member
@@ -142,6 +144,8 @@ def _encode(x: Any, place: tuple[Any, ...], arrays: list[tuple[str, np.ndarray]]
         return x
     if type(x) in (int, float):
         return {"type": type(x).__name__, "hex": hex(x) if type(x) is int else x.hex()}
+    if isinstance(x, State):
+        return _encode(x.value.numpy(), place, arrays)
     if isinstance(x, Tensor):
         data = _encode(x.numpy(), place, arrays)
         return {"type": "tensor", "data": data, "requires_grad": x.requires_grad, "name": x.name}
@@ -170,7 +174,8 @@ def _arrays_by_name(module: Container) -> dict[str, Any]:
     leaves, structure = flatten(module, buffers=True)
     if len(set(structure.paths)) < len(leaves):
         raise ValueError(f"two arrays of the module have the same dotted name, among {structure.paths}")
-    return {name: x.numpy() if isinstance(x, Tensor) else x for name, x in zip(structure.paths, leaves)}
+    values = [x.value if isinstance(x, State) else x for x in leaves]
+    return {name: x.numpy() if isinstance(x, Tensor) else x for name, x in zip(structure.paths, values)}
 
 
 def _read_header(archive: zipfile.ZipFile) -> Any:
@@ -232,6 +237,8 @@ def _fit(saved: Any, like: Any, place: tuple[Any, ...]) -> Any:
         named = _fit(saved, _arrays_by_name(like), place)
         leaves, structure = flatten(like, buffers=True)
         return structure.build(_fit(x, old, place) for x, old in zip(named.values(), leaves))
+    if isinstance(like, State):
+        return like.holding(_fit(saved, like.value, place).astype(like.dtype))
     if isinstance(like, (dict, list, tuple)):
         if not isinstance(saved, dict if isinstance(like, dict) else (list, tuple)):
             raise _mismatch(place, f"a {type(saved).__name__}", f"a {type(like).__name__}")

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import copy
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from minigrad.core.cells import COPYING, Cell
+from minigrad.core.graph import MODE
 from minigrad.core.tensor import Tensor, is_parameter
 from minigrad.snapshots import snapshot
 
 Path = tuple[Any, ...]
 _PLACES = "_leaf_places"
+_copies: weakref.WeakValueDictionary[int, Container] = weakref.WeakValueDictionary()  # by id; see `is_copy`
 
 
 class Container:
@@ -27,6 +31,13 @@ class Container:
 class _Leaf(NamedTuple):
     number: int  # a parameter or container that appears twice gets one number
     parameter: bool = False
+
+
+class _State(NamedTuple):
+    """The place of a `State` that is no leaf."""
+
+    number: int
+    kind: type = Cell  # so that it never equals a leaf
 
 
 class _Branch(NamedTuple):
@@ -67,22 +78,24 @@ def _children(tree: Any) -> dict[Any, Any] | None:
 class Structure:
     """A tree without its leaves."""
 
-    def __init__(self, root: Any, places: list[Path], in_container: list[bool]) -> None:
+    def __init__(self, root: Any, places: list[Path], in_container: list[bool], states: dict[Any, Path]) -> None:
         self.root = root
         self.places = places
         self.in_container = tuple(in_container)
+        self.states: list[Any] = list(states)  # those that are no leaves
+        self.state_paths = tuple(map(dotted, states.values()))
 
     @cached_property
     def paths(self) -> tuple[str, ...]:
         """A dotted name for each leaf, such as "layers.0.weight"."""
         return tuple(dotted(place) for place in self.places)
 
-    def build(self, leaves: Iterable[Any]) -> Any:
-        """A new tree of this structure."""
+    def build(self, leaves: Iterable[Any], states: Iterable[Any] | None = None) -> Any:
+        """A new tree of this structure. It shares the States of the old one, unless others are given."""
         leaves = list(leaves)
         if len(leaves) != len(self.places):
             raise ValueError(f"the tree has {len(self.places)} leaves, but {len(leaves)} were given")
-        return _build(self.root, leaves, {})
+        return _build(self.root, leaves, self.states if states is None else list(states), {})
 
     def leaves_of(self, tree: Any) -> list[Any]:
         """What another tree holds at the places of our leaves. Dicts are matched by key, not by order."""
@@ -96,21 +109,34 @@ def dotted(place: Path) -> str:
     return ".".join(map(str, place))
 
 
-def _build(part: Any, leaves: list[Any], built: dict[int, Any]) -> Any:
+def _in_transform() -> bool:
+    return COPYING.get() is not None or MODE.get().stage is not None
+
+
+def is_copy(container: Container) -> bool:
+    """Whether a running transform built this container in place of the user's, so that changes to it are lost."""
+    return _in_transform() and id(container) in _copies
+
+
+def _build(part: Any, leaves: list[Any], states: list[Any], built: dict[int, Any]) -> Any:
     if type(part) is _Leaf:
         return leaves[part.number]
+    if type(part) is _State:
+        return states[part.number]
     if type(part) is _Static:  # a new handle, so that unfreezing a layer of the copy leaves the original alone
         frozen = isinstance(part.value, Tensor) and part.value.node.value is not None and not part.value.node.tags
         return copy.copy(part.value) if frozen else part.value
     if id(part) in built:
         return built[id(part)]
     kind: Any = part.kind
-    values = [_build(child, leaves, built) for child in part.children]
+    values = [_build(child, leaves, states, built) for child in part.children]
     if issubclass(kind, Container):
         tree = built[id(part)] = object.__new__(kind)
         vars(tree).update(zip(part.keys, values))
         if places := frozenset(place for place, number in part.extra if not _trains(leaves[number])):
             vars(tree)[_PLACES] = places
+        if _in_transform():
+            _copies[id(tree)] = tree
         return tree
     if issubclass(kind, dict):
         items = dict(zip(part.keys, values))
@@ -146,8 +172,10 @@ def _trains(x: Any) -> bool:
 
 
 class _Flattener:
-    def __init__(self, buffers: bool) -> None:
-        self.buffers = buffers
+    def __init__(self, buffers: bool, states: bool) -> None:
+        self.buffers, self.states_are_leaves = buffers, states
+        self.states: dict[Cell, Path] = {}
+        self.parts: dict[Cell, Any] = {}  # a State is one thing, wherever in the tree it appears
         self.leaves: list[Any] = []
         self.places: list[Path] = []
         self.in_container: list[bool] = []
@@ -156,6 +184,8 @@ class _Flattener:
     def visit(self, tree: Any, place: Path, owner: tuple[Container, int, list[Any]] | None) -> Any:
         children = _children(tree)
         if children is None:
+            if isinstance(tree, Cell):
+                return self.state(tree, place, owner is not None)
             return self.leaf(tree, place, False) if owner is None else self.attribute(tree, place, *owner)
         if not isinstance(tree, Container):
             parts = tuple([self.visit(child, (*place, key), owner) for key, child in children.items()])
@@ -183,6 +213,13 @@ class _Flattener:
             own.append((place[depth:], self.seen[id(x)].number))
         return self.seen[id(x)]
 
+    def state(self, x: Cell, place: Path, in_container: bool) -> Any:
+        if x not in self.parts and self.states_are_leaves:
+            self.parts[x] = self.leaf(x, place, in_container)
+        elif x not in self.parts:
+            self.parts[x], self.states[x] = _State(len(self.states)), place
+        return self.parts[x]
+
     def leaf(self, x: Any, place: Path, in_container: bool) -> _Leaf:
         self.leaves.append(x)
         self.places.append(place)
@@ -190,8 +227,10 @@ class _Flattener:
         return _Leaf(len(self.leaves) - 1)
 
 
-def flatten(tree: Any, buffers: bool = False) -> tuple[list[Any], Structure]:
-    """Split a tree into its leaves and its structure. With `buffers`, a container's other arrays are leaves too.
+def flatten(tree: Any, buffers: bool = False, states: bool = False) -> tuple[list[Any], Structure]:
+    """Split a tree into its leaves and its structure.
+
+    With `states`, each `State` is a leaf too. With `buffers`, so are they and a container's other arrays.
 
     >>> leaves, structure = flatten({"w": 1.0, "b": (2.0, 3.0)})
     >>> leaves, structure.paths
@@ -199,9 +238,9 @@ def flatten(tree: Any, buffers: bool = False) -> tuple[list[Any], Structure]:
     >>> structure.build([4, 5, 6])
     {'w': 4, 'b': (5, 6)}
     """
-    walk = _Flattener(buffers)
+    walk = _Flattener(buffers, buffers or states)
     root = walk.visit(tree, (), None)
-    return walk.leaves, Structure(root, walk.places, walk.in_container)
+    return walk.leaves, Structure(root, walk.places, walk.in_container, walk.states)
 
 
 def substituted(items: Iterable[Any], positions: Iterable[int], values: Iterable[Any]) -> list[Any]:
@@ -213,10 +252,12 @@ def substituted(items: Iterable[Any], positions: Iterable[int], values: Iterable
 def tree_map(f: Callable[..., Any], *trees: Any) -> Any:
     """Apply f to the corresponding leaves of trees of one structure, giving a tree of that structure.
 
+    A `State` is no leaf: the result has a copy of each State of the first tree.
+
     >>> tree_map(lambda w, g: w - 0.5 * g, {"a": 1.0, "b": [2.0]}, {"a": 2.0, "b": [2.0]})
     {'a': 0.0, 'b': [1.0]}
     """
     if not trees:
         raise TypeError("tree_map needs at least one tree")
     leaves, structure = flatten(trees[0])
-    return structure.build(map(f, leaves, *map(structure.leaves_of, trees[1:])))
+    return structure.build(map(f, leaves, *map(structure.leaves_of, trees[1:])), map(copy.copy, structure.states))

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.core.graph import BACKWARD, Node, Tag, using
+from minigrad.core.cells import COPYING, check_training, open_scopes
+from minigrad.core.graph import BACKWARD, MODE, Node, Tag, setting, using
 from minigrad.core.sweeps import forward, reverse, watch
 from minigrad.core.tensor import Tensor, as_node, as_tensor, release, wrap
 from minigrad.ops.base import register
@@ -25,7 +26,7 @@ class Recording:
 
     def __init__(self, f: Callable[..., Any], args: tuple[Any, ...], has_aux: bool = False) -> None:
         leaves, self.arguments = flatten(args)
-        with Tag() as self.tag:
+        with Tag() as self.tag, setting(COPYING, "a derivative"):
             self.starts = [watch(leaf, self.tag) for leaf in leaves]
             result = f(*self.arguments.build(map(wrap, self.starts)))
         if has_aux:
@@ -67,7 +68,6 @@ def _seeds(tree: Any, structure: Structure, nodes: list[Node], what: str) -> lis
 
 def parameter_gradients(y: Tensor, cotangent: Any = None, keep: bool = False) -> dict[Node, Any]:
     """The reverse sweep behind `backward`: a gradient for each parameter's node or, with `keep`, for every node."""
-    y._known("backward(), which mg.grad replaces there")
     if not y.requires_grad:
         raise ValueError("this Tensor depends on no Tensor with requires_grad=True, or was computed under no_grad")
     if cotangent is None and y.size != 1:
@@ -79,11 +79,19 @@ def parameter_gradients(y: Tensor, cotangent: Any = None, keep: bool = False) ->
 
 @register()
 def backward(y: Tensor, cotangent: Any = None) -> None:
+    check_training("backward()")
+    traced = MODE.get().stage is not None
+    for scope in open_scopes():
+        scope.losses.append(y.node)
     for node, g in parameter_gradients(y, cotangent).items():
         parameter = node.owner and node.owner()
-        if parameter is not None:
+        if parameter is None:
+            continue
+        if traced:
+            parameter.grad = g if parameter.grad is None else parameter.grad + g
+        else:
             g = np.array(g.numpy() if isinstance(g, Tensor) else g, order="C")
-            parameter.grad = g if parameter.grad is None else np.add(parameter.grad, g, out=g)
+            parameter._grad = g if parameter._grad is None else np.add(parameter._grad, g, out=g)
 
 
 def record(f: Callable[..., Any], argnums: Argnums, args: Any, kwargs: Any, has_aux: bool = False) -> Recording:

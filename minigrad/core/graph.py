@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from operator import attrgetter
@@ -80,7 +79,7 @@ class Spec(NamedTuple):
     parameter: bool = False
 
 
-_clock = itertools.count()
+clock = itertools.count()
 NO_PARAMS: dict[str, Any] = {}
 
 
@@ -109,7 +108,7 @@ class Node:
         self.op = op  # None on a leaf
         self.inputs = inputs
         self.params = params
-        self.order = next(_clock)  # inputs are older than their results: sorting by age is a topological sort
+        self.order = next(clock)  # inputs are older than their results: sorting by age is a topological sort
         self.name: str | None = None
         self.owner: Any = None  # on a parameter, a weak reference to the Tensor that receives `.grad`
 
@@ -141,14 +140,22 @@ EAGER = Mode()
 MODE = ContextVar("minigrad_mode", default=EAGER)
 
 
-@contextmanager
-def using(**changes: Any) -> Iterator[None]:
+class setting:
+    """Give a context variable a value for the length of a block."""
+
+    def __init__(self, variable: ContextVar[Any], value: Any) -> None:
+        self.variable, self.value = variable, value
+
+    def __enter__(self) -> None:
+        self.token = self.variable.set(self.value)
+
+    def __exit__(self, *exception: object) -> None:
+        self.variable.reset(self.token)
+
+
+def using(**changes: Any) -> setting:
     """Change the mode for the length of a block."""
-    token = MODE.set(replace(MODE.get(), **changes))
-    try:
-        yield
-    finally:
-        MODE.reset(token)
+    return setting(MODE, replace(MODE.get(), **changes))
 
 
 def live_tags(nodes: Iterable[Node]) -> tuple[Tag, ...]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 from heapq import heappop, heappush
 from operator import attrgetter
 from typing import Any
@@ -22,12 +23,15 @@ from minigrad.core.graph import (
     ancestors,
     apply,
     live_tags,
+    setting,
     using,
 )
 from minigrad.core.tensor import Tensor, as_node, bind, wrap
 from minigrad.ops.pointwise import as_float
 from minigrad.ops.reductions import SUM
 from minigrad.ops.shapes import filled, or_zeros
+
+SWEPT: ContextVar[Tag | None] = ContextVar("minigrad_swept", default=None)  # the tag whose rules are running
 
 
 def watch(x: Any, tag: Tag) -> Node:
@@ -42,12 +46,12 @@ def watch(x: Any, tag: Tag) -> Node:
 
 
 @contextmanager
-def _rules_run_on(nodes: Sequence[Node], sweep: str) -> Iterator[Callable[[Node], Any]]:
+def _rules_run_on(nodes: Sequence[Node], tag: Tag, sweep: str) -> Iterator[Callable[[Node], Any]]:
     """How the rules of a sweep see a node: as a Tensor if their work must be recorded, else as a bare array."""
     mode = MODE.get()
     recorded = mode.stage or mode.observer or live_tags(nodes) or any(node.value is None for node in nodes)
     # Infinite partial derivatives are routine here, and the chain rule deals with them.
-    with np.errstate(all="ignore"), using(sweep=sweep) if mode.observer else nullcontext():
+    with np.errstate(all="ignore"), setting(SWEPT, tag), using(sweep=sweep) if mode.observer else nullcontext():
         yield wrap if recorded else attrgetter("value")
 
 
@@ -63,13 +67,13 @@ def sum_to(g: Any, node: Node) -> Any:
 def reverse(
     tag: Tag, outputs: Sequence[Node], cotangents: Sequence[Any], starts: Any = (), keep: bool = False
 ) -> dict[Node, Any]:
-    """Carry cotangents from the outputs back to the leaves and `starts`. With `keep`, return every node's."""
+    """Carry cotangents from the outputs back to the parameters and `starts`. With `keep`, return every node's."""
     pending: dict[Node, Any] = {}
     reached: dict[Node, Any] = {}
     # Newest first: a node is visited after everything that used it, so its cotangent is complete.
     queue: list[tuple[int, Node]] = []
     observer, node = MODE.get().observer, None
-    with _rules_run_on(outputs, "reverse") as see:
+    with _rules_run_on(outputs, tag, "reverse") as see:
         parents, results = outputs, [wrap(as_node(g)) if see is wrap else g for g in cotangents]
         while True:
             for parent, g in zip(parents, results):
@@ -89,7 +93,7 @@ def reverse(
             if not queue:
                 return reached
             node = heappop(queue)[1]
-            g, parents = pending.pop(node), () if node in starts else node.inputs
+            g, parents = pending.pop(node), () if node.owner or node in starts else node.inputs
             if keep or not parents:
                 reached[node] = g
             if parents:
@@ -103,7 +107,7 @@ def reverse(
 def forward(tag: Tag, starts: Sequence[Node], tangents: Sequence[Any], outputs: Sequence[Node]) -> list[Any]:
     """Carry tangents from the starts to the outputs; None stands for zero."""
     observer = MODE.get().observer
-    with _rules_run_on(outputs, "forward") as see:
+    with _rules_run_on(outputs, tag, "forward") as see:
         known = {node: wrap(as_node(t)) if see is wrap else t for node, t in zip(starts, tangents)}
         for node in ancestors(outputs, lambda node: tag in node.tags and node not in known):
             incoming = [known.get(x) for x in node.inputs]

@@ -12,10 +12,12 @@ from typing import Any
 import numpy as np
 
 from minigrad.arrays import borrow, is_foreign, to_array
+from minigrad.core.cells import Gradient, Parameter, check_training
 from minigrad.core.graph import (
     BACKWARD,
     IDENTITY,
     MODE,
+    STOP_GRADIENT,
     Node,
     Op,
     Shape,
@@ -72,11 +74,11 @@ def _in_place(name: str) -> Callable[[Any, Any], Tensor]:
 
     def method(x: Tensor, y: Any) -> Tensor:
         result = operate(x, y)
-        if x.node.owner is None or x.node.value is None or result is NotImplemented:
+        if x.node.owner is None or _stands_in(x) or result is NotImplemented:
             return result
         if MODE.get().recording or live_tags([result.node]):  # rebinding the name would train nothing, in silence
             raise ValueError("a parameter changes in place only under mg.no_grad(); otherwise write w = w + v")
-        assign(x, result.numpy())  # `w -= lr * w.grad` under `no_grad` is a training step
+        assign(x, result)  # `w -= lr * w.grad` under `no_grad` is a training step
         return x
 
     return method
@@ -93,18 +95,18 @@ class Tensor:
     array([2., 4.])
     """
 
-    __slots__ = ("__weakref__", "grad", "node")
+    __slots__ = ("__weakref__", "_grad", "node")
     __pandas_priority__ = 5000  # above a DataFrame's, so that pandas leaves its operators to us
-    _thaws = 0  # how often a constant became a parameter; a trace from before may have frozen its value
+    _thaws = 0  # how often a constant got a new value or became a parameter; a trace from before has the old one
     node: Node
-    grad: np.ndarray | None
+    _grad: Any
 
     def __init__(self, data: Any, requires_grad: bool = False, name: str | None = None, dtype: Any = None) -> None:
         value = to_array(data, dtype)
         if requires_grad and dtype is None and value.dtype.kind != "f":
             value = value.astype(np.float64)
         self.node = Node(value, value.shape, value.dtype)
-        self.grad = None
+        self._grad = None
         self.name = name
         if requires_grad:
             self._become_leaf(True)
@@ -137,6 +139,31 @@ class Tensor:
     @name.setter
     def name(self, name: str | None) -> None:
         self.node.name = name
+
+    @property
+    def grad(self) -> Any:
+        """What `backward` has added up for this parameter: None or an array, which under `jit` is a traced Tensor."""
+        if MODE.get().stage is None:
+            return self._grad
+        if _stands_in(self):
+            check_training(".grad")
+        node = Gradient(self).read()
+        return node and wrap(node)
+
+    @grad.setter
+    def grad(self, g: Any) -> None:
+        if MODE.get().stage is None:
+            self._grad = g
+            return
+        check_training("an assignment to .grad")
+        Gradient(self).write(None if g is None else _fitted(g, self, "gradient"))
+
+    def stored_grad(self) -> np.ndarray | None:
+        """`.grad` as an array of the parameter's shape and dtype, whatever was assigned to it."""
+        g, node = self._grad, self.node
+        if g is None or (type(g) is np.ndarray and g.dtype is node.dtype and g.shape == node.shape):
+            return g
+        return np.broadcast_to(to_array(g, node.dtype), node.shape)
 
     @property
     def requires_grad(self) -> bool:
@@ -269,7 +296,7 @@ class Tensor:
     def __reduce__(self) -> tuple[Any, ...]:
         # Copies and pickles hold the value, not the graph behind it.
         state = (borrow(self.numpy()), self.node.owner is not None, self.name)
-        return Tensor, state, (None, {"grad": self.grad})
+        return Tensor, state, (None, {"_grad": self._grad})
 
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if spec else str(self)
@@ -286,7 +313,7 @@ class Tensor:
 def wrap(node: Node) -> Tensor:
     """A new handle to a node."""
     tensor = object.__new__(Tensor)
-    tensor.node, tensor.grad = node, None
+    tensor.node, tensor._grad = node, None
     return tensor
 
 
@@ -321,6 +348,18 @@ def is_parameter(x: Any) -> bool:
     return isinstance(x, Tensor) and x.node.owner is not None
 
 
+def _stands_in(x: Tensor) -> bool:
+    """Whether x is a trace's placeholder for a parameter."""
+    return x.node.value is None and x.node.owner is not None and x.node.owner() is None
+
+
+def detached(node: Node) -> Node:
+    """A new node with the same value, which nothing tracks: what a cell may hold."""
+    if not is_traced(node):
+        return Node(node.value, node.shape, node.dtype, node.weak)
+    return apply(STOP_GRADIENT, (node,), weak=node.weak)
+
+
 def bind(op: Op, *args: Any, **params: Any) -> Any:
     """Apply a primitive. On plain arrays it gives a plain array, which keeps first-order sweeps cheap."""
     for x in args:
@@ -340,13 +379,23 @@ def release(x: Any) -> Any:
 
 def assign(parameter: Tensor, value: Any) -> None:
     """Point a Tensor at a new value of the same shape and dtype. Graphs built earlier keep the old one."""
-    old, array = parameter.node, to_array(value, parameter.dtype)
+    old = parameter.node
+    if old.owner is not None and MODE.get().stage is not None:
+        check_training("an assignment to a parameter")
+        return Parameter(parameter).write(_fitted(value, parameter, "value"))
     if old.inputs or old.value is None:
         raise ValueError("only a leaf Tensor can be given a new value")
-    if array.shape != old.shape:
-        raise ValueError(f"cannot assign a value of shape {array.shape} to a Tensor of shape {old.shape}")
-    parameter.node = Node(array, old.shape, old.dtype, tags=old.tags)
-    parameter.node.name, parameter.node.owner = old.name, old.owner
+    Parameter(parameter).store(_fitted(value.numpy() if isinstance(value, Tensor) else value, parameter, "value"))
+    Tensor._thaws += old.owner is None
+
+
+def _fitted(x: Any, like: Tensor, what: str) -> Node:
+    """x as a new node with the shape and dtype of `like`."""
+    node = detached(x.astype(like.dtype).node if isinstance(x, Tensor) else as_node(to_array(x, like.dtype), False))
+    if node.shape != like.shape:
+        raise ValueError(f"cannot assign a {what} of shape {node.shape} to a Tensor of shape {like.shape}")
+    node.weak = False
+    return node
 
 
 @contextmanager

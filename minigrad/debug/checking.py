@@ -13,6 +13,7 @@ from minigrad.core.autodiff import jvp, vjp
 from minigrad.core.graph import Node, using
 from minigrad.core.tensor import Tensor, as_tensor
 from minigrad.ops.pointwise import as_float
+from minigrad.transforms.state import sandbox
 from minigrad.trees import flatten
 
 
@@ -33,7 +34,8 @@ def check_grads(f: Callable[..., Any], args: Sequence[Any], order: int = 2) -> N
     point = [as_float(x).numpy().astype(np.float64) for x in leaves]
 
     def flat_f(*xs: Any) -> list[Tensor]:
-        results = map(as_tensor, flatten(f(*structure.build(map(as_tensor, xs))))[0])
+        with sandbox():  # every evaluation sees the same States and draws
+            results = map(as_tensor, flatten(f(*structure.build(map(as_tensor, xs))))[0])
         return [y for y in results if y.dtype.kind == "f"]
 
     with using(recording=False), np.errstate(all="ignore"):

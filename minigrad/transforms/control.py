@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,54 +12,73 @@ import numpy as np
 from minigrad.core.graph import IDENTITY, MODE, Op, Parts, Spec
 from minigrad.core.tensor import Tensor, as_tensor, bind, release
 from minigrad.ops.base import infer_bundle, unbundle
-from minigrad.ops.pointwise import astype, stored_as
-from minigrad.ops.shapes import moveaxis, or_zeros, stack, with_batch
-from minigrad.transforms.tracing import Graph, Trace, trace
-from minigrad.transforms.vmap import replay_batched
-from minigrad.trees import flatten
+from minigrad.ops.shapes import concatenate, filled, moveaxis, or_zeros, stack, with_batch
+from minigrad.transforms.carries import Carry, batched_carry, same_kind, start_of, trace_turn
+from minigrad.transforms.state import State
+from minigrad.transforms.streams import Position, Stream, take
+from minigrad.transforms.tracing import Graph, Trace, commit
+from minigrad.transforms.vmap import run_batched
+from minigrad.trees import Structure, flatten
 
 
-def scan(f: Callable[[Any, Any], tuple[Any, Any]], carry: Any, xs: Any) -> tuple[Any, Any]:
+def scan(
+    f: Callable[[Any, Any], tuple[Any, Any]],
+    carry: Any,
+    xs: Any = None,
+    length: int | None = None,
+    reverse: bool = False,
+) -> tuple[Any, Any]:
     """Run `carry, y = f(carry, x)` for each row x of xs; return the last carry and the stacked ys.
 
-    All three may be trees, and y may be None. The carry must keep its shapes and dtypes. Under `jit`, f is traced
-    once and becomes a real loop, however long; so does its derivative.
+    All three may be trees, and y may be None. Without xs, x is None and there are `length` turns. With `reverse` the
+    loop starts from the last row, and each y stays in the place of its x. The carry must keep its shapes and dtypes.
+    Under `jit`, f is traced once and becomes a real loop, however long; so does its derivative.
 
     >>> scan(lambda total, x: (total + x, total), 0.0, np.array([1.0, 2.0, 3.0]))
     (array(6.), array([0., 1., 3.]))
     """
-    leaves, state = flatten(carry, buffers=True)
-    carried = [as_tensor(x) for x in leaves]
+    loop = Carry(carry)
+    carried, n = loop.values, len(loop.values)
     leaves, row = flatten(xs)
-    scanned = [as_tensor(x) for x in leaves]
-    length = common_length(scanned)
+    scanned = _rows_to_scan([as_tensor(x) for x in leaves], length)
+    in_order = (lambda x: x[::-1]) if reverse else (lambda x: x)
+    scanned, length, position = [*map(in_order, scanned)], len(scanned[0]), take()
+    outputs = _Outputs()
 
-    def step(*flat: Tensor) -> tuple[list[Tensor], Any]:
-        result = f(state.build(flat[: len(carried)]), row.build(flat[len(carried) :]))
+    def turn(*flat: Tensor) -> list[Tensor]:
+        result = f(loop.build(flat[:n]), row.build(flat[n : n + len(leaves)]))
         if not isinstance(result, (tuple, list)) or len(result) != 2:
             raise TypeError("the function given to scan must return a pair, (carry, y)")
-        return same_kind(state.leaves_of(result[0]), flat, state.paths), result[1]
+        return loop.next(result[0], flat[:n]) + outputs.leaves_of(result[1])
 
-    if MODE.get().stage is None and length:
-        rows = []
-        for x in zip(*scanned):
-            carried, y = step(*carried, *x)
-            rows.append(y)
-        outputs = flatten(rows[0])[1]
-        ys = outputs.build(release(stack(column)) for column in zip(*map(outputs.leaves_of, rows)))
-        return state.build(map(release, carried)), ys
+    # Eagerly every turn runs in Python. Under a trace only one does that leaves a gradient where it found None.
+    done: list[list[Tensor]] = []
+    traced = None
+    while len(done) < length or not length:
+        if MODE.get().stage is not None or not length:
+            settled, traced = trace_turn(turn, carried, [Spec(x.shape[1:], x.dtype) for x in scanned], effects=True)
+            if traced.repeats() or not length:
+                break
+        with Stream(partial(position.child, len(done))):
+            results = turn(*carried, *[x[len(done)] for x in scanned])
+        carried, traced = results[:n], None
+        done.append(results[n:])
+    ys = [stack(column) for column in zip(*done)]
+    if traced is not None:
+        results = _with_effects(traced, settled, [x[len(done) :] for x in scanned], position, len(done))
+        carried, ys = results[:n], [*map(concatenate, zip(ys, results[n:]))] if done else results[n:]
+    return loop.result(carried), outputs.build([release(in_order(y)) for y in ys])
 
-    carried, traced = _trace_step(step, carried, [Spec(x.shape[1:], x.dtype) for x in scanned])
-    ends = traced.graph.outputs
-    specs = tuple(Spec(y.shape if i < len(carried) else (length, *y.shape), y.dtype) for i, y in enumerate(ends))
-    inputs = [*carried, *scanned, *traced.captured]
-    if length:
-        counts = len(carried), len(scanned)
-        results = unbundle(bind(SCAN, *inputs, body=traced.graph, counts=counts, specs=specs), specs)
-    else:
-        results = carried + [or_zeros(None, spec) for spec in specs[len(carried) :]]
-    last, ys = traced.structure.build(map(release, results))
-    return state.build(last), ys
+
+def _rows_to_scan(arrays: list[Tensor], length: int | None) -> list[Tensor]:
+    """The arrays, or one that takes no memory and only counts the turns."""
+    if not arrays and length is None:
+        raise ValueError("scan needs arrays with one common leading axis to run over, or a length")
+    if length is not None and operator.index(length) < 0:
+        raise ValueError(f"the length of a scan cannot be negative, but is {length}")
+    if arrays and length not in (None, rows := common_length(arrays)):
+        raise ValueError(f"scan was given length={length}, but xs has {rows} rows")
+    return arrays or [as_tensor(filled((operator.index(length or 0),), False, bool))]
 
 
 def common_length(arrays: Sequence[Any]) -> int:
@@ -68,29 +89,67 @@ def common_length(arrays: Sequence[Any]) -> int:
     return shapes[0][0]
 
 
-def same_kind(new: Sequence[Any], old: Sequence[Tensor], paths: Sequence[str]) -> list[Tensor]:
-    """The next carry, checked against the last. Only a Python number may yet settle on a dtype."""
-    checked = []
-    for y, x, path in zip(map(as_tensor, new), old, paths):
-        if y.node.weak and np.result_type(x.dtype, y.dtype.type(0).item()) == x.dtype and not x.node.weak:
-            y = stored_as(y, x.dtype)
-        if y.shape != x.shape or (y.dtype != x.dtype and not x.node.weak):
-            raise TypeError(
-                f"the carry {path} must keep its shape and dtype, but went from {x.dtype}{list(x.shape)} "
-                f"to {y.dtype}{list(y.shape)}"
-            )
-        checked.append(y)
-    return checked
+class _Outputs:
+    """The tree y, as the first turn shows it. A State in it stands for its value after the turn."""
+
+    structure: Structure | None = None
+
+    def leaves_of(self, y: Any) -> list[Tensor]:
+        if self.structure is None:
+            self.first, self.structure = flatten(y, states=True)
+        return [x.value if isinstance(x, State) else as_tensor(x) for x in self.structure.leaves_of(y)]
+
+    def build(self, columns: list[Any]) -> Any:
+        assert self.structure is not None
+        return self.structure.build(State(y) if isinstance(x, State) else y for x, y in zip(self.first, columns))
 
 
-def _trace_step(step: Callable[..., Any], carried: list[Tensor], rows: list[Spec]) -> tuple[list[Tensor], Trace]:
-    """Trace the step, again and again while a Python number in the carry takes the dtype of its successor."""
-    while True:
-        traced = trace(step, [Spec(x.shape, x.dtype, x.node.weak) for x in carried] + rows)
-        changed = [(x.dtype, x.node.weak) != (y.dtype, y.weak) for x, y in zip(carried, traced.graph.outputs)]
-        if not any(changed):
-            return carried, traced
-        carried = [astype(x, y.dtype) if c else x for x, y, c in zip(carried, traced.graph.outputs, changed)]
+def _with_effects(traced: Trace, carried: list[Tensor], scanned: list[Tensor], position: Position, first: int) -> Any:
+    """Run a traced turn as a pure loop: the cells that it writes join the carry, and its keys the rows."""
+    n, cells, length = len(carried), traced.written, len(scanned[0])
+    if not length:
+        return carried + [as_tensor(filled((0, *y.shape), 0, y.dtype)) for y in traced.results[n:]]
+    traced.check_arguments([x.node for x in carried + scanned])
+    traced.check_arguments([*traced.results[:n], *(x.node for x in scanned)])
+    if cells or traced.draws:
+        keys = [position.child(np.arange(first, first + length))] if traced.draws else []
+
+        def step(args: list[Tensor]) -> list[Tensor]:
+            values, row = dict(zip(cells, args[n:])), args[n + len(cells) :]
+            results = traced.run(args[:n] + row[: len(scanned)], values, lambda: row[-1])
+            return [*results[:n], *values.values(), *results[n:]]
+
+        results = scan_flat(step, carried + start_of(cells, traced), scanned + keys)
+    else:
+        results = _bind(traced, carried, scanned)
+    commit(cells, results[n : n + len(cells)], traced.cleared)
+    return results[:n] + results[n + len(cells) :]
+
+
+def scan_flat(step: Callable[[list[Any]], list[Any]], carried: Sequence[Any], scanned: Sequence[Any]) -> list[Tensor]:
+    """The loop itself, for a pure step from `[*carry, *row]` to `[*carry, *y]` and one turn or more."""
+    carried, scanned, n = [*map(as_tensor, carried)], [*map(as_tensor, scanned)], len(carried)
+
+    def turn(*flat: Tensor) -> list[Tensor]:
+        results = step(list(flat))
+        return same_kind(results[:n], flat, [""] * n) + results[n:]
+
+    if MODE.get().stage is not None:
+        carried, traced = trace_turn(turn, carried, [Spec(x.shape[1:], x.dtype) for x in scanned])
+        return _bind(traced, carried, scanned)
+    ys = []
+    for row in zip(*scanned):
+        results = turn(*carried, *row)
+        carried = results[:n]
+        ys.append(results[n:])
+    return carried + [stack(column) for column in zip(*ys)]
+
+
+def _bind(traced: Trace, carried: list[Tensor], scanned: list[Tensor]) -> list[Tensor]:
+    n, length = len(carried), len(scanned[0])
+    specs = tuple(Spec(y.shape if i < n else (length, *y.shape), y.dtype) for i, y in enumerate(traced.results))
+    inputs = [*carried, *scanned, *traced.captured]
+    return unbundle(bind(SCAN, *inputs, body=traced.graph, counts=(n, len(scanned)), specs=specs), specs)
 
 
 def _split(items: Sequence[Any], counts: tuple[int, int]) -> tuple[list[Any], list[Any], list[Any]]:
@@ -98,49 +157,40 @@ def _split(items: Sequence[Any], counts: tuple[int, int]) -> tuple[list[Any], li
     return list(items[: counts[0]]), list(items[counts[0] : sum(counts)]), list(items[sum(counts) :])
 
 
-def _scan_flat(step: Callable[[list[Any]], list[Any]], inputs: Sequence[Any], counts: tuple[int, int]) -> list[Any]:
+def _replay(*inputs: Any, body: Graph, counts: tuple[int, int], specs: Any) -> list[Tensor]:
     carried, scanned, fixed = _split([*map(as_tensor, inputs)], counts)
-
-    def f(carry: list[Any], x: list[Any]) -> tuple[list[Any], list[Any]]:
-        results = step([*carry, *x, *fixed])
-        return results[: len(carry)], results[len(carry) :]
-
-    last, ys = scan(f, carried, scanned)
-    return [as_tensor(y) for y in last + ys]
+    return scan_flat(lambda args: body.replay(args + fixed), carried, scanned)
 
 
 def _pull(g: Parts, out: Any, inputs: Any, wanted: Any, body: Graph, counts: Any, specs: Any) -> list[Any]:
     """Run the loop again to keep every carry, then run the pullback of its body backwards."""
-    n = counts[0]
-    carried, scanned, fixed = _split(inputs, counts)
-    history = _scan_flat(lambda args: body.replay(args)[:n] + args[:n], inputs, counts)[n:]
+    n, m = counts[0], sum(counts)
+    carried, scanned, fixed = _split([*map(as_tensor, inputs)], counts)
+    history = scan_flat(lambda args: body.replay(args + fixed)[:n] + args[:n], carried, scanned)[n:]
     moving = [i for i, x in enumerate(inputs) if x.dtype.kind == "f" and (i < n or wanted[i])]
+    summed, stacked = [i for i in moving if not n <= i < m], [i for i in moving if n <= i < m]
     seeded = [i for i, spec in enumerate(specs) if spec.dtype.kind == "f" and (i < n or i in g)]
 
-    def step(totals: dict[int, Any], row: Any) -> tuple[dict[int, Any], dict[int, Any]]:
-        args = [bind(IDENTITY, as_tensor(x)) if i in moving else x for i, x in enumerate([*row[0], *fixed])]
-        cotangents = [totals[i] if i < n else row[1][i] for i in seeded]
-        pulled = dict(zip(moving, body.pull(args, moving, seeded, cotangents)))
-        totals = {i: pulled[i] if i < n else total + pulled[i] for i, total in totals.items()}
-        return totals, {i: pulled[i] for i in moving if i not in totals}
+    def step(flat: list[Any]) -> list[Any]:
+        totals, row, g_ys = dict(zip(summed, flat)), flat[len(summed) : len(summed) + m], flat[len(summed) + m :]
+        args = [bind(IDENTITY, x) if i in moving else x for i, x in enumerate(row + fixed)]
+        pulled = dict(zip(moving, body.pull(args, moving, seeded, [totals[i] for i in seeded if i < n] + g_ys)))
+        return [pulled[i] if i < n else totals[i] + pulled[i] for i in summed] + [pulled[i] for i in stacked]
 
-    totals = {i: or_zeros(g.get(i) if i < n else None, inputs[i]) for i in moving if not n <= i < sum(counts)}
-    rows = [x[::-1] for x in history + scanned], {i: g[i][::-1] for i in seeded if i >= n}
-    totals, g_xs = scan(step, totals, rows)
-    return [totals[i] if i in totals else g_xs[i][::-1] if i in g_xs else None for i in range(len(inputs))]
+    totals = [or_zeros(g.get(i) if i < n else None, inputs[i]) for i in summed]
+    results = scan_flat(step, totals, [x[::-1] for x in history + scanned + [g[i] for i in seeded if i >= n]])
+    found = dict(zip(summed, results)) | {i: x[::-1] for i, x in zip(stacked, results[len(summed) :])}
+    return [found.get(i) for i in range(len(inputs))]
 
 
 def _batch(inputs: Any, batched: Any, size: int, body: Graph, counts: Any, specs: Any) -> list[Tensor]:
     n = counts[0]
     carried, scanned, fixed = _split(inputs, counts)
     scanned = [moveaxis(x, 0, 1) if has else x for x, has in zip(scanned, batched[n:])]
-
-    def step(args: list[Any]) -> list[Tensor]:
-        results = replay_batched(body, args, [True] * n + batched[n:], size)
-        return with_batch([y for y, _ in results], [has for _, has in results], size)
-
-    results = _scan_flat(step, [*with_batch(carried, batched, size), *scanned, *fixed], counts)
-    return results[:n] + [moveaxis(y, 1, 0) for y in results[n:]]
+    flags, results_have = batched_carry(body, batched, n)
+    carried = with_batch(carried, [has or not needs for has, needs in zip(batched, flags)], size)
+    results = scan_flat(lambda args: run_batched(body, args + fixed, flags, size, results_have), carried, scanned)
+    return results[:n] + [moveaxis(y, 1, 0) if has else y for y, has in zip(results[n:], results_have[n:])]
 
 
 def _lower(to: Any, *inputs: Any, body: Graph, counts: Any, specs: Any) -> list[Any]:
@@ -151,12 +201,5 @@ def _lower(to: Any, *inputs: Any, body: Graph, counts: Any, specs: Any) -> list[
     return carry + ys
 
 
-SCAN = Op(
-    "scan",
-    value=None,  # it exists only in traced graphs, and a replay outside a trace is a loop in Python
-    infer=infer_bundle,
-    pull=_pull,
-    batch=_batch,
-    lower=_lower,
-    replay=lambda *inputs, body, counts, specs: _scan_flat(body.replay, inputs, counts),
-)
+# It exists only in traced graphs, and a replay outside a trace is a loop in Python.
+SCAN = Op("scan", value=None, infer=infer_bundle, pull=_pull, batch=_batch, lower=_lower, replay=_replay)

@@ -16,7 +16,7 @@ from minigrad.ops.arithmetic import stop_gradient
 from minigrad.ops.base import infer_bundle, unbundle
 from minigrad.ops.pointwise import Elementwise, lift
 from minigrad.ops.shapes import or_zeros, with_batch
-from minigrad.transforms.vmap import vmap
+from minigrad.transforms.vmap import mapping
 from minigrad.trees import flatten, substituted
 
 
@@ -81,7 +81,7 @@ def _refuse_mixed_derivative(*ignored: Any) -> None:
 
 def _batch(inputs: Any, batched: Any, size: int, rule: Any, specs: Any) -> list[Any]:
     specs = tuple(Spec((size, *spec.shape), spec.dtype) for spec in specs)
-    return _attach(*with_batch(inputs, batched, size), rule=vmap(rule), specs=specs)
+    return _attach(*with_batch(inputs, batched, size), rule=mapping(rule), specs=specs)
 
 
 CUSTOM = Op(

@@ -9,7 +9,7 @@ import numpy as np
 
 from minigrad.core.autodiff import Argnums, record
 from minigrad.core.graph import Node
-from minigrad.transforms.vmap import vmap
+from minigrad.transforms.vmap import mapping
 
 
 def _on_unit_vectors(sweep: Callable[[list[Any]], list[Any]], nodes: list[Node], axis: int) -> list[list[Any]]:
@@ -19,7 +19,7 @@ def _on_unit_vectors(sweep: Callable[[list[Any]], list[Any]], nodes: list[Node],
         np.eye(edges[-1], stop - start, -start, node.dtype).reshape(edges[-1], *node.shape)
         for node, start, stop in zip(nodes, edges, edges[1:])
     ]
-    results = vmap(sweep, out_axes=axis)(units) if nodes else []
+    results = mapping(sweep, out_axes=axis)(units) if nodes else []
 
     def block(y: Any, node: Node, rows: slice) -> Any:
         shape = node.shape + y.shape[1:] if axis == 0 else y.shape[:-1] + node.shape
@@ -28,28 +28,35 @@ def _on_unit_vectors(sweep: Callable[[list[Any]], list[Any]], nodes: list[Node],
     return [[block(y, node, slice(*rows)) for y in results] for node, rows in zip(nodes, zip(edges, edges[1:]))]
 
 
-def _jacobian(f: Callable[..., Any], argnums: Argnums, by_columns: bool) -> Callable[..., Any]:
+def _jacobian(f: Callable[..., Any], argnums: Argnums, has_aux: bool, by_columns: bool) -> Callable[..., Any]:
     @wraps(f, updated=())
     def jacobian(*args: Any, **kwargs: Any) -> Any:
-        recording = record(f, argnums, args, kwargs)
+        recording = record(f, argnums, args, kwargs, has_aux)
         if by_columns:
             columns = _on_unit_vectors(recording.push, recording.starts, -1)
             rows = [[column[i] for column in columns] for i in range(len(recording.outputs))]
         else:
             rows = _on_unit_vectors(recording.pull, recording.outputs, 0)
-        return recording.result.build(recording.by_argument(row, argnums) for row in rows)
+        result = recording.result.build(recording.by_argument(row, argnums) for row in rows)
+        return (result, recording.aux) if has_aux else result
 
     return jacobian
 
 
-def jacfwd(f: Callable[..., Any], argnums: Argnums = 0) -> Callable[..., Any]:
-    """The Jacobian, of shape `output.shape + input.shape`, by one batched forward sweep. Best for few inputs."""
-    return _jacobian(f, argnums, by_columns=True)
+def jacfwd(f: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = False) -> Callable[..., Any]:
+    """The Jacobian, of shape `output.shape + input.shape`, by one batched forward sweep. Best for few inputs.
+
+    With `has_aux`, f returns `(value, aux)` and the result is `(jacobian, aux)`.
+    """
+    return _jacobian(f, argnums, has_aux, by_columns=True)
 
 
-def jacrev(f: Callable[..., Any], argnums: Argnums = 0) -> Callable[..., Any]:
-    """The Jacobian, of shape `output.shape + input.shape`, by one batched reverse sweep. Best for few outputs."""
-    return _jacobian(f, argnums, by_columns=False)
+def jacrev(f: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = False) -> Callable[..., Any]:
+    """The Jacobian, of shape `output.shape + input.shape`, by one batched reverse sweep. Best for few outputs.
+
+    With `has_aux`, f returns `(value, aux)` and the result is `(jacobian, aux)`.
+    """
+    return _jacobian(f, argnums, has_aux, by_columns=False)
 
 
 def hessian(f: Callable[..., Any], argnums: Argnums = 0) -> Callable[..., Any]:

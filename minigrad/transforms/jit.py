@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import operator
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import update_wrapper
 from typing import Any
 
@@ -15,13 +15,15 @@ from minigrad.compiler import listing, profiling
 from minigrad.compiler.fusion import fuse
 from minigrad.compiler.program import Program
 from minigrad.compiler.simplify import simplify
-from minigrad.core.graph import BACKWARD, MODE, NO_BACKWARD, Node, Op, Parts, Spec, Tag, apply, live_tags
-from minigrad.core.tensor import Tensor, as_node, as_tensor, release, wrap
-from minigrad.ops.arithmetic import stop_gradient
+from minigrad.core.cells import COPYING, CannotTrain, Parameter
+from minigrad.core.graph import BACKWARD, MODE, Node, Op, Parts, Spec, Tag, apply, live_tags, setting
+from minigrad.core.sweeps import SWEPT
+from minigrad.core.tensor import Tensor, as_node, as_tensor, detached, is_parameter, release, wrap
 from minigrad.ops.base import infer_bundle, unbundle
 from minigrad.snapshots import snapshot
-from minigrad.transforms.control import SCAN
-from minigrad.transforms.tracing import Graph, Trace, redo_op, trace
+from minigrad.transforms.state import EVALUATING, State
+from minigrad.transforms.streams import STREAM
+from minigrad.transforms.tracing import Graph, Trace, commit, trace
 from minigrad.trees import flatten, substituted
 
 MAX_VARIANTS = 64  # of one function, kept in memory; planning an evicted one again compiles nothing
@@ -33,7 +35,7 @@ class Compiled:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.specs = tuple(Spec(y.shape, y.dtype) for y in graph.outputs)
-        self.pullbacks: dict[Any, tuple[Compiled, list[Tensor]]] = {}
+        self.pullbacks: dict[Any, tuple[Trace, Compiled]] = {}
         self.tracked: dict[Any, list[bool]] = {}
         self._program: Program | None = None
 
@@ -51,7 +53,7 @@ class Compiled:
             return [release(y) for y in self.graph.replay([wrap(x) for x in inputs])]
         if not tags:
             return self.program(*[x.value for x in inputs])
-        params = {"compiled": self, "specs": self.specs, "for_backward": BACKWARD in tags}
+        params = {"compiled": self, "specs": self.specs}
         results = unbundle(wrap(apply(CALL, tuple(inputs), params)), self.specs)
         for tag in tags:
             for y, tracked in zip(results, self._tracked_outputs(tag, inputs)):
@@ -67,60 +69,125 @@ class Compiled:
             self.tracked[key] = [y in reached for y in self.graph.outputs]
         return self.tracked[key]
 
-    def pullback(self, wanted: tuple[bool, ...], seeded: tuple[int, ...], for_backward: bool) -> Any:
+    def pullback(self, wanted: tuple[bool, ...], seeded: tuple[int, ...]) -> tuple[Trace, Compiled]:
         """The compiled function from the inputs and some results' cotangents to the wanted inputs' cotangents."""
-        key = (wanted, seeded, for_backward)
+        key = (wanted, seeded, SWEPT.get() is BACKWARD)
         if key not in self.pullbacks:
-            graph = _cut_at_no_grad(self.graph) if for_backward else self.graph
-            moving = [i for i, want in enumerate(wanted) if want]
+            graph, moving = self.graph, [i for i, want in enumerate(wanted) if want]
             pull = lambda *args: graph.pull(args[: len(wanted)], moving, seeded, args[len(wanted) :])
             traced = trace(pull, [Spec(x.shape, x.dtype) for x in graph.inputs] + [self.specs[i] for i in seeded])
-            self.pullbacks[key] = Compiled(traced.graph), traced.captured
+            self.pullbacks[key] = traced, Compiled(traced.graph)
         return self.pullbacks[key]
 
 
-def _cut_at_no_grad(graph: Graph) -> Graph:
-    """The graph as `backward` sees it: what was computed under `no_grad` is constant."""
-
-    def redo(node: Node, inputs: list[Any]) -> Any:
-        if node.op is SCAN:
-            return SCAN.replay(*inputs, **{**node.params, "body": _cut_at_no_grad(node.params["body"])})
-        return stop_gradient(inputs[0]) if node.op is NO_BACKWARD else redo_op(node, inputs)
-
-    return trace(lambda *args: graph.replay(args, redo), [Spec(x.shape, x.dtype) for x in graph.inputs]).graph
-
-
-def _pull(g: Parts, out: Any, inputs: Any, wanted: Any, compiled: Compiled, specs: Any, for_backward: bool) -> Any:
+def _pull(g: Parts, out: Any, inputs: Any, wanted: Any, compiled: Compiled, specs: Any) -> Any:
     seeded = tuple(sorted(g))
-    pullback, captured = compiled.pullback(tuple(wanted), seeded, for_backward)
-    results = iter(pullback([as_node(x, copy=False) for x in (*inputs, *map(g.get, seeded), *captured)]))
+    traced, pullback = compiled.pullback(tuple(wanted), seeded)
+    results = iter(pullback([as_node(x, copy=False) for x in (*inputs, *map(g.get, seeded), *traced.captured)]))
     return [next(results) if want else None for want in wanted]
 
 
 CALL = Op(
     "jit",
-    value=lambda *arrays, compiled, specs, for_backward: tuple(compiled.program(*arrays)),
+    value=lambda *arrays, compiled, specs: tuple(compiled.program(*arrays)),
     infer=infer_bundle,
     pull=_pull,
 )
 
 
+class Call:
+    """The arguments of one call, split into what selects a variant and what goes into it.
+
+    The trace sees placeholders for the arrays and parameters, and stand-ins for the States, so that it serves any
+    others like them. With `originals` it sees the States and parameters themselves, as if f had closed over them.
+    """
+
+    def __init__(self, args: Any, kwargs: Any, static: Sequence[int | str], originals: bool) -> None:
+        self.static = {i: args[i] if isinstance(i, int) else kwargs[i] for i in static}
+        if static:
+            args = tuple(None if i in self.static else x for i, x in enumerate(args))
+            kwargs = {name: None if name in self.static else x for name, x in kwargs.items()}
+        self.leaves, self.structure = flatten((args, kwargs), buffers=True)
+        self.arrays: dict[int, Node] = {}
+        self.states: dict[int, State] = {}
+        kinds: list[Any] = []
+        try:
+            for i, x in enumerate(self.leaves):
+                if originals and (isinstance(x, State) or is_parameter(x)):
+                    kinds.append(x if isinstance(x, State) else Parameter(x))
+                elif isinstance(x, State):
+                    self.states[i] = x
+                    kinds.append((State, x.stored().spec))
+                else:
+                    self.arrays[i] = node = as_node(x, copy=False)
+                    kinds.append(node.spec)
+            hash(tuple(self.static.values()))
+        except TypeError as error:
+            raise TypeError(
+                "jit takes trees of arrays and numbers. Close over any other argument, or list it in static_argnums "
+                f"or static_argnames, for which it must be hashable. ({error})"
+            ) from None
+        constants = [(i, snapshot(x)) for i, x in self.static.items()]
+        self.key = (Tensor._thaws, EVALUATING.get(), self.structure.root, *kinds, *constants)
+
+    def apply(self, f: Callable[..., Any], arrays: Iterable[Any], states: Iterable[State]) -> Any:
+        leaves = substituted(self.leaves, [*self.arrays, *self.states], [*arrays, *states])
+        args, kwargs = self.structure.build(leaves)
+        named = {name: self.static.get(name, x) for name, x in kwargs.items()}
+        return f(*(self.static.get(i, x) for i, x in enumerate(args)), **named)
+
+
+class Variant:
+    """The trace of a function for one kind of call, and its code."""
+
+    def __init__(self, f: Callable[..., Any], call: Call) -> None:
+        self.stand_ins = [state.stand_in() for state in call.states.values()]
+        specs = [x.spec for x in call.arrays.values()]
+        with setting(COPYING, COPYING.get() or ("jit" if any(spec.parameter for spec in specs) else None)):
+            of_arrays = lambda *arrays: call.apply(f, arrays, self.stand_ins)
+            self.traced = trace(of_arrays, specs, limited=True, buffers=True, effects=True)
+        self.compiled = Compiled(self.traced.graph)
+        self.touched = {*self.traced.cells, *self.traced.written}
+
+    def __call__(self, call: Call) -> Any:
+        traced = self.traced.on(dict(zip(self.stand_ins, call.states.values()))) if call.states else self.traced
+        args, captured = list(call.arrays.values()), [x.node for x in traced.captured]
+        traced.check_arguments(args)
+        if MODE.get().stage or live_tags(args + captured):  # the values will outlive this call: copy them
+            args = [as_node(call.leaves[i]) for i in call.arrays]
+        inputs = [*map(detached, args + captured)] if traced.trains else args + captured
+        stream = STREAM.get()
+        position = stream.take(traced.positions)
+        try:
+            outputs = self.compiled([*inputs, position.key().node] if traced.draws else inputs)
+        except BaseException:
+            stream.give_back(position, traced.positions)
+            raise
+        count = len(traced.structure.places)
+        commit(traced.written, outputs[count:], traced.cleared)
+        return traced.build(outputs[:count])
+
+
 class Jitted:
     """A compiled function; see `jit`."""
 
-    def __init__(self, f: Callable[..., Any], static_argnums: int | Sequence[int]) -> None:
+    def __init__(self, f: Callable[..., Any], static_argnums: Any, static_argnames: str | Iterable[str] = ()) -> None:
         update_wrapper(self, f, updated=())
         self._f = f
         self._static = tuple(map(operator.index, np.atleast_1d(static_argnums)))
-        self._variants: dict[Any, tuple[Trace, Compiled]] = {}
+        self._names = (static_argnames,) if isinstance(static_argnames, str) else tuple(static_argnames)
+        self._positions = _positions_of(f, self._names)
+        self._variants: dict[Any, list[Variant]] = {}
+        self._originals = False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if MODE.get().observer is not None:  # so that it sees every op, and the user's lines
-            _, leaves, _, call = self._bind(args, kwargs)
-            leaves, structure = flatten(call(*map(as_tensor, leaves)), buffers=True)
-            return structure.build(map(release, leaves))
-        traced, compiled, inputs = self._prepare(args, kwargs)
-        return traced.structure.build(compiled(inputs))
+            call = self._bind(args, kwargs)
+            result = call.apply(self._f, [as_tensor(call.leaves[i]) for i in call.arrays], call.states.values())
+            leaves, structure = flatten(result, buffers=True)
+            return structure.build(x if isinstance(x, State) else release(x) for x in leaves)
+        variant, call = self._select(args, kwargs)
+        return variant(call)
 
     def source(self, *args: Any, **kwargs: Any) -> str:
         """The code generated for arguments like these: the kernels, then the order of their calls."""
@@ -140,63 +207,79 @@ class Jitted:
         graph = simplify(self._prepare(args, kwargs)[1].graph)
         return graph, fuse(graph)
 
-    def _bind(self, args: Any, kwargs: Any) -> tuple[Any, list[Any], list[Node], Callable[..., Any]]:
-        """Split a call into what selects a variant, its leaves, their nodes, and f as a function of those."""
+    def _prepare(self, args: Any, kwargs: Any) -> tuple[Trace, Compiled, list[Node]]:
+        """For a look at a call that changes nothing: its trace, its code and its inputs."""
+        variant, call = self._select(args, kwargs)
+        traced = variant.traced.on(dict(zip(variant.stand_ins, call.states.values())))
+        keys = [STREAM.get().take(0).key()] if traced.draws else []
+        return traced, variant.compiled, [*call.arrays.values(), *(x.node for x in traced.captured + keys)]
+
+    def _bind(self, args: Any, kwargs: Any, originals: bool = False) -> Call:
         if not all(-len(args) <= i < len(args) for i in self._static):
             bound = inspect.signature(self._f).bind(*args, **kwargs)  # it may be named, or left at its default
             bound.apply_defaults()
             args, kwargs = bound.args, bound.kwargs
             if not all(-len(args) <= i < len(args) for i in self._static):
                 raise TypeError(f"static_argnums={self._static}, but the call has {len(args)} positional argument(s)")
-        static = {i % len(args): args[i] for i in self._static}
-        dynamic = tuple(None if i in static else x for i, x in enumerate(args)) if static else args
-        leaves, structure = flatten((dynamic, kwargs), buffers=True)
-        try:
-            inputs = [as_node(leaf, copy=False) for leaf in leaves]
-            key = (Tensor._thaws, structure.root, *[x.spec for x in inputs], *map(snapshot, static.values()))
-            hash(tuple(static.values()))
-        except TypeError as error:
-            raise TypeError(
-                "jit takes trees of arrays and numbers. List any other argument, which must be hashable, in "
-                f"static_argnums. ({error})"
-            ) from None
+        static: list[int | str] = [i % len(args) for i in self._static]
+        static += [i for i in self._positions if i < len(args)] + [name for name in self._names if name in kwargs]
+        return Call(args, kwargs, static, originals)
 
-        def call(*placeholders: Tensor) -> Any:
-            args, kwargs = structure.build(placeholders)
-            return self._f(*substituted(args, static, static.values()), **kwargs)
+    def _select(self, args: Any, kwargs: Any) -> tuple[Variant, Call]:
+        """The variant for a call. Stand-ins do, unless f trains its arguments or also reaches them from outside."""
+        if not self._originals:
+            call = self._bind(args, kwargs)
+            try:
+                variant = self._variant(call)
+                if variant.touched.isdisjoint(call.states.values()):
+                    return variant, call
+            except CannotTrain:
+                if COPYING.get() is not None or not any(map(is_parameter, call.leaves)):
+                    raise
+        call = self._bind(args, kwargs, originals=True)
+        variant, self._originals = self._variant(call), True
+        return variant, call
 
-        return key, leaves, inputs, call
-
-    def _prepare(self, args: Any, kwargs: Any) -> tuple[Trace, Compiled, list[Node]]:
-        key, leaves, inputs, call = self._bind(args, kwargs)
-        variant = self._variants.get(key)
-        if variant is None:
-            traced = trace(call, [x.spec for x in inputs], limited=True, buffers=True)
-            variant = traced, Compiled(traced.graph)
-            # A parameter is read anew through its handle; any other captured value belongs to this call alone.
-            if all(x.node.owner is not None and x.requires_grad for x in traced.captured):
-                self._variants = dict([*self._variants.items(), (key, variant)][-MAX_VARIANTS:])
-        captured = [x.node for x in variant[0].captured]
-        if MODE.get().stage or live_tags(inputs + captured):  # the values will outlive this call: copy them
-            inputs = [as_node(leaf) for leaf in leaves]
-        return *variant, inputs + captured
+    def _variant(self, call: Call) -> Variant:
+        known = self._variants.get(call.key, [])
+        for variant in known:
+            if variant.traced.holds():
+                return variant
+        variant = Variant(self._f, call)
+        if all(is_parameter(x) and x.requires_grad for x in variant.traced.closed):  # others belong to this call alone
+            newest = [variant, *known[: MAX_VARIANTS - 1]]
+            self._variants = dict([*self._variants.items(), (call.key, newest)][-MAX_VARIANTS:])
+        return variant
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Jitted, (self._f, self._static)
+        return Jitted, (self._f, self._static, self._names)
 
 
-def jit(f: Callable[..., Any], static_argnums: int | Sequence[int] = ()) -> Jitted:
-    """Compile a function of tensor ops into fused numba kernels. `.source(*args)` shows the generated code.
+def _positions_of(f: Callable[..., Any], names: Sequence[str]) -> list[int]:
+    """Where the named arguments of f stand when they are given by position."""
+    if not names:
+        return []
+    parameters = inspect.signature(f).parameters
+    if not any(p.kind is p.VAR_KEYWORD for p in parameters.values()) and (unknown := set(names) - set(parameters)):
+        raise ValueError(f"static_argnames has {sorted(unknown)}, but the function's arguments are {list(parameters)}")
+    return [i for i, p in enumerate(parameters.values()) if p.name in names and p.kind <= p.POSITIONAL_OR_KEYWORD]
+
+
+def jit(
+    f: Callable[..., Any], static_argnums: int | Sequence[int] = (), static_argnames: str | Iterable[str] = ()
+) -> Jitted:
+    """Compile a function of tensor ops into fused kernels. `.source(*args)` shows the generated code.
 
     f is traced once for each combination of shapes, dtypes and static arguments, so it cannot branch on values and
-    its side effects happen only then. Parameters that it closes over are read at each call; arrays are frozen.
+    its Python runs only then. Arrays that it closes over are frozen. Parameters, gradients and States are read and
+    written at each call, and `mg.random` draws anew, so f may be a whole step of training.
 
     >>> jit(lambda x: np.sum(x * x))(np.array([3.0, 4.0]))
     array(25.)
     """
     if not callable(f):
         raise TypeError(f"jit needs a function, not {type(f).__name__}")
-    return Jitted(f, static_argnums)
+    return Jitted(f, static_argnums, static_argnames)

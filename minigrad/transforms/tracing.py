@@ -4,19 +4,39 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from minigrad.core.autodiff import record
-from minigrad.core.graph import MODE, Node, Spec, ancestors, apply, is_traced, using
-from minigrad.core.tensor import Tensor, as_node, wrap
+from minigrad.core.cells import Cell, Parameter, Scope, check_training, depends_on, open_scopes
+from minigrad.core.graph import (
+    BACKWARD,
+    MODE,
+    NO_BACKWARD,
+    STOP_GRADIENT,
+    Node,
+    Spec,
+    TraceError,
+    ancestors,
+    apply,
+    is_traced,
+    setting,
+    using,
+)
+from minigrad.core.sweeps import SWEPT
+from minigrad.core.tensor import Tensor, as_node, detached, wrap
+from minigrad.ops.pointwise import UINT64
+from minigrad.transforms.state import State
+from minigrad.transforms.streams import Stream
 from minigrad.trees import Structure, flatten
 
 MAX_OPS = 30_000  # in a graph that is to be compiled
+_FOR_BACKWARD = ContextVar("minigrad_for_backward", default=False)  # whether a replay is to be swept by `backward`
 
 
 @dataclass(eq=False)
@@ -47,7 +67,8 @@ class Graph:
         """Replay the graph, and carry the cotangents of the `seeded` outputs back to the `moving` inputs."""
 
         def results(*args: Any) -> list[Any]:
-            outputs = self.replay(args)
+            with setting(_FOR_BACKWARD, SWEPT.get() is BACKWARD):
+                outputs = self.replay(args)
             return [outputs[i] for i in seeded]
 
         return record(results, moving, args, {}).pull(cotangents)
@@ -79,6 +100,8 @@ class Graph:
 
 def redo_op(node: Node, inputs: list[Any]) -> Any:
     """Apply a node's op to other inputs."""
+    if node.op is NO_BACKWARD and _FOR_BACKWARD.get():  # what was computed under `no_grad` is constant
+        return wrap(apply(STOP_GRADIENT, (as_node(inputs[0]),), weak=node.weak))
     if node.op.replay is not None:
         return node.op.replay(*inputs, **node.params)
     weak = node.weak and not any(x.shape for x in inputs)  # a batch of Python numbers is an array
@@ -87,17 +110,143 @@ def redo_op(node: Node, inputs: list[Any]) -> Any:
 
 @dataclass
 class Trace:
-    """What tracing a function found. The graph's inputs are the placeholders, then the captured Tensors."""
+    """What tracing a function found: a pure graph, and how it is tied to the world outside.
+
+    The graph's inputs are the placeholders, then `closed`, then `cells`, then the first random key if it `draws`.
+    Its outputs are the leaves of the result, then the new values of `written`.
+    """
 
     graph: Graph
     structure: Structure  # of the result
-    captured: list[Tensor]  # what the function closed over that is tracked, or traced further out
+    states: dict[int, State]  # the States among the result's leaves, by number
+    began: int  # on the nodes' clock
+    closed: list[Tensor]  # what the function closed over that is tracked, or traced further out
+    cells: list[Cell]
+    written: list[Cell]
+    empty: list[Cell]  # gradients that it found to be None
+    cleared: list[Cell]  # and those that it left as None
+    guards: list[tuple[Callable[[], Any], Any]]
+    draws: bool
+    positions: int  # how many it takes from its random stream
+    trains: bool  # whether it changes parameters or their gradients
+    swept: list[int]  # the placeholders that a `backward` inside would have to go through
+
+    @property
+    def captured(self) -> list[Tensor]:
+        """The inputs after the placeholders, as they are now."""
+        return self.closed + [wrap(cell.read()) for cell in self.cells]
+
+    @property
+    def results(self) -> list[Node]:
+        return self.graph.outputs[: len(self.structure.places)]
+
+    def holds(self) -> bool:
+        """Whether the function would still do what it did."""
+        return (
+            all(depends_on(probe) == value for probe, value in self.guards)
+            and all(cell.read() is None for cell in self.empty)
+            and all(cell.read() is not None for cell in self.cells)
+        )
+
+    def repeats(self) -> bool:
+        """Whether it leaves None exactly those gradients that it found so, as the body of a loop must."""
+        return set(self.empty).isdisjoint(self.written) and set(self.cleared).isdisjoint(self.cells)
+
+    def on(self, others: dict[Any, Any]) -> Trace:
+        """The same function, with other States in the place of some."""
+        cells, written = ([others.get(cell, cell) for cell in part] for part in (self.cells, self.written))
+        return replace(self, cells=cells, written=written, states={i: others.get(x, x) for i, x in self.states.items()})
+
+    def run(self, args: Iterable[Any], values: dict[Cell, Any], key: Callable[[], Tensor]) -> list[Any]:
+        """Replay the graph with some cells at the given values. Returns the results, and updates `values`."""
+        read = [values[cell] if cell in values else wrap(cell.read()) for cell in self.cells]
+        outputs = self.graph.replay([*args, *self.closed, *read, *([key()] if self.draws else [])])
+        values.update(zip(self.written, outputs[len(self.results) :]))
+        return outputs[: len(self.results)]
+
+    def check_arguments(self, args: Sequence[Node]) -> None:
+        """Refuse to train where that cannot do what eager code does."""
+        if self.trains:
+            check_training("backward() or step()")
+        if any(BACKWARD in args[i].tags for i in self.swept):
+            raise TraceError(
+                "backward() in a compiled function or loop cannot go on into an argument or a carry that depends on "
+                "a parameter; compute that value inside, or .detach() it"
+            )
+        for scope in open_scopes():
+            scope.losses += [args[i] for i in self.swept]
+
+    def build(self, results: Iterable[Any]) -> Any:
+        """The result as a tree. A State from outside is itself there, and one that the function made is made anew."""
+        leaves = list(results)
+        for i, state in self.states.items():
+            leaves[i] = state.holding(leaves[i]) if state.born > self.began else state
+        return self.structure.build(leaves)
 
 
-def trace(f: Callable[..., Any], specs: Sequence[Spec], limited: bool = False, buffers: bool = False) -> Trace:
-    """Trace `f(*placeholders)`, which returns a tree. If `limited`, give up as soon as it is too long to compile."""
-    count = itertools.count(1)
-    outer = MODE.get().stage
+def commit(cells: Iterable[Cell], values: Iterable[Any], cleared: Iterable[Cell] = ()) -> None:
+    """Carry out the writes of a graph that has run."""
+    for cell, value in zip(cells, values, strict=True):
+        cell.write(detached(as_node(value, copy=False)))
+    for cell in cleared:
+        cell.write(None)
+
+
+def trace(
+    f: Callable[..., Any], specs: Sequence[Spec], limited: bool = False, buffers: bool = False, effects: bool = False
+) -> Trace:
+    """Trace `f(*placeholders)`, which returns a tree. Nothing outside changes.
+
+    If `limited`, give up as soon as it is too long to compile. Only with `effects` may f write cells and draw.
+    """
+    with Scope() as scope, Stream(lambda: wrap(Node(None, (), UINT64))) as stream:
+        inputs = [Node(None, spec.shape, spec.dtype, spec.weak) for spec in specs]
+        for node, spec in zip(inputs, specs):
+            node.owner = (lambda: None) if spec.parameter else None
+        with using(stage=_counter(limited), recording=True):
+            leaves, structure = flatten(f(*map(wrap, inputs)), buffers, states=True)
+            writes = {cell: node for cell, node in scope.writes.items() if node is not None}
+            outputs = [x.read() if isinstance(x, State) else as_node(x) for x in leaves] + list(writes.values())
+            inside = lambda node: node.order > scope.began and node.value is None
+            reached = ancestors(outputs, inside)
+            captured = [node for node in reached if not inside(node) and is_traced(node)]
+    if not effects and (scope.writes or stream.key is not None):
+        raise TraceError("this function must be pure, but it assigns a State or a gradient, or calls mg.random")
+
+    # Hold a parameter by its handle, which an optimizer will point at new values.
+    handles = {node: node.owner and node.owner() for node in captured}
+    parameters = {Parameter(h): node for node, h in handles.items() if h is not None and h.node is node}
+    closed = [node for node, h in handles.items() if h is None or h.node is not node]
+    read = parameters | {cell: node for cell, node in scope.inputs.items() if node is not None}
+    trains = bool(scope.losses) or not all(isinstance(cell, State) for cell in scope.writes)
+    swept = set(ancestors(scope.losses, lambda node: inside(node) and is_differentiable(node)))
+    hidden = [*closed, *read.values(), *([] if stream.key is None else [stream.key.node])]
+    return Trace(
+        Graph(inputs + hidden, [node for node in reached if inside(node) and node.op is not None], outputs),
+        structure,
+        states={i: x for i, x in enumerate(leaves) if isinstance(x, State)},
+        began=scope.began,
+        closed=[wrap(node) for node in closed],
+        cells=list(read),
+        written=list(writes),
+        empty=[cell for cell, node in scope.inputs.items() if node is None],
+        cleared=[cell for cell, node in scope.writes.items() if node is None],
+        guards=scope.guards + [(cell.is_trained, True) for cell in parameters if trains],
+        draws=stream.key is not None,
+        positions=stream.taken,
+        trains=trains,
+        swept=[i for i, node in enumerate(inputs) if node in swept],
+    )
+
+
+def is_differentiable(node: Node) -> bool:
+    """Whether `backward` goes on through a node to its inputs."""
+    return node.dtype.kind in "fO" and not (node.op and node.op.stops and node.op.stops(BACKWARD))
+
+
+def _counter(limited: bool) -> Callable[[], None]:
+    """What a trace calls for each op that it puts off."""
+    count, outer = itertools.count(1), MODE.get().stage
 
     def stage() -> None:
         if outer is not None:
@@ -108,18 +257,4 @@ def trace(f: Callable[..., Any], specs: Sequence[Spec], limited: bool = False, b
                 "A Python loop is unrolled under jit: write a long one with mg.scan."
             )
 
-    start = Node(None, (), np.dtype(bool)).order
-    inputs = [Node(None, spec.shape, spec.dtype, spec.weak) for spec in specs]
-    for node, spec in zip(inputs, specs):
-        node.owner = (lambda: None) if spec.parameter else None
-    with using(stage=stage, recording=True):
-        leaves, structure = flatten(f(*map(wrap, inputs)), buffers)
-        outputs = [as_node(leaf) for leaf in leaves]
-        inside = lambda node: node.order > start and node.value is None
-        reached = ancestors(outputs, inside)
-        captured = [node for node in reached if not inside(node) and is_traced(node)]
-    # Hold a parameter by its handle, which an optimizer will point at new values.
-    handles = [node.owner and node.owner() for node in captured]
-    tensors = [h if h is not None and h.node is node else wrap(node) for h, node in zip(handles, captured)]
-    nodes = [node for node in reached if inside(node) and node.op is not None]
-    return Trace(Graph(inputs + captured, nodes, outputs), structure, tensors)
+    return stage

@@ -2,49 +2,73 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import wraps
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from minigrad.core.graph import Node, Spec
+from minigrad.core.cells import COPYING
+from minigrad.core.graph import BUNDLE, Node, Spec, setting
 from minigrad.core.tensor import Tensor, as_tensor, is_parameter, release
 from minigrad.ops.shapes import moveaxis, with_batch, with_rank
-from minigrad.transforms.tracing import Graph, redo_op, trace
+from minigrad.transforms.state import State
+from minigrad.transforms.streams import STREAM
+from minigrad.transforms.tracing import Graph, commit, redo_op, trace
 from minigrad.trees import flatten, substituted
 
 
 def replay_batched(graph: Graph, args: Sequence[Any], batched: Sequence[bool], size: int) -> list[tuple[Tensor, bool]]:
     """Run a graph on arguments of which some have a leading batch axis. Says of each result whether it has one."""
-    has_axis = graph.dependents(batched)
+    has_axis = set(itertools.compress(graph.inputs, batched))
 
     def redo(node: Node, inputs: list[Any]) -> Any:
-        if node not in has_axis:
-            return redo_op(node, inputs)
         flags = [x in has_axis for x in node.inputs]
+        if not any(flags):
+            return redo_op(node, inputs)
         if node.op.batch is not None:
-            return node.op.batch(inputs, flags, size, **node.params)
-        # Most ops broadcast over leading axes already; the batch axes need only line up.
-        rank = max(len(x.shape) for x in node.inputs)
-        return redo_op(node, [with_rank(x, rank) if flag else x for x, flag in zip(inputs, flags)])
+            result = node.op.batch(inputs, flags, size, **node.params)
+        else:  # most ops broadcast over leading axes already; the batch axes need only line up
+            rank = max(len(x.shape) for x in node.inputs)
+            result = redo_op(node, [with_rank(x, rank) if flag else x for x, flag in zip(inputs, flags)])
+        if node.dtype is BUNDLE or result.ndim > len(node.shape):  # some results of a loop may have none
+            has_axis.add(node)
+        return result
 
-    return list(zip(graph.replay(args, redo), (node in has_axis for node in graph.outputs)))
+    outputs = graph.replay(args, redo)
+    return [(y, node in has_axis) for y, node in zip(outputs, graph.outputs)]
 
 
-def _axis_of_each_leaf(axes: Any, tree: Any, what: str) -> list[int | None]:
+def batched_outputs(graph: Graph, batched: Sequence[bool]) -> list[bool]:
+    """Which results of a graph would have a batch axis, if the chosen inputs had."""
+    specs = [Spec((2,) * has + x.shape, x.dtype) for x, has in zip(graph.inputs, batched)]
+    outputs = trace(lambda *args: [y for y, _ in replay_batched(graph, args, batched, 2)], specs).results
+    return [len(y.shape) > len(one.shape) for y, one in zip(outputs, graph.outputs)]
+
+
+def run_batched(graph: Graph, args: Any, batched: Sequence[bool], size: int, wanted: Iterable[bool]) -> list[Tensor]:
+    """`replay_batched`, where the wanted results get a batch axis even if all examples share them."""
+    results = replay_batched(graph, args, batched, size)
+    return with_batch([y for y, _ in results], [has or not want for (_, has), want in zip(results, wanted)], size)
+
+
+def _axis_of_each_leaf(axes: Any, tree: Any, what: str, seen: set[State] | None = None) -> list[int | None]:
     """Spread axes over a tree: each integer or None applies to the whole subtree in its place."""
+    seen = set() if seen is None else seen  # a State is one leaf, however often it appears
     if not isinstance(axes, (tuple, list, dict)):
-        return [None if axes is None else operator.index(axes)] * len(flatten(tree)[0])
+        leaves = [x for x in flatten(tree, states=True)[0] if not (isinstance(x, State) and x in seen)]
+        seen.update(x for x in leaves if isinstance(x, State))
+        return [None if axes is None else operator.index(axes)] * len(leaves)
     if isinstance(axes, dict) and isinstance(tree, dict) and axes.keys() == tree.keys():
         pairs = [(axes[key], subtree) for key, subtree in tree.items()]
     elif not isinstance(axes, dict) and isinstance(tree, (tuple, list)) and len(axes) == len(tree):
         pairs = list(zip(axes, tree))
     else:
         raise ValueError(f"vmap: {what} {axes} must have one entry for each of the values it describes")
-    return [axis for pair in pairs for axis in _axis_of_each_leaf(*pair, what)]
+    return [axis for pair in pairs for axis in _axis_of_each_leaf(*pair, what, seen)]
 
 
 def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable[..., Any]:
@@ -52,19 +76,25 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable
 
     `in_axes` is the axis to map over, None for an argument shared by all examples, or a tuple of these with one
     entry per argument (nested, for a tree). `out_axes` says where the batch axis goes in the results. Keyword
-    arguments are shared.
+    arguments are shared, and so are a module's States. Each example draws random numbers of its own.
 
     >>> vmap(np.dot, in_axes=(0, None))(np.eye(2), np.array([3.0, 4.0]))
     array([3., 4.])
     """
+    return mapping(f, in_axes, out_axes, effects=True)
+
+
+def mapping(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0, effects: bool = False) -> Callable[..., Any]:
+    """`vmap`; or without `effects` the same for the engine's own use, which takes no place in the random stream."""
 
     @wraps(f, updated=())
     def batched_f(*args: Any, **kwargs: Any) -> Any:
-        leaves, structure = flatten(args)
+        leaves, structure = flatten(args, states=True)
+        axes = _axis_of_each_leaf(in_axes, args, "in_axes")
         mapped: dict[int, Tensor] = {}
-        for i, axis in enumerate(_axis_of_each_leaf(in_axes, args, "in_axes")):
-            if axis is not None:
-                x = as_tensor(leaves[i])
+        for i, (x, axis) in enumerate(zip(leaves, axes)):
+            if axis is not None and not (isinstance(x, State) and structure.in_container[i]):
+                x = x.value if isinstance(x, State) else as_tensor(x)
                 if not -x.ndim <= axis < x.ndim:
                     raise ValueError(f"vmap: argument {structure.paths[i]} of shape {x.shape} has no axis {axis}")
                 mapped[i] = moveaxis(x, axis, 0)
@@ -72,17 +102,34 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable
         if len(set(sizes.values())) != 1:
             raise ValueError(f"vmap needs mapped axes of one length, but the lengths by argument are {sizes}")
         size = max(sizes.values())
+        rows: dict[int, State] = {}  # for each mapped State, the State that one example has
 
         def one_example(*examples: Tensor) -> Any:
+            rows.update({i: State(x) for i, x in zip(mapped, examples) if isinstance(leaves[i], State)})
             shared = [x if i in mapped else _shared(x) for i, x in enumerate(leaves)]
-            return f(*structure.build(substituted(shared, mapped, examples)), **kwargs)
+            own = [rows.get(i, x) for i, x in zip(mapped, examples)]
+            result = f(*structure.build(substituted(shared, mapped, own)), **kwargs)
+            return result, {i: row.value for i, row in rows.items() if row.writes}
 
         specs = [Spec(x.shape[1:], x.dtype, parameter=is_parameter(leaves[i])) for i, x in mapped.items()]
-        traced = trace(one_example, specs)
-        flags = [True] * len(mapped) + [False] * len(traced.captured)
-        results = replay_batched(traced.graph, [*mapped.values(), *traced.captured], flags, size)
-        axes = _axis_of_each_leaf(out_axes, traced.structure.build(y for y, _ in results), "out_axes")
-        return traced.structure.build(_placed(y, flag, axis, size) for (y, flag), axis in zip(results, axes))
+        with setting(COPYING, "vmap"):
+            traced = trace(one_example, specs, effects=effects)
+        position = STREAM.get().take(effects)
+        keys = [position.child(np.arange(size))] if traced.draws else []
+        flags = [True] * len(mapped) + [False] * len(traced.captured) + [True] * len(keys)
+        outputs = replay_batched(traced.graph, [*mapped.values(), *traced.captured, *keys], flags, size)
+        results, writes = outputs[: len(traced.results)], outputs[len(traced.results) :]
+        if any(has_axis for _, has_axis in writes):
+            raise ValueError(
+                "vmap: a State that all examples share was assigned a value that differs between them. Reduce over "
+                "the batch outside vmap, map over the State as an argument, or put the module in evaluation mode."
+            )
+        result, changed = traced.build(y for y, _ in results)
+        places = _axis_of_each_leaf(out_axes, result, "out_axes") + [axes[i] for i in changed]
+        places = [None if i in traced.states and not results[i][1] else axis for i, axis in enumerate(places)]
+        result, changed = traced.build(_placed(y, flag, axis, size) for (y, flag), axis in zip(results, places))
+        commit([*traced.written, *(leaves[i] for i in changed)], [*(y for y, _ in writes), *changed.values()])
+        return result
 
     return batched_f
 

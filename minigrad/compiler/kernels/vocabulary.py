@@ -16,10 +16,10 @@ from minigrad.compiler.cpu.arithmetic import (
 )  # fmt: skip
 from minigrad.compiler.cpu.polygamma import polygamma
 from minigrad.compiler.cpu.vecmath import arctan, cos, erf, exp, expm1, log, log1p, power, sin, tanh
-from minigrad.compiler.ir import call, value, where
+from minigrad.compiler.ir import call, function, value, where
 
 __all__ = [
     "absolute", "arctan", "call", "copysign", "cos", "erf", "exp", "expm1", "floor", "floor_divide", "fma",
-    "library", "log", "log1p", "maximum", "minimum", "polygamma", "power", "remainder", "rint", "sign", "sin", "sqrt",
-    "tanh", "value", "where",
+    "function", "library", "log", "log1p", "maximum", "minimum", "polygamma", "power", "remainder", "rint", "sign",
+    "sin", "sqrt", "tanh", "value", "where",
 ]  # fmt: skip

@@ -1,0 +1,174 @@
+"""`State`, the cell that users make; the sandbox in which a probe runs; and the mode of a module."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import reduce
+from typing import Any, Self
+
+import numpy as np
+
+from minigrad.core.cells import Cell, Scope, depends_on
+from minigrad.core.graph import Node, Shape, clock, setting
+from minigrad.core.tensor import Tensor, as_tensor, detached, wrap
+from minigrad.ops.pointwise import stored_as
+from minigrad.transforms.streams import STREAM, Position, Stream, mixed
+
+
+class State(Cell):
+    """A value that functions may read and assign, also under `jit`, `scan`, `cond` and `while_loop`.
+
+    It keeps its shape and dtype, and no gradient flows into it. In a module it is saved, but is no parameter. One
+    that starts as a Python number promotes like one: times a float32 array, it gives float32.
+
+    >>> from minigrad import jit
+    >>> total = State(0.0)
+    >>> @jit
+    ... def add(x):
+    ...     total.value += x
+    >>> add(1.0); add(2.0)
+    >>> total.value
+    Tensor(3.)
+    """
+
+    __slots__ = ("__weakref__", "_node", "born", "writes")
+
+    def __init__(self, value: Any) -> None:
+        self.born, self.writes = next(clock), 0
+        self._node = detached(as_tensor(value).node)
+
+    @property
+    def shape(self) -> Shape:
+        """The length of each axis."""
+        return self._node.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        """NumPy's type of the elements."""
+        return self._node.dtype
+
+    @property
+    def value(self) -> Tensor:
+        """The current value. Assign one of the same shape."""
+        return wrap(self.read())
+
+    @value.setter
+    def value(self, value: Any) -> None:
+        value = as_tensor(value)
+        if value.shape != self.shape:
+            raise ValueError(f"a State keeps its shape {self.shape}, but was assigned a value of shape {value.shape}")
+        if "bif".index(value.dtype.kind.replace("u", "i")) > "bif".index(self.dtype.kind.replace("u", "i")):
+            raise TypeError(
+                f"a State keeps its dtype {self.dtype}, which cannot hold a value of {value.dtype}; "
+                "start it from a value of that kind, or convert with .astype"
+            )
+        self.write(detached(stored_as(value, self.dtype).node))
+
+    def holding(self, value: Any) -> State:
+        """A new State of the same kind, which holds `value`."""
+        new = State(value)
+        new._node.weak = self._node.weak and not new.shape
+        return new
+
+    def stand_in(self) -> State:
+        """A new State of the same kind with no value, for a trace."""
+        new = State(False)
+        new._node = Node(None, self.shape, self.dtype, self._node.weak)
+        return new
+
+    def stored(self) -> Node:
+        return self._node
+
+    def store(self, node: Node) -> None:
+        self._node = node
+        self.writes += 1
+
+    def write(self, node: Any) -> None:
+        node.weak = self._node.weak
+        super().write(node)
+
+    def __copy__(self) -> State:
+        return self.holding(self.value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return State, (self.value.item() if self._node.weak else self.value.numpy().copy(),)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        raise TypeError("a State is a place for an array, not an array; compute with its .value")
+
+    def __bool__(self) -> bool:
+        raise TypeError("a State has no truth value; test its .value")
+
+    def __repr__(self) -> str:
+        return "State" + repr(self.value).removeprefix("Tensor").replace("\n ", "\n")
+
+
+class sandbox(Scope):
+    """A block whose writes to the States outside it are dropped at its end, and whose draws move no stream outside.
+
+    With a `key`, a sequence of integers that may be traced, the draws are those of that key. Afterwards `.written`
+    lists the States that were assigned, `.drew` says whether anything was drawn, and `.commit()` keeps it all.
+
+    >>> count = State(0)
+    >>> with sandbox() as box:
+    ...     count.value += 1
+    >>> count.value.item(), box.written == [count]
+    (0, True)
+    """
+
+    def __init__(self, key: Sequence[Any] | None = None) -> None:
+        super().__init__()
+        self._outside = STREAM.get() if key is None else None
+        if self._outside is not None:
+            self._stream = Stream(Position(self._outside.first, self._outside.taken).key)
+        else:
+            self._stream = Stream(lambda: reduce(mixed, key or (), Tensor(np.uint64(0))))
+
+    @property
+    def written(self) -> list[Cell]:
+        return list(self.writes)
+
+    @property
+    def drew(self) -> bool:
+        return self._stream.key is not None
+
+    def commit(self) -> None:
+        for cell, node in self.writes.items():
+            cell.write(node)
+        if self._outside is not None:
+            self._outside.take(self._stream.taken)
+
+    def read(self, cell: Cell) -> Node | None:
+        if cell in self.writes:
+            return self.writes[cell]
+        return cell.stored() if self.outer is None or cell.born > self.began else self.outer.read(cell)
+
+    def write(self, cell: Cell, node: Node | None) -> None:
+        if isinstance(cell, State):
+            return super().write(cell, node)
+        cell.store(node) if self.outer is None else self.outer.write(cell, node)  # training goes on, as it does eagerly
+
+    def __enter__(self) -> Self:
+        self._stream.__enter__()
+        return super().__enter__()
+
+    def __exit__(self, *exception: object) -> None:
+        super().__exit__()
+        self._stream.__exit__()
+
+
+EVALUATING = ContextVar("minigrad_evaluating", default=False)
+
+
+@contextmanager
+def evaluating() -> Iterator[None]:
+    """A block in which every module is in evaluation mode, for this thread alone."""
+    with setting(EVALUATING, True):
+        yield
+
+
+def is_training(module: Any) -> bool:
+    """Whether a module's `_training` is set, outside `evaluating`. `jit` keeps a trace for each answer."""
+    return not EVALUATING.get() and depends_on(lambda: module._training)
