@@ -9,8 +9,16 @@ import pytest
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
+
+def agrees_with_its_reference(found):
+    return found["status"] == "converged" and found["difference"] < 1e-4
+
+
 # For each script, the arguments of a small run, and what its figures must satisfy even then.
 SMALL = {
+    "gaussian_mixture": ({}, agrees_with_its_reference),
+    "gaussian_process": ({}, agrees_with_its_reference),
+    "negative_binomial": ({}, agrees_with_its_reference),
     "pinn": ({"width": 16, "steps": 1000}, lambda found: found["error"] < 0.05),
 }
 
