@@ -1,11 +1,9 @@
 """How the models call `optim`: the solver that a user chose, its default budget, and a run that raises on failure."""
 
 import warnings
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-import minigrad as mg
 import optim
 
 
@@ -33,14 +31,8 @@ def default_budget(method: Any) -> tuple[float, int]:
     return (1e-8, 1000) if isinstance(method, (optim.SAG, optim.SAGA, optim.SVRG)) else (1e-3, 100)
 
 
-def run(problem: Any, x0: Any, method: Any, compile: bool = False, **options: Any) -> optim.Result:
-    """`optim.minimize`, except that divergence raises, falling short is silent, and the result keeps no data.
-
-    `compile` is for one of many short runs, which together repay the compiler though `optim` sees only this one.
-    """
-    if compile:
-        with suppress(mg.TraceError):  # a user's rule or activation may branch on values
-            return run(problem, x0, method, jit=True, **options)
+def run(problem: Any, x0: Any, method: Any, **options: Any) -> optim.Result:
+    """`optim.minimize`, except that divergence raises, falling short is silent, and the result keeps no data."""
     with warnings.catch_warnings(action="ignore", category=optim.ConvergenceWarning):
         result = optim.minimize(problem, x0, method, **options)
     if result.status == "diverged":

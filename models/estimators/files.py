@@ -26,7 +26,7 @@ MEMORY = {"seen": "_seen_", "x_units": "_x_units_", "y_units": "_y_units_", "pro
 RESULT: dict[str, Any] = {
     "x": None, "value": np.nan, "grad_norm": np.nan, "steps": 0, "epochs": 0.0, "status": "budget", "success": True,
     "message": "", "history": {}, "last": None, "backend": "numpy", "method": None, "state": None,
-    "x0": None, "batch_size": None, "sampling": "replace",
+    "x0": None, "batch_size": None, "sampling": "replace", "backend_reason": "",
 }  # fmt: skip
 
 _KEPT = [field.name for field in dataclasses.fields(optim.Result) if field.name in RESULT]

@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from scipy import sparse
 from sklearn.utils.validation import check_is_fitted
 
 import minigrad as mg
@@ -87,9 +86,6 @@ class LinearModel(Minimizer):
             callback=(lambda so_far: so_far.value < 1e-6 / problem.n) if is_free and is_classifier else None,
             jit=False if isinstance(method, optim.ProximalNewton) and is_small else "auto",
         )
-        if self.tol is None and result.status == "stalled" and result.grad_norm <= 1e-6 * unit:
-            # The default asks for more digits than nearly dependent columns hold.
-            result = replace(result, status="converged", success=True, message="converged as far as rounding allows")
         aims_at_exact = self.tol is None and self.solver == "auto" and is_free and not is_classifier
         if aims_at_exact and result.success and result.grad_norm > 1e-14 * unit:
             # Correlated columns made the Newton step inexact. One more restores the digits of small coefficients.
@@ -121,8 +117,7 @@ class LinearModel(Minimizer):
             method = optim.Averaged(optim.SGD(0.5 / (self._seen_["smoothness"] + l2 or 1.0)), weights="linear")
         check_count("batch_size", self.batch_size, optional=True)
         batch_size = self.batch_size or min(method.default_batch, len(data.y))
-        is_wide = sparse.issparse(data.X) and batch_size * data.X.shape[1] > 2**18  # compiled, a batch is dense
-        self._pass_over(self._problem(loss, data, l1, l2), self._point(*start), method, batch_size, not is_wide)
+        self._pass_over(self._problem(loss, data, l1, l2), self._point(*start), method, batch_size)
         self._store(*self._pair(self.result_.x))
 
     def _strengths(self) -> tuple[float, float]:

@@ -41,15 +41,12 @@ class Minimizer(Estimator):
         loss = self._loss() if mean == 1 else partial(_scaled, self._loss(), mean)
         return loss, self._seen_["weight"] / self._seen_["rows"]
 
-    def _pass_over(self, problem: Any, x: Any, method: Any, batch_size: int, may_compile: bool = True) -> None:
+    def _pass_over(self, problem: Any, x: Any, method: Any, batch_size: int) -> None:
         """One pass in order, with the step count, moments and average of the last call unless the solver is another."""
         last = getattr(self, "result_", None)
         state = last.state if last is not None and _kinds(last.method) == _kinds(method) else None
-        steps = problem.n / batch_size
-        # Tracing costs as much as a few eager steps, and loading the compiler as much as a hundred.
-        compile = may_compile and steps >= 5 and steps + (state["k"] if state else 0) >= 100
         options = {"sampling": "order", "epochs": 1, "batch_size": batch_size, "record": 2}
-        self.result_ = run(problem, x, method, compile, state=state, **options)
+        self.result_ = run(problem, x, method, state=state, **options)
 
 
 class Regressor(MultiOutputMixin, RegressorMixin, Minimizer):

@@ -210,7 +210,7 @@ class MLPClassifier(Classifier, NeuralModel):
         for precision in PRECISIONS:
             problem = self._problem(*training, l2=precision / kept.sum())
             options = {"steps": steps, "batch_size": min(problem.n, SMALL), "sampling": "shuffle", "record": 2}
-            result = run(problem, network, optim.Adam(10 * LR), compile=True, state=state, **options)
+            result = run(problem, network, optim.Adam(10 * LR), state=state, **options)
             network, state, steps = result.x, result.state, 60
             yield float(self._problem(*validation)(network)) * held.sum()
 

@@ -152,9 +152,12 @@ def test_partial_fit_refuses_a_full_batch_method():
 def test_a_long_series_of_partial_fits_is_compiled(model, y):
     model.set_params(batch_size=2)
     classes = {"classes": np.unique(y)} if is_classifier(model) else {}
-    assert [model.partial_fit(FRAME, y, **classes).result_.backend for _ in range(2)] == ["numpy", "numba"]
+    backends = [model.partial_fit(FRAME, y, **classes).result_.backend for _ in range(10)]
+    assert (backends[0], backends[-1]) == ("numpy", "numba")
 
 
 def test_partial_fit_stays_eager_for_an_activation_that_branches():
     model = MLPRegressor(2, lambda x: x if x.sum() > 0 else -x, batch_size=1, random_state=0)
-    assert model.partial_fit(FRAME, IRIS.target).result_.backend == "numpy"
+    for _ in range(3):
+        model.partial_fit(FRAME, IRIS.target)
+    assert model.result_.backend == "numpy" and "cannot be compiled" in model.result_.backend_reason
