@@ -8,6 +8,7 @@ from optim.data.sources import Source
 from optim.methods.first_order.adaptive import AdaGrad, Adam, RMSProp
 from optim.methods.first_order.base import Rule
 from optim.methods.first_order.descent import GD, SGD, AcceleratedSGD, Nesterov
+from optim.methods.first_order.groups import Groups
 from optim.methods.first_order.variance_reduction import SAG, SAGA, SVRG
 from optim.methods.first_order.wrappers import Averaged, AveragedAccelerated, Clipped, LocalSGD, Richardson
 from optim.methods.search.newton import Newton
@@ -45,6 +46,7 @@ __all__ = [
     "ConvergenceWarning",
     "ElasticNet",
     "FiniteSum",
+    "Groups",
     "LinearSum",
     "LocalSGD",
     "Nesterov",

@@ -95,32 +95,47 @@ def squared(z: Any, y: Any) -> Tensor:
 
 @_states(curvature=(0.0, 0.25), strictly_convex=True, saturates=True, check_targets=_check_signs)
 def logistic(z: Any, y: Any) -> Tensor:
-    """log(1 + exp(−yz)) for the logit z, with labels ±1, or 0 and 1."""
+    """−y·log σ(z) − (1 − y)·log σ(−z) for the logit z and a label or a probability y in [0, 1]. −1 stands for 0."""
+    is_hard = _tensor(y).dtype.kind != "f"
     z, y = _pair("logistic", z, y)
-    z = require(z, (y == 0) | (mg.abs(y) == 1), "the labels of the logistic loss must be 0 and 1, or -1 and 1")
-    return _per_row(mg.softplus(mg.where(y > 0, -z, z)))
+    z = require(z, (y == -1) | ((y >= 0) & (y <= 1)), "the labels of the logistic loss must be in [0, 1], or -1 and 1")
+    against = mg.where(y > 0.5, -z, z)  # the logit of the less likely label, so that a small loss keeps its digits
+    if is_hard:
+        return _per_row(mg.softplus(against))
+    return _per_row(mg.softplus(against) - _weighted(mg.where(y > 0.5, 1 - y, mg.where(y < 0, 0, y)), against))
 
 
 @_states(curvature=(0.0, 0.5), strictly_convex=True, saturates=True, shift_invariant=True)
-def cross_entropy(logits: Any, labels: Any) -> Tensor:
-    """−log softmax(logits)[label], for logits of shape (b, classes) and labels 0, 1, … of shape (b,).
+def cross_entropy(logits: Any, labels: Any, smoothing: float = 0) -> Tensor:
+    """−Σ p·log softmax(logits), for logits of shape (b, classes).
+
+    Labels 0, 1, … of shape (b,) put all of p on one class. Labels shaped like the logits are p itself, and a
+    probability of 0 adds 0, even at a logit of −inf. `smoothing` is the share of p that is spread over all classes.
 
     >>> round(cross_entropy([[0.0, 0.0]], [1]).item(), 4)  # log 2
     0.6931
     """
+    check_number("smoothing", smoothing)
+    if smoothing > 1:
+        raise ValueError(f"smoothing is a share, so it must be at most 1, not {smoothing}")
     logits, labels = _floating(logits), _tensor(labels)
-    if logits.ndim == 0 or labels.shape != logits.shape[:-1]:
+    if logits.ndim == 0 or labels.shape not in (logits.shape[:-1], logits.shape):
         raise ValueError(
-            f"cross_entropy takes logits of shape (rows, classes) and one label a row, but got shapes "
-            f"{logits.shape} and {labels.shape}; turn one-hot labels into class numbers with argmax"
+            "cross_entropy takes logits of shape (rows, classes), and one label or one row of probabilities for each "
+            f"row, but got shapes {logits.shape} and {labels.shape}"
         )
-    classes = logits.shape[-1]
-    labels = labels.astype(logits.dtype)
-    known = (labels >= 0) & (labels < classes) & (labels == mg.floor(labels))
-    chosen = mg.expand_dims(labels, -1) == np.arange(classes, dtype=logits.dtype)
-    losses = -mg.where(chosen, mg.log_softmax(logits, axis=-1), 0).sum(axis=-1)
-    message = f"a label is out of range: with {classes} classes, labels are whole numbers from 0 to {classes - 1}"
-    return _per_row(require(losses, known, message))
+    classes, labels, logs = logits.shape[-1], labels.astype(logits.dtype), mg.log_softmax(logits, axis=-1)
+    if labels.shape == logits.shape:
+        known = (labels.min(axis=-1) >= 0) & (mg.abs(labels.sum(axis=-1) - 1) <= 0.02)  # as when rounded to two digits
+        message = "labels shaped like the logits are probabilities: none may be negative, and each row must sum to 1"
+        terms = _weighted(labels, logs)
+    else:
+        known = (labels >= 0) & (labels < classes) & (labels == mg.floor(labels))
+        message = f"a label is out of range: with {classes} classes, labels are whole numbers from 0 to {classes - 1}"
+        terms = mg.where(mg.expand_dims(labels, -1) == np.arange(classes, dtype=logits.dtype), logs, 0)
+    if smoothing:
+        terms = (1 - float(smoothing)) * terms + float(smoothing) / classes * logs
+    return _per_row(require(-terms.sum(axis=-1), known, message))
 
 
 @_states(curvature=(0.0, 1.0))
@@ -157,6 +172,11 @@ def _pair(name: str, z: Any, y: Any) -> tuple[Tensor, Tensor]:
             "the shapes must be equal, so reshape one of them"
         )
     return z, y.astype(z.dtype)
+
+
+def _weighted(probabilities: Tensor, logs: Tensor) -> Tensor:
+    """Their product, in which 0·(−inf) is 0."""
+    return probabilities * mg.where((probabilities == 0) & (logs == -np.inf), 0, logs)
 
 
 def _per_row(losses: Tensor) -> Tensor:

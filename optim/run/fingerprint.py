@@ -1,6 +1,6 @@
 """What a call of `minimize` is known by, so that a checkpoint resumes the run that it came from and no other."""
 
-from dataclasses import fields, is_dataclass
+from dataclasses import MISSING, fields, is_dataclass
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -64,9 +64,9 @@ class Fingerprint:
 
 
 class _Fields(dict[str, Any]):
-    """Those that have their default values may be missing from an older file."""
+    """The fields of a method or a penalty. Those that an older file lacks count as having their `defaults`."""
 
-    defaulted: frozenset[str] = frozenset()
+    defaults: dict[str, Any]
 
 
 def _saved_name(thing: Any) -> str:
@@ -88,7 +88,7 @@ def _describe(thing: Any, ks: list[int], name: str = "") -> Any:
         return np.array([thing(k) for k in ks], np.float64) if name in ("lr", "noise") else "a function"
     declared = fields(thing) if is_dataclass(thing) else ()
     parts = _Fields(_describe({f.name: getattr(thing, f.name) for f in declared} or getattr(thing, "__dict__", {}), ks))
-    parts.defaulted = frozenset(f.name for f in declared if getattr(thing, f.name) is f.default)
+    parts.defaults = {f.name: _describe(f.default, ks) for f in declared if f.default is not MISSING}
     return {"class": _saved_name(thing), "fields": parts}
 
 
@@ -123,8 +123,8 @@ def _witness(layout: Layout, head: Batch, v: np.ndarray, problem: Problem) -> np
 
 def _same(a: Any, b: Any, rtol: float = 1e-12) -> bool:
     if isinstance(a, dict) and isinstance(b, dict):
-        has_keys = a.keys() - getattr(a, "defaulted", ()) <= b.keys() <= a.keys()
-        return has_keys and all(_same(a[key], b[key], rtol) for key in b)
+        b = getattr(a, "defaults", {}) | b
+        return a.keys() == b.keys() and all(_same(a[key], b[key], rtol) for key in a)
     if isinstance(a, list) and isinstance(b, list):
         return len(a) == len(b) and all(_same(x, y, rtol) for x, y in zip(a, b))
     if isinstance(a, np.ndarray):

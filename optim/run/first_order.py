@@ -80,6 +80,8 @@ class FirstOrderRun(Run):
         if count:
             draws["k"] = np.arange(k, k + count, dtype=np.float64)
             draws["lr"] = timetable("the step size lr", self.rule.lr, k, k + count)
+            if rates := [timetable("the step size lr", lr, k, k + count) for lr in self.rule.schedules]:
+                draws["rates"] = np.stack(rates, axis=1)
             if self.method.needs_next_lr:
                 draws["next_lr"] = timetable("the step size lr", self.rule.lr, k + 1, k + 1 + count)
             if self.rule.keeps_table and self.source.batch_size > 1:

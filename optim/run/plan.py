@@ -39,6 +39,7 @@ def make_plan(
     if method is None:
         method = problem.default_method(objective, batch_size)
     if isinstance(method, Method):
+        method = method.for_leaves(objective.layout.structure.paths)
         batch_size = problem.batch_size(batch_size, method.rule.default_batch)
     elif not isinstance(method, Search):
         hint = f"{method.__name__}(), with its brackets" if isinstance(method, type) else "optim.Adam(1e-3)"

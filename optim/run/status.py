@@ -165,8 +165,8 @@ class Judge:
             return f"Diverged by step {self.run.steps}: x {_DOMAIN}. A Box, or other variables, would keep x inside."
         if self.run.knows_point:
             return f"Diverged by step {self.run.steps}: the objective seems to be unbounded below."
-        lr = self.plan.method.rule.lr
-        size = f"{float(lr(0)):g} at first" if callable(lr) else f"{lr:g}"
+        rates = self.plan.method.rule.schedules or [self.plan.method.rule.lr]
+        size = ", ".join(f"{float(lr(0)):g} at first" if callable(lr) else f"{lr:g}" for lr in rates)
         return (
             f"Diverged by step {self.run.steps}: the step size (lr={size}) is too large for this problem; "
             "try a smaller one. x is the last finite point recorded."

@@ -54,7 +54,7 @@ class Step:
                 g[: self.penalized] = [part + number(l2) * leaf for part, leaf in zip(g[: self.penalized], x)]
             return g
 
-        clock = Clock(number(draw["k"]), number(draw["lr"]), number(draw.get("next_lr", draw["lr"])))
+        clock = Clock(number(draw["k"]), number(draw["lr"]), number(draw.get("next_lr", draw["lr"])), draw.get("rates"))
         new["method"] = self.method.next_state(state["method"], Oracle(gradient, self._prox, self.decays), clock)
         if "running" in state:
             new["running"] = state["running"] + rows.seen[0]

@@ -100,7 +100,8 @@ def _sandwich_errors(problem: FiniteSum, objective: Objective, v: np.ndarray, we
 
 def _scaling_errors(result: Result, objective: Objective, weights: str) -> np.ndarray:
     problem, method = result.problem, result.method
-    if not isinstance(method, Averaged) or method.weights != "uniform" or not _decreases(method.lr, result.steps):
+    is_uniform = isinstance(method, Averaged) and method.weights == "uniform" and method.decay is None
+    if not is_uniform or not _decreases(method.lr, result.steps):
         raise ValueError(
             "an interval from one pass needs a uniform average and a step c/k^p with 1/2 < p < 1, "
             f"as in Averaged(SGD(schedules.power(c, 0.505))), not {method!r}"

@@ -160,11 +160,16 @@ def _nesterov_linear(
     return max(1 - np.sqrt(lr * assumed), 0) ** k * (gap + assumed * D**2 / 2)
 
 
+def _is_whole(method: Averaged) -> bool:
+    """Whether an average forgets none of the iterates."""
+    return method.start == 0 and method.decay is None
+
+
 def _averaged_convex(method: Averaged, k: Any, L: float, D: float, sigma: Any, delta: float = 0) -> Any:
     """For convex f: (D² + Σγᵢ²σᵢ²)/(2Σγᵢ)."""
     _plain(method.method)
     by_step = method.weights == "lr" or (method.weights == "uniform" and not callable(method.lr))
-    _need(by_step and method.start == 0, 'an average of all iterates with weights="lr"')
+    _need(by_step and _is_whole(method), 'an average of all iterates with weights="lr"')
     lr, noise, total = _steps_and_total(method, sigma, k + 1)
     _short_steps(lr, 1 / ((1 + delta) * L), "1/((1 + δ)L)")
     return (D**2 + total((lr * noise) ** 2)) / (2 * total(lr))
@@ -183,7 +188,7 @@ def _averaged_least_squares(
 ) -> Any:
     """For least squares: 4σ²d/k + 4D²/(γk)."""
     _plain(method.method)
-    _need(method.weights == "uniform" and method.start == 0, "a uniform average of all iterates")
+    _need(method.weights == "uniform" and _is_whole(method), "a uniform average of all iterates")
     _need(r <= 0.5, "r <= 1/2")
     _need(not callable(sigma), "a constant sigma")
     lr = _constant_step(method, 1 / (4 * R2), "1/(4R²)")
@@ -230,7 +235,7 @@ def _svrg_average(method: Averaged, k: Any, L_max: float, D: float, batch_size: 
     """
     svrg: Any = method.method
     _need(type(svrg) is SVRG and svrg.epoch_length, "SVRG with an epoch_length")
-    _need(method.weights in ("uniform", "lr") and method.start == 0, "a uniform average of all iterates")
+    _need(method.weights in ("uniform", "lr") and _is_whole(method), "a uniform average of all iterates")
     lr = _constant_step(method, 1 / L_max, "1/L_max")
     taken_back = 2 * lr * L_max * (svrg.epoch_length - 1) / batch_size
     _need(taken_back < 1, "2η(J − 1) < b")

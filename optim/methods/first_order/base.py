@@ -7,7 +7,7 @@ same lines run eagerly, in a compiled loop and in `Optimizer`.
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
 import minigrad as mg
@@ -27,6 +27,7 @@ class Clock(NamedTuple):
     k: Tensor
     lr: Tensor
     next_lr: Tensor
+    rates: Any = None  # the present value of each of the rule's `schedules`
 
 
 class Oracle(NamedTuple):
@@ -95,6 +96,10 @@ class Method(ABC):
     def check(self, objective: Any, batch_size: int | None, sampling: str) -> None:
         """Refuse a call in which the method would go wrong."""
         self.rule.check(objective, batch_size, sampling)
+
+    def for_leaves(self, names: Sequence[str]) -> Self:
+        """The method for an x whose leaves have these dotted names."""
+        return self
 
     def derived_lr(self, smoothness: Any) -> float | Schedule:
         """What `lr=None` means, given the problem's `Smoothness`."""
@@ -183,6 +188,11 @@ class Rule(Method):
     def keeps(self) -> str:
         """What the state means, in words that are saved with it. Only a rule that keeps the same can go on from it."""
         return type(self).__name__
+
+    @property
+    def schedules(self) -> list[Any]:
+        """Further step sizes, numbers or functions of k, that a step finds in `Clock.rates`."""
+        return []
 
     def without_decay(self) -> "Rule":
         """The rule for a leaf that weight decay skips."""

@@ -1,6 +1,7 @@
 """Methods made from other methods: they change what is returned, or what the rule sees."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -48,6 +49,10 @@ class Wrapper(Method):
     def derived_lr(self, smoothness: Any) -> Any:
         return self.method.derived_lr(smoothness)
 
+    def for_leaves(self, names: Sequence[str]) -> Self:
+        inner = self.method.for_leaves(names)
+        return self if inner is self.method else replace(self, method=inner)
+
     def with_lr(self, lr: LearningRate) -> Self:
         return replace(self, method=self.method.with_lr(lr))
 
@@ -90,7 +95,8 @@ class Clipped(Wrapper):
 class Averaged(Wrapper):
     """Return the mean of the iterates xᵢ, i = `start`, …, k (Polyak and Juditsky, 1992).
 
-    `weights` gives xᵢ the weight 1 ("uniform"), γᵢ ("lr") or i − start + 1 ("linear").
+    `weights` gives xᵢ the weight 1 ("uniform"), γᵢ ("lr") or i − start + 1 ("linear"). With `decay` ρ the average
+    is exponential instead, as is usual for networks: it starts at x_start, and each step makes it ρx̄ + (1 − ρ)x.
 
     >>> import optim
     >>> float(optim.minimize(lambda x: x * x / 2, 12.0, Averaged(SGD(0.5)), steps=2).x)  # of 12, 6 and 3
@@ -99,12 +105,19 @@ class Averaged(Wrapper):
 
     weights: str = "uniform"
     start: int = 0
+    decay: float | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.weights not in ("uniform", "lr", "linear"):
             raise ValueError(f'weights must be "uniform", "lr" or "linear", not {self.weights!r}')
         as_count("start", self.start, least=0)
+        if self.decay is not None:
+            check_number("decay", self.decay, below=1)
+        if self.decay is not None and self.weights != "uniform":
+            raise ValueError(f'decay sets the weights of the average, so it cannot go with weights="{self.weights}"')
+        if self.weights == "lr" and self.rule.schedules:
+            raise ValueError('weights="lr" needs one step size, and each group has its own')
 
     @property
     def needs_next_lr(self) -> bool:
@@ -116,7 +129,7 @@ class Averaged(Wrapper):
         state: State = {"inner": self.method.initial_state(x), "mean": mean}
         if self.weights == "lr":
             state["weight"] = 0.0
-        if self.weights == "uniform" and sum(leaf.size for leaf in mean) <= _SCALING_SIZE:
+        if self.weights == "uniform" and self.decay is None and sum(leaf.size for leaf in mean) <= _SCALING_SIZE:
             state["spread"] = [(leaf, mg.zeros_like(leaf)) for leaf in mean]
         return state
 
@@ -126,6 +139,8 @@ class Averaged(Wrapper):
         if self.weights == "lr":
             new["weight"] = mg.where(count <= 2, clock.lr, state["weight"]) + clock.next_lr
             share = mg.where(count == 1, 1, clock.next_lr / mg.maximum(new["weight"], 1e-300))
+        elif self.decay is not None:
+            share = mg.where(count == 1, 1, number(1 - self.decay))
         else:
             share = 1 / count if self.weights == "uniform" else 2 / (count + 1)
         new["mean"] = [mean + share * (x - mean) for mean, x in zip(state["mean"], self.method.answer(new["inner"]))]
@@ -184,7 +199,7 @@ class Richardson(Wrapper):
 
     def check(self, objective: Any, batch_size: int | None, sampling: str) -> None:
         super().check(objective, batch_size, sampling)
-        if callable(self.lr):
+        if any(map(callable, [self.lr, *self.rule.schedules])):
             raise ValueError("Richardson cancels the bias of a constant step; give lr as a number, or use Averaged")
 
     def derived_lr(self, smoothness: Any) -> Any:
@@ -198,7 +213,7 @@ class Richardson(Wrapper):
         return {"chains": [state] * int(self.chains)}
 
     def next_state(self, state: State, oracle: Oracle, clock: Clock) -> State:
-        clocks = [Clock(clock.k, 2**i * clock.lr, 2**i * clock.next_lr) for i in range(int(self.chains))]
+        clocks = [clock._replace(lr=2**i * clock.lr, next_lr=2**i * clock.next_lr) for i in range(int(self.chains))]
         return {"chains": [self._chain.next_state(chain, oracle, own) for chain, own in zip(state["chains"], clocks)]}
 
     def iterate(self, state: State) -> Leaves:

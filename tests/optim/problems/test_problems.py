@@ -46,6 +46,7 @@ def test_labels_out_of_range_are_named(label, jit):
     labels = np.array([0, 1, label] * 4)
     with pytest.raises(ValueError, match="label is out of range"):
         optim.minimize(optim.LinearSum(losses.cross_entropy, X, labels), np.zeros((3, 3)), jit=jit)
+    labels = np.where(labels == 0.5, 1.5, labels)  # for the logistic loss, a half is a probability
     with pytest.raises(ValueError, match="labels of the logistic loss"):
         optim.minimize(optim.LinearSum(losses.logistic, X, labels), np.zeros(3), optim.SGD(0.1), steps=1, jit=jit)
 
