@@ -4,7 +4,7 @@ from minigrad.arrays import borrow
 from minigrad.compiler.cpu.native import invoke, native, prefetch
 from minigrad.compiler.embedding import Loop, export, why_not_compilable
 from minigrad.core.cells import check_training, depends_on
-from minigrad.core.tensor import assign
+from minigrad.core.tensor import assign, is_parameter
 from minigrad.drawing.calls import call_as
 from minigrad.ops.convolution import as_margins, as_steps, as_window
 from minigrad.ops.pointwise import as_number, require
@@ -28,6 +28,7 @@ __all__ = [
     "flatten",
     "invoke",
     "is_copy",
+    "is_parameter",
     "is_training",
     "native",
     "prefetch",

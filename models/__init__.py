@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 from models.nn.attention import Attention
 from models.nn.convolution import AvgPool, Conv, ConvTranspose, MaxPool
-from models.nn.layers import MLP, Embedding, Flatten, Linear, Sequential
+from models.nn.layers import MLP, Dropout, Embedding, Flatten, Linear, Sequential
 from models.nn.module import Module
-from models.nn.normalization import LayerNorm
+from models.nn.normalization import BatchNorm, LayerNorm
 from models.nn.recurrent import GRU, LSTM
 
 if TYPE_CHECKING:
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from models.estimators.neural import MLPClassifier, MLPRegressor
 
 __all__ = [
-    "GRU", "LSTM", "MLP", "Attention", "AvgPool", "Conv", "ConvTranspose", "Embedding",
+    "GRU", "LSTM", "MLP", "Attention", "AvgPool", "BatchNorm", "Conv", "ConvTranspose", "Dropout", "Embedding",
     "Flatten", "LayerNorm", "Linear", "MaxPool", "Module", "Sequential",
     "KernelRegressor", "LinearRegression", "LogisticRegression", "MLPClassifier", "MLPRegressor",
     "kernels", "load", "save",

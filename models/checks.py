@@ -17,6 +17,12 @@ def check_number(name: str, value: Any, optional: bool = False, least: float = 0
         raise ValueError(f"{name} must be a {kind}{' or None' * optional}, not {value!r}")
 
 
+def check_share(name: str, value: Any) -> None:
+    """Refuse anything but a number from 0 to 1."""
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) <= 1:
+        raise ValueError(f"{name} must be a number from 0 to 1, not {value!r}")
+
+
 def check_scale(name: str, size: float) -> None:
     """Refuse a size whose square would overflow or vanish."""
     if size > 1e150 or 0 < size < 1e-150:

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 import minigrad as mg
-from minigrad.extend import require
+from minigrad.extend import is_training, require
+from models.checks import check_share
 from models.nn.module import Module
 from models.nn.parts import Seed, as_features, as_input, check_sizes, parameter, weight_and_bias
 
@@ -74,6 +75,29 @@ class Embedding(Module):
 
     def __repr__(self) -> str:
         return f"Embedding{self.weight.shape}"
+
+
+class Dropout(Module):
+    """In training, sets each element to 0 with probability p and divides the rest by 1 − p (Srivastava et al., 2014).
+
+    It draws from `mg.random`. In evaluation it changes nothing.
+
+    >>> np.unique(Dropout(0.75)(np.ones(1000)).numpy())
+    array([0., 4.])
+    """
+
+    def __init__(self, p: float = 0.5) -> None:
+        check_share("the probability p of Dropout", p)
+        self.p = float(p)
+
+    def forward(self, x: Any) -> mg.Tensor:
+        x, kept = as_input(x, self, finite=False), 1 - self.p
+        if kept == 1 or not is_training(self):
+            return x
+        return mg.where(mg.random.bernoulli(kept, x.shape), x * (1 / kept if kept else 0.0), 0)
+
+    def __repr__(self) -> str:
+        return f"Dropout({self.p})"
 
 
 class Flatten(Module):

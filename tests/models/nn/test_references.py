@@ -98,6 +98,7 @@ CASES = [
     case("avg_pool", models.AvgPool((2, 2)), pool(np.mean), IMAGES),
     case("flatten", models.Flatten(), lambda p, x: x.reshape(2, 80), IMAGES),
     case("layer_norm", models.LayerNorm(4, dtype=float), standardized(-1), SEQUENCES),
+    case("batch_norm", models.BatchNorm(4, dtype=float), standardized((0, 1, 2)), IMAGES),
     case("gru", models.GRU(4, 2, **EXACT), recurrent(gru_turn, 1), SEQUENCES),
     case("gru_lengths", models.GRU(4, 2, **EXACT), recurrent(gru_turn, 1, LENGTHS), SEQUENCES, H, lengths=LENGTHS),
     case("lstm", models.LSTM(4, 2, **EXACT), recurrent(lstm_turn, 2), SEQUENCES),
