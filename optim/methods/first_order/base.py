@@ -101,6 +101,10 @@ class Method(ABC):
         """The method for an x whose leaves have these dotted names."""
         return self
 
+    def among(self, places: Sequence[int]) -> Self:
+        """The method for a step on those leaves alone."""
+        return self
+
     def derived_lr(self, smoothness: Any) -> float | Schedule:
         """What `lr=None` means, given the problem's `Smoothness`."""
         return self.rule.derived_lr(smoothness)

@@ -67,11 +67,17 @@ class Groups(Rule):
         for pattern, hits in zip(self.groups, zip(*matches)):
             if not any(hits):
                 raise ValueError(f"the pattern {pattern!r} matches no parameter; those that train are named {known}")
-        for name, hits in zip(names, matches):
-            if not any(hits):
+        for name, row in zip(names, matches):
+            if not any(row):
                 raise ValueError(f'no pattern matches the parameter {name!r}; add the pattern "*", or freeze it')
+        return self._owned_by([row.index(True) for row in matches])
+
+    def among(self, places: Sequence[int]) -> Self:
+        return self._owned_by([self.owners[place] for place in places])
+
+    def _owned_by(self, owners: list[int]) -> Self:
         bound = copy.copy(self)
-        object.__setattr__(bound, "owners", tuple(hits.index(True) for hits in matches))
+        object.__setattr__(bound, "owners", tuple(owners))
         return bound
 
     def _members(self) -> Iterator[tuple[int, Method, list[int]]]:

@@ -50,7 +50,12 @@ class Wrapper(Method):
         return self.method.derived_lr(smoothness)
 
     def for_leaves(self, names: Sequence[str]) -> Self:
-        inner = self.method.for_leaves(names)
+        return self._around(self.method.for_leaves(names))
+
+    def among(self, places: Sequence[int]) -> Self:
+        return self._around(self.method.among(places))
+
+    def _around(self, inner: Method) -> Self:
         return self if inner is self.method else replace(self, method=inner)
 
     def with_lr(self, lr: LearningRate) -> Self:
