@@ -30,6 +30,8 @@ class Loss:
     saturates        its curvature vanishes as a prediction gets better, as a classifier's does
     shift_invariant  adding one number to all the outputs of a row changes nothing
     check_targets    refuses a column of targets that the loss would misread
+    likelihood       for `summary(cov="model")`: "exact" if it is a negative log-likelihood, "scaled" if it is one up to
+                     an unknown dispersion and its expected curvature is 1, and "none" if it is neither
 
     `functools.partial` keeps the statement, so it must hold for any keywords. A plain function is measured instead.
 
@@ -44,10 +46,13 @@ class Loss:
     saturates: bool = False
     shift_invariant: bool = False
     check_targets: Callable[[Any], None] | None = None
+    likelihood: str | None = None
 
     def __post_init__(self) -> None:
         if len(self.curvature) != 2 or not self.curvature[0] <= self.curvature[1]:
             raise ValueError(f"curvature must be the pair (least, greatest), not {self.curvature}")
+        if self.likelihood not in (None, "exact", "scaled", "none"):
+            raise ValueError(f'likelihood must be "exact", "scaled", "none" or None, not {self.likelihood!r}')
         functools.update_wrapper(self, self.f, updated=())
 
     @property
@@ -81,7 +86,7 @@ def _check_signs(y: Any) -> None:
         raise ValueError("the labels of the logistic loss must be 0 and 1, or -1 and 1, but y mixes both kinds")
 
 
-@_states(curvature=(1.0, 1.0), strictly_convex=True)
+@_states(curvature=(1.0, 1.0), strictly_convex=True, likelihood="scaled")
 def squared(z: Any, y: Any) -> Tensor:
     """½(z − y)².
 
@@ -93,7 +98,7 @@ def squared(z: Any, y: Any) -> Tensor:
     return _per_row(0.5 * error * error)
 
 
-@_states(curvature=(0.0, 0.25), strictly_convex=True, saturates=True, check_targets=_check_signs)
+@_states(curvature=(0.0, 0.25), strictly_convex=True, saturates=True, check_targets=_check_signs, likelihood="exact")
 def logistic(z: Any, y: Any) -> Tensor:
     """−y·log σ(z) − (1 − y)·log σ(−z) for the logit z and a label or a probability y in [0, 1]. −1 stands for 0."""
     is_hard = _tensor(y).dtype.kind != "f"
@@ -105,7 +110,7 @@ def logistic(z: Any, y: Any) -> Tensor:
     return _per_row(mg.softplus(against) - _weighted(mg.where(y > 0.5, 1 - y, mg.where(y < 0, 0, y)), against))
 
 
-@_states(curvature=(0.0, 0.5), strictly_convex=True, saturates=True, shift_invariant=True)
+@_states(curvature=(0.0, 0.5), strictly_convex=True, saturates=True, shift_invariant=True, likelihood="exact")
 def cross_entropy(logits: Any, labels: Any, smoothing: float = 0) -> Tensor:
     """−Σ p·log softmax(logits), for logits of shape (b, classes).
 
@@ -138,7 +143,7 @@ def cross_entropy(logits: Any, labels: Any, smoothing: float = 0) -> Tensor:
     return _per_row(require(-terms.sum(axis=-1), known, message))
 
 
-@_states(curvature=(0.0, 1.0))
+@_states(curvature=(0.0, 1.0), likelihood="none")
 def huber(z: Any, y: Any, delta: float = 1.0) -> Tensor:
     """½(z − y)² while |z − y| ≤ δ, and δ(|z − y| − δ/2) beyond, so that outliers pull less (Huber, 1964)."""
     check_number("delta", delta, positive=True)
@@ -147,7 +152,7 @@ def huber(z: Any, y: Any, delta: float = 1.0) -> Tensor:
     return _per_row(mg.where(mg.abs(error) <= delta, 0.5 * error * error, delta * (mg.abs(error) - delta / 2)))
 
 
-@_states(curvature=(0.0, math.inf), strictly_convex=True)
+@_states(curvature=(0.0, math.inf), strictly_convex=True, likelihood="exact")
 def poisson(z: Any, y: Any) -> Tensor:
     """exp(z) − yz, for a count y whose mean is exp(z)."""
     z, y = _pair("poisson", z, y)
