@@ -5,6 +5,7 @@ Describe a problem, pick a method or leave that open, and call `minimize`.
 
 from optim import losses, schedules, theory
 from optim.data.sources import Source
+from optim.inference.intervals import confidence_interval
 from optim.methods.first_order.adaptive import AdaGrad, Adam, RMSProp
 from optim.methods.first_order.base import Rule
 from optim.methods.first_order.descent import GD, SGD, AcceleratedSGD, Nesterov
@@ -24,7 +25,6 @@ from optim.problems.stream import Stream
 from optim.problems.sums import FiniteSum
 from optim.result import ConvergenceWarning, Result
 from optim.theory.comparison import compare
-from optim.theory.intervals import confidence_interval
 
 __all__ = [
     "GD",
