@@ -71,8 +71,9 @@ def callback(f: Callable[..., Any], like: Any, *args: Any) -> Any:
         raise TypeError(f"callback takes a function, then `like`, then its arguments, but the first is {f!r}")
     leaves, arguments = flatten(args)
     examples, result = flatten(like)
-    examples = [x if hasattr(x, "dtype") else as_tensor(x) for x in examples]
-    specs = tuple(Spec(tuple(x.shape), check_dtype(x.dtype)) for x in examples)
+    if not all(isinstance(x, (Tensor, np.ndarray, np.generic, float, int)) for x in examples):
+        raise TypeError(f"`like` must be an array or a number like the result, or a tree of them, not {like!r}")
+    specs = tuple(Spec(np.shape(x), check_dtype(np.result_type(x))) for x in examples)
     moving = [i for i, x in enumerate(leaves) if isinstance(x, Tensor)]
     fixed = [None if isinstance(x, Tensor) else x for x in leaves]
 

@@ -99,12 +99,11 @@ def _substitute(a: Any, b: Any, transposed: bool) -> np.ndarray:
 
 
 def _pull_cholesky(g: Any, factor: Any, inputs: Any, wanted: Any) -> list[Any]:
-    # With Φ the lower triangle with its diagonal halved, S = L⁻ᵀ Φ(Lᵀ g) L⁻¹ (Murray, 2016). Only the lower triangle
-    # of the input is read, so the entries above the diagonal hand their share to those below.
-    phi = np.tri(g.shape[-1], dtype=g.dtype) - identity_like(g) / 2
+    # S = L⁻ᵀ M L⁻¹, where M mirrors the lower triangle of Lᵀ g (Murray, 2016). Only the lower triangle of the input is
+    # read, so it gets all of S's entries there, and half of those on the diagonal.
+    lower, m = np.tri(g.shape[-1], dtype=bool), factor.mT @ np.tril(g)
     back = partial(bind, SOLVE_LOWER, factor, transposed=True)
-    s = back(back(phi * (factor.mT @ np.tril(g))).mT)
-    return [phi * (s + s.mT)]
+    return [(lower - identity_like(g) / 2) * back(back(np.where(lower, m, m.mT)).mT)]
 
 
 SOLVE = _solver(

@@ -189,6 +189,8 @@ def test_what_a_callback_gets_wrong_is_reported(run):
         run(lambda x: mg.callback(np.sum, x, x))(x)
     with pytest.raises(TypeError, match="float64.*int64"):
         run(lambda x: mg.callback(np.sum, 0, x))(x)
+    with pytest.raises(TypeError, match="`like` must be"):
+        run(lambda x: mg.callback(np.sum, np.float64, x))(x)
     with pytest.raises(ZeroDivisionError):
         run(lambda x: mg.callback(lambda x: 1 / 0, x, x))(x)
     for jacobian in (mg.jacfwd, mg.jacrev):
