@@ -85,17 +85,20 @@ def _solved(op: Op, a: Any, b: Any, transposed: bool = False) -> Tensor:
     return bind(op, a, b, transposed=transposed)
 
 
-def _substitute(a: Any, b: Any, transposed: bool) -> np.ndarray:
-    if a.ndim == b.ndim == 2 and b.size:
-        from scipy.linalg.blas import dtrsm  # at first use, since SciPy is slow to import
+def _solve_upper(u: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Back substitution by halves, in NumPy: SciPy has a BLAS of its own, whose threads would fight with NumPy's."""
+    half = u.shape[-1] // 2
+    if half <= 32:
+        return np.linalg.solve(u, b)  # it finds nothing to eliminate
+    last = _solve_upper(u[..., half:, half:], b[..., half:, :])
+    first = _solve_upper(u[..., :half, :half], b[..., :half, :] - u[..., :half, half:] @ last)
+    return np.concatenate([first, last], -2)
 
-        if not a.diagonal().all():
-            raise LinAlgError("Singular matrix")
-        return dtrsm(1.0, a.T, b.T, side=1, trans_a=transposed).T.astype(a.dtype, copy=False)  # BLAS sees transposes
-    # NumPy loops over a stack in C. It finds nothing to eliminate in an upper triangle, so it only substitutes.
+
+def _substitute(a: Any, b: Any, transposed: bool) -> np.ndarray:
     if transposed:
-        return np.linalg.solve(np.tril(a).mT, b)
-    return np.linalg.solve(np.tril(a)[..., ::-1, ::-1], b[..., ::-1, :])[..., ::-1, :]
+        return _solve_upper(np.tril(a).mT, b)
+    return _solve_upper(np.triu(a[..., ::-1, ::-1]), b[..., ::-1, :])[..., ::-1, :]
 
 
 def _pull_cholesky(g: Any, factor: Any, inputs: Any, wanted: Any) -> list[Any]:

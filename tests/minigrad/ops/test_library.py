@@ -103,7 +103,10 @@ def test_values_are_numpys(expression, dtype):
 
 @pytest.mark.parametrize("expression", EXPRESSIONS)
 def test_derivatives(expression):
-    mg.check_grads(*case(expression), order=2)
+    f, args = case(expression)
+    ends = np.cumsum([x.size for x in args])  # as one input, which is checked several times sooner
+    of_one = lambda x: f(*(part.reshape(like.shape) for part, like in zip(np.split(x, ends), args)))
+    mg.check_grads(of_one, (np.concatenate(args, None),), order=2)
 
 
 def with_derivatives(f):

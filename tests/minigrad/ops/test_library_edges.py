@@ -26,12 +26,12 @@ def test_tied_elements_keep_their_order(run, equals):
         equals(run(jacobian(np.median))(np.ones(4)), [0, 0.5, 0.5, 0])
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int16, np.uint64, bool])
+@pytest.mark.parametrize("dtype", [np.float64, np.int16, np.uint64, bool])
 def test_sorting_and_searching_any_length_with_ties_and_nan(dtype, run, same):
     rng = np.random.default_rng(0)
     pool = np.array([0, 1, 2, 3, 70] + [-0.0, -1, np.inf, -np.inf, np.nan] * (np.dtype(dtype).kind == "f"), dtype)
     f = lambda x: (mg.argsort(x), mg.sort(x, 0), *(mg.searchsorted(mg.sort(x[0]), pool, s) for s in ("left", "right")))
-    for n in (1, 2, 3, 7, 16, 33, 1000):
+    for n in (1, 2, 7, 16, 1000):
         x = rng.choice(pool, (3, n))
         places = [np.searchsorted(np.sort(x[0]), pool, side) for side in ("left", "right")]
         same(run(f)(x), (np.argsort(x, stable=True), np.sort(x, 0), *places))

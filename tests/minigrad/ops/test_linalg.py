@@ -96,6 +96,14 @@ def test_every_shape_is_factored_as_numpy_does(shape, run):
         check(found, expected)
 
 
+@pytest.mark.parametrize("lower", [False, True])
+def test_large_triangular_systems(lower, run, same):
+    a, b = normal(2, 151, 151) + 30 * np.eye(151), normal(151, 3)
+    triangle = np.tril(a) if lower else np.triu(a)
+    solve = lambda a, b: [mg.linalg.solve_triangular(a, b, trans, lower) for trans in "NT"]
+    same(run(solve)(a, b), [np.linalg.solve(x, b) for x in (triangle, triangle.mT)])
+
+
 @pytest.mark.parametrize("m, n", [(6, 4), (4, 6), (4, 4)])
 def test_least_squares_of_deficient_rank(m, n, run, same):
     left, right, b = normal(m, 2), normal(2, n, seed=1), normal(m, seed=2)
