@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -69,4 +70,4 @@ def mixture(n: int = 1000) -> Race:
     return _race(title, gaussian_mixture, gaussian_mixture.start(), gaussian_mixture.data(n))
 
 
-RACES = [process, counts, mixture]
+RACES = [partial(process, 50), process, counts, mixture]

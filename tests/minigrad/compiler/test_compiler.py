@@ -189,7 +189,7 @@ def test_a_loop_goes_on_where_it_stopped_and_writes_its_table_in_place():
 
 
 def test_numpy_runs_between_the_kernels_of_a_loop():
-    f = lambda A, bs: mg.scan(lambda x, b: (np.linalg.solve(A, x + b), None), np.zeros(3), bs)[0]
+    f = lambda A, bs: mg.scan(lambda x, b: (mg.callback(np.linalg.solve, x, A, x + b), None), np.zeros(3), bs)[0]
     assert_same(f, random(3, 3) + 3 * np.eye(3), random(5, 3))
     with pytest.raises(np.linalg.LinAlgError):
         mg.jit(f)(np.zeros((3, 3)), random(5, 3))
