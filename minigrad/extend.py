@@ -5,9 +5,9 @@ from minigrad.compiler.cpu.native import invoke, native, prefetch
 from minigrad.compiler.embedding import Loop, export, why_not_compilable
 from minigrad.core.cells import check_training, depends_on
 from minigrad.core.tensor import assign, is_parameter
-from minigrad.drawing.calls import call_as
 from minigrad.ops.convolution import as_margins, as_steps, as_window
 from minigrad.ops.pointwise import as_number, require
+from minigrad.transforms.marks import call_as
 from minigrad.transforms.state import evaluating, is_training, sandbox
 from minigrad.trees import Container, flatten, is_copy
 

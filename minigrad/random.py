@@ -22,6 +22,7 @@ from minigrad.ops.arithmetic import stop_gradient
 from minigrad.ops.pointwise import FLOAT64, UINT64, require
 from minigrad.ops.shapes import as_shape
 from minigrad.ops.threefry import THREEFRY
+from minigrad.transforms.marks import marked
 from minigrad.transforms.streams import GLOBAL, STREAM, take
 
 __all__ = ["bernoulli", "categorical", "integers", "normal", "seed", "uniform"]
@@ -41,12 +42,14 @@ def seed(n: int) -> None:
     GLOBAL.restart(operator.index(n))
 
 
+@marked("random")
 def uniform(shape: Any = (), dtype: Any = np.float32) -> Tensor:
     """Numbers spread evenly over [0, 1)."""
     shape, dtype = _checked_shape(shape), _checked_float(dtype)
     return _draw(take().key(), shape, dtype)
 
 
+@marked("random")
 def normal(shape: Any = (), dtype: Any = np.float32) -> Tensor:
     """Standard normal numbers, as √(-2 log u) cos(2πv) for uniform u and v (Box and Muller, 1958)."""
     shape, dtype = _checked_shape(shape), _checked_float(dtype)
@@ -55,6 +58,7 @@ def normal(shape: Any = (), dtype: Any = np.float32) -> Tensor:
     return np.sqrt(-2 * np.log(1 - u)) * np.cos(2 * math.pi * v)
 
 
+@marked("random")
 def bernoulli(p: Any, shape: Any = None) -> Tensor:
     """Booleans that are True with probability p. The shape is by default p's, which must broadcast to it."""
     p = stop_gradient(as_tensor(p))
@@ -63,6 +67,7 @@ def bernoulli(p: Any, shape: Any = None) -> Tensor:
     return _draw(take().key(), shape, FLOAT64) < p  # float32 would make every p below 6e-8 that large
 
 
+@marked("random")
 def integers(n: Any, shape: Any = ()) -> Tensor:
     """Integers from 0 to n - 1, each with probability 1/n to within 2⁻⁶⁴. An array n broadcasts to the shape."""
     n = as_tensor(n)
@@ -73,6 +78,7 @@ def integers(n: Any, shape: Any = ()) -> Tensor:
     return (_draw(take().key(), shape, UINT64) % n.astype(UINT64)).astype(np.int64)
 
 
+@marked("random")
 def categorical(logits: Any) -> Tensor:
     """For each row along the last axis, an index i with probability softmax(row)[i]. A logit of -inf is never drawn."""
     logits = stop_gradient(as_tensor(logits)).astype(FLOAT64)

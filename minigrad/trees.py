@@ -243,6 +243,14 @@ def flatten(tree: Any, buffers: bool = False, states: bool = False) -> tuple[lis
     return walk.leaves, Structure(root, walk.places, walk.in_container, walk.states)
 
 
+def containers(tree: Any, place: Path = ()) -> Iterator[tuple[str, Container]]:
+    """Each container in a tree with its dotted name, the outer ones first."""
+    if isinstance(tree, Container):
+        yield dotted(place), tree
+    for key, child in (_children(tree) or {}).items():
+        yield from containers(child, (*place, key))
+
+
 def substituted(items: Iterable[Any], positions: Iterable[int], values: Iterable[Any]) -> list[Any]:
     """The items, with the values in place of those at the given positions."""
     new = dict(zip(positions, values))

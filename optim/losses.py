@@ -15,7 +15,7 @@ import numpy as np
 
 import minigrad as mg
 from minigrad import Tensor
-from minigrad.extend import require
+from minigrad.extend import call_as, require
 from optim.data.checks import check_number
 
 __all__ = ["Loss", "cross_entropy", "huber", "logistic", "poisson", "squared"]
@@ -60,7 +60,7 @@ class Loss:
         return self.strictly_convex or self.curvature[0] >= 0
 
     def __call__(self, *args: Any, **options: Any) -> Tensor:
-        return self.f(*args, **options)
+        return call_as(getattr(self, "__name__", "loss"), self.f, *args, **options)
 
     def __repr__(self) -> str:
         return f"Loss({getattr(self, '__name__', self.f)}, curvature={self.curvature})"

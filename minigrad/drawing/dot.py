@@ -2,41 +2,48 @@
 
 from __future__ import annotations
 
-import html
 import os
 import shutil
 from pathlib import Path
 from typing import Any
 
 import graphviz
-import numpy as np
 
-from minigrad.core.graph import BUNDLE, Node
-from minigrad.drawing.scene import MAX_NODES, Scene
+from minigrad.core.graph import Node
+from minigrad.drawing import labels
+from minigrad.drawing.folding import MAX_NODES, Item, View, is_number, is_saved, view_of
+from minigrad.drawing.labels import FAINT, INK, PLUM, RED
+from minigrad.drawing.rows import rows_of
+from minigrad.drawing.scene import NEXT_TURN, Scene, sweep_of
+from minigrad.transforms.marks import Place
 
 FONT = "Helvetica,Arial,sans-serif"
-INK, FAINT, RED = "#1f2933", "#66717e", "#b3261e"
-GRAPH = {"rankdir": "LR", "fontname": FONT, "nodesep": "0.22", "ranksep": "0.28", "pad": "0.15"}
+VIOLET, ORANGE = "#6d4bc3", "#b45309"
+GRAPH = {"fontname": FONT, "nodesep": "0.22", "ranksep": "0.28", "pad": "0.15"}
 NODE = {
     "shape": "box", "style": "rounded,filled", "fillcolor": "white", "color": FAINT, "fontname": FONT,
     "margin": "0.1,0.05", "width": "0.3", "height": "0.3",
 }  # fmt: skip
 EDGE = {"color": FAINT, "arrowsize": "0.7", "fontname": FONT, "fontsize": "9", "fontcolor": FAINT}
+POINT = {"shape": "point", "width": "0.01", "height": "0.01"}
 ROLES = {  # fill and border; shapes differ too, for print in grey
     "input": {"fillcolor": "#dbeafe", "color": "#2563eb", "style": "filled"},
     "parameter": {"fillcolor": "#fef3c7", "color": "#d97706", "style": "filled", "penwidth": "2"},
+    "state": {"fillcolor": "#fae8ff", "color": PLUM, "style": "filled,diagonals"},
     "output": {"fillcolor": "#d1fae5", "color": "#059669", "peripheries": "2"},
     "constant": {"fillcolor": "#f1f3f5", "color": "#c3c9d0", "style": "filled"},
     "op": {},
 }
-GROUPS = {  # title, fill and line
-    "reverse": ("backward pass", "#fdf0ee", RED),
-    "forward": ("tangents (forward mode)", "#eef8f8", "#0f766e"),
-    "kernel": ("kernel", "#f3effc", "#6d4bc3"),
+BOXES = {  # fill and line
+    "module": ("#6d4bc312", VIOLET),  # nearly clear, so that each level is a shade darker
+    "function": ("#6d4bc312", VIOLET),
+    "kernel": ("#f3effc", VIOLET),
+    "control": ("#fff7ed", ORANGE),
+    "branch": ("white", ORANGE),
+    "random": ("white", FAINT),
+    "reverse": ("#fdf0ee", RED),
+    "forward": ("#eef8f8", "#0f766e"),
 }
-_SYMMETRIC = {"add", "multiply", "chain", "maximum", "minimum", "equal", "not_equal", "logaddexp", "hypot"}
-_MAX_VALUES = 6
-_MAX_LETTERS = 200
 
 
 class Picture(graphviz.Digraph):
@@ -72,134 +79,123 @@ class Picture(graphviz.Digraph):
         return {"image/svg+xml": self._repr_svg_()}
 
 
-def picture(scene: Scene) -> Picture:
-    inputs, omitted = scene.walk()
-    # A bare number is drawn once for each use, beside the op that uses it.
-    numbers = {x for x in inputs if scene.role(x) == "constant" and not x.shape and x not in scene.roots}
-    ids = {node: f"n{i}" for i, node in enumerate(inputs) if node not in numbers}
-    dot = Picture(graph_attr=GRAPH, node_attr=NODE, edge_attr=EDGE)
-    boxes = {group: _box(*group) for group in sorted({scene.groups[node] for node in ids if node in scene.groups})}
-    edges = []
-    for node, name in ids.items():
-        box = boxes[scene.groups[node]] if node in scene.groups else dot
-        box.node(name, _label(scene, node), **ROLES[scene.role(node)])
+def picture(scene: Scene, depth: int | None, direction: str, values: bool) -> Picture:
+    view = view_of(scene, depth)
+    ids = {item: f"n{i}" for i, item in enumerate(view.edges) if not is_number(scene, item)}
+    rows = rows_of(view) if scene.held and direction in ("LR", "RL") else dict.fromkeys(view.edges, 0)
+    dot = Picture(graph_attr={"rankdir": direction, **GRAPH}, node_attr=NODE, edge_attr=EDGE)
+    clusters = _clusters(dot, view, {item: rows[item] for item in ids})
+    edges, roles = [], set()
+    returns: dict[tuple[int, str], dict[str, str]] = {}  # the values that go on in a later row, with their style
+    for item, name in ids.items():
+        cluster, role = clusters[rows[item], view.places[item]], _role(scene, view, item)
+        roles.add(role)
+        if isinstance(item, Node):
+            cluster.node(name, labels.of_node(scene, item, values), **ROLES[role])
+        else:
+            label = labels.of_folded(scene, item, view.members[item], view.results[item], values)
+            cluster.node(name, label, **_folded_style(item, role))
         drawn = set()
-        for position, x in enumerate(inputs[node], 1):
-            source = f"{name}_{position}" if x in numbers else ids.get(x, "omitted")
-            if x in numbers:
-                box.node(source, _table([_text(_values(x.value))]), shape="plain", style="")
-            if source not in drawn or len(inputs[node]) == 2:  # x * x has two edges, a long concatenation does not
+        for position, (x, label) in enumerate(view.edges[item], 1):
+            source = ids.get(x, "omitted")
+            if isinstance(x, Node) and x in view.edges and is_number(scene, x):
+                source = f"{name}_{position}"
+                cluster.node(source, labels.table([labels.text(labels.numbers(x.value))]), shape="plain", style="")
+            if source not in drawn or len(view.edges[item]) == 2:  # x * x has two edges, a long concatenation does not
                 drawn.add(source)
-                edges.append((source, name, _edge_style(scene, x, node, position)))
-    for box in boxes.values():
-        dot.subgraph(box)
+                style = _edge_style(scene, view, x, item, label)
+                if x in ids and rows[x] != rows[item] and label != NEXT_TURN:
+                    returns[rows[item], source] = style
+                    source = f"{source}_row{rows[item]}"
+                edges.append((source, name, style))
+    for row, place in reversed(clusters):  # a subgraph is copied, so the inner ones go first
+        if place:
+            clusters[row, place[:-1]].subgraph(clusters[row, place])
+    if any(rows.values()):
+        _add_margin(dot, returns, {rows[item]: ids[item] for item in reversed(rows) if item in ids})
     for source, target, style in edges:
         dot.edge(source, target, **style)
-
-    note = scene.note
-    if omitted:
-        dot.node("omitted", f"{omitted:,} more nodes", style="dashed")
-        note = f"Cut to the {MAX_NODES} nodes nearest to the result; {omitted:,} more are not shown."
-    dot.attr(label=_legend({scene.role(node) for node in ids}, note))
+    if view.omitted:
+        dot.node("omitted", f"{view.omitted:,} more nodes", style="dashed")
+    dot.attr(label=_legend(scene, view, roles))
     return dot
 
 
-def _edge_style(scene: Scene, source: Node, target: Node, position: int) -> dict[str, str]:
-    style = {"weight": "8"} if source.inputs else {}  # keeps the chain of ops straight, with the leaves beside it
-    if len(scene.recipe(target)[1]) > 1 and target.op.name not in _SYMMETRIC:
-        style["label"] = str(position)
-    kind = scene.groups.get(target, ("",))[0]
-    if kind in ("reverse", "forward"):
-        saved = source not in scene.groups and scene.role(source) != "constant"  # kept from the function's own run
-        style.update({"style": "dashed", "color": "#a9b1ba", "weight": "1"} if saved else {"color": GROUPS[kind][2]})
+def _clusters(dot: Picture, view: View, rows: dict[Item, int]) -> dict[tuple[int, Place], graphviz.Digraph]:
+    """A subgraph for each box, and for each further row on which it goes on."""
+    clusters: dict[tuple[int, Place], graphviz.Digraph] = {(row, ()): dot for row in rows.values()}
+    for item in sorted(rows, key=lambda item: (rows[item], -max(node.order for node in view.members[item]))):
+        for end in range(1, len(view.places[item]) + 1):
+            row, place = rows[item], view.places[item][:end]
+            if (row, place) not in clusters:
+                fill, line = BOXES[place[-1].kind]
+                label = labels.of_box(place[-1], line, continued=(row - 1, place) in clusters)
+                look = {"style": "rounded,filled", "fillcolor": fill, "color": line, "fontcolor": line}
+                side = "r" if place[-1].kind == "module" else "l"  # away from where a residual edge comes in
+                title = {"label": label, "labeljust": side, "fontsize": "12"}
+                clusters[row, place] = graphviz.Digraph(f"cluster_{len(clusters)}", graph_attr=look | title)
+    return clusters
+
+
+def _add_margin(dot: Picture, returns: dict[tuple[int, str], dict[str, str]], firsts: dict[int, str]) -> None:
+    """Graphviz knows no rows. A value goes back to a point in the margin, and the points hold the rows in order."""
+    margin, above = graphviz.Digraph(graph_attr={"rank": "min"}), None
+    for row, first in sorted(firsts.items()):
+        sources = [source for other, source in returns if other == row]
+        for source in sources:  # it comes back above the row, and goes down to its start
+            style = returns[row, source] | {"label": "", "arrowhead": "none", "weight": "1"}
+            dot.edge(source, f"{source}_back{row}", **style)
+            margin.edge(f"{source}_back{row}", f"{source}_row{row}", **style)
+        if not sources:
+            dot.edge(f"start{row}", first, style="invis")
+        points = [f"{source}_{part}{row}" for source in sources for part in ("back", "row")] or [f"start{row}"]
+        for point in points:
+            margin.node(point, **POINT, style="filled" if sources else "invis")
+        for upper, lower in zip([above, *points[1::2]], points[::2]):
+            if upper:
+                margin.edge(upper, lower, style="invis")
+        above = points[-1]
+    dot.graph_attr["newrank"] = "true"  # ranks the nodes of all boxes together
+    dot.subgraph(margin)
+
+
+def _role(scene: Scene, view: View, item: Item) -> str:
+    if isinstance(item, Node):
+        return scene.role(item)
+    return "output" if any(node in scene.roots for node in view.results[item]) else "op"
+
+
+def _folded_style(place: Place, role: str) -> dict[str, str]:
+    line = BOXES[sweep_of(place) or place[-1].kind][1]
+    return {"fillcolor": "#ede9fe" if line == VIOLET else "white", "color": line, "penwidth": "1.6"} | ROLES[role]
+
+
+def _edge_style(scene: Scene, view: View, source: Item, target: Item, label: str) -> dict[str, str]:
+    is_leaf = view.edges.get(source) == []
+    style = {} if is_leaf else {"weight": "8"}  # keeps the chain of ops straight, with the leaves beside it
+    if label:
+        style["label"] = label
+    if label == NEXT_TURN:
+        return style | {"color": ORANGE, "fontcolor": ORANGE, "constraint": "false"}
+    if kind := sweep_of(view.places[target]):
+        saved = is_saved(scene, view, source)
+        style.update({"style": "dashed", "color": "#a9b1ba", "weight": "1"} if saved else {"color": BOXES[kind][1]})
     return style
 
 
-def _box(kind: str, number: int) -> graphviz.Digraph:
-    title, fill, line = GROUPS[kind]
-    style = {"style": "rounded,filled", "fillcolor": fill, "color": line, "fontcolor": line, "fontsize": "12"}
-    label = f"{title} {number}" if number else title
-    return graphviz.Digraph(f"cluster_{kind}_{number}", graph_attr={"label": label, "labeljust": "l", **style})
-
-
-def _label(scene: Scene, node: Node) -> str:
-    rows = []
-    if name := node.name or scene.names.get(node):
-        rows.append(f"<B>{_text(str(name))}</B>")
-    if node.inputs:
-        rows.append(_text(scene.recipe(node)[0] or _operation(node)))
-    elif not name:
-        rows.append(_text(scene.role(node), FAINT))
-    if node.dtype is not BUNDLE:
-        rows.append(
-            _text(str(node.shape or "scalar") + ("" if node.dtype.kind == "f" else f" {node.dtype}"), FAINT, 10)
-        )
-        if node.value is not None and 0 < node.value.size <= _MAX_VALUES:
-            rows.append(_text(_values(node.value), INK, 11))
-        elif node.value is not None and node.value.size and not node.inputs and node.value.min() == node.value.max():
-            rows.append(_text(f"all {_values(node.value.min())}", INK, 11))
-    if node in scene.gradients:
-        g = scene.gradients[node]
-        g = np.asarray(g.numpy() if hasattr(g, "numpy") else g)
-        rows.append(
-            _text(f"grad {_values(g)}" if g.size <= _MAX_VALUES else f"|grad| {np.linalg.norm(g):.3g}", RED, 11)
-        )
-    return _table(rows)
-
-
-def _operation(node: Node) -> str:
-    """The op's name, with the parameters that the shapes do not give away."""
-    name, params = node.op.name, node.params
-    if name == "chain":  # the product of the chain rule
-        return "multiply"
-    if name == "pick":
-        return f"result {params['index']}"
-    if name == "scatter":
-        return "at[ ].add" if params["add"] else "at[ ].set"
-    if "window" in params:
-        lengths = params.get("shape") or node.inputs[0].shape[len(node.inputs[0].shape) - len(params["window"]) :]
-        return f"{name} [{', '.join(map(_index, params['window'], lengths))}]"
-    if "dtype" in params:
-        return f"{name} {params['dtype']}"
-    rank = len(node.inputs[0].shape)
-    axes = params.get("axes", (params["axis"],) if "axis" in params else ())
-    if axes and (len(axes) < rank or (name == "transpose" and rank > 2)):
-        return f"{name}, axis {', '.join(str(axis % rank) for axis in axes)}"
-    return name
-
-
-def _index(part: int | range, length: int) -> str:
-    if isinstance(part, int):
-        return str(part)
-    if part == range(length):
-        return ":"
-    return f"{part.start}:{part.stop if part.stop >= 0 else ''}" + (f":{part.step}" if part.step != 1 else "")
-
-
-def _values(value: Any) -> str:
-    if np.ndim(value):
-        return f"[{', '.join(map(_values, value))}]"
-    return f"{value + 0.0:.4g}" if value.dtype.kind == "f" else str(value)  # + 0.0 turns -0 into 0
-
-
-def _text(text: str, colour: str = INK, size: int = 13) -> str:
-    """Any text, safe in an HTML-like label, where Graphviz gives a meaning to backslashes too."""
-    text = text if len(text) <= _MAX_LETTERS else text[:_MAX_LETTERS] + "…"
-    text = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
-    escaped = html.escape(text).replace("\\", "\\\\")
-    return f'<FONT COLOR="{colour}" POINT-SIZE="{size}">{escaped}</FONT>'
-
-
-def _table(rows: list[str]) -> str:
-    cells = "".join(f"<TR><TD>{row}</TD></TR>" for row in rows)
-    return f'<<TABLE BORDER="0" CELLSPACING="0" CELLPADDING="1">{cells}</TABLE>>'
-
-
-def _legend(roles: set[str], note: str) -> str:
+def _legend(scene: Scene, view: View, roles: set[str]) -> str:
     cells = [
-        f'<TD BORDER="1" COLOR="{style["color"]}" BGCOLOR="{style["fillcolor"]}">{_text(role, INK, 10)}</TD>'
+        f'<TD BORDER="1" COLOR="{style["color"]}" BGCOLOR="{style["fillcolor"]}">{labels.text(role, INK, 10)}</TD>'
         for role, style in ROLES.items()
         if role in roles and style
     ]
-    cells += [f"<TD>{_text(note, RED, 11)}</TD>"] if note else []
+    remarks = [": ".join(filter(None, [scene.whole.title, labels.parameter_count(scene.whole)]))] if scene.whole else []
+    if view.deepest is not None:
+        remarks.append(f"Boxes are folded; depth={view.deepest} opens them all")
+    remarks += ["Values kept for the derivative have no edges"] * view.hides_saved
+    cells += [f"<TD>{labels.text('. '.join(remarks) + '.', INK, 11)}</TD>"] if remarks else []
+    note = scene.note
+    if view.omitted:
+        note = f"Cut to the {MAX_NODES} nodes nearest to the result; {view.omitted:,} more are not shown."
+    cells += [f"<TD>{labels.text(note, RED, 11)}</TD>"] if note else []
     return f'<<TABLE BORDER="0" CELLSPACING="6" CELLPADDING="3"><TR>{"".join(cells)}</TR></TABLE>>' if cells else ""

@@ -1,46 +1,82 @@
-"""What a picture shows: which nodes, in which roles and groups, without the engine's plumbing."""
+"""What a picture shows: which nodes, in which roles and boxes, without the engine's plumbing."""
 
 from __future__ import annotations
 
-import inspect
-import itertools
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from minigrad.core.autodiff import parameter_gradients
-from minigrad.core.graph import BACKWARD, IDENTITY, MODE, NO_BACKWARD, Node, Tag, using
-from minigrad.core.tensor import Tensor, as_node, as_tensor, is_parameter, wrap
+from minigrad.core.graph import IDENTITY, MODE, NO_BACKWARD, Node, Tag, ancestors, setting, using
+from minigrad.core.tensor import as_node
+from minigrad.ops.indexing import SLICE
 from minigrad.ops.pointwise import REQUIRE
-from minigrad.transforms.jit import Jitted
-from minigrad.trees import Structure, flatten
+from minigrad.transforms.marks import RUNNING, Box, Place
 
-MAX_NODES = 150
+SWEEPS = {"reverse": Box("reverse", "backward pass"), "forward": Box("forward", "tangents (forward mode)")}
+Link = tuple[Node, str]  # where an edge comes from, and its label
+NEXT_TURN = "next turn"  # the label of a loop's edge back to its start
+_SYMMETRIC = {"add", "multiply", "chain", "maximum", "minimum", "equal", "not_equal", "logaddexp", "hypot"}
 
 
 @dataclass
 class Scene:
-    """A graph, given by its last nodes, and what there is to say about each. As an observer, it notes the sweeps."""
+    """A graph, given by its last nodes, and what there is to say about each. As an observer, it notes their places."""
 
     roots: list[Node] = field(default_factory=list)
-    roles: dict[Node, str] = field(default_factory=dict)  # "input", "parameter" or "output"
-    names: dict[Node, str] = field(default_factory=dict)
-    groups: dict[Node, tuple[str, int]] = field(default_factory=dict)  # a sweep or a kernel, and its number
-    gradients: dict[Node, Any] = field(default_factory=dict)
     context: list[Node] = field(default_factory=list)  # what the result may not need, but a reader does
+    roles: dict[Node, str] = field(default_factory=dict)  # "input", "parameter", "state", "constant" or "output"
+    names: dict[Node, str] = field(default_factory=dict)
+    places: dict[Node, Place] = field(default_factory=dict)
+    boxes: dict[Box, Place] = field(default_factory=dict)  # each call in which something was made, and its place
+    whole: Box | None = None  # a module round all the others, which needs no box
+    held: dict[Box, set[Node]] = field(default_factory=dict)  # the parameters, states and constants of a module
+    values: dict[Node, Any] = field(default_factory=dict)  # of traced nodes
+    gradients: dict[Node, Any] = field(default_factory=dict)
+    rewired: dict[Node, tuple[str, list[Link]]] = field(default_factory=dict)  # shown with another title and inputs
+    aliases: dict[Node, Node] = field(default_factory=dict)  # shown as another node
+    in_parts: bool = False  # whether composites are taken apart, as sweeps and kernels do
     note: str = ""
+    tag: Tag = field(default_factory=lambda: Tag(differentiates=False))  # makes eager ops remember their inputs
+    _stage: Any = None
+    _inner: set[Node] = field(default_factory=set)  # of a trace within the function, which a replay or a box will show
+    _unclaimed: set[Node] = field(default_factory=set)  # made by a sweep, for we do not know yet which op
+    _serving: Place = ()  # the place of the op whose rule ran last
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        self._stage = MODE.get().stage
+        with self.tag, using(observer=self, recording=True), setting(RUNNING, ()):
+            yield
 
     def made(self, node: Node) -> None:
-        mode = MODE.get()
+        mode, place = MODE.get(), RUNNING.get() or ()
+        if place and place[-1] not in self.boxes:
+            self.boxes |= {box: place[:i] for i, box in enumerate(place)}
+        if node.value is None and mode.stage is not self._stage:
+            self._inner.add(node)
         if mode.sweep is not None:
-            self.groups[node] = (mode.sweep, 0)
-        elif mode.redoing in self.groups:  # a batched sweep, as for a Jacobian
-            self.groups[node] = self.groups[mode.redoing]
+            self.in_parts = True
+            self._unclaimed.add(node)
+            place = joined((*place, SWEEPS[mode.sweep]), _calls(self._serving))
+        elif mode.redoing is not None:  # as when `vmap` batches a graph
+            place = joined(place, self.places.get(mode.redoing, ()))
+        elif place and place[-1].kind == "random" and mode.stage is None:  # it has no tracked input, but is no constant
+            node.tags = (*node.tags, self.tag)
+        self.places[node] = place
 
     def derived(self, node: Node, derivative: Any) -> None:
-        if node.value is not None:  # a traced node only stands in for those that its replay will make
+        if node not in self._inner:
             self.context.append(node)
+        # What a rule has computed belongs to the same modules as its op.
+        self._serving = self.places.get(node, ())
+        place = joined((*(RUNNING.get() or ()), SWEEPS[MODE.get().sweep or "reverse"]), _calls(self._serving))
+        parts = derivative.values() if isinstance(derivative, dict) else [derivative]
+        results = [as_node(x, copy=False) for x in parts]
+        for x in self._unclaimed.intersection(ancestors(results, self._unclaimed.__contains__)):
+            self._unclaimed.remove(x)
+            self.places[x] = place
 
     def add_outputs(self, nodes: Sequence[Node], paths: Sequence[str]) -> None:
         for node, path in zip(nodes, paths):
@@ -50,111 +86,78 @@ class Scene:
             if path and not shown.name:
                 self.names.setdefault(shown, f"output {path}")
 
+    def add_assignment(self, name: str, value: Node, role: str) -> None:
+        """Show that the function gives a state or a parameter a new value."""
+        node, value = Node(None, value.shape, value.dtype), self.visible(value)
+        self.rewired[node], self.roles[node], self.names[node] = ("assigned", [(value, "")]), role, name
+        self.places[node], self.values[node] = self.places.get(value, ()), self.value(value)
+        self.context.append(node)
+
     def visible(self, node: Node) -> Node:
         """The node itself or, for one that only passes a value on, the source of that value."""
-        while node.inputs and node.op in (IDENTITY, NO_BACKWARD, REQUIRE) and node.inputs[-1].shape == node.shape:
-            if name := node.name or self.names.get(node):
-                self.names.setdefault(node.inputs[-1], name)
-            node = node.inputs[-1]
-        return node
+        while True:
+            if node in self.aliases:
+                source = self.aliases[node]
+            elif _passes_on(node):
+                source = node.inputs[-1]
+            else:
+                return node
+            if self.name(node) and not self.name(source):
+                self.names[source] = self.name(node)
+            node = source
 
-    def recipe(self, node: Node) -> tuple[str | None, Sequence[Node]]:
-        """The name of the composite that made a node, if it is shown as one op, and the inputs to show."""
-        if hasattr(node, "whole") and not self.groups:  # sweeps and kernels work on its parts
-            return node.whole[0], node.whole[1:]
-        return None, node.inputs
+    def recipe(self, node: Node) -> tuple[str | None, list[Link]]:
+        """A title, if the node is not shown as its op, and the inputs to show."""
+        if node in self.rewired:
+            return self.rewired[node]
+        if hasattr(node, "whole") and not self.in_parts:
+            return node.whole[0], [(node.whole[1], "")]
+        inputs = node.inputs
+        is_ordered = len(inputs) > 1 and node.op.name not in _SYMMETRIC
+        return None, [(x, str(position) if is_ordered else "") for position, x in enumerate(inputs, 1)]
 
-    def walk(self) -> tuple[dict[Node, list[Node]], int]:
-        """The nodes nearest to the roots, each with its inputs, and the number of nodes that are left out."""
-        inputs: dict[Node, list[Node]] = {}
+    def walk(self) -> dict[Node, list[Link]]:
+        """Each node with its inputs, those nearest to the roots first."""
+        links: dict[Node, list[Link]] = {}
         for starts in (self.roots, self.context):
             queue = deque(map(self.visible, starts))
             while queue:
-                if (node := queue.popleft()) not in inputs:
-                    inputs[node] = [self.visible(x) for x in self.recipe(node)[1]]
-                    queue += inputs[node]
-        return dict(itertools.islice(inputs.items(), MAX_NODES)), max(len(inputs) - MAX_NODES, 0)
+                if (node := queue.popleft()) not in links:
+                    shown = [(self.visible(x), label) for x, label in self.recipe(node)[1]]
+                    links[node] = [(x, label) for x, label in shown if self.roles.get(x) != "hidden"]
+                    queue += [x for x, _ in links[node]]
+        return links
+
+    def name(self, node: Node) -> str:
+        return self.names.get(node) or node.name or ""
+
+    def value(self, node: Node) -> Any:
+        return self.values.get(node, node.value)
 
     def role(self, node: Node) -> str:
         if node in self.roles:
             return self.roles[node]
-        if node.inputs:
+        if node.inputs or node in self.rewired:
             return "op"
         return "parameter" if node.owner is not None else "input" if node.name else "constant"
 
 
-def tensor_scene(y: Tensor, grads: bool) -> Scene:
-    scene = Scene()
-    if not y.node.inputs:
-        scene.roles[y.node] = scene.role(y.node)
-    scene.add_outputs([y.node], [""])
-    if grads:
-        scene.gradients = _gradients([y])
-    if not y.node.inputs and not y.node.tags:
-        scene.note = "Only what depends on a Tensor with requires_grad=True is recorded; draw(f, *args) shows every op."
-    return scene
+def joined(outer: Place, inner: Place) -> Place:
+    """The place `inner`, as it lies within `outer`."""
+    return (*outer, *(box for box in inner if box not in outer))
 
 
-def _gradients(outputs: list[Tensor]) -> dict[Node, Any]:
-    if len(outputs) != 1 or outputs[0].size != 1:
-        raise ValueError(f"grads=True needs one scalar result, not shapes {[y.shape for y in outputs]}; sum it first")
-    return {node: g for node, g in parameter_gradients(outputs[0], keep=True).items() if not isinstance(g, dict)}
+def sweep_of(place: Place) -> str | None:
+    return next((box.kind for box in place if box.kind in SWEEPS), None)
 
 
-def function_scene(f: Callable[..., Any], args: tuple[Any, ...], grads: bool) -> Scene:
-    """Run f with everything recorded that depends on its arguments, comparisons and derivatives included."""
-    scene = Scene()
-    leaves, structure = flatten(args, buffers=True)
-    names = _leaf_names(f, structure)
-    with Tag(differentiates=False) as tag, using(observer=scene, recording=True):
-        for i, x in enumerate(leaves):
-            if type(x) not in (int, float) and not hasattr(x, "__array__"):
-                continue  # a flag, a string or a function
-            given = as_node(x)
-            tracked = is_parameter(x) or (grads and given.dtype.kind == "f" and not structure.in_container[i])
-            node = Node(given.value, given.shape, given.dtype, given.weak, (tag, BACKWARD) if tracked else (tag,))
-            scene.roles[node] = "parameter" if is_parameter(x) else "input"
-            scene.names[node] = names[i] if structure.in_container[i] else given.name or names[i]
-            scene.context.append(node)
-            leaves[i] = wrap(node)
-        results, returned = flatten(f(*structure.build(leaves)))
-    outputs = [as_tensor(y) for y in results]
-    scene.add_outputs([y.node for y in outputs], returned.paths)
-    if grads:
-        scene.gradients = _gradients(outputs)
-    return scene
+def _passes_on(node: Node) -> bool:
+    if not node.inputs or node.inputs[-1].shape != node.shape:
+        return False
+    if node.op is SLICE:
+        return all(part.step == 1 for part in node.params["window"])
+    return node.op in (IDENTITY, NO_BACKWARD, REQUIRE)
 
 
-def compiled_scene(f: Jitted, args: tuple[Any, ...]) -> Scene:
-    graph, kernels = f.kernels(*args)
-    scene = Scene()
-    static = {i % len(args) for i in f._static}
-    leaves, structure = flatten(tuple(None if i in static else x for i, x in enumerate(args)), buffers=True)
-    for node, x, name, inside in zip(graph.inputs, leaves, _leaf_names(f, structure), structure.in_container):
-        scene.roles[node] = "parameter" if is_parameter(x) else "input"
-        scene.names[node] = x.name if isinstance(x, Tensor) and x.name and not inside else name
-    scene.roles.update(dict.fromkeys(graph.inputs[len(leaves) :], "parameter"))  # the ones that f closed over
-    scene.context += graph.inputs
-    scene.add_outputs(graph.outputs, f._prepare(args, {})[0].structure.paths)
-    for number, nodes in enumerate(kernels, 1):
-        for node in nodes:
-            scene.groups.setdefault(node, ("kernel", number))
-    # What is left are views, which are only strides in the first kernel that reads them.
-    readers = [node for nodes in kernels for node in nodes]
-    for node in readers:
-        for x in node.inputs:
-            if x.inputs and x not in scene.groups:
-                scene.groups[x] = scene.groups[node]
-                readers.append(x)
-    return scene
-
-
-def _leaf_names(f: Callable[..., Any], arguments: Structure) -> list[str]:
-    """A name for each leaf of the arguments, starting with the name that f gives to the argument."""
-    try:
-        parameters = inspect.signature(getattr(f, "forward", f)).parameters.values()
-        names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    except (TypeError, ValueError):  # not every callable has a signature
-        names = []
-    head = lambda i: names[i] if i < len(names) else f"arg{i}"
-    return [".".join(map(str, (head(first), *rest))) for first, *rest in arguments.places]
+def _calls(place: Place) -> Place:
+    return tuple(box for box in place if box.kind not in SWEEPS)

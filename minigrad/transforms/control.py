@@ -14,6 +14,7 @@ from minigrad.core.tensor import Tensor, as_tensor, bind, release
 from minigrad.ops.base import infer_bundle, unbundle
 from minigrad.ops.shapes import concatenate, filled, moveaxis, or_zeros, stack, with_batch
 from minigrad.transforms.carries import Carry, batched_carry, same_kind, start_of, trace_turn
+from minigrad.transforms.marks import marked
 from minigrad.transforms.state import State
 from minigrad.transforms.streams import Position, Stream, take
 from minigrad.transforms.tracing import Graph, Trace, commit
@@ -21,6 +22,7 @@ from minigrad.transforms.vmap import run_batched
 from minigrad.trees import Structure, flatten
 
 
+@marked("control")
 def scan(
     f: Callable[[Any, Any], tuple[Any, Any]],
     carry: Any,

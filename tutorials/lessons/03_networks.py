@@ -79,7 +79,7 @@ class Network(models.Module):
 
 
 network = Network(16, mg.tanh)
-picture = mg.draw(lambda net, X: net(X), network, X)
+picture = mg.draw(network, X)
 picture.write(OUT / "03_network.png")
 picture
 

@@ -1,0 +1,151 @@
+"""From a scene to what fits a page: fold boxes into nodes, and cut what is still too much."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from minigrad.core.graph import Node
+from minigrad.drawing.scene import Link, Scene, sweep_of
+from minigrad.transforms.marks import Box, Place
+
+MAX_NODES = 150
+# At the size of their letters, so many nodes fill a slide: ops and their parameters, or layers in rows.
+READABLE_OPS, READABLE_LAYERS = 24, 36
+
+Links = dict[Node, list[Link]]
+Item = Node | Place  # a folded box goes by its place, since a module has one box in each sweep
+
+
+@dataclass
+class View:
+    """The items of a picture, each with the edges that lead to it."""
+
+    edges: dict[Item, list[tuple[Item, str]]] = field(default_factory=dict)
+    places: dict[Item, Place] = field(default_factory=dict)  # the boxes round each
+    members: dict[Item, list[Node]] = field(default_factory=lambda: defaultdict(list))
+    results: dict[Item, list[Node]] = field(default_factory=lambda: defaultdict(list))  # the members used outside
+    deepest: int | None = None  # if something is folded, the depth at which nothing is
+    omitted: int = 0
+    hides_saved: bool = False  # whether the edges from the function's own run to a sweep are left out
+
+
+def view_of(scene: Scene, depth: int | None) -> View:
+    """The scene folded to `depth`, or else as little as makes it readable."""
+    links = scene.walk()
+    places = _places(scene, links)
+    deepest = max(map(_level, places.values()))
+    for tried, closed, limit in _ways(scene, deepest) if depth is None else [(depth, set(), 0)]:
+        view = _folded(scene, links, places, tried, closed)
+        if sum(not is_number(scene, item) for item in view.edges) <= limit:
+            break
+    if any(not isinstance(item, Node) and item[-1].kind != "random" for item in view.edges):
+        view.deepest = deepest
+        if scene.held:  # they would tie each row of a network's picture to another
+            _hide_saved(scene, view)
+    view.omitted = max(len(view.edges) - MAX_NODES, 0)
+    view.edges = dict(itertools.islice(view.edges.items(), MAX_NODES))
+    return view
+
+
+def _ways(scene: Scene, deepest: int) -> list[tuple[int, set[Box], int]]:
+    """Ever more folded ways to show a scene: the depth, the boxes closed anyway, and how many nodes may be left."""
+    if not scene.held:
+        return [(depth, set(), MAX_NODES) for depth in range(deepest, -1, -1)]
+    functions = {box for box in scene.boxes if box.kind == "function"}
+    layers = set(scene.held) - {box for inner in scene.held for box in scene.boxes[inner]}
+    in_ops = [(deepest, set(), READABLE_OPS), (deepest, functions, READABLE_OPS)]
+    return in_ops + [(depth, functions | layers, READABLE_LAYERS) for depth in range(deepest, -1, -1)]
+
+
+def _hide_saved(scene: Scene, view: View) -> None:
+    for item, edges in view.edges.items():
+        if sweep_of(view.places[item]):
+            kept = [(x, label) for x, label in edges if not is_saved(scene, view, x)]
+            view.hides_saved |= kept != edges
+            edges[:] = kept
+
+
+def is_saved(scene: Scene, view: View, item: Item) -> bool:
+    """Whether an input of a sweep was kept from the function's own run."""
+    return not sweep_of(view.places[item]) and not (isinstance(item, Node) and scene.role(item) == "constant")
+
+
+def is_number(scene: Scene, item: Item) -> bool:
+    """A bare number is drawn once for each use, beside the op that uses it."""
+    if not isinstance(item, Node):
+        return False
+    return scene.role(item) == "constant" and not (item.shape or scene.name(item) or item in scene.roots)
+
+
+def _level(place: Place) -> int:
+    return sum(box.kind in ("module", "function", "control", "kernel") for box in place)
+
+
+def _places(scene: Scene, links: Links) -> dict[Node, Place]:
+    """The place of each node. A leaf goes with its users, into the module that holds it."""
+    users = defaultdict(list)
+    for node, inputs in links.items():
+        for x, _ in inputs:
+            users[x].append(scene.places.get(node, ()))
+    places = {}
+    for node in links:
+        if node in scene.places or scene.role(node) == "input":
+            places[node] = scene.places.get(node, ())
+            continue
+        forward = [place for place in users[node] if not sweep_of(place)]
+        place = _shared(forward or users[node])
+        if scene.role(node) == "constant" and not scene.name(node):
+            fits = [box.kind in ("module", "function", "random") for box in place]
+        else:
+            fits = [node in scene.held.get(box, ()) for box in place]
+        place = place[: max(itertools.compress(itertools.count(1), fits), default=0)]
+        places[node] = place
+    return places
+
+
+def _shared(places: list[Place]) -> Place:
+    """The boxes that lie round all the places."""
+    return tuple(boxes[0] for boxes in itertools.takewhile(lambda boxes: len(set(boxes)) == 1, zip(*places)))
+
+
+def _folded(scene: Scene, links: Links, places: dict[Node, Place], depth: int, closed: set[Box]) -> View:
+    def outermost_fold(place: Place) -> Place:
+        for i, box in enumerate(place, 1):
+            if _level(place[:i]) > depth or box in closed or box.kind == "random":
+                return place[:i]
+        return ()
+
+    folds = {place: outermost_fold(place) for place in set(places.values())}
+    items: dict[Node, Item] = {node: folds[place] or node for node, place in places.items()}
+    view, used, swallowed = View(), set(), set()
+    for node, inputs in links.items():
+        item = items[node]
+        edges = view.edges.setdefault(item, [])
+        view.places[item] = places[node] if item is node else folds[places[node]][:-1]
+        view.members[item].append(node)
+        inside = places[node][len(view.places[item]) :]
+        for x, label in inputs:
+            source = items[x]
+            if source == item and item is not node:
+                continue
+            # A folded module stands for all that it holds, even if another call shares it.
+            if inside and (is_number(scene, source) or any(x in scene.held.get(box, ()) for box in inside)):
+                swallowed.add(source)
+                continue
+            used.add(source)
+            if sweep_of(places[x]) == sweep_of(places[node]) and x not in view.results[source]:
+                view.results[source].append(x)
+            edge = (source, label if item is node else "")
+            if edge not in edges or (item is node and len(inputs) == 2):  # x * x has two edges
+                edges.append(edge)
+    for node in scene.roots:
+        if node not in view.results[items[node]]:
+            view.results[items[node]].append(node)
+    if any(map(_level, folds.values())):  # the parameters of a module that was not called would be clutter
+        swallowed |= {node for node, inputs in links.items() if not inputs and scene.role(node) != "input"}
+    for item in swallowed - used - set(scene.roots):
+        if isinstance(item, Node):
+            view.edges.pop(item, None)
+    return view

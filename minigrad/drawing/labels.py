@@ -1,0 +1,141 @@
+"""The text of a picture's nodes and boxes, in Graphviz's HTML-like labels."""
+
+from __future__ import annotations
+
+import html
+import math
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from minigrad.core.graph import BUNDLE, Node
+from minigrad.core.tensor import Tensor, as_node
+from minigrad.drawing.scene import Scene, sweep_of
+from minigrad.transforms.marks import Box, Place
+from minigrad.trees import flatten
+
+INK, FAINT, RED, PLUM = "#1f2933", "#66717e", "#b3261e", "#a21caf"
+_MAX_VALUES = 6
+_MAX_LISTED = 3  # shapes or ops, in a folded box
+_MAX_LETTERS = 200
+
+
+def of_node(scene: Scene, node: Node, values: bool) -> str:
+    title, inputs = scene.recipe(node)
+    rows = [f"<B>{text(str(name))}</B>"] if (name := scene.name(node)) else []
+    if title or inputs:
+        rows.append(text(title or _operation(node)))
+    elif not name:
+        rows.append(text(scene.role(node), FAINT))
+    if node.dtype is not BUNDLE:
+        rows.append(_shape(node))
+        value = scene.value(node) if values else None
+        if value is not None and 0 < value.size <= _MAX_VALUES:
+            rows.append(text(numbers(value), INK, 11))
+        elif value is not None and value.size and not inputs and value.min() == value.max():
+            rows.append(text(f"all {numbers(value.min())}", INK, 11))
+    if node in scene.gradients:
+        g = as_node(scene.gradients[node], copy=False).value
+        is_short = g.size <= _MAX_VALUES and (values or g.size == 1)
+        rows.append(text(f"grad {numbers(g)}" if is_short else f"|grad| {_norm([g]):.3g}", RED, 11))
+    return table(rows)
+
+
+def of_folded(scene: Scene, place: Place, members: list[Node], results: list[Node], values: bool) -> str:
+    """A box as one node: what it is, what comes out of it, and how many parameters it has."""
+    box, is_sweep = place[-1], sweep_of(place) is not None
+    results = sorted(results, key=lambda node: node.order) or [max(members, key=lambda node: node.order)]
+    rows = [f"<B>{text(box.name)}</B>"] if box.name else []
+    rows.append(text(f"random.{box.title}" if box.kind == "random" else box.title))
+    if box.kind == "kernel":
+        ops = Counter(_operation(node).split(",")[0] for node in members if node.inputs)
+        rows.append(text(", ".join(_first([name for name, _ in ops.most_common()], "…")), FAINT, 10))
+    rows += _first([_shape(node) for node in results if node.dtype is not BUNDLE], text("…", FAINT, 10))
+    value = scene.value(results[0])
+    if values and len(results) == 1 and isinstance(value, np.ndarray | np.generic) and 0 < value.size <= _MAX_VALUES:
+        rows.append(text(numbers(value), INK, 11))
+    if not is_sweep and (count := parameter_count(box)):
+        rows.append(text(count, INK, 10))
+    if any(scene.role(node) == "state" and node in scene.rewired for node in members):
+        rows.append(text("updates its state", PLUM, 10))
+    parameters = [node for node in scene.held.get(box, ()) if scene.role(node) == "parameter" and not is_sweep]
+    for nodes, what in [(parameters, ""), (results, "of output ")]:
+        if found := [as_node(scene.gradients[x], copy=False).value for x in nodes if x in scene.gradients]:
+            rows.append(text(f"|grad| {what}{_norm(found):.3g}", RED, 11))
+    return table(rows)
+
+
+def of_box(box: Box, colour: str, continued: bool) -> str:
+    title = (f"{box.name}: " if box.name else "") + box.title + ", continued" * continued
+    return f"<{text(title, colour, 12)}>" if box.kind in ("module", "function") else title  # the rest are our words
+
+
+def parameter_count(box: Box) -> str:
+    if box.part is None:
+        return ""
+    size = lambda leaves: sum(x.size for x in leaves if isinstance(x, Tensor) and x.dtype.kind == "f")
+    trained = size(flatten(box.part)[0])
+    frozen = size(flatten(box.part, buffers=True)[0]) - trained
+    counts = [f"{trained:,} parameter{'s' * (trained != 1)}"] * bool(trained) + [f"{frozen:,} frozen"] * bool(frozen)
+    return ", ".join(counts)
+
+
+def _first(items: list[str], more: str) -> list[str]:
+    return items[:_MAX_LISTED] + [more] * (len(items) > _MAX_LISTED)
+
+
+def _shape(node: Node) -> str:
+    return text(str(node.shape or "scalar") + ("" if node.dtype.kind == "f" else f" {node.dtype}"), FAINT, 10)
+
+
+def _norm(arrays: list[Any]) -> float:
+    return math.hypot(*sorted(np.linalg.norm(np.asarray(x, np.float64).ravel()) for x in arrays))
+
+
+def _operation(node: Node) -> str:
+    """The op's name, with the parameters that the shapes do not give away."""
+    name, params = node.op.name, node.params
+    if name == "chain":  # the product of the chain rule
+        return "multiply"
+    if name == "pick":
+        return f"result {params['index']}"
+    if name == "scatter":
+        return "at[ ].add" if params["add"] else "at[ ].set"
+    if "window" in params:
+        lengths = params.get("shape") or node.inputs[0].shape[len(node.inputs[0].shape) - len(params["window"]) :]
+        return f"{name} [{', '.join(map(_index, params['window'], lengths))}]"
+    if "dtype" in params:
+        return f"{name} {params['dtype']}"
+    rank = len(node.inputs[0].shape)
+    axes = params.get("axes", (params["axis"],) if "axis" in params else ())
+    if axes and (len(axes) < rank or (name == "transpose" and rank > 2)):
+        return f"{name}, axis {', '.join(str(axis % rank) for axis in axes)}"
+    return name
+
+
+def _index(part: int | range, length: int) -> str:
+    if isinstance(part, int):
+        return str(part)
+    if part == range(length):
+        return ":"
+    return f"{part.start}:{part.stop if part.stop >= 0 else ''}" + (f":{part.step}" if part.step != 1 else "")
+
+
+def numbers(value: Any) -> str:
+    if np.ndim(value):
+        return f"[{', '.join(map(numbers, value))}]"
+    return f"{value + 0.0:.4g}" if value.dtype.kind == "f" else str(value)  # + 0.0 turns -0 into 0
+
+
+def text(words: str, colour: str = INK, size: int = 13) -> str:
+    """Any text, safe in an HTML-like label, where Graphviz gives a meaning to backslashes too."""
+    words = words if len(words) <= _MAX_LETTERS else words[:_MAX_LETTERS] + "…"
+    words = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in words)
+    escaped = html.escape(words).replace("\\", "\\\\")
+    return f'<FONT COLOR="{colour}" POINT-SIZE="{size}">{escaped}</FONT>'
+
+
+def table(rows: list[str]) -> str:
+    cells = "".join(f"<TR><TD>{row}</TD></TR>" for row in rows)
+    return f'<<TABLE BORDER="0" CELLSPACING="0" CELLPADDING="1">{cells}</TABLE>>'
