@@ -1,5 +1,8 @@
 """Parameters come as any tree. Inside a method they are the list of its leaves."""
 
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from numbers import Real
 from typing import Any
 
@@ -7,9 +10,11 @@ import numpy as np
 
 import minigrad as mg
 from minigrad import Tensor
-from minigrad.extend import as_number, flatten
+from minigrad.extend import as_number, evaluating, flatten, sandbox
 
 Leaves = list[Any]  # arrays or Tensors
+
+FIXED = -1  # in the key of a draw, in place of the step: the one draw by which the objective is measured
 
 
 def number(value: Any) -> Tensor:
@@ -46,7 +51,13 @@ def lists_as_arrays(tree: Any) -> Any:
 
 
 class Layout:
-    """Converts between the three forms of a point: the user's tree, its leaves, and one flat float64 vector."""
+    """Converts between the three forms of a point: the user's tree, its leaves, and one flat float64 vector.
+
+    The tree's `mg.State`s are in none of these. Their values, the *cells*, travel beside a point.
+    """
+
+    evaluates = False  # whether modules are put in evaluation mode
+    refusal = ""  # why the run cannot carry what is written to the States, if it cannot
 
     def __init__(self, x0: Any) -> None:
         leaves, self.structure = flatten(lists_as_arrays(x0))
@@ -55,20 +66,46 @@ class Layout:
         if self.size == 0:
             raise ValueError("x0 has no parameters to optimize")
         self.eps = max(float(np.finfo(leaf.dtype).eps) for leaf in self.start)
+        self.states = [copy.copy(state) for state in self.structure.states]  # assigned only in `isolated`
         self.is_network = any(self.structure.in_container)
 
     def build(self, leaves: Leaves) -> Any:
-        """The tree that the user's functions see."""
-        return self.structure.build(leaves)
+        """The tree that the user's functions see, inside `isolated`."""
+        return self.structure.build(leaves, self.states)
+
+    def cells(self) -> Leaves:
+        """What the States hold here: their first values, or those of the block that is `isolated`."""
+        return [state.value for state in self.states]
+
+    @contextmanager
+    def isolated(self, key: tuple[Any, ...] | None = None, cells: Leaves | None = None) -> Iterator[Any]:
+        """A block for the user's functions, in which the States hold `cells` and draws are those of `key`.
+
+        Nothing outside changes. A write that would be lost without a word is refused.
+        """
+        with sandbox(key), evaluating() if self.evaluates else nullcontext():
+            for state, value in zip(self.states, cells or ()):
+                state.value = value
+            with sandbox() as box:
+                yield box
+        if not set(box.written) <= set(self.states):
+            raise ValueError(
+                "the function assigns an mg.State that is no part of x0, and minimize would lose what it writes; put "
+                "the State or its module in x0, call .eval() on that module, or assign the State in a callback"
+            )
+        if box.written and self.refusal:
+            name = self.structure.state_paths[self.states.index(box.written[0])]
+            raise ValueError(f"the function assigns the mg.State {name!r}, but {self.refusal}")
 
     def leaves(self, tree: Any) -> Leaves:
         return [to_numpy(leaf) for leaf in self.structure.leaves_of(lists_as_arrays(tree))]
 
-    def tree(self, leaves: Leaves) -> Any:
+    def tree(self, leaves: Leaves, cells: Leaves | None = None) -> Any:
         """A point for the user to keep: it shares nothing with the run, and a module in it can be trained further."""
-        arrays = [np.array(to_numpy(leaf), like.dtype) for leaf, like in zip(leaves, self.start)]
+        arrays: Leaves = [np.array(to_numpy(leaf), like.dtype) for leaf, like in zip(leaves, self.start)]
         in_module = self.structure.in_container
-        return self.structure.build([Tensor(a, requires_grad=True) if m else a[()] for a, m in zip(arrays, in_module)])
+        arrays = [Tensor(a, requires_grad=True) if m else a[()] for a, m in zip(arrays, in_module)]
+        return self.structure.build(arrays, [s.holding(value) for s, value in zip(self.states, cells or self.cells())])
 
     def nearby(self, v: np.ndarray) -> np.ndarray:
         """Another point at which to try a function out. At a start such as 0, many losses agree, or vanish."""

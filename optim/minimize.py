@@ -9,7 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from optim.methods import Search, local_steps
+from minigrad.extend import sandbox
+from optim.leaves import FIXED
+from optim.methods import local_steps
 from optim.problems.objective import Objective
 from optim.problems.stream import Equation
 from optim.result import ConvergenceWarning, Result
@@ -21,7 +23,7 @@ from optim.run.first_order import FirstOrderRun
 from optim.run.history import History, Observers
 from optim.run.local import LocalRun
 from optim.run.pace import Pace
-from optim.run.plan import Plan, make_plan, with_step_size
+from optim.run.plan import Plan, make_plan, searches, why_states_are_lost, with_step_size
 from optim.run.search import SearchRun
 from optim.run.status import Judge
 
@@ -55,7 +57,7 @@ def minimize(
     sampling       "replace", "shuffle" or "order"
     tol            stop once the norm of the full (proximal) gradient is this small. The default is 1e-8 (1e-4 in
                    float32) or, with patience or for a sampling method with a budget, 0, which never stops
-    seed           fixes the rows and the noise
+    seed           fixes the rows, the noise and what `mg.random` draws
     record         how many points the history has, or the steps to keep
     monitor        {name: function of x}, added to the history
     validation     a problem that is evaluated at recorded points
@@ -115,17 +117,21 @@ def minimize(
 def _start(objective: Objective, plan: Plan, state: Any) -> Run:
     """The method at its first point, with its source of rows and its step size."""
     problem, layout = objective.problem, objective.layout
-    x = layout.join(layout.start)
+    objective.seed, x = plan.seed, layout.join(layout.start)
     x = x if objective.penalty.l1 else objective.prox(x, 0.0)  # into the constraint
     if plan.batch_size is None or local_steps(plan.method):
         source = problem.whole_source()
     else:
         source = problem.source(layout.start, plan.batch_size, plan.sampling, plan.seed)
-    points = layout.trial_points(x)
-    problem.check_loss(points, source.head())
-    plan = with_step_size(plan, objective, points[0], source.head())
+    head, points = source.head(), layout.trial_points(x)
+    layout.refusal = why_states_are_lost(plan, problem)
+    if layout.states and problem.probe(lambda part: part.writes_state(layout, head)) and source.in_blocks:
+        source = problem.whole_source(undivided=True)  # statistics of a batch are those of all its rows
+    problem.check_loss(points, head)
+    with sandbox((plan.seed, FIXED)):
+        plan = with_step_size(plan, objective, points[0], head)
 
-    if isinstance(plan.method, Search) or plan.method.rule.lr is None:
+    if searches(plan, problem):
         if state is not None:
             raise ValueError("only a first-order method with a step size can continue from a state; start from its x")
         return SearchRun(objective, plan, source, x)
@@ -154,8 +160,9 @@ def _record(judge: Judge, backend: Backend) -> str | None:
 
 def _report(judge: Judge, backend: Backend, status: str, point: Point) -> Result:
     run, plan, objective = judge.run, judge.plan, judge.run.objective
+    last = (point.x, point.cells) if status == "diverged" else (run.iterate(), run.cells())
     return Result(
-        x=objective.unflatten(point.x),
+        x=objective.unflatten(point.x, point.cells),
         value=point.value,
         grad_norm=point.grad_norm,
         steps=run.steps,
@@ -164,7 +171,7 @@ def _report(judge: Judge, backend: Backend, status: str, point: Point) -> Result
         success=judge.is_success(status, point),
         message=judge.explain(status, point),
         history=judge.history.arrays(),
-        last=objective.unflatten(point.x if status == "diverged" else run.iterate()),
+        last=objective.unflatten(*last),
         backend="numba" if objective.jit else "numpy",
         backend_reason=backend.reason,
         method=plan.method,

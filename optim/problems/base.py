@@ -19,13 +19,15 @@ import numpy as np
 
 import minigrad as mg
 from minigrad import Tensor
-from minigrad.extend import flatten, why_not_compilable
+from minigrad.extend import flatten, sandbox, why_not_compilable
 from optim import methods
 from optim.data import chunks
 from optim.data.checks import as_dense, checksum, is_plain
-from optim.data.sources import Batch, Source
-from optim.leaves import Layout, Leaves, lists_as_arrays, number, to_numpy
+from optim.data.sources import Batch, Source, join
+from optim.leaves import FIXED, Layout, Leaves, lists_as_arrays, number, to_numpy
 from optim.penalties import Constraint, Penalty
+
+Key = tuple[Any, Any]  # the seed and the step, which with the chunk and the block decide what `mg.random` draws
 
 
 def _add(sums: Leaves, parts: Leaves) -> Leaves:
@@ -52,6 +54,7 @@ class Problem:
     sparse = False
     chunked = False  # whether the rows are in Dask arrays
     parts = 1  # and in how many chunks
+    first_row = 0  # of a part, in the whole
 
     # Full passes
 
@@ -67,9 +70,9 @@ class Problem:
         """f(part) for one part, to try something out on a few rows."""
         return chunks.fold(self, f, None) if self.chunked else f(self)
 
-    def reduce(self, term: Callable[..., Any], *args: Any, rows: int | None = None) -> list[np.ndarray]:
+    def reduce(self, term: Callable[..., Any], *args: Any, rows: int | None = None, key: Key = (0, FIXED)) -> Leaves:
         """Σ term(block, *args) over the blocks, for a term that returns a sequence of arrays."""
-        return self.fold(partial(_sum_blocks, term, args, rows))
+        return self.fold(partial(_sum_blocks, term, args, rows, key))
 
     def penalized(self, x: Leaves) -> Leaves:
         """The leading leaves of x, to which the penalty applies."""
@@ -119,9 +122,9 @@ class Problem:
         """Where the batches of a sampling method come from."""
         return Source(batch_size)
 
-    def whole_source(self) -> Source:
-        """For steps on all the rows: one batch, if they make one block that kernels can read."""
-        blocks = [] if self.chunked else list(islice(self.blocks(), 2))
+    def whole_source(self, undivided: bool = False) -> Source:
+        """For steps on all the rows: one batch, if they make one block that kernels can read or must be `undivided`."""
+        blocks = [] if self.chunked else [join(list(self.blocks()))] if undivided else list(islice(self.blocks(), 2))
         is_one = len(blocks) == 1 and all(map(is_plain, blocks[0]))
         source = Source(self.n, blocks[0] if is_one else ())
         source.in_blocks = not is_one
@@ -164,18 +167,26 @@ class Problem:
     def check_loss(self, points: list[Any], head: Batch) -> None:
         """Try the loss out at some points, and refuse one that would give a wrong optimum without a word."""
 
-    def first_blocks(self, head: Batch, rows: int) -> Iterator[Batch]:
-        """Batches to try something out on."""
+    def first_blocks(self, head: Batch, rows: int | None) -> Iterator[Batch]:
+        """Batches to try something out on, and to know the data by."""
         return self.blocks(rows)
+
+    def writes_state(self, layout: Layout, head: Batch) -> bool:
+        """Whether the loss assigns any of the States in x."""
+        with np.errstate(all="ignore"), mg.no_grad(), layout.isolated((0, FIXED)) as box:
+            self.total(layout.build(list(map(Tensor, layout.start))), next(self.first_blocks(head, 32)))
+        return bool(box.written)
 
     def why_not_compilable(self, layout: Layout, head: Batch) -> str | None:
         rows = next(self.first_blocks(head, 256))  # enough that two random masks will differ
-        return why_not_compilable(lambda x, rows: self.total(layout.build(x), rows), layout.start, rows)
+        total = layout.isolated((0, FIXED))(lambda x, rows: self.total(layout.build(x), rows))
+        return why_not_compilable(total, layout.start, rows)
 
     def fingerprint(self, head: Batch) -> dict[str, Any]:
         """What a checkpoint must match, by names that a message can show. It tries the loss out besides."""
         # Where chunks are cut counts too, since that changes the rounding of a sum.
-        data = self.fold(lambda part: checksum(part.blocks()), lambda crc, more: zlib.crc32(more.to_bytes(4), crc))
+        chain = lambda crc, more: zlib.crc32(more.to_bytes(4), crc)
+        data = self.fold(lambda part: checksum(part.first_blocks(head, None)), chain)
         return {"data": data, "penalty": self.penalty}
 
 
@@ -196,10 +207,17 @@ class Terms(chunks.Resident):
         def f(x: Leaves, block: Batch) -> Any:
             return total(layout.build(x), block)
 
+        self.layout, self.draws = layout, False
         self._value = wrap(f)
         self._value_and_grad = wrap(mg.value_and_grad(f))
         self._hvp = wrap(lambda x, u, block: mg.hvp(lambda x: f(x, block), x, u))
         self._hessian = wrap(mg.hessian(lambda v, block: f(layout.split(v), block)))
+
+    def __call__(self, block: Batch, name: str, cells: Leaves | None, *args: Any) -> Leaves:
+        with self.layout.isolated(cells=cells) as box:
+            parts = getattr(self, name)(block, *args)
+        self.draws = box.drew
+        return parts
 
     def value(self, block: Batch, x: Leaves) -> Leaves:
         return [to_numpy(self._value([mg.Tensor(leaf) for leaf in x], block))]
@@ -219,10 +237,13 @@ def as_problem(problem: Any) -> Problem:
     return problem if isinstance(problem, Problem) else Function(problem)
 
 
-def _sum_blocks(term: Callable[..., Any], args: tuple[Any, ...], rows: int | None, problem: Problem) -> Leaves:
+def _sum_blocks(
+    term: Callable[..., Any], args: tuple[Any, ...], rows: int | None, key: Key, problem: Problem
+) -> Leaves:
     sums: list[np.ndarray] = []
-    for block in problem.blocks(rows):
-        parts = term(block, *args)
+    for index, block in enumerate(problem.blocks(rows)):
+        with sandbox((*key, problem.first_row, index)):
+            parts = term(block, *args)
         sums = sums or [np.zeros(np.shape(part)) for part in parts]
         for running, part in zip(sums, parts):
             running += part

@@ -12,7 +12,7 @@ from minigrad.extend import flatten, why_not_compilable
 from optim import losses, methods
 from optim.data.checks import is_sparse
 from optim.data.sources import BLOCK_NUMBERS, Batch
-from optim.leaves import Layout, Leaves, to_numpy
+from optim.leaves import FIXED, Layout, Leaves, to_numpy
 from optim.penalties import Penalty
 from optim.problems import linear_curvature as curvature
 from optim.problems.base import Terms, as_function
@@ -151,7 +151,8 @@ class LinearSum(FiniteSum):
 
     def why_not_compilable(self, layout: Layout, head: Batch) -> str | None:
         rest = self.rows(slice(256))[1:]
-        return why_not_compilable(self.outer, np.zeros((len(rest[0]), *layout.start[0].shape[1:])), rest)
+        z = np.zeros((len(rest[0]), *layout.start[0].shape[1:]))
+        return why_not_compilable(layout.isolated((0, FIXED))(self.outer), z, rest)
 
 
 class SparseTerms(Terms):

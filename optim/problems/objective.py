@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 import minigrad as mg
-from optim.leaves import Layout, Leaves
+from optim.leaves import FIXED, Layout, Leaves
 from optim.penalties import Penalty
 from optim.problems.base import Terms, as_problem
 
@@ -19,6 +19,7 @@ class Objective:
 
     Value, gradient and curvature are those of the smooth part: the data term and any L2 penalty.
     What is left, an L1 penalty or a constraint, is in `kink` and `prox`. `passes` counts derivative passes.
+    Every pass sees the same random draws, those of `seed`, and States that hold `cells`; what it writes is dropped.
 
     >>> objective = Objective(lambda x: x["a"] ** 2 * x["b"], {"a": 3.0, "b": 1.0})
     >>> objective.value_and_grad(np.array([3.0, 1.0]))
@@ -31,7 +32,8 @@ class Objective:
         self.problem.check(self.layout.build(self.layout.start))
         self.penalty = self.problem.penalty or Penalty()
         self.size, self.eps = self.layout.size, self.layout.eps
-        self.passes = 0
+        self.passes, self.seed = 0, 0
+        self.cells: Leaves | None = None
         # The penalized leaves come first, so they are a prefix of the vector.
         self._penalized = slice(sum(leaf.size for leaf in self.problem.penalized(self.layout.start)))
         self.use_jit(jit)
@@ -46,8 +48,8 @@ class Objective:
     def flatten(self, x: Any) -> np.ndarray:
         return self.layout.join(self.layout.leaves(x))
 
-    def unflatten(self, v: np.ndarray) -> Any:
-        return self.layout.tree(self.layout.split(v))
+    def unflatten(self, v: np.ndarray, cells: Leaves | None = None) -> Any:
+        return self.layout.tree(self.layout.split(v), cells)
 
     def value(self, v: np.ndarray) -> float:
         (value,) = self._mean("value", self.layout.split(v))
@@ -57,10 +59,10 @@ class Objective:
         value, grad = self.data_term(self.layout.split(v))
         return value + self.ridge(v), self._add_ridge(self.layout.join(grad), v)
 
-    def data_term(self, x: Leaves) -> tuple[float, Leaves]:
-        """The mean loss and its gradient, without any penalty."""
+    def data_term(self, x: Leaves, step: int = FIXED) -> tuple[float, Leaves]:
+        """The mean loss and its gradient, without any penalty, and with the draws of a step if one is given."""
         self.passes += 1
-        value, *grad = self._mean("value_and_grad", x)
+        value, *grad = self._mean("value_and_grad", x, step=step)
         return float(value), grad
 
     def hvp(self, v: np.ndarray, u: np.ndarray) -> np.ndarray:
@@ -70,7 +72,8 @@ class Objective:
 
     def hessian(self, v: np.ndarray) -> np.ndarray:
         self.passes += 1
-        (hessian,) = self._mean("hessian", v, rows=max(1, _HESSIAN_NUMBERS // self.size))
+        rows = None if self.terms.draws else max(1, _HESSIAN_NUMBERS // self.size)  # other blocks get other draws
+        (hessian,) = self._mean("hessian", v, rows=rows)
         diagonal = np.arange(self._penalized.stop)
         hessian[diagonal, diagonal] += self.penalty.l2
         return hessian
@@ -106,14 +109,15 @@ class Objective:
         eager.use_jit(False)
         return np.abs(self.problem.diagonal(eager, v, grad))
 
-    def _mean(self, term: str, *args: Any, rows: int | None = None) -> list[np.ndarray]:
+    def _mean(self, term: str, *args: Any, rows: int | None = None, step: int = FIXED) -> list[np.ndarray]:
+        add_up = lambda terms: self.problem.reduce(terms, term, self.cells, *args, rows=rows, key=(self.seed, step))
         with np.errstate(all="ignore"), mg.no_grad():  # callers judge for themselves what is not finite
             try:
-                sums = self.problem.reduce(getattr(self.terms, term), *args, rows=rows)
+                sums = add_up(self.terms)
             except Exception:
                 if self.jit != "auto":
                     raise
-                sums = self.problem.reduce(getattr(self._terms(False), term), *args, rows=rows)  # a real fault recurs
+                sums = add_up(self._terms(False))  # a real fault recurs
                 self.use_jit(False)
             return [part / self.problem.n for part in sums]
 

@@ -9,7 +9,7 @@ import numpy as np
 
 import minigrad as mg
 from optim import methods
-from optim.data.checks import as_plain, as_table, checksum, column_names, in_order, is_sparse
+from optim.data.checks import as_plain, as_table, column_names, in_order, is_sparse
 from optim.data.sources import BLOCK, BLOCK_NUMBERS, Batch, Blocks, Draws, Source, by_step, join
 from optim.leaves import Layout, Leaves, as_tensor
 from optim.penalties import Penalty
@@ -42,7 +42,7 @@ class Stream(Problem):
     def blocks(self, rows: int | None = None) -> Iterator[Batch]:
         raise TypeError("a Stream has no fixed rows to evaluate; put a sample of it in a FiniteSum")
 
-    def first_blocks(self, head: Batch, rows: int) -> Iterator[Batch]:
+    def first_blocks(self, head: Batch, rows: int | None) -> Iterator[Batch]:
         yield head
 
     def default_method(self, objective: Any, batch_size: int | None) -> Any:
@@ -70,9 +70,6 @@ class Stream(Problem):
     def check_loss(self, points: list[Any], head: Batch) -> None:
         if self.has_objective:
             check_mean(self.loss, points, [head])
-
-    def fingerprint(self, head: Batch) -> dict[str, Any]:
-        return {"data": checksum([head]), "penalty": self.penalty}
 
 
 class Equation(Stream):

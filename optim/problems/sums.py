@@ -11,6 +11,7 @@ import numpy as np
 
 import minigrad as mg
 from minigrad import Tensor
+from minigrad.extend import evaluating, sandbox
 from optim import methods
 from optim.data import chunks
 from optim.data.checks import as_dense, as_plain, as_rows, as_table, column_names, is_plain, is_sparse
@@ -34,7 +35,6 @@ class FiniteSum(Problem):
     """
 
     has_rows = True
-    first_row = 0  # of a part, in the whole
 
     def __init__(
         self, loss: Callable[..., Any], *arrays: Any, weights: Any = None, penalty: Penalty | None = None
@@ -75,12 +75,18 @@ class FiniteSum(Problem):
         return tuple(array[index] if is_sparse(array) else as_plain(array[index]) for array in self.data)
 
     def blocks(self, rows: int | None = None) -> Iterator[Batch]:
+        return self._cut(rows, joins_last=rows != 1)  # batch norm could not take a last row that is left alone
+
+    def first_blocks(self, head: Batch, rows: int | None) -> Iterator[Batch]:
+        return self._cut(rows, joins_last=False)  # saved checksums depend on these cuts
+
+    def _cut(self, rows: int | None, joins_last: bool) -> Iterator[Batch]:
         rows = min(rows or self.n, self.block_rows)
         if rows >= self.n and is_sparse(self.data[0]):
             yield self.data[0], *(as_plain(array) for array in self.data[1:])  # a slice of X would be a copy
             return
-        for start in range(0, self.n, rows):
-            yield self.rows(slice(start, start + rows))
+        for start in range(0, self.n - joins_last or 1, rows):
+            yield self.rows(slice(start, None if joins_last and start + rows == self.n - 1 else start + rows))
 
     def relative_weights(self, block: Batch) -> Any:
         return 1.0 if self.weights is None else block[-1]
@@ -181,7 +187,7 @@ def check_mean(loss: Callable[..., Any], points: list[Any], batches: Iterable[Ba
 
     A loss of 0 does not tell, so this goes on through the batches and the points until it finds another.
     """
-    with np.errstate(all="ignore"), mg.no_grad():
+    with np.errstate(all="ignore"), mg.no_grad(), sandbox((0,)), evaluating():  # dropout would hide the doubling
         for rows in batches:
             for x in points:
                 try:

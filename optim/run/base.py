@@ -22,6 +22,7 @@ class Point(NamedTuple):
     x: np.ndarray
     value: float
     grad_norm: float
+    cells: Any = None  # the values of the States in x, unless they are those of x0
     grad: Any = None  # of the smooth part, where it is known
     is_decrement: bool = False  # whether `grad_norm` is the Newton decrement instead
 
@@ -67,7 +68,7 @@ class Run(ABC):
         """`measure`, once a step. Unless we are `patient`, a long pass is left out and the value is unknown."""
         if self.measured is None or self.measured[0] != self.steps:
             if not (patient or self.knows_point or self.measuring_seconds < 0.3):
-                return Point(self.answer(), math.nan, math.nan)
+                return Point(self.answer(), math.nan, math.nan, self.cells())
             began = time.monotonic()
             self.measured = self.steps, self.measure()
             self.measuring_seconds = time.monotonic() - began
@@ -78,6 +79,9 @@ class Run(ABC):
 
     def compile(self, jit: bool | str) -> None:  # noqa: B027
         """Compile the steps as the functions now are, or with False go back to eager ones."""
+
+    def cells(self) -> Any:  # noqa: B027
+        """A copy of what the States in x hold now, if the run carries any."""
 
     def iterate(self) -> np.ndarray:
         return self.answer()

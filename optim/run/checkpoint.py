@@ -61,7 +61,9 @@ class Checkpoint:
             return
         kept: dict[str, Any] = {"rows": history.rows, "offered": history.offered, "stride": history.stride}
         kept |= {"latest": history.latest, "best_score": history.best_score, "waited": history.waited}
-        kept["points"] = [p and [p.x, p.value, p.grad_norm] for p in (history.first, history.finite, history.best)]
+        kept["points"] = [
+            p and [p.x, p.value, p.grad_norm, p.cells] for p in (history.first, history.finite, history.best)
+        ]
         contents = {"kind": KIND, "format": FORMAT, "steps": run.steps, "seconds": run.seconds}
         try:
             mg.save(self.path, contents | self.fingerprint.at(run.steps, x) | {"run": run.snapshot(), "history": kept})

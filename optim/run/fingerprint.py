@@ -11,7 +11,7 @@ import minigrad as mg
 from minigrad.extend import flatten
 from optim.data.checks import checksum
 from optim.data.sources import Batch
-from optim.leaves import Layout, to_numpy
+from optim.leaves import FIXED, Layout, to_numpy
 from optim.problems.base import Problem
 from optim.run.base import Run
 from optim.run.history import Observers
@@ -23,12 +23,12 @@ class Fingerprint:
     def __init__(self, run: Run, observers: Observers, state: Any) -> None:
         self.plan, self.problem, self.layout = run.plan, run.objective.problem, run.objective.layout
         self.head, self.start = run.source.head(), self.layout.join(self.layout.start)
-        validation = observers.validation
+        validation, cells = observers.validation, list(map(to_numpy, self.layout.cells()))
         self.given = self.problem.fingerprint(self.head) | {"method": run.plan.method}
         self.exact = {
             "data": self.given.pop("data"),
             "kind of problem": _saved_name(self.problem),
-            "starting point": [list(self.layout.structure.paths), checksum([self.layout.start])],
+            "starting point": [list(self.layout.structure.paths), checksum([self.layout.start + cells])],
             "seed": run.plan.seed,
             "batch size": run.plan.batch_size,
             "sampling": run.plan.sampling,
@@ -37,7 +37,7 @@ class Fingerprint:
             "state": state and _describe({"k": state["k"], "method": state["method"]}, []),
             "validation": validation and _describe(validation.value(self.start), []),
             "validation data": validation and validation.problem.fingerprint(())["data"],
-            "validation loss": validation and validation.problem.probe(partial(_probe, self.layout, ())),
+            "validation loss": validation and validation.problem.probe(partial(_probe, validation.layout, ())),
         }
 
     def at(self, steps: int, x: np.ndarray) -> dict[str, Any]:
@@ -93,12 +93,12 @@ def _describe(thing: Any, ks: list[int], name: str = "") -> Any:
 
 
 def _probe(layout: Layout, head: Batch, problem: Problem) -> list[Any] | None:
-    """A loss is known by what it returns on the first rows, at and near x0. None if it draws random numbers."""
+    """A loss is known by what it returns on the first rows, at and near x0. None if it has randomness of its own."""
     start, rows = layout.join(layout.start), next(problem.first_blocks(head, 1024))
 
     def output(v: np.ndarray) -> list[np.ndarray] | None:
         try:
-            with np.errstate(all="ignore"), mg.no_grad():
+            with np.errstate(all="ignore"), mg.no_grad(), layout.isolated((0, FIXED)):
                 returned = problem.total(layout.build(list(map(mg.Tensor, layout.split(v)))), rows)
         except (ValueError, ArithmeticError):  # outside the domain; at x0 the run itself will report that
             return None
@@ -112,7 +112,7 @@ def _witness(layout: Layout, head: Batch, v: np.ndarray, problem: Problem) -> np
     """The loss of the first rows at v, with the length of its gradient and one projection of it."""
     value, grad = 0.0, np.zeros(layout.size)
     try:
-        with np.errstate(all="ignore"), mg.no_grad():
+        with np.errstate(all="ignore"), mg.no_grad(), layout.isolated((0, FIXED)):
             for rows in islice(problem.first_blocks(head, 1024), 16):
                 seen, g = problem.gradient(layout, list(map(mg.Tensor, layout.split(v))), rows)
                 value, grad = value + float(to_numpy(seen).sum()), grad + layout.join(g)

@@ -10,7 +10,7 @@ import numpy as np
 import minigrad as mg
 from minigrad import Tensor, extend
 from optim.data.sources import Draws, Source, timetable
-from optim.leaves import to_numpy
+from optim.leaves import FIXED, to_numpy
 from optim.methods.first_order.base import State
 from optim.problems.objective import Objective
 from optim.run import sparse, states
@@ -31,11 +31,13 @@ class FirstOrderRun(Run):
         state = {"method": self.method.initial_state(list(map(Tensor, x))), "memory": self.rule.first_memory(x)}
         if problem.is_endless:
             state["running"] = np.zeros(np.shape(self._seen_at_head(start)))
+        state["cells"] = objective.layout.cells()
         state = mg.tree_map(as_buffer, state) | {"table": problem.new_table(x) if self.rule.keeps_table else []}
         self.step = Step(objective, self.method, source)
         self.executor = Eager(self.step, state)
         self.period = self.rule.renewal_period(problem.n, source.batch_size)
         self.running_since = 0
+        self.chunk: int | None = None  # the first row of the part that it runs on, under `LocalSGD`
         self.before: Any = None  # the latest steps that began at a finite state: that state, and their draws
 
     @property
@@ -48,10 +50,9 @@ class FirstOrderRun(Run):
             self.executor = Eager(self.step, self.state)
         elif type(self.executor) is not Eager:
             self.executor.retrace()
-        elif sparse.applies(self.objective, self.method):
-            self.executor = sparse.Lazy(self.step, self.state)
         else:
-            self.executor = Compiled(self.step, self.state, self.draw(1, gathers=True)[1])
+            lazy = sparse.applies(self.objective, self.method) and sparse.attempt(self.step, self.state)
+            self.executor = lazy or Compiled(self.step, self.state, self.draw(1, gathers=True)[1])
 
     def advance(self, count: int) -> None:
         if self.period:
@@ -84,6 +85,8 @@ class FirstOrderRun(Run):
                 draws["rates"] = np.stack(rates, axis=1)
             if self.method.needs_next_lr:
                 draws["next_lr"] = timetable("the step size lr", self.rule.lr, k + 1, k + 1 + count)
+            if self.chunk is not None:
+                draws["chunk"] = np.full(count, self.chunk)
             if self.rule.keeps_table and self.source.batch_size > 1:
                 draws["first"] = _first_copies(draws["rows"])
         return count, draws
@@ -103,6 +106,9 @@ class FirstOrderRun(Run):
     def iterate(self) -> np.ndarray:
         return self.objective.layout.join(self.method.iterate(self.state["method"]))
 
+    def cells(self) -> Any:
+        return [cell.copy() for cell in self.state["cells"]]
+
     def measure(self) -> Point:
         count = self.steps - self.running_since
         return self._evaluate(self.answer(), self.state["running"] / count if count and self.is_stream else None)
@@ -114,18 +120,19 @@ class FirstOrderRun(Run):
     @np.errstate(all="ignore")
     def _evaluate(self, x: np.ndarray, running: Any = None) -> Point:
         objective = self.objective
+        objective.cells = cells = self.cells()
         if not self.is_stream:
             value, grad = objective.value_and_grad(x)
-            return Point(x, value + objective.kink(x), objective.grad_norm(x, grad), grad)
+            return Point(x, value + objective.kink(x), objective.grad_norm(x, grad), cells, grad)
         seen = self._seen_at_head(x) if running is None else running
         if np.ndim(seen):  # the mean of an equation's h
-            return Point(x, float(np.linalg.norm(seen)), float(np.linalg.norm(seen)))
-        return Point(x, float(seen) + objective.ridge(x) + objective.kink(x), math.nan)
+            return Point(x, float(np.linalg.norm(seen)), float(np.linalg.norm(seen)), cells)
+        return Point(x, float(seen) + objective.ridge(x) + objective.kink(x), math.nan, cells)
 
     def _seen_at_head(self, x: np.ndarray) -> np.ndarray:
         """What a stream's first rows show at x, for want of a running loss."""
         problem, layout = self.objective.problem, self.objective.layout
-        with np.errstate(all="ignore"), mg.no_grad():
+        with np.errstate(all="ignore"), mg.no_grad(), layout.isolated((self.plan.seed, FIXED), self.objective.cells):
             return to_numpy(problem.gradient(layout, list(map(Tensor, layout.split(x))), self.source.head())[0])
 
     def last_finite(self) -> Point:

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 import minigrad as mg
+from minigrad.extend import evaluating, sandbox
 from optim.data.checks import as_count
-from optim.leaves import to_numpy
+from optim.leaves import FIXED, to_numpy
 from optim.methods import Search
 from optim.problems.objective import Objective
 from optim.run.backend import pass_seconds
@@ -69,9 +70,10 @@ class Observers:
             if self.validation is None:
                 raise ValueError("patience counts records without progress on validation, so give validation too")
 
-    def check_against(self, run: Run) -> None:
-        """Refuse validation rows that would be misread."""
+    def prepare(self, run: Run) -> None:
+        """Put validation in evaluation mode, and refuse rows that it would misread."""
         if self.validation:
+            self.validation.seed, self.validation.layout.evaluates = run.plan.seed, True
             problem, layout = self.validation.problem, self.validation.layout
             problem.check_loss(layout.trial_points(layout.join(layout.start)), ())
             for ours, theirs in zip(run.source.columns or run.objective.problem.columns, problem.columns):
@@ -83,7 +85,7 @@ class History:
     """The recorded points. Past `capacity`, every other one is dropped, so memory does not grow with the run."""
 
     def __init__(self, run: Run, observers: Observers) -> None:
-        observers.check_against(run)
+        observers.prepare(run)
         self.run, self.observers = run, observers
         # Checks fall on steps that owe nothing to the budget, the history or the clock, so neither does the answer.
         self.checks = periodic(run.plan.epoch, thinning=not run.knows_point)
@@ -140,9 +142,12 @@ class History:
         if layout.size <= SMALL_X:
             row["x"] = layout.split(point.x)[0] if len(layout.start) == 1 else point.x
         if observed and validation:
+            validation.cells = point.cells
             row["validation"] = validation.value(point.x) + validation.kink(point.x)
         for name, monitor in self.observers.monitor.items() if observed else ():
-            value = monitor(run.objective.unflatten(point.x))
+            with sandbox((run.plan.seed, FIXED)) as box, evaluating():
+                value = monitor(run.objective.unflatten(point.x, point.cells))
+            box.commit()  # as a callback may, it can keep notes in States of its own
             row[name] = np.array(to_numpy(value)) if isinstance(value, mg.Tensor | np.ndarray) else value
         return row
 

@@ -79,7 +79,7 @@ class Walker(Resident):
         except IndexError:
             run = self._new_run(source)
         run.source = run.step.source = source
-        run.first_k, run.steps = first_k, done
+        run.first_k, run.steps, run.chunk = first_k, done, part.first_row
         states.write(run.state, state)
         while (left := done + local_steps(run.method) - run.steps) > 0:
             run.advance(left)
@@ -99,7 +99,7 @@ class Walker(Resident):
     def _new_run(self, source: Source) -> FirstOrderRun:
         layout = self.objective.layout
         run = FirstOrderRun(self.objective, self.plan, source, layout.join(layout.start))
-        run.period = 0  # a renewed memory comes with the state
+        run.chunk, run.period = 0, 0  # a renewed memory comes with the state
         if self.compiled:
             run.executor = Compiled(run.step, run.state, run.draw(1, gathers=True)[1])
         return run

@@ -59,12 +59,28 @@ def make_plan(
     return Plan(method, batch_size, sampling, seed, budget, epoch, float(tol), has_method, has_budget, has_tol)
 
 
+def searches(plan: Plan, problem: Any) -> bool:
+    """Whether steps are found by a line search, as those of `GD()` and `Nesterov()` are where L is not known."""
+    is_open = type(plan.method) in (GD, Nesterov) and plan.method.lr is None and plan.batch_size is None
+    return isinstance(plan.method, Search) or (is_open and not problem.global_constants())
+
+
+def why_states_are_lost(plan: Plan, problem: Any) -> str:
+    """Why this run could not carry what the loss writes to the States in x. Empty if it can."""
+    advice = "; use SGD or Adam with a step size, or call .eval() on the module"
+    if problem.chunked:
+        return "Dask's workers would each write their own; call .eval() on the module, or compute the arrays"
+    if searches(plan, problem):
+        return f"{type(plan.method).__name__} tries several points for each step{advice}"
+    if plan.method.rule.remembers:
+        return f"{type(plan.method.rule).__name__} remembers gradients that the change would outdate{advice}"
+    return ""
+
+
 def with_step_size(plan: Plan, objective: Objective, x: Any, head: Any) -> Plan:
     """The plan with `lr=None` filled in. It stays None where the steps are to be found by backtracking."""
     method, problem = plan.method, objective.problem
-    if isinstance(method, Search) or method.rule.lr is not None:
-        return plan
-    if type(method) in (GD, Nesterov) and plan.batch_size is None and not problem.global_constants():
+    if searches(plan, problem) or method.rule.lr is not None:
         return plan
     lr = method.derived_lr(Smoothness(problem, x, head, plan.batch_size))
     if not plan.has_method and not problem.is_exact:

@@ -75,7 +75,7 @@ class SearchRun(Run):
         state, objective = self.state, self.objective
         x, grad, decrement = state["x"], state["grad"], self.method.own_norm(state)
         norm = objective.grad_norm(x, grad) if decrement is None else float(decrement)
-        return Point(x, state["value"] + objective.kink(x), norm, grad, decrement is not None)
+        return Point(x, state["value"] + objective.kink(x), norm, None, grad, decrement is not None)
 
     def passes(self) -> float:
         return self._passes

@@ -34,6 +34,14 @@ def applies(objective: Objective, method: Any) -> bool:
     return objective.problem.sparse and has_form and not isinstance(objective.penalty, Constraint)
 
 
+def attempt(step: Step, state: State) -> "Lazy | None":
+    """None for a loss that the loop below cannot call, such as one that draws random numbers."""
+    try:
+        return Lazy(step, state)
+    except mg.TraceError:
+        return None
+
+
 class Lazy(Eager):
     """The lazy form is the truth. The buffers of the state are brought up to date whenever someone looks."""
 

@@ -38,7 +38,8 @@ def write(tree: Any, arrays: dict[str, Any] | list[Any]) -> None:
 def state_of(run: Any, k: int) -> dict[str, Any]:
     """The `state` of a result."""
     arrays, names = by_name(run.state["method"], copy=True), list(run.objective.layout.structure.paths)
-    return {"format": FORMAT, "k": k, "method": arrays, "names": names, "keeps": run.rule.keeps}
+    cells = dict(zip(run.objective.layout.structure.state_paths, run.cells()))
+    return {"format": FORMAT, "k": k, "method": arrays, "names": names, "keeps": run.rule.keeps, "cells": cells}
 
 
 def take_over(run: Any, state: Any) -> None:
@@ -53,8 +54,16 @@ def take_over(run: Any, state: Any) -> None:
     renumber = lambda match: f"{match[1]}.{ours.index(theirs[int(match[2])])}"
     saved = {name if ours == theirs else _LEAF.sub(renumber, name, 1): a for name, a in state["method"].items()}
     is_foreign = state.get("keeps", run.rule.keeps) != run.rule.keeps and any("rule." in name for name in saved)
-    shapes = [{name: np.shape(a) for name, a in arrays.items()} for arrays in (saved, by_name(run.state["method"]))]
-    if is_foreign or shapes[0] != shapes[1]:
+    if is_foreign or _shapes(saved) != _shapes(by_name(run.state["method"])):
         raise ValueError("state comes from another kind of method, or from an x of another shape")
+    cells = dict(zip(run.objective.layout.structure.state_paths, run.state["cells"]))
+    saved_cells = state.get("cells", cells)
+    if _shapes(saved_cells) != _shapes(cells):
+        raise ValueError(f"state comes from an x with the States {_shapes(saved_cells)}, not {_shapes(cells)}")
     write(run.state["method"], saved)
+    write(run.state["cells"], [saved_cells[name] for name in cells])
     run.first_k = int(state["k"])
+
+
+def _shapes(arrays: dict[str, Any]) -> dict[str, tuple[int, ...]]:
+    return {name: np.shape(array) for name, array in arrays.items()}

@@ -15,18 +15,15 @@ from optim.problems.objective import Objective
 class AllRows(Rows):
     """A full batch that is too large to be taken in one piece."""
 
-    def __init__(self, objective: Objective) -> None:
-        super().__init__(objective.problem, objective.layout, ())
-        self.objective = objective
-
     def gradient(self, x: Leaves) -> Leaves:
-        _, g = self.objective.data_term([leaf.numpy() for leaf in x])
+        _, g = self.objective.data_term([leaf.numpy() for leaf in x], step=int(self.key[1]))
         return [part.astype(leaf.dtype) for part, leaf in zip(g, x)]
 
 
 class Step:
     """`step(state, draw, fixed) -> state`. Of the state, "method" is the method's own, "memory" is its
-    estimate's, "table" has the drawn rows of its tables, and "running" adds up what a stream has seen.
+    estimate's, "table" has the drawn rows of its tables, "cells" the values of the States in x, and "running"
+    adds up what a stream has seen.
     """
 
     def __init__(self, objective: Objective, method: Method, source: Source) -> None:
@@ -38,8 +35,8 @@ class Step:
 
     def __call__(self, state: State, draw: Draws, fixed: Batch) -> State:
         objective, batch = self.objective, self.source.batch(draw, fixed)
-        rows = Rows(objective.problem, objective.layout, batch, draw.get("first"))
-        rows = AllRows(objective) if self.source.in_blocks else rows
+        key = objective.seed, draw["k"].astype(np.int64), draw.get("chunk", 0), 0
+        rows = (AllRows if self.source.in_blocks else Rows)(objective, batch, draw.get("first"), key, state["cells"])
         new = dict(state)
 
         def gradient(x: Leaves) -> Leaves:
@@ -57,7 +54,9 @@ class Step:
         clock = Clock(number(draw["k"]), number(draw["lr"]), number(draw.get("next_lr", draw["lr"])), draw.get("rates"))
         new["method"] = self.method.next_state(state["method"], Oracle(gradient, self._prox, self.decays), clock)
         if "running" in state:
-            new["running"] = state["running"] + rows.seen[0]
+            new["running"] = state["running"] + rows.seen[0][0]
+        if rows.seen:
+            new["cells"] = rows.seen[0][1]
         return conform(new, state)
 
     def _prox(self, x: Leaves, lr: Tensor) -> Leaves:

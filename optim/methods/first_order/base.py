@@ -13,7 +13,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 import minigrad as mg
 from minigrad import Tensor
 from optim.data.checks import check_number
-from optim.leaves import Layout, Leaves
+from optim.leaves import Leaves
 from optim.penalties import Box, Penalty
 from optim.schedules import Schedule
 
@@ -39,22 +39,28 @@ class Oracle(NamedTuple):
 
 
 class Rows:
-    """The `size` rows drawn for one step, out of `n`, as a gradient estimate sees them."""
+    """The `size` rows drawn for one step, out of `n`, as a gradient estimate sees them.
 
-    def __init__(self, problem: Any, layout: Layout, batch: tuple[Any, ...], first: Any = None) -> None:
-        self.problem, self.layout, self.batch, self.first = problem, layout, batch, first
-        self.size, self.n = batch[0].shape[0] if batch else 1, problem.n
-        self.seen: list[Any] = []  # the mean loss, wherever a gradient was taken
+    Every gradient of a step gets the same random draws, those of `key`, and States that hold the same `cells`.
+    """
+
+    def __init__(self, objective: Any, batch: tuple[Any, ...], first: Any, key: tuple[Any, ...], cells: Leaves) -> None:
+        self.objective, self.problem, self.layout = objective, objective.problem, objective.layout
+        self.batch, self.first, self.key, self.cells = batch, first, key, cells
+        self.size, self.n = batch[0].shape[0] if batch else 1, self.problem.n
+        self.seen: list[tuple[Any, Leaves]] = []  # wherever a gradient was taken, the mean loss and the new cells
 
     def gradient(self, x: Leaves) -> Leaves:
         """The mean gradient of these rows."""
-        value, g = self.problem.gradient(self.layout, x, self.batch)
-        self.seen.append(value)
+        with self.layout.isolated(self.key, self.cells):
+            value, g = self.problem.gradient(self.layout, x, self.batch)
+            self.seen.append((value, self.layout.cells()))
         return g
 
     def row_gradients(self, x: Leaves) -> tuple[Leaves, Callable[[Leaves], Leaves]]:
         """Each row's gradient in its most compact form, and the linear function that adds such rows up."""
-        return self.problem.row_gradients(self.layout, x, self.batch)
+        with self.layout.isolated(self.key, self.cells):
+            return self.problem.row_gradients(self.layout, x, self.batch)
 
     def distinct(self, per_row: Leaves) -> Leaves:
         """The same, but zero for a row that has already appeared in this batch."""
