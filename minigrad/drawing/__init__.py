@@ -42,10 +42,10 @@ def draw(
         raise ValueError(f"depth counts levels of submodules from 0, so it cannot be {depth}")
     if direction not in ("LR", "TB", "RL", "BT"):
         raise ValueError(f'direction must be "LR", "TB", "RL" or "BT", not {direction!r}')
-    return picture(_scene(subject, args, grads), depth, direction, values)
+    return picture(_scene(subject, args, grads, depth), depth, direction, values)
 
 
-def _scene(subject: Any, args: tuple[Any, ...], grads: bool) -> Scene:
+def _scene(subject: Any, args: tuple[Any, ...], grads: bool, depth: int | None) -> Scene:
     if isinstance(subject, Tensor):
         if args:
             raise TypeError("arguments go with a function, as in draw(f, x); a Tensor takes only keywords")
@@ -58,5 +58,5 @@ def _scene(subject: Any, args: tuple[Any, ...], grads: bool) -> Scene:
     if isinstance(subject, Jitted):
         if grads:
             raise ValueError("a compiled graph holds no values; draw the plain function with grads=True")
-        return compiled_scene(subject, args)
+        return compiled_scene(subject, args, by_module=depth is not None)
     return function_scene(subject, args, grads)

@@ -82,7 +82,7 @@ class Picture(graphviz.Digraph):
 def picture(scene: Scene, depth: int | None, direction: str, values: bool) -> Picture:
     view = view_of(scene, depth)
     ids = {item: f"n{i}" for i, item in enumerate(view.edges) if not is_number(scene, item)}
-    rows = rows_of(view) if scene.held and direction in ("LR", "RL") else dict.fromkeys(view.edges, 0)
+    rows = rows_of(view) if scene.has_modules and direction in ("LR", "RL") else dict.fromkeys(view.edges, 0)
     dot = Picture(graph_attr={"rankdir": direction, **GRAPH}, node_attr=NODE, edge_attr=EDGE)
     clusters = _clusters(dot, view, {item: rows[item] for item in ids})
     edges, roles = [], set()

@@ -44,6 +44,10 @@ class Scene:
     _unclaimed: set[Node] = field(default_factory=set)  # made by a sweep, for we do not know yet which op
     _serving: Place = ()  # the place of the op whose rule ran last
 
+    @property
+    def has_modules(self) -> bool:
+        return any(box.kind == "module" for box in self.boxes)
+
     @contextmanager
     def watching(self) -> Iterator[None]:
         self._stage = MODE.get().stage

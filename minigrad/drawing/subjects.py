@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +21,8 @@ from minigrad.transforms.state import State, sandbox
 from minigrad.transforms.streams import take
 from minigrad.transforms.tracing import Graph, Trace, redo_op, trace
 from minigrad.trees import flatten, substituted
+
+_READABLE_KERNEL_OPS = 60
 
 
 def tensor_scene(y: Tensor, grads: bool) -> Scene:
@@ -116,7 +119,19 @@ def _as_traced(f: Callable[..., Any], args: tuple[Any, ...], grads: bool) -> Sce
     return scene
 
 
-def compiled_scene(f: Jitted, args: tuple[Any, ...]) -> Scene:
+def compiled_scene(f: Jitted, args: tuple[Any, ...], by_module: bool) -> Scene:
+    """The kernels of f. But a network has its modules shown if asked, or if the kernels are too much to read."""
+    scene = _as_compiled(f, args)
+    if not scene.has_modules or not (by_module or len(scene.walk()) > _READABLE_KERNEL_OPS):
+        return scene
+    static = f._bind(args, {}).static
+    plain = functools.wraps(f, updated=())(lambda *args: f(*substituted(args, static, static.values())))
+    scene = function_scene(plain, tuple(substituted(args, static, [None] * len(static))), grads=False)
+    scene.note = "Drawn by module; .profile(...) lists the kernels."
+    return scene
+
+
+def _as_compiled(f: Jitted, args: tuple[Any, ...]) -> Scene:
     """The graph after simplification, in which the boxes are kernels."""
     scene, f = Scene(in_parts=True), copy.copy(f)  # a copy traces afresh, and so shows which modules it calls
     with scene.watching():

@@ -86,7 +86,7 @@ def test_a_folded_module_shows_the_norm_of_its_gradient():
 
 
 @pytest.mark.parametrize("blocks", [1, 3, 8, 40])
-@pytest.mark.parametrize("transform", [lambda f: f, mg.grad], ids=["loss", "gradient"])
+@pytest.mark.parametrize("transform", [lambda f: f, mg.grad, mg.jit], ids=["loss", "gradient", "jit"])
 def test_a_network_fits_a_slide(blocks, transform):
     picture = mg.draw(transform(loss), Network(blocks), IMAGES, LABELS)
     width, height = map(int, re.search(r'width="(\d+)pt" height="(\d+)pt"', picture._repr_svg_()).groups())
@@ -142,6 +142,14 @@ def test_a_picture_changes_no_state_and_takes_no_draw(transform):
     np.testing.assert_equal(model.state_dict(), before)
     assert "blocks.0.norm.mean" in read.titles and "blocks.0.conv.weight" in read.titles
     assert ("blocks.0.norm.bias", "add") in read.edges and ("head.weight", "matmul") in read.edges
+
+
+def test_a_small_compiled_network_shows_its_kernels_and_a_depth_its_modules():
+    model = models.Sequential(models.Dropout(0.5), models.Linear(3, 2))
+    f = mg.jit(lambda x, axis: model(x).sum(axis), static_argnums=1)
+    kernels = Read(mg.draw(f, ROWS, 0))
+    assert ("layers.1.weight", "matmul") in kernels.edges and kernels.boxes["matmul"][0].startswith("kernel")
+    assert Read(mg.draw(f, ROWS, 0, depth=0)).titles == ["layers.0", "layers.1", "sum, axis 0", "x"]
 
 
 def test_state_is_read_and_assigned_and_a_draw_is_one_node():
