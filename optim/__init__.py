@@ -6,6 +6,8 @@ Describe a problem, pick a method or leave that open, and call `minimize`.
 from optim import losses, schedules, theory
 from optim.data.sources import Source
 from optim.inference.intervals import confidence_interval
+from optim.inference.summary import summary
+from optim.inference.table import Summary
 from optim.methods.first_order.adaptive import AdaGrad, Adam, RMSProp
 from optim.methods.first_order.base import Rule
 from optim.methods.first_order.descent import GD, SGD, AcceleratedSGD, Nesterov
@@ -61,11 +63,13 @@ __all__ = [
     "Rule",
     "Source",
     "Stream",
+    "Summary",
     "compare",
     "confidence_interval",
     "find_root",
     "losses",
     "minimize",
     "schedules",
+    "summary",
     "theory",
 ]

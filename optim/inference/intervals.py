@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from optim.data.checks import check_number
+from optim.inference.checks import count_rows, sampled_problem
 from optim.methods.first_order.wrappers import Averaged
 from optim.problems.objective import Objective
 from optim.problems.rowwise import gradient_covariance
@@ -15,7 +15,6 @@ from optim.problems.sums import FiniteSum
 from optim.result import Result
 from optim.schedules import Power
 
-_MAX_SIZE = 2000  # the sandwich is made of d × d matrices
 _PROBE_SIZE = 200  # up to this many parameters, an averaged pass is checked for a singular Hessian
 
 
@@ -31,28 +30,17 @@ def confidence_interval(result: Result, level: float = 0.95, *, weights: str = "
     After one `Averaged` pass with a decreasing step, such as `schedules.power(c, 0.505)`, it is x̄ₙ ± q·√(V/n)
     with V = Σₖk²(x̄ₖ − x̄ₙ)²/n², which the run keeps as it goes; q is 6.747 at 95% (Lee et al., 2022).
 
-    Both are large-sample results for independent rows. Under an L2 penalty they are about the penalized
-    minimizer. Where their assumptions plainly fail, a ValueError says why.
+    Both are large-sample results for independent rows; `summary` corrects for few. Under an L2 penalty they are about
+    the penalized minimizer. Where their assumptions plainly fail, a ValueError says why.
 
     >>> import optim
     >>> mean = optim.FiniteSum(lambda m, y: (m - y) ** 2, [1.0, 3.0] * 50)
     >>> np.round(confidence_interval(optim.minimize(mean, 0.0, optim.Newton())), 3)
     array([1.804, 2.196])
     """
-    check_number("level", level, positive=True, below=1)
-    if weights not in ("frequency", "sampling"):
-        raise ValueError(f'weights must be "frequency" or "sampling", not {weights!r}')
-    if not isinstance(result, Result):
-        raise TypeError(f"confidence_interval takes the Result of a run, not {type(result).__name__}")
-    problem = result.problem
-    if problem is None:
-        raise ValueError("a result that was pickled or loaded no longer has its data, which an interval needs")
-    if problem.is_exact and not problem.has_rows:
-        raise ValueError("a plain function involves no sampling, so its minimum has no confidence interval")
+    problem = sampled_problem("confidence_interval", result, level, weights)
     if problem.penalty and not problem.penalty.smooth:
         raise ValueError(f"under {problem.penalty!r} the estimate is not normal in large samples, so no interval holds")
-    if result.status == "diverged":
-        raise ValueError("the run diverged, so there is no estimate to put an interval around")
 
     objective = Objective(problem, result.x)
     v = objective.flatten(result.x)
@@ -70,13 +58,8 @@ def _is_one_averaged_pass(result: Result) -> bool:
 
 
 def _sandwich_errors(problem: FiniteSum, objective: Objective, v: np.ndarray, weights: str) -> np.ndarray:
-    if v.size > _MAX_SIZE:
-        raise ValueError(f"the interval forms the Hessian, so it takes at most {_MAX_SIZE} parameters, not {v.size}")
-    n = rows = float(problem.n)
-    if problem.weights is not None and weights == "sampling":
-        rows = float((problem.weights > 0).sum())
-    elif problem.weights is not None:
-        n = rows = float(problem.weights.sum(dtype=np.float64))
+    rows = count_rows(problem, v.size, weights)
+    n = problem.n if weights == "sampling" else rows
     if rows <= 1 + 1e-6 or (rows <= v.size and not objective.penalty.l2):
         hint = " (weights count as rows)" if weights == "frequency" else ""
         raise ValueError(f"{rows:g} rows are too few for an interval on {v.size} parameters{hint}")

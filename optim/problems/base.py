@@ -51,6 +51,7 @@ class Problem:
     runs_dry = False  # and whether they come to an end nonetheless, which may then be the budget
     has_objective = True  # an equation has none
     is_linear = False  # whether it is a `LinearSum`, with all that this offers
+    has_residuals = False  # or a `LeastSquares`
     sparse = False
     chunked = False  # whether the rows are in Dask arrays
     parts = 1  # and in how many chunks

@@ -1,6 +1,7 @@
 """Derivatives of single rows, which the analysis of sampling methods needs and their steps do not."""
 
 from collections.abc import Callable
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -43,6 +44,21 @@ def gradient_covariance(objective: Any, v: np.ndarray, as_sampled: bool = False)
 
     first, second = (total / problem.n for total in problem.reduce(moments, rows=max(1, BLOCK_NUMBERS // v.size)))
     return second - np.outer(first, first)
+
+
+def triangle(problem: Any, matrix: Callable[[Batch], np.ndarray], rows: int) -> np.ndarray:
+    """A square R with RᵀR = AᵀA/n, where A stacks matrix(block) for all blocks of so many rows.
+
+    It comes from QR factorizations, one block at a time. Forming AᵀA would lose half of A's digits.
+    """
+    joined = lambda upper, more: np.linalg.qr(np.vstack([upper, more]), mode="r")
+
+    def of_part(part: Any) -> np.ndarray:
+        blocks = (matrix(as_dense(block)) for block in part.blocks(rows))
+        first = next(blocks)
+        return reduce(joined, blocks, joined(np.zeros((first.shape[1],) * 2), first))
+
+    return problem.fold(of_part, joined) / np.sqrt(problem.n)
 
 
 def steepest_curvature(objective: Any, v: np.ndarray, problem: Any) -> float:
