@@ -9,14 +9,17 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 SMALL = 1 << 20  # bytes; so much is cheap to copy or compare at every use
+DTYPES = frozenset(map(np.dtype, "?bBhHiIlLqQfd"))
 
 
 def check_dtype(dtype: Any) -> np.dtype:
     """The dtype in native byte order, if the engine supports it."""
     dtype = np.dtype(dtype)
+    if dtype in DTYPES:
+        return dtype
     if dtype.kind not in "biu" and dtype.char not in "fd":
         raise TypeError(f"minigrad works on float32, float64, integers and booleans, not {dtype}")
-    return dtype if dtype.isnative else dtype.newbyteorder()
+    return dtype.newbyteorder("=")
 
 
 def is_foreign(kind: type, protocol: str) -> bool:
@@ -26,7 +29,10 @@ def is_foreign(kind: type, protocol: str) -> bool:
 
 def to_array(data: Any, dtype: Any = None, copy: bool = True) -> np.ndarray:
     """User data as an array. With `copy`, one that nobody changes later: only a read-only array may be borrowed."""
-    if type(data) is not np.ndarray:
+    if type(data) is np.ndarray:
+        if dtype is None and data.dtype in DTYPES and (not copy or data.flags.writeable):  # the usual case first
+            return data.copy("K") if copy else data
+    else:
         if hasattr(data, "tocsr"):
             raise TypeError("a Tensor is dense: call .toarray() on the sparse matrix, or give it to optim.LinearSum")
         if np.ma.is_masked(data):

@@ -3,7 +3,8 @@
 from minigrad.arrays import borrow
 from minigrad.compiler.cpu.native import invoke, native, prefetch
 from minigrad.compiler.embedding import Loop, export, why_not_compilable
-from minigrad.core.cells import check_training, depends_on
+from minigrad.core.cells import Stateful, check_training, depends_on
+from minigrad.core.graph import is_tracing
 from minigrad.core.tensor import assign, is_parameter
 from minigrad.ops.convolution import as_margins, as_steps, as_window
 from minigrad.ops.pointwise import as_number, require
@@ -15,6 +16,7 @@ __all__ = [
     "Container",
     "Loop",
     "as_margins",
+    "Stateful",
     "as_number",
     "as_steps",
     "as_window",
@@ -29,6 +31,7 @@ __all__ = [
     "invoke",
     "is_copy",
     "is_parameter",
+    "is_tracing",
     "is_training",
     "native",
     "prefetch",

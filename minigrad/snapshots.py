@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 
 from minigrad.arrays import SMALL
-from minigrad.core.cells import Cell
+from minigrad.core.cells import Stateful
 from minigrad.core.tensor import Tensor, is_parameter
 
 # Known by identity alone: code, whose closures and globals `jit` freezes; generators, which a trace moves on; and
-# States, which it reads at each call.
+# States and optimizers, which it reads at each call.
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
-_OPAQUE = (type, types.FunctionType, types.ModuleType, np.ufunc, Cell, *_GENERATORS)
+_OPAQUE = (type, types.FunctionType, types.ModuleType, np.ufunc, Stateful, *_GENERATORS)
 
 
 class _Contents(pickle.Pickler):

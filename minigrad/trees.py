@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minigrad.core.cells import COPYING, Cell
+from minigrad.core.cells import COPYING, Cell, Stateful
 from minigrad.core.graph import MODE
-from minigrad.core.tensor import Tensor, is_parameter
+from minigrad.core.tensor import Tensor, is_parameter, wrap
 from minigrad.snapshots import snapshot
 
 Path = tuple[Any, ...]
@@ -26,6 +26,9 @@ class Container:
 
     A container rebuilt from other leaves, such as the arrays of a gradient, remembers where they are.
     """
+
+
+_BRANCHES = (dict, tuple, list, Container, type(None))
 
 
 class _Leaf(NamedTuple):
@@ -50,12 +53,15 @@ class _Branch(NamedTuple):
 class _Static:
     """An attribute of a container that is no leaf. Equal to another that held the same when first compared."""
 
-    def __init__(self, value: Any) -> None:
-        self.value = value
+    __slots__ = ("_key", "value")
 
-    @cached_property
+    def __init__(self, value: Any) -> None:
+        self.value, self._key = value, None
+
+    @property
     def key(self) -> Any:
-        return snapshot(self.value)
+        self._key = self._key or snapshot(self.value)
+        return self._key
 
     def __hash__(self) -> int:
         return hash(self.key)
@@ -66,13 +72,15 @@ class _Static:
 
 def _children(tree: Any) -> dict[Any, Any] | None:
     """What a branch holds, by key; None for anything else."""
+    if not isinstance(tree, _BRANCHES):
+        return None
     if isinstance(tree, dict):
         return tree
     if isinstance(tree, (tuple, list)):
         return dict(zip(getattr(tree, "_fields", range(len(tree))), tree))
     if isinstance(tree, Container):
         return {key: value for key, value in vars(tree).items() if key != _PLACES}
-    return {} if tree is None else None
+    return {}
 
 
 class Structure:
@@ -83,12 +91,16 @@ class Structure:
         self.places = places
         self.in_container = tuple(in_container)
         self.states: list[Any] = list(states)  # those that are no leaves
-        self.state_paths = tuple(map(dotted, states.values()))
+        self._state_places = list(states.values())
 
     @cached_property
     def paths(self) -> tuple[str, ...]:
         """A dotted name for each leaf, such as "layers.0.weight"."""
         return tuple(dotted(place) for place in self.places)
+
+    @property
+    def state_paths(self) -> tuple[str, ...]:
+        return tuple(map(dotted, self._state_places))
 
     def build(self, leaves: Iterable[Any], states: Iterable[Any] | None = None) -> Any:
         """A new tree of this structure. It shares the States of the old one, unless others are given."""
@@ -125,7 +137,7 @@ def _build(part: Any, leaves: list[Any], states: list[Any], built: dict[int, Any
         return states[part.number]
     if type(part) is _Static:  # a new handle, so that unfreezing a layer of the copy leaves the original alone
         frozen = isinstance(part.value, Tensor) and part.value.node.value is not None and not part.value.node.tags
-        return copy.copy(part.value) if frozen else part.value
+        return part.value if not frozen else wrap(part.value.node) if _in_transform() else copy.copy(part.value)
     if id(part) in built:
         return built[id(part)]
     kind: Any = part.kind
@@ -184,8 +196,8 @@ class _Flattener:
     def visit(self, tree: Any, place: Path, owner: tuple[Container, int, list[Any]] | None) -> Any:
         children = _children(tree)
         if children is None:
-            if isinstance(tree, Cell):
-                return self.state(tree, place, owner is not None)
+            if isinstance(tree, Stateful):
+                return self.state(tree, place, owner is not None) if isinstance(tree, Cell) else _Static(tree)
             return self.leaf(tree, place, False) if owner is None else self.attribute(tree, place, *owner)
         if not isinstance(tree, Container):
             parts = tuple([self.visit(child, (*place, key), owner) for key, child in children.items()])
@@ -208,7 +220,7 @@ class _Flattener:
                 raise ValueError(f"'{dotted(place)}' is a method bound to its module, which a copy would not follow")
             return _Static(x)
         if id(x) not in self.seen or not isinstance(x, (Tensor, np.ndarray)):
-            self.seen[id(x)] = self.leaf(x, place, True)._replace(parameter=parameter)
+            self.seen[id(x)] = self.leaf(x, place, True, parameter)
         if parameter:
             own.append((place[depth:], self.seen[id(x)].number))
         return self.seen[id(x)]
@@ -220,11 +232,11 @@ class _Flattener:
             self.parts[x], self.states[x] = _State(len(self.states)), place
         return self.parts[x]
 
-    def leaf(self, x: Any, place: Path, in_container: bool) -> _Leaf:
+    def leaf(self, x: Any, place: Path, in_container: bool, parameter: bool = False) -> _Leaf:
         self.leaves.append(x)
         self.places.append(place)
         self.in_container.append(in_container)
-        return _Leaf(len(self.leaves) - 1)
+        return _Leaf(len(self.leaves) - 1, parameter)
 
 
 def flatten(tree: Any, buffers: bool = False, states: bool = False) -> tuple[list[Any], Structure]:

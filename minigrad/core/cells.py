@@ -10,12 +10,21 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, Self, TypeVar
 
-from minigrad.core.graph import Node, TraceError, clock
+from minigrad.core.graph import Frozen, Node, TraceError, clock
 
 T = TypeVar("T")
 
 
-class Cell:
+class Stateful:
+    """Base class of objects whose changes a trace follows by itself, through cells and `depends_on`.
+
+    Trees carry such an object along, and `jit` takes it as an argument and knows it by identity.
+    """
+
+    __slots__ = ()
+
+
+class Cell(Stateful):
     """A place for a node, or for None. A subclass says where that is stored."""
 
     __slots__ = ()
@@ -26,6 +35,10 @@ class Cell:
 
     def store(self, node: Any) -> None:
         raise NotImplementedError
+
+    def keep(self, array: Any) -> None:
+        """Store an array that nothing else holds, as compiled code makes them."""
+        self.store(Node(array, array.shape, array.dtype))
 
     def read(self) -> Any:
         scope = SCOPE.get()
@@ -87,9 +100,10 @@ def open_scopes() -> Iterator[Scope]:
 
 def depends_on(probe: Callable[[], T]) -> T:
     """`probe()`, a plain Python value. A jitted function that asked for it is traced again when it has changed."""
-    value = probe()
-    for scope in open_scopes():
+    value, scope = probe(), SCOPE.get()
+    while scope is not None:
         scope.guards.append((probe, value))
+        scope = scope.outer
     return value
 
 
@@ -107,7 +121,7 @@ class _OfTensor(Cell):
 
 
 class Parameter(_OfTensor):
-    """The value of a parameter."""
+    """The value of a parameter, frozen or not."""
 
     __slots__ = ()
 
@@ -117,11 +131,11 @@ class Parameter(_OfTensor):
     def store(self, node: Any) -> None:
         """Take over a new node, which nothing else may use."""
         old = self.tensor.node
+        if type(old) is Frozen:
+            node = Frozen(node.value, node.shape, node.dtype, op=node.op, inputs=node.inputs)
+            node.handle = old.handle
         node.tags, node.name, node.owner = old.tags, old.name, old.owner
         self.tensor.node = node
-
-    def is_trained(self) -> bool:
-        return self.tensor.node.owner is not None
 
 
 class Gradient(_OfTensor):
@@ -135,6 +149,9 @@ class Gradient(_OfTensor):
 
     def store(self, node: Node | None) -> None:
         self.tensor._grad = node and node.value
+
+    def keep(self, array: Any) -> None:
+        self.tensor._grad = array
 
 
 # The innermost running transform that gave its function copies of the parameters, by name.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any, NamedTuple, Protocol
 
@@ -117,6 +117,13 @@ class Node:
         return Spec(self.shape, self.dtype, self.weak, self.owner is not None)
 
 
+class Frozen(Node):
+    """The value of a frozen parameter. It is a constant to every derivative, but may change before the next call."""
+
+    __slots__ = ("handle",)
+    handle: Callable[[], Any]  # a weak reference to its Tensor
+
+
 class Observer(Protocol):
     """Sees each node as it is made, and each derivative as a sweep computes it."""
 
@@ -125,8 +132,7 @@ class Observer(Protocol):
     def derived(self, node: Node, derivative: Any) -> None: ...
 
 
-@dataclass(frozen=True, slots=True)
-class Mode:
+class Mode(NamedTuple):
     """The state of the current thread. It changes only through `using`, so an exception leaves nothing behind."""
 
     recording: bool = True  # false under `no_grad`
@@ -155,7 +161,7 @@ class setting:
 
 def using(**changes: Any) -> setting:
     """Change the mode for the length of a block."""
-    return setting(MODE, replace(MODE.get(), **changes))
+    return setting(MODE, MODE.get()._replace(**changes))
 
 
 def live_tags(nodes: Iterable[Node]) -> tuple[Tag, ...]:
@@ -165,9 +171,16 @@ def live_tags(nodes: Iterable[Node]) -> tuple[Tag, ...]:
     return tuple(tags)
 
 
+def is_tracing() -> bool:
+    """Whether ops are being put off for `jit`, `vmap` or a compiled loop, so that Python cannot read their results."""
+    return MODE.get().stage is not None
+
+
 def is_traced(node: Node) -> bool:
     """Whether Python may not read the value. Under a trace that holds for parameters too: they change later."""
-    return node.value is None or (MODE.get().stage is not None and any(tag.live for tag in node.tags))
+    if node.value is None:
+        return True
+    return MODE.get().stage is not None and (type(node) is Frozen or any(tag.live for tag in node.tags))
 
 
 # Ops with several results (a scan, a compiled call) give one node of this dtype, from which others pick.
@@ -195,7 +208,7 @@ def apply(op: Op, inputs: tuple[Node, ...], params: dict[str, Any] = NO_PARAMS, 
     mode = MODE.get()
     tags: tuple[Tag, ...] = ()
     values = []
-    ordinary = mode is EAGER  # the usual case, worth a shortcut: known values, and one live tag at most
+    ordinary = mode.stage is None  # the usual case, worth a shortcut: known values, and one live tag at most
     for node in inputs:
         values.append(node.value)
         if node.value is None:
@@ -208,6 +221,8 @@ def apply(op: Op, inputs: tuple[Node, ...], params: dict[str, Any] = NO_PARAMS, 
         tags = live_tags(inputs)
         if op.value is None or any(map(is_traced, inputs)):
             return _put_off(op, inputs, params, weak, tags, mode)
+    elif tags and tags[0] is BACKWARD and not mode.recording:
+        tags = ()
 
     value = op.value(*values, **params) if params else op.value(*values)
     dtype = BUNDLE if type(value) is tuple else value.dtype

@@ -59,8 +59,8 @@ def sum_to(g: Any, node: Node) -> Any:
     """Undo broadcasting and promotion, so that no rule has to."""
     if g.shape != node.shape:
         extra = g.ndim - len(node.shape)
-        axes = tuple(axis for axis, n in enumerate(g.shape) if axis < extra or n != node.shape[axis - extra])
-        g = bind(SUM, g, axes=tuple(axis - g.ndim for axis in axes), keepdims=False).reshape(node.shape)
+        axes = [axis - g.ndim for axis, n in enumerate(g.shape) if axis < extra or n != node.shape[axis - extra]]
+        g = bind(SUM, g, axes=tuple(axes), keepdims=False).reshape(node.shape)
     return g if g.dtype == node.dtype else g.astype(node.dtype)
 
 

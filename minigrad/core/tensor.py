@@ -12,12 +12,13 @@ from typing import Any
 import numpy as np
 
 from minigrad.arrays import borrow, is_foreign, to_array
-from minigrad.core.cells import Gradient, Parameter, check_training
+from minigrad.core.cells import Gradient, Parameter, check_training, depends_on
 from minigrad.core.graph import (
     BACKWARD,
     IDENTITY,
     MODE,
     STOP_GRADIENT,
+    Frozen,
     Node,
     Op,
     Shape,
@@ -177,17 +178,23 @@ class Tensor:
             return
         if is_traced(old) or any(old.inputs or tag is not BACKWARD for tag in live_tags([old])):
             raise ValueError(
-                "requires_grad can be changed only on a leaf that no transform tracks; .detach() gives one"
+                "requires_grad can be changed only on a leaf that no transform tracks; .detach() gives one. "
+                "Freeze and thaw parameters outside a jitted function."
             )
         self._become_leaf(bool(wanted))
-        Tensor._thaws += bool(wanted)
+        Tensor._thaws += bool(wanted) and type(old) is not Frozen
 
     def _become_leaf(self, wanted: bool) -> None:
         old = self.node
         if wanted and old.dtype.kind != "f":
             raise TypeError(f"only float32 and float64 tensors can require a gradient, not {old.dtype}")
-        self.node = Node(old.value, old.shape, old.dtype, tags=(BACKWARD,) if wanted else ())
-        self.node.name, self.node.owner = old.name, weakref.ref(self) if wanted else None
+        if wanted:
+            self.node = Node(old.value, old.shape, old.dtype, tags=(BACKWARD,))
+            self.node.owner = weakref.ref(self)
+        else:
+            self.node = Frozen(old.value, old.shape, old.dtype)
+            self.node.handle = weakref.ref(self)
+        self.node.name = old.name
 
     def numpy(self) -> np.ndarray:
         """The value as a read-only array, cut off from any derivative."""
@@ -267,7 +274,10 @@ class Tensor:
         return bool((self == value).any())
 
     def _known(self, what: str) -> Any:
-        if is_traced(self.node):
+        if type(node := self.node) is Frozen and node.value is not None:
+            # Python may look, and a trace then holds for this value alone.
+            depends_on(lambda: getattr(handle_of(node), "node", None) is node)
+        elif is_traced(node):
             raise TraceError(
                 f"Python asked a traced Tensor for {what}, but values are unknown under jit, vmap and a compiled scan. "
                 "Use mg.where in place of `if`, `while` and masks, mg.Tensor(A)[i] in place of A[i], "
@@ -348,6 +358,11 @@ def is_parameter(x: Any) -> bool:
     return isinstance(x, Tensor) and x.node.owner is not None
 
 
+def handle_of(node: Node) -> Tensor | None:
+    """The parameter, frozen or not, whose value a node is or was."""
+    return node.handle() if type(node) is Frozen else node.owner and node.owner()
+
+
 def _stands_in(x: Tensor) -> bool:
     """Whether x is a trace's placeholder for a parameter."""
     return x.node.value is None and x.node.owner is not None and x.node.owner() is None
@@ -380,13 +395,13 @@ def release(x: Any) -> Any:
 def assign(parameter: Tensor, value: Any) -> None:
     """Point a Tensor at a new value of the same shape and dtype. Graphs built earlier keep the old one."""
     old = parameter.node
-    if old.owner is not None and MODE.get().stage is not None:
+    if handle_of(old) is parameter and MODE.get().stage is not None:
         check_training("an assignment to a parameter")
         return Parameter(parameter).write(_fitted(value, parameter, "value"))
     if old.inputs or old.value is None:
         raise ValueError("only a leaf Tensor can be given a new value")
     Parameter(parameter).store(_fitted(value.numpy() if isinstance(value, Tensor) else value, parameter, "value"))
-    Tensor._thaws += old.owner is None
+    Tensor._thaws += handle_of(old) is None
 
 
 def _fitted(x: Any, like: Tensor, what: str) -> Node:

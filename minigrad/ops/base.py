@@ -57,7 +57,7 @@ def infer_bundle(*inputs: Any, **params: Any) -> tuple[Any, ...]:
     return (), BUNDLE
 
 
-PICK = Op(
+PICK: Op = Op(
     "pick",
     value=lambda results, index, spec: results[index],
     infer=lambda results, index, spec: (spec.shape, spec.dtype),

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from minigrad.arrays import is_foreign
-from minigrad.core.graph import Node, TraceError, is_traced, live_tags
+from minigrad.core.graph import Frozen, Node, TraceError, is_traced, live_tags
 from minigrad.core.tensor import FUNCTIONS, Tensor, as_tensor, is_differentiated
 from minigrad.ops.base import F, register
 
@@ -108,7 +108,7 @@ def _in_numpy(function: Any, name: str, args: Any, kwargs: dict[str, Any]) -> An
     def plain(x: Any) -> Any:
         if not isinstance(x, Tensor):
             return type(x)(map(plain, x)) if type(x) in (list, tuple) else x
-        if is_traced(x.node):
+        if is_traced(x.node) and type(x.node) is not Frozen:
             raise TraceError(
                 f"{lack}, and NumPy cannot take over: values are unknown under jit, vmap and a compiled scan. "
                 "Call it through mg.callback, or outside, or use supported ops such as mg.where, mg.max and mg.argmax."

@@ -16,6 +16,7 @@ from minigrad.core.tensor import NUMBERS, Tensor, as_node, as_tensor, bind, unch
 from minigrad.ops.base import OPS, register
 
 BOOL, UINT64, FLOAT64 = np.dtype(bool), np.dtype(np.uint64), np.dtype(np.float64)
+_UNCHANGED_BY = {"float": "f", "number": "fiu", "same": "fiub", "compare": "fiub", "logic": "b"}  # kinds of dtype
 Partial = Callable[..., Any]
 
 
@@ -118,10 +119,12 @@ def number(x: Any, dtype: np.dtype) -> Node:
 def promote(args: Sequence[Any], casts: str = "same") -> tuple[tuple[Node, ...], bool]:
     """Nodes of one dtype, by NumPy's rules, and whether all of them stand for Python numbers."""
     items = [x if type(x) in NUMBERS else as_node(x) for x in args]
-    if len(items) == 2 and casts != "logic":  # kept cheap: two arrays of one float type
-        a, b = items
-        if type(a) is type(b) is Node and a.dtype is b.dtype and a.dtype.kind == "f" and not (a.weak or b.weak):
+    if len(items) == 2 and type(a := items[0]) is Node and not a.weak and a.dtype.kind in _UNCHANGED_BY[casts]:
+        b = items[1]  # kept cheap: an array of a dtype that needs no promotion, and another like it or a number
+        if type(b) is Node and b.dtype is a.dtype and not b.weak:
             return (a, b), False
+        if type(b) in NUMBERS and a.dtype.kind == "f":
+            return (a, number(b, a.dtype)), False
     kinds = [x if type(x) in NUMBERS else x.dtype.type(0).item() if x.weak else x.dtype for x in items]
     dtype = BOOL if casts == "logic" else np.result_type(*kinds)
     if casts == "float" and dtype.kind != "f":
@@ -263,7 +266,8 @@ def where(condition: Any, x: Any = None, y: Any = None) -> Any:
 
 
 def _required(ok: Any, x: Any, error: type[Exception], message: str) -> Any:
-    x, ok = np.broadcast_arrays(x, ok)
+    if x.shape != ok.shape:
+        x, ok = np.broadcast_arrays(x, ok)
     if not ok.all():
         raise error(message)
     return x

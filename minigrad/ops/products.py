@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from minigrad.core.graph import Shape
+from minigrad.core.graph import Shape, apply
 from minigrad.core.tensor import FUNCTIONS, Tensor, as_tensor, bind, unchanged, wrap
 from minigrad.ops.base import primitive, register
 from minigrad.ops.pointwise import promote
@@ -61,7 +61,10 @@ MATMUL = primitive(
 @register()
 def matmul(x1: Any, x2: Any) -> Tensor:
     """The matrix product `x1 @ x2`, over the last two axes; leading axes broadcast."""
-    a, b = map(wrap, promote([x1, x2])[0])
+    left, right = nodes = promote([x1, x2])[0]
+    if len(left.shape) == 2 == len(right.shape) and left.shape[1] == right.shape[0]:  # the usual case first
+        return wrap(apply(MATMUL, nodes))
+    a, b = wrap(left), wrap(right)
     if not a.ndim or not b.ndim or a.shape[-1] != b.shape[-2 if b.ndim > 1 else 0]:
         raise ValueError(f"matmul: shapes {a.shape} and {b.shape} do not match; the inner lengths must be equal")
     if a.ndim > 2 >= b.ndim:  # a stack of matrices times one is a single tall product

@@ -40,11 +40,20 @@ def _sum(x: Any, axes: Axes, keepdims: Any) -> Any:
     return np.add.reduce(x, axes, x.dtype, keepdims=keepdims)
 
 
+def _spread(g: Any, shape: Shape) -> Any:
+    """`np.broadcast_to`, which takes longer than filling a small array does."""
+    if isinstance(g, Tensor) or math.prod(shape) > 4096:
+        return np.broadcast_to(g, shape)
+    spread = np.empty(shape, g.dtype)
+    spread[...] = g
+    return spread
+
+
 SUM = linear(
     "sum",
     value=_sum,
     infer=_infer,
-    transpose=lambda g, x, axes, keepdims: np.broadcast_to(_kept(g, x, axes), x.shape),
+    transpose=lambda g, x, axes, keepdims: _spread(_kept(g, x, axes), x.shape),
 )
 
 
@@ -109,15 +118,17 @@ def vector_norm(x: Tensor, axis: Any, keepdims: bool, order: float = 2, count: f
 
 def _axes(x: Tensor, axis: Any) -> Axes:
     ndim = x.ndim
+    if type(axis) is int and -ndim <= axis < ndim:
+        return (axis % ndim - ndim,)
     return tuple(range(-ndim, 0) if axis is None else sorted([i - ndim for i in normalize_axis_tuple(axis, ndim)]))
 
 
 def _count(x: Tensor, axis: Any) -> int:
-    return math.prod(x.shape[i] for i in _axes(x, axis))
+    return x.size if axis is None else math.prod([x.shape[i] for i in _axes(x, axis)])
 
 
 def _reduce(op: Op, x: Tensor, axis: Any, keepdims: bool) -> Tensor:
-    if op is not SUM and not _count(x, axis):
+    if op is not SUM and 0 in x.shape and not _count(x, axis):
         raise ValueError(f"{op.name} of no elements: the shape is {x.shape}")
     axes = _axes(x, axis)
     return bind(op, x, axes=axes, keepdims=bool(keepdims)) if axes else unchanged(x)
@@ -181,9 +192,11 @@ def _divisor(a: Tensor, axis: Any, keepdims: bool, mask: Any, ddof: float = 0, c
 @composite
 def mean(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, where: Any = True) -> Tensor:
     """The average over the given axes, or over all."""
-    a = as_float(a) if dtype is None else astype(a, dtype)
-    quotient = sum(a, axis, a.dtype, keepdims=keepdims, where=where) / _divisor(a, axis, keepdims, where)
-    return quotient if quotient.dtype == a.dtype else astype(quotient, a.dtype)
+    if dtype is None:
+        a = as_float(a)
+        return sum(a, axis, keepdims=keepdims, where=where) / _divisor(a, axis, keepdims, where)
+    a = astype(a, dtype)
+    return astype(sum(a, axis, dtype, keepdims=keepdims, where=where) / _divisor(a, axis, keepdims, where), dtype)
 
 
 @register()

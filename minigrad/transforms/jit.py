@@ -16,7 +16,20 @@ from minigrad.compiler.fusion import fuse
 from minigrad.compiler.program import Program
 from minigrad.compiler.simplify import simplify
 from minigrad.core.cells import COPYING, CannotTrain, Parameter
-from minigrad.core.graph import BACKWARD, MODE, Node, Op, Parts, Spec, Tag, apply, live_tags, setting
+from minigrad.core.graph import (
+    BACKWARD,
+    MODE,
+    Node,
+    Op,
+    Parts,
+    Spec,
+    Tag,
+    TraceError,
+    apply,
+    is_tracing,
+    live_tags,
+    setting,
+)
 from minigrad.core.sweeps import SWEPT
 from minigrad.core.tensor import Tensor, as_node, as_tensor, detached, is_parameter, release, wrap
 from minigrad.ops.base import infer_bundle, unbundle
@@ -24,9 +37,10 @@ from minigrad.snapshots import snapshot
 from minigrad.transforms.state import EVALUATING, State
 from minigrad.transforms.streams import STREAM
 from minigrad.transforms.tracing import Graph, Trace, commit, trace
-from minigrad.trees import flatten, substituted
+from minigrad.trees import Structure, flatten, substituted
 
 MAX_VARIANTS = 64  # of one function, kept in memory; planning an evicted one again compiles nothing
+_LEAVES = frozenset({np.ndarray, Tensor, float, int, bool})
 
 
 class Compiled:
@@ -44,6 +58,13 @@ class Compiled:
         self._program = self._program or Program(self.graph)
         return self._program
 
+    def run(self, inputs: Sequence[Node]) -> list[Any]:
+        """Run the machine code, and record nothing."""
+        values = [x.value for x in inputs if x.value is not None]
+        if len(values) < len(inputs):
+            raise TraceError("a Tensor traced by jit, vmap or scan was used after its trace ended; return it instead")
+        return self.program(*values)
+
     def __call__(self, inputs: Sequence[Node]) -> list[Any]:
         """Run the graph: as machine code if possible, and as one recorded node if something tracks the inputs."""
         mode, tags = MODE.get(), live_tags(inputs)
@@ -52,7 +73,7 @@ class Compiled:
         if mode.stage or mode.observer or (BACKWARD in tags and len(tags) > 1) or any(x.value is None for x in inputs):
             return [release(y) for y in self.graph.replay([wrap(x) for x in inputs])]
         if not tags:
-            return self.program(*[x.value for x in inputs])
+            return self.run(inputs)
         params = {"compiled": self, "specs": self.specs}
         results = unbundle(wrap(apply(CALL, tuple(inputs), params)), self.specs)
         for tag in tags:
@@ -107,32 +128,36 @@ class Call:
         if static:
             args = tuple(None if i in self.static else x for i, x in enumerate(args))
             kwargs = {name: None if name in self.static else x for name, x in kwargs.items()}
-        self.leaves, self.structure = flatten((args, kwargs), buffers=True)
+        self.structure: Structure | None = None  # of the arguments, unless they are just the leaves
+        self.leaves = args
+        if kwargs or not _LEAVES.issuperset(map(type, args)):
+            self.leaves, self.structure = flatten((args, kwargs), buffers=True)
         self.arrays: dict[int, Node] = {}
         self.states: dict[int, State] = {}
-        kinds: list[Any] = []
+        key = [Tensor._thaws, EVALUATING.get(), self.structure and self.structure.root]
         try:
             for i, x in enumerate(self.leaves):
                 if originals and (isinstance(x, State) or is_parameter(x)):
-                    kinds.append(x if isinstance(x, State) else Parameter(x))
+                    key.append(x if isinstance(x, State) else Parameter(x))
                 elif isinstance(x, State):
                     self.states[i] = x
-                    kinds.append((State, x.stored().spec))
+                    key.append((State, x.stored().spec))
                 else:
                     self.arrays[i] = node = as_node(x, copy=False)
-                    kinds.append(node.spec)
-            hash(tuple(self.static.values()))
+                    key.append((node.shape, node.dtype, node.weak, node.owner is None))
+            for place, x in self.static.items():
+                hash(x)
+                key.append((place, snapshot(x)))
         except TypeError as error:
             raise TypeError(
                 "jit takes trees of arrays and numbers. Close over any other argument, or list it in static_argnums "
                 f"or static_argnames, for which it must be hashable. ({error})"
             ) from None
-        constants = [(i, snapshot(x)) for i, x in self.static.items()]
-        self.key = (Tensor._thaws, EVALUATING.get(), self.structure.root, *kinds, *constants)
+        self.key = tuple(key)
 
     def apply(self, f: Callable[..., Any], arrays: Iterable[Any], states: Iterable[State]) -> Any:
         leaves = substituted(self.leaves, [*self.arrays, *self.states], [*arrays, *states])
-        args, kwargs = self.structure.build(leaves)
+        args, kwargs = (leaves, {}) if self.structure is None else self.structure.build(leaves)
         named = {name: self.static.get(name, x) for name, x in kwargs.items()}
         return f(*(self.static.get(i, x) for i, x in enumerate(args)), **named)
 
@@ -151,17 +176,20 @@ class Variant:
 
     def __call__(self, call: Call) -> Any:
         traced = self.traced.on(dict(zip(self.stand_ins, call.states.values()))) if call.states else self.traced
-        args, captured = list(call.arrays.values()), [x.node for x in traced.captured]
-        traced.check_arguments(args)
-        if MODE.get().stage or live_tags(args + captured):  # the values will outlive this call: copy them
-            args = [as_node(call.leaves[i]) for i in call.arrays]
-        inputs = [*map(detached, args + captured)] if traced.trains else args + captured
+        inputs = [*call.arrays.values(), *[x.node for x in traced.closed], *[cell.read() for cell in traced.cells]]
+        traced.check_arguments(inputs)
+        is_recorded = is_tracing() or (not traced.trains and live_tags(inputs))
+        if is_recorded:  # the arguments will outlive this call: copy them
+            inputs[: len(call.arrays)] = [as_node(call.leaves[i]) for i in call.arrays]
+            inputs = [*map(detached, inputs)] if traced.trains else inputs
         stream = STREAM.get()
-        position = stream.take(traced.positions)
+        position: Any = traced.positions and stream.take(traced.positions)
         try:
-            outputs = self.compiled([*inputs, position.key().node] if traced.draws else inputs)
+            inputs += [position.key().node] if traced.draws else []
+            outputs = self.compiled(inputs) if is_recorded else self.compiled.run(inputs)
         except BaseException:
-            stream.give_back(position, traced.positions)
+            if position:
+                stream.give_back(position, traced.positions)
             raise
         count = len(traced.structure.places)
         commit(traced.written, outputs[count:], traced.cleared)
@@ -215,6 +243,8 @@ class Jitted:
         return traced, variant.compiled, [*call.arrays.values(), *(x.node for x in traced.captured + keys)]
 
     def _bind(self, args: Any, kwargs: Any, originals: bool = False) -> Call:
+        if not self._static and not self._names:
+            return Call(args, kwargs, (), originals)
         if not all(-len(args) <= i < len(args) for i in self._static):
             bound = inspect.signature(self._f).bind(*args, **kwargs)  # it may be named, or left at its default
             bound.apply_defaults()
@@ -231,7 +261,7 @@ class Jitted:
             call = self._bind(args, kwargs)
             try:
                 variant = self._variant(call)
-                if variant.touched.isdisjoint(call.states.values()):
+                if not call.states or variant.touched.isdisjoint(call.states.values()):
                     return variant, call
             except CannotTrain:
                 if COPYING.get() is not None or not any(map(is_parameter, call.leaves)):
@@ -246,7 +276,8 @@ class Jitted:
             if variant.traced.holds():
                 return variant
         variant = Variant(self._f, call)
-        if all(is_parameter(x) and x.requires_grad for x in variant.traced.closed):  # others belong to this call alone
+        # What a derivative or an outer trace tracks belongs to this call alone.
+        if all(x.node.value is not None and (is_parameter(x) or not x.node.tags) for x in variant.traced.closed):
             newest = [variant, *known[: MAX_VARIANTS - 1]]
             self._variants = dict([*self._variants.items(), (call.key, newest)][-MAX_VARIANTS:])
         return variant

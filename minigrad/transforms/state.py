@@ -85,6 +85,11 @@ class State(Cell):
         self._node = node
         self.writes += 1
 
+    def keep(self, array: Any) -> None:
+        old = self._node
+        self._node = Node(array, old.shape, old.dtype, old.weak)
+        self.writes += 1
+
     def write(self, node: Any) -> None:
         node.weak = self._node.weak
         super().write(node)

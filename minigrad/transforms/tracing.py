@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from minigrad.core.autodiff import record
-from minigrad.core.cells import Cell, Parameter, Scope, check_training, depends_on, open_scopes
+from minigrad.core.cells import SCOPE, Cell, Gradient, Parameter, Scope, check_training, depends_on, open_scopes
 from minigrad.core.graph import (
     BACKWARD,
     MODE,
@@ -29,7 +29,7 @@ from minigrad.core.graph import (
     using,
 )
 from minigrad.core.sweeps import SWEPT
-from minigrad.core.tensor import Tensor, as_node, detached, wrap
+from minigrad.core.tensor import Tensor, as_node, detached, handle_of, wrap
 from minigrad.ops.pointwise import UINT64
 from minigrad.transforms.state import State
 from minigrad.transforms.streams import Stream
@@ -123,8 +123,8 @@ class Trace:
     closed: list[Tensor]  # what the function closed over that is tracked, or traced further out
     cells: list[Cell]
     written: list[Cell]
-    empty: list[Cell]  # gradients that it found to be None
-    cleared: list[Cell]  # and those that it left as None
+    gradients: dict[Cell, bool]  # those that it read, and whether it found them to be None
+    cleared: list[Cell]  # those that it left as None
     guards: list[tuple[Callable[[], Any], Any]]
     draws: bool
     positions: int  # how many it takes from its random stream
@@ -142,15 +142,16 @@ class Trace:
 
     def holds(self) -> bool:
         """Whether the function would still do what it did."""
-        return (
-            all(depends_on(probe) == value for probe, value in self.guards)
-            and all(cell.read() is None for cell in self.empty)
-            and all(cell.read() is not None for cell in self.cells)
-        )
+        for probe, value in self.guards:
+            if depends_on(probe) != value:
+                return False
+        return all((cell.read() is None) == was_none for cell, was_none in self.gradients.items())
 
     def repeats(self) -> bool:
         """Whether it leaves None exactly those gradients that it found so, as the body of a loop must."""
-        return set(self.empty).isdisjoint(self.written) and set(self.cleared).isdisjoint(self.cells)
+        return not any(
+            cell in (self.written if was_none else self.cleared) for cell, was_none in self.gradients.items()
+        )
 
     def on(self, others: dict[Any, Any]) -> Trace:
         """The same function, with other States in the place of some."""
@@ -166,8 +167,9 @@ class Trace:
 
     def check_arguments(self, args: Sequence[Node]) -> None:
         """Refuse to train where that cannot do what eager code does."""
-        if self.trains:
-            check_training("backward() or step()")
+        if not self.trains:
+            return
+        check_training("backward() or step()")
         if any(BACKWARD in args[i].tags for i in self.swept):
             raise TraceError(
                 "backward() in a compiled function or loop cannot go on into an argument or a carry that depends on "
@@ -186,8 +188,12 @@ class Trace:
 
 def commit(cells: Iterable[Cell], values: Iterable[Any], cleared: Iterable[Cell] = ()) -> None:
     """Carry out the writes of a graph that has run."""
-    for cell, value in zip(cells, values, strict=True):
-        cell.write(detached(as_node(value, copy=False)))
+    is_final = SCOPE.get() is None
+    for cell, value in zip(cells, values):
+        if is_final and type(value) is np.ndarray:
+            cell.keep(value)
+        else:
+            cell.write(detached(as_node(value, copy=False)))
     for cell in cleared:
         cell.write(None)
 
@@ -214,11 +220,13 @@ def trace(
         raise TraceError("this function must be pure, but it assigns a State or a gradient, or calls mg.random")
 
     # Hold a parameter by its handle, which an optimizer will point at new values.
-    handles = {node: node.owner and node.owner() for node in captured}
+    handles = {node: handle_of(node) for node in captured}
     parameters = {Parameter(h): node for node, h in handles.items() if h is not None and h.node is node}
     closed = [node for node, h in handles.items() if h is None or h.node is not node]
     read = parameters | {cell: node for cell, node in scope.inputs.items() if node is not None}
     trains = bool(scope.losses) or not all(isinstance(cell, State) for cell in scope.writes)
+    used = [cell.tensor for cell in parameters]
+    frozen = lambda: [p.node.owner is None for p in used]
     swept = set(ancestors(scope.losses, lambda node: inside(node) and is_differentiable(node)))
     hidden = [*closed, *read.values(), *([] if stream.key is None else [stream.key.node])]
     return Trace(
@@ -229,9 +237,9 @@ def trace(
         closed=[wrap(node) for node in closed],
         cells=list(read),
         written=list(writes),
-        empty=[cell for cell, node in scope.inputs.items() if node is None],
+        gradients={cell: node is None for cell, node in scope.inputs.items() if type(cell) is Gradient},
         cleared=[cell for cell, node in scope.writes.items() if node is None],
-        guards=scope.guards + [(cell.is_trained, True) for cell in parameters if trains],
+        guards=scope.guards + [(frozen, frozen())] * trains,
         draws=stream.key is not None,
         positions=stream.taken,
         trains=trains,

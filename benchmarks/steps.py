@@ -1,0 +1,80 @@
+"""A step of training written by hand, as in PyTorch: eagerly and under `jit`. And what `checkpoint` saves."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+import minigrad as mg
+import models
+import optim
+from benchmarks.harness import OURS, Race
+
+
+def by_hand(sizes: list[int], batch: int, jit: bool, steps: int = 300) -> Race:
+    rng = np.random.default_rng(0)
+    X = rng.standard_normal((20, batch, sizes[0]), np.float32)
+    y = (X @ rng.standard_normal((sizes[0], sizes[-1]))).argmax(-1)
+    start = [p.numpy() for p in models.MLP(sizes, seed=0).parameters()]
+
+    def train(step: Callable[..., Any], batches: list[Any], weight: Callable[[], Any]) -> Callable[[], Any]:
+        for batch in batches[:5]:  # rounding differences grow along a run, so the weights are compared early
+            step(*batch)
+        early = weight().copy()
+
+        def run() -> Any:
+            for i in range(steps):
+                step(*batches[i % len(batches)])
+            return early
+
+        return run
+
+    def ours() -> Callable[[], Any]:
+        model = models.MLP(sizes, seed=0)
+        opt = optim.Optimizer(model.parameters(), optim.Adam())
+
+        def step(X: Any, y: Any) -> Any:
+            opt.zero_grad()
+            loss = optim.losses.cross_entropy(model(X), y).mean()
+            loss.backward()
+            opt.step()
+            return loss
+
+        return train(mg.jit(step) if jit else step, list(zip(X, y)), model.parameters()[0].numpy)
+
+    def with_torch() -> Callable[[], Any]:
+        import torch
+
+        layers = [layer for pair in zip(sizes, sizes[1:]) for layer in (torch.nn.Linear(*pair), torch.nn.ReLU())]
+        model = torch.nn.Sequential(*layers[:-1])
+        for parameter, value in zip(model.parameters(), start):
+            parameter.data = torch.tensor(value.T.copy())
+        opt = torch.optim.Adam(model.parameters(), fused=True)
+
+        def step(X: Any, y: Any) -> Any:
+            opt.zero_grad()
+            loss = torch.nn.functional.cross_entropy(model(X), y)
+            loss.backward()
+            opt.step()
+            return loss
+
+        return train(step, list(zip(torch.tensor(X), torch.tensor(y))), lambda: model[0].weight.detach().numpy().T)
+
+    def check(answers: dict[str, Any]) -> None:
+        moved = np.linalg.norm(answers[OURS] - start[0])
+        assert moved and all(np.linalg.norm(weight - answers[OURS]) < 0.02 * moved for weight in answers.values())
+
+    return Race(
+        f"MLP {'-'.join(map(str, sizes))}, Adam, batch {batch}, by hand, {'under jit' if jit else 'eager'}; a step",
+        {OURS: ours, "PyTorch": with_torch},
+        check,
+        {"PyTorch": 10 if jit else 1} if sizes == [64, 64, 10] else {},
+        units=steps,
+        rounds=7,
+    )
+
+
+RACES = [partial(by_hand, *job, jit) for job in [([64, 64, 10], 32), ([13, 37, 21, 3], 50)] for jit in (False, True)]
