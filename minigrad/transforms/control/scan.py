@@ -13,7 +13,7 @@ from minigrad.core.graph import IDENTITY, MODE, Op, Parts, Spec
 from minigrad.core.tensor import Tensor, as_tensor, bind, release
 from minigrad.ops.base import infer_bundle, unbundle
 from minigrad.ops.shapes import concatenate, filled, moveaxis, or_zeros, stack, with_batch
-from minigrad.transforms.carries import Carry, batched_carry, same_kind, start_of, trace_turn
+from minigrad.transforms.control.carries import Carry, batched_carry, same_kind, start_of, trace_turn
 from minigrad.transforms.marks import marked
 from minigrad.transforms.state import State
 from minigrad.transforms.streams import Position, Stream, take
