@@ -24,7 +24,7 @@ from models.tables import dense, spans
 LR = 0.002  # Adam's default step on minibatches; on exact gradients it is ten times as long
 PATIENCE = 10  # epochs without progress that end a fit
 SMALL = 512  # up to this many rows are one batch
-EAGER_STEPS = 2000  # a fit this short ends sooner than the compiler would
+LEAST_STEPS = 2000  # the default budget allows this many, however few steps an epoch has
 PRECISIONS = (0.5, 1.25, 3.0, 7.5, 19.0)  # the default penalties of a classifier, times the number of rows
 MAX_VALIDATED = 5000  # on more rows than this, a classifier takes the first of those penalties untried
 MAX_DENSE = 2**28  # the most numbers that a sparse X is expanded to
@@ -94,7 +94,7 @@ class NeuralModel(Minimizer):
 
     def _sampling(self, n: int, batch_size: int) -> dict[str, Any]:
         """The budget and the batches of a sampling method, and when to look at the objective."""
-        epochs = self.epochs or max(200, math.ceil(EAGER_STEPS * batch_size / n))
+        epochs = self.epochs or max(200, math.ceil(LEAST_STEPS * batch_size / n))
         steps = math.ceil(epochs * n / batch_size)
         looks = epochs if self.early_stopping else min(epochs, math.ceil(steps / 10))  # each costs a pass
         return {
@@ -103,7 +103,6 @@ class NeuralModel(Minimizer):
             "sampling": "replace" if isinstance(getattr(self.solver, "rule", None), optim.SAG) else "shuffle",
             "record": np.linspace(0, steps, looks + 1).astype(int),
             "callback": partial(_has_levelled_off, self.tol, max(PATIENCE * n / batch_size, 30)),
-            "jit": steps > EAGER_STEPS and "auto",
         }
 
     def _partial_fit(self, data: Data) -> None:
@@ -207,10 +206,12 @@ class MLPClassifier(Classifier, NeuralModel):
         """The total loss under the weights `held` for each penalty in turn, as one network is trained under `kept`."""
         training, validation = (_take(w > 0, X, y, w) for w in (kept, held))
         network, state, steps = self._network(X, 0), None, 150
+        # Together these short runs repay the compiler, which `optim` cannot see. A user's activation may not compile.
+        jit = isinstance(self.activation, str) or "auto"
         for precision in PRECISIONS:
             problem = self._problem(*training, l2=precision / kept.sum())
             options = {"steps": steps, "batch_size": min(problem.n, SMALL), "sampling": "shuffle", "record": 2}
-            result = run(problem, network, optim.Adam(10 * LR), state=state, **options)
+            result = run(problem, network, optim.Adam(10 * LR), state=state, jit=jit, **options)
             network, state, steps = result.x, result.state, 60
             yield float(self._problem(*validation)(network)) * held.sum()
 

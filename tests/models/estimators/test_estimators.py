@@ -61,7 +61,7 @@ def test_nested_parameters_replace_the_method():
         LinearRegression().set_params(solver__lr=1)
 
 
-def test_tiny_fits_load_no_compiler():
+def test_tiny_fits_do_not_import_numba():
     code = (
         "import sys, models; from sklearn.datasets import load_iris; X, y = load_iris(return_X_y=True)\n"
         "for name in 'LinearRegression', 'LogisticRegression', 'MLPClassifier', 'MLPRegressor':\n"
