@@ -16,10 +16,14 @@ def agrees_with_its_reference(found):
 
 # For each script, the arguments of a small run, and what its figures must satisfy even then.
 SMALL = {
+    "digits_cnn": ({"width": 4, "epochs": 6}, lambda found: found["accuracy"] > 0.85),
     "gaussian_mixture": ({}, agrees_with_its_reference),
     "gaussian_process": ({}, agrees_with_its_reference),
     "negative_binomial": ({}, agrees_with_its_reference),
     "pinn": ({"width": 16, "steps": 1000}, lambda found: found["error"] < 0.05),
+    "recurrent": ({"longest": 8, "rows": 1000, "epochs": 10}, lambda found: found["error"] < found["baseline"] / 4),
+    "transformer": ({"span": 8, "width": 16, "steps": 300}, lambda found: found["loss"] < found["baseline"] - 0.3),
+    "vae": ({"width": 32, "epochs": 40}, lambda found: found["loss"] < found["baseline"] - 0.5),
 }
 
 

@@ -120,6 +120,25 @@ def test_saved_and_loaded_a_network_predicts_the_same(tmp_path):
         assert_array_equal(again.predict(X), net.predict(X))
 
 
+@pytest.mark.parametrize("jit", [False, True])
+def test_validation_and_monitor_evaluate(jit):
+    mean_loss = lambda net: loss(net, X, LABELS).mean()
+    result = trained(validation=optim.FiniteSum(loss, X, LABELS), monitor={"loss": mean_loss}, jit=jit)
+    expected = optim.losses.cross_entropy(result.last.predict(X), LABELS).mean()
+    assert_allclose([result.history["validation"][-1], result.history["loss"][-1]], float(expected), rtol=1e-5)
+
+
+@pytest.mark.parametrize("jit", [False, True])
+def test_a_run_that_fails_and_is_resumed_gives_the_same_bits(jit, tmp_path):
+    def fail(result):
+        if result.steps == 3:
+            raise RuntimeError
+
+    with pytest.raises(RuntimeError):
+        trained(checkpoint=tmp_path / "run", callback=fail, jit=jit)
+    assert_same_state(trained(checkpoint=tmp_path / "run", jit=jit).x, trained(jit=jit).x)
+
+
 def test_a_state_is_loaded_in_place_and_shares_nothing():
     net, other = Net(), Net(seed=1)
     other(X)
