@@ -7,14 +7,10 @@ import operator
 import types
 from collections.abc import Callable, Iterable, Sequence
 from functools import update_wrapper
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from minigrad.compiler import listing, profiling
-from minigrad.compiler.fusion import fuse
-from minigrad.compiler.program import Program
-from minigrad.compiler.simplify import simplify
 from minigrad.core.cells import COPYING, CannotTrain, Parameter
 from minigrad.core.graph import (
     BACKWARD,
@@ -39,6 +35,10 @@ from minigrad.transforms.streams import STREAM
 from minigrad.transforms.tracing import Graph, Trace, commit, trace
 from minigrad.trees import Structure, flatten, substituted
 
+if TYPE_CHECKING:  # the compiler loads at first use: it would be half the time of `import minigrad`
+    from minigrad.compiler.profiling import Profile
+    from minigrad.compiler.program import Program
+
 MAX_VARIANTS = 64  # of one function, kept in memory; planning an evicted one again compiles nothing
 _LEAVES = frozenset({np.ndarray, Tensor, float, int, bool})
 
@@ -55,7 +55,10 @@ class Compiled:
 
     @property
     def program(self) -> Program:  # `cached_property` would hold a lock, which a forked child could never get
-        self._program = self._program or Program(self.graph)
+        if self._program is None:
+            from minigrad.compiler.program import Program
+
+            self._program = Program(self.graph)
         return self._program
 
     def run(self, inputs: Sequence[Node]) -> list[Any]:
@@ -219,10 +222,13 @@ class Jitted:
 
     def source(self, *args: Any, **kwargs: Any) -> str:
         """The code generated for arguments like these: the kernels, then the order of their calls."""
+        from minigrad.compiler import listing
+
         return listing.source(self._prepare(args, kwargs)[1].program.tape)
 
-    def profile(self, *args: Any, **kwargs: Any) -> profiling.Profile:
+    def profile(self, *args: Any, **kwargs: Any) -> Profile:
         """A table of the kernels of one call: the time, shapes and ops of each, and your line. It changes no state."""
+        from minigrad.compiler import profiling
 
         def traced() -> tuple[Graph, list[Any]]:
             _, compiled, inputs = Jitted(*self.__reduce__()[1])._prepare(args, kwargs)  # afresh, to see the lines
@@ -232,6 +238,9 @@ class Jitted:
 
     def kernels(self, *args: Any, **kwargs: Any) -> tuple[Graph, list[list[Node]]]:
         """For `draw`: the simplified graph, and its nodes in the groups that each become one call."""
+        from minigrad.compiler.fusion import fuse
+        from minigrad.compiler.simplify import simplify
+
         graph = simplify(self._prepare(args, kwargs)[1].graph)
         return graph, fuse(graph)
 

@@ -22,3 +22,9 @@ def test_both_modes_run_without_the_compiler_or_the_transforms():
     loaded = subprocess.check_output([sys.executable, "-c", SCRIPT, Path(minigrad.__file__).parent], text=True).split()
     outside = ("minigrad.compiler", "minigrad.transforms", "minigrad.drawing", "minigrad.debug", "numba", "llvmlite")
     assert "minigrad.core.sweeps" in loaded and [name for name in loaded if name.startswith(outside)] == []
+
+
+def test_the_package_loads_scipy_and_the_compiler_only_at_first_use():
+    script, root = "import sys, minigrad; print(*sys.modules)", Path(minigrad.__file__).parents[1]
+    loaded = subprocess.check_output([sys.executable, "-c", script], cwd=root, text=True).split()
+    assert [name for name in loaded if name.startswith(("scipy", "numba", "llvmlite", "minigrad.compiler"))] == []
