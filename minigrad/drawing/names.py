@@ -40,6 +40,8 @@ def name_leaves(
             scene.roles[node], scene.names[node] = "state", names.get(cell, "state")
     scene.names |= {node: name for node, name in names.items() if isinstance(node, Node)}
     for cell, node in writes.items():
+        if scene.trains and cell not in names:
+            continue
         if isinstance(cell, State):
             scene.add_assignment(names.get(cell, "state"), node, "state")
         else:

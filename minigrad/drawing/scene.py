@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from minigrad.core.graph import IDENTITY, MODE, NO_BACKWARD, Node, Tag, ancestors, setting, using
-from minigrad.core.tensor import as_node
+from minigrad.core.tensor import Tensor, as_node
 from minigrad.ops.indexing import SLICE
 from minigrad.ops.pointwise import REQUIRE
 from minigrad.transforms.marks import RUNNING, Box, Place
@@ -37,6 +37,8 @@ class Scene:
     rewired: dict[Node, tuple[str, list[Link]]] = field(default_factory=dict)  # shown with another title and inputs
     aliases: dict[Node, Node] = field(default_factory=dict)  # shown as another node
     in_parts: bool = False  # whether composites are taken apart, as sweeps and kernels do
+    trains: bool = False  # then an optimizer's work is left out, since it would bury the model
+    before: dict[int, tuple[Tensor, Node, Any]] = field(default_factory=dict)  # each parameter, its node and gradient
     note: str = ""
     tag: Tag = field(default_factory=lambda: Tag(differentiates=False))  # makes eager ops remember their inputs
     _stage: Any = None
@@ -58,6 +60,9 @@ class Scene:
         mode, place = MODE.get(), RUNNING.get() or ()
         if place and place[-1] not in self.boxes:
             self.boxes |= {box: place[:i] for i, box in enumerate(place)}
+        for x in node.inputs if mode.stage is None else ():
+            if (parameter := x.owner and x.owner()) is not None:
+                self.before.setdefault(id(parameter), (parameter, parameter.node, parameter.grad))
         if node.value is None and mode.stage is not self._stage:
             self._inner.add(node)
         if mode.sweep is not None:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from minigrad.core.autodiff import parameter_gradients
-from minigrad.core.cells import Cell, Scope
+from minigrad.core.cells import Cell
 from minigrad.core.graph import BACKWARD, BUNDLE, Node, TraceError, ancestors, using
 from minigrad.core.tensor import Tensor, as_node, as_tensor, is_parameter, wrap
 from minigrad.drawing.bodies import open_bodies
@@ -47,7 +47,7 @@ def function_scene(f: Callable[..., Any], args: tuple[Any, ...], grads: bool) ->
 
 
 class _Probe(sandbox):
-    """Drops every write, even a step of training, and makes each value of a State a node of the scene."""
+    """Drops every write, undoes a step of training, and makes each value of a State a node of the scene."""
 
     def __init__(self, scene: Scene) -> None:
         super().__init__()
@@ -61,11 +61,17 @@ class _Probe(sandbox):
         return self.first.setdefault(cell, Node(node.value, node.shape, node.dtype, node.weak, (self.scene.tag,)))
 
     def write(self, cell: Cell, node: Node | None) -> None:
-        if node is not None and node.value is not None:  # it is a copy that has forgotten where it came from
+        if isinstance(cell, State) and node is not None and node.value is not None:  # a copy, without its history
             sources = (x for x in reversed(self.scene.places) if x.value is node.value)
             self.scene.aliases[node] = next(sources, None) or Node(node.value, node.shape, node.dtype)
             node.tags = (self.scene.tag,)
-        Scope.write(self, cell, node)
+        super().write(cell, node)
+
+    def __exit__(self, *exception: object) -> None:
+        super().__exit__()
+        self.scene.trains = bool(self.losses)
+        for parameter, node, gradient in self.scene.before.values():
+            parameter.node, parameter._grad = node, gradient
 
 
 def _as_run(f: Callable[..., Any], args: tuple[Any, ...], grads: bool) -> Scene:
@@ -99,6 +105,7 @@ def _as_traced(f: Callable[..., Any], args: tuple[Any, ...], grads: bool) -> Sce
             return f(*structure.build(substituted(leaves, arrays, placeholders)))
 
     traced = trace(watched, [x.spec for x in starts], effects=True)
+    scene.trains = traced.trains
     scene.places = {node: tuple(box for box in at if box.kind != "control") for node, at in scene.places.items()}
     with sandbox(), using(recording=True):
         inputs = [*map(wrap, starts), *traced.captured, *([take().key()] if traced.draws else [])]

@@ -152,6 +152,24 @@ def test_a_small_compiled_network_shows_its_kernels_and_a_depth_its_modules():
     assert Read(mg.draw(f, ROWS, 0, depth=0)).titles == ["layers.0", "layers.1", "sum, axis 0", "x"]
 
 
+@pytest.mark.parametrize("transform", [lambda f: f, mg.jit], ids=["plain", "jit"])
+def test_a_picture_of_a_step_does_not_train(transform):
+    model = Network(1)
+    optimizer, before = optim.Optimizer(model, optim.Adam(0.1)), model.state_dict()
+
+    def step(X, y):
+        optimizer.zero_grad()
+        value = loss(model, X, y)
+        value.backward()
+        optimizer.step()
+        return value
+
+    titles = Read(mg.draw(transform(step), IMAGES, LABELS)).titles
+    assert {"stem", "blocks.0.norm", "cross_entropy"} < set(titles) and "state" not in titles
+    np.testing.assert_equal(model.state_dict(), before)
+    assert optimizer.state["k"] == 0 and model.head.weight.grad is None
+
+
 def test_state_is_read_and_assigned_and_a_draw_is_one_node():
     def f(total, x):
         total.value = total.value + x * mg.random.normal(dtype=float)
