@@ -6,6 +6,7 @@ import io
 import pickle
 import random
 import types
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -14,10 +15,13 @@ from minigrad.arrays import SMALL
 from minigrad.core.cells import Stateful
 from minigrad.core.tensor import Tensor, is_parameter
 
-# Known by identity alone: code, whose closures and globals `jit` freezes; generators, which a trace moves on; and
-# States and optimizers, which it reads at each call.
-_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
-_OPAQUE = (type, types.FunctionType, types.ModuleType, np.ufunc, Stateful, *_GENERATORS)
+
+@cache
+def _opaque() -> tuple[type, ...]:
+    """Known by identity alone: code, whose closures and globals `jit` freezes; generators, which a trace moves on; and
+    States, which it reads at each call. It is a function so that `np.random` is not imported with minigrad."""
+    generators = np.random.Generator, np.random.RandomState, random.Random
+    return type, types.FunctionType, types.ModuleType, np.ufunc, Stateful, *generators
 
 
 class _Contents(pickle.Pickler):
@@ -47,7 +51,7 @@ class _Contents(pickle.Pickler):
             name = x.__array_interface__
         elif isinstance(x, types.BuiltinFunctionType):
             name = x.__qualname__, id(x.__self__)
-        elif not isinstance(x, _OPAQUE):
+        elif not isinstance(x, _opaque()):
             try:
                 parts = x.__reduce_ex__(4)
                 if not isinstance(parts, str):
@@ -61,7 +65,7 @@ class _Contents(pickle.Pickler):
 
 def snapshot(value: Any) -> Any:
     """A hashable key that stays equal while the value does. It tells 1 from 1.0 and True, and 0.0 from -0.0."""
-    if value is None or type(value) in (bool, int, str) or isinstance(value, _OPAQUE):
+    if value is None or type(value) in (bool, int, str) or isinstance(value, _opaque()):
         return type(value), value
     if isinstance(value, (float, np.floating)):
         return type(value), repr(value)
