@@ -6,10 +6,12 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks import costs, engine, kernels, likelihoods, networks, report, scale, solvers
+from benchmarks import costs, engine, kernels, likelihoods, networks, report, scale, solvers, training
 from benchmarks.harness import run_race
+from benchmarks.kinds import KINDS
 
 RACES = {
+    **{kind: [partial(training.race, kind, shape) for shape in range(3)] for kind in KINDS},
     "tiny": [networks.tiny],
     "small": [networks.small],
     "wide": [networks.wide],
@@ -21,15 +23,24 @@ RACES = {
     "kernel": [partial(kernels.friedman, tuned=True), partial(kernels.friedman, tuned=False)],
     "likelihoods": likelihoods.RACES,
     "others": networks.OTHERS,
+    "torch.compile": [partial(training.race, kind, 0, ("minigrad", "PyTorch compile")) for kind in training.COMPILES],
 }
-COSTS = {"first": costs.first_call, "growth": costs.growth, "memory": costs.memory, "scale": scale.scale}
+COSTS = {
+    "first": training.first_calls,
+    "start": costs.start,
+    "growth": costs.growth,
+    "memory": costs.memory,
+    "scale": scale.scale,
+}
 
 
 def main() -> None:
     names = [*RACES, *COSTS]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"any of {', '.join(names)}; by default, all")
-    chosen = parser.parse_args().names or names
+    parser.add_argument(
+        "names", nargs="*", help=f"any of {', '.join(names)}; kinds for the first nine; by default, all"
+    )
+    chosen = [one for name in parser.parse_args().names or names for one in (KINDS if name == "kinds" else [name])]
     if unknown := set(chosen) - set(names):
         parser.error(f"no such benchmark: {', '.join(unknown)}")
 
@@ -38,6 +49,7 @@ def main() -> None:
     for race in (race for name in chosen for race in RACES.get(name, [])):
         results.append(run_race(race()))
         print(report.rows(results[-1]), flush=True)
+    print(report.kinds(results), end="")
     print("\n| Cost | Measured |\n|---|---|")
     for name in filter(COSTS.get, chosen):
         for what, measured in COSTS[name]():

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import os
-import statistics
 import subprocess
 import sys
-import tempfile
+import timeit
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -18,39 +16,20 @@ import minigrad as mg
 import models
 import optim
 from benchmarks import solvers
-from benchmarks.harness import installed, peak_bytes, seconds
-
-FIRST_CALL = """
-import time, numba, scipy.linalg.cython_blas
-{imports}
-from benchmarks.networks import Job
-job, start = Job([64, 64, 10], "relu", 32, 50), time.perf_counter()
-job.{entrant}()
-print(time.perf_counter() - start)
-"""
+from benchmarks.harness import peak_bytes, seconds
 
 
-def _in_new_process(script: str, **environment: str) -> float:
-    run = subprocess.run([sys.executable, "-c", script], env=os.environ | environment, capture_output=True, check=True)
-    return float(run.stdout)
-
-
-def first_call() -> Iterator[tuple[str, str]]:
-    script = FIRST_CALL.format(imports="", entrant="ours(50)")
-    cold, cached = [], []
-    for _ in range(3):
-        with tempfile.TemporaryDirectory() as cache:
-            cold.append(_in_new_process(script, MINIGRAD_CACHE_DIR=cache))
-            cached.append(_in_new_process(script, MINIGRAD_CACHE_DIR=cache))
-    yield "First call, MLP 64-64-10, empty kernel cache (target 5 s)", f"{statistics.median(cold):.2f} s"
-    yield "The same from the disk cache (target 0.5 s)", f"{statistics.median(cached):.2f} s"
-    if installed("JAX"):
-        script = FIRST_CALL.format(imports="import jax, optax", entrant="with_jax(50, scan=True)")
-        yield "The same in JAX", f"{statistics.median(_in_new_process(script) for _ in range(3)):.2f} s"
+def start() -> Iterator[tuple[str, str]]:
     script = (
         "import time, numpy; t = time.perf_counter(); import minigrad, optim, models; print(time.perf_counter() - t)"
     )
-    yield "Importing the three packages, beyond NumPy", f"{min(_in_new_process(script) for _ in range(3)):.2f} s"
+    times = [float(subprocess.check_output([sys.executable, "-c", script])) for _ in range(3)]
+    yield "Importing the three packages, beyond NumPy", f"{min(times):.2f} s"
+    X = np.random.default_rng(0).standard_normal((200, 5))
+    problem = optim.FiniteSum(lambda w, X, y: optim.losses.logistic(X @ w, y), X, X[:, 0] > 0)
+    run = partial(optim.minimize, problem, np.zeros(5), optim.Adam(), steps=1, batch_size=20, jit=True, progress=False)
+    best = min(timeit.repeat(run, number=1, repeat=20))
+    yield "A second `minimize` of one compiled step on a small problem (target 5 ms)", f"{best * 1e3:.1f} ms"
 
 
 def _chain(x: Any, length: int) -> Any:

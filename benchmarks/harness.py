@@ -26,6 +26,8 @@ class Race:
     targets: dict[str, float] = field(default_factory=dict)  # the ratio that we aim at, by peer
     units: int | dict[str, int] = 1  # steps, ops or epochs in a run, by entrant if they differ; times are for one
     rounds: int = 9
+    kind: str = ""  # of model; the races of the nine kinds are summed up together
+    multiplications: float = 0  # in a unit, for the rate of arithmetic
 
 
 def installed(entrant: str) -> bool:
@@ -67,6 +69,8 @@ def run_race(race: Race) -> dict[str, Any]:
         }
     return {
         "title": race.title,
+        "kind": race.kind,
+        "multiplications": race.multiplications,
         "seconds": statistics.median(times[OURS]),
         "peak": peak_bytes(runs[OURS]),
         "peers": peers,

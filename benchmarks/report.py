@@ -5,11 +5,15 @@ from __future__ import annotations
 import os
 import platform
 import textwrap
+import timeit
+from collections import defaultdict
 from importlib.metadata import distributions
 from pathlib import Path
+from statistics import geometric_mean
 from typing import Any
 
 import llvmlite.binding
+import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
 
@@ -38,6 +42,40 @@ def rows(result: dict[str, Any]) -> str:
     lines += [f"{name} | skipped: not installed | | |" for name in result["skipped"]]
     ours = f"| {result['title']} | {duration(result['seconds'])} | {result['peak'] / 1e6:.1f} MB | "
     return ours + "\n| | | | ".join(lines)
+
+
+def kinds(results: list[dict[str, Any]]) -> str:
+    """For each kind of model the ratio to the faster peer at each shape, and then the mean over the kinds."""
+    races = defaultdict(list)
+    for result in results:
+        if result["kind"] and result["peers"]:
+            races[result["kind"]].append(result)
+    if not races:
+        return ""
+    peak, means = _arithmetic_rate(), []
+    lines = [
+        "",
+        f"| Kind | Against the faster peer | Mean | Target | Share of {peak / 1e9:.0f} GFLOP/s |",
+        "|---" * 5 + "|",
+    ]
+    for kind, own in races.items():
+        ratios = [min(peer["ratio"] for peer in race["peers"].values()) for race in own]
+        shares = [
+            f"{2 * race['multiplications'] / race['seconds'] / peak:.0%}" for race in own if race["multiplications"]
+        ]
+        target = next(iter(own[0]["peers"].values()))["target"]
+        means.append(geometric_mean(ratios))
+        cells = [kind, ", ".join(f"{x:.2f}×" for x in ratios), f"{means[-1]:.2f}×"]
+        cells += f"{target}×" + ", **missed**" * (means[-1] < target), ", ".join(shares)
+        lines.append(f"| {' | '.join(cells)} |")
+    overall = geometric_mean(min(mean, 5) for mean in means)
+    return "\n".join([*lines, f"| All, none counted above 5× | | {overall:.2f}× | 2× | |", ""])
+
+
+def _arithmetic_rate(n: int = 2000) -> float:
+    """Of NumPy's BLAS on a large float32 product."""
+    a = np.ones((n, n), np.float32)
+    return 2 * n**3 / min(timeit.repeat(lambda: a @ a, number=1, repeat=5))
 
 
 def chart(results: list[dict[str, Any]], path: Path) -> None:

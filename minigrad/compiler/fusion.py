@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections import defaultdict
 
 from minigrad.core.graph import Node, Shape
-from minigrad.ops.base import PICK
+from minigrad.ops.base import OPS, PICK
 from minigrad.ops.convolution import WINDOWS
 from minigrad.ops.indexing import SLICE
 from minigrad.ops.pointwise import Elementwise
@@ -22,6 +22,9 @@ VIEWS = (RESHAPE, TRANSPOSE, BROADCAST, SLICE, WINDOWS, PICK)  # these compute n
 REDUCTIONS = (SUM, MAX, MIN)
 MAX_FUSED = 64  # ops in one loop; more would not fit the registers, and compile slowly
 MAX_COMPILED = 3000  # ops in all of a graph's different loops, at about a millisecond each
+# A later loop repeats up to so many of these ops, since each costs less than a store and a load.
+MAX_REPEATED = 16
+CHEAP = {"add", "subtract", "multiply", "negative", "square", "absolute", "less", "greater", "equal", "where", "astype"}
 
 
 def is_pointwise(node: Node) -> bool:
@@ -68,7 +71,7 @@ def fuse(graph: Graph) -> list[list[Node]]:
     # Put each elementwise op off until its first use, so that it joins that loop and need not be stored.
     latest: dict[Node, int] = {}
     for node in reversed(edges):
-        if is_pointwise(node):
+        if is_pointwise(node) and node.op is not OPS["tanh_slope"]:  # which shares its work with its tanh
             level[node] = latest.get(node, level[node])
         for x, barrier in edges[node]:
             latest[x] = min(latest.get(x, level[node]), level[node] - barrier)
@@ -93,6 +96,34 @@ def fuse(graph: Graph) -> list[list[Node]]:
         groups[find(node)].append(node)
     ordered = sorted(groups.values(), key=lambda group: level[group[0]])
     return _cut(ordered, MAX_FUSED)
+
+
+def kept_in_memory(graph: Graph, groups: list[list[Node]]) -> set[Node]:
+    """The nodes that other groups read. A cheap one is left out if each of them can as well compute it again."""
+    group_of = {node: number for number, group in enumerate(groups) for node in group}
+    stored = {same_elements(y) for y in graph.outputs}
+    shared = set[Node]()
+    for node in graph.nodes:
+        for x in node.inputs if same_elements(node) is node else ():
+            if group_of.get(same_elements(x)) != group_of.get(node):
+                (shared if _fuses(x, node) else stored).add(same_elements(x))
+    sources: dict[Node, tuple[set[Node], int]] = {}  # of a cheap node: the whole arrays that it comes from, and its ops
+    for node in graph.nodes:
+        if node not in stored and is_pointwise(node) and node.op.name in CHEAP and squeezed(node.shape):
+            arrays, ops = set[Node](), 1
+            for x in map(same_elements, node.inputs):
+                if x in sources and squeezed(x.shape) == squeezed(node.shape):
+                    arrays, ops = arrays | sources[x][0], ops + sources[x][1]
+                elif x in group_of and is_pointwise(x) and x not in stored:
+                    ops += MAX_REPEATED
+                elif squeezed(x.shape) == squeezed(node.shape):
+                    arrays.add(x)
+            if len(arrays) <= 1 and ops <= MAX_REPEATED:
+                sources[node] = arrays, ops
+                continue
+        if node in shared:
+            stored.add(node)
+    return stored
 
 
 def _cut(groups: list[list[Node]], length: int) -> list[list[Node]]:

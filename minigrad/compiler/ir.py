@@ -18,7 +18,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property, wraps
+from functools import wraps
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -190,7 +190,7 @@ class Kernel:
         self.arrays: list[Pointer] = []
         self.numbers: list[Value] = []
         self.body: list[Statement] = []
-        self._block = self.body
+        self._block, self._text = self.body, ""
 
     def array(self, name: str, dtype: np.dtype) -> Pointer:
         self.arrays.append(Pointer("name", (), dtype, 1, name))
@@ -244,10 +244,12 @@ class Kernel:
         with self._nested("for", counter, value(start), value(stop), value(step)):
             yield counter
 
-    @cached_property
+    @property
     def text(self) -> str:
-        parameters = [f"{x.detail}: {x.dtype}[]" for x in self.arrays] + [x.detail for x in self.numbers]
-        return "\n".join([f"def {self.name}({', '.join(parameters)}):", *_lines(self.body, "    ")])
+        if not self._text:  # `cached_property` would hold a lock, which a forked child could never get
+            parameters = [f"{x.detail}: {x.dtype}[]" for x in self.arrays] + [x.detail for x in self.numbers]
+            self._text = "\n".join([f"def {self.name}({', '.join(parameters)}):", *_lines(self.body, "    ")])
+        return self._text
 
 
 def _lines(block: Sequence[Statement], indent: str) -> Iterator[str]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
 
 from minigrad.compiler.ir import Kernel
 from minigrad.compiler.memory import ARENA, CONSTANTS, SCRATCH, Step, View
@@ -15,21 +14,24 @@ _PLACES = {ARENA: "arena", CONSTANTS: "constants", SCRATCH: "scratch"}
 
 
 def source(tape: Tape) -> str:
-    names, calls, depth = kernel_names(tape), [], 0
-    for step in tape.steps:
+    names = kernel_names(tape)
+    kernels = [f"def {name}{text[text.index('(') :]}\n" for text, name in names.items()]
+    heading = f"The calls, in order. Their arena takes {tape.arena_bytes} bytes."
+    return "\n\n".join([*kernels, "".join(f"# {line}\n" for line in [heading, *_calls(tape.steps, names)])])
+
+
+def _calls(steps: list[Step], names: dict[str, str], depth: int = 0) -> Iterator[str]:
+    for step in steps:
         if isinstance(step.code, Pieces):
-            calls.append(f"{'    ' * depth}in {step.code.count} pieces:")
-            calls += ["    " * (depth + 1) + _call(member.step, names) for member in step.code.members]
+            yield f"{'    ' * depth}in {step.code.count} pieces:"
+            yield from _calls([member.step for member in step.code.members], names, depth + 1)
             continue
         name = name_of(step, names)
         depth -= name in ("close_loop", "close_while", "end_if")
-        calls.append("    " * depth + _call(step, names))
+        yield "    " * depth + _call(step, names)
         depth += name in ("open_loop", "open_while") or (
             name == "only_if" and name_of(step.jumps_to, names) == "end_if"
         )
-    kernels = [f"def {name}{text[text.index('(') :]}\n" for text, name in names.items()]
-    heading = f"The calls, in order. Their arena takes {tape.arena_bytes} bytes."
-    return "\n\n".join([*kernels, "".join(f"# {line}\n" for line in [heading, *calls])])
 
 
 def all_steps(tape: Tape) -> Iterator[Step]:
@@ -54,8 +56,7 @@ def name_of(step: Step | None, names: dict[str, str]) -> str:
         return names.get(step.code.text, step.code.name)
     if step.is_fence:
         return f"python_{step.code.__name__}"
-    op: Any = step.nodes[0].op
-    return f"numpy_{op.name}" if OPS.get(op.name) is op else "numpy"
+    return next((f"numpy_{name}" for name, op in OPS.items() if op is step.nodes[0].op), "numpy")
 
 
 def stored_shape(view: View) -> str:

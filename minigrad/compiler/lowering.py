@@ -9,7 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.compiler.fusion import REDUCTIONS, VIEWS, fuse, is_fusable, loop_shape, same_elements, squeezed
+from minigrad.compiler.fusion import (
+    REDUCTIONS,
+    VIEWS,
+    fuse,
+    is_fusable,
+    is_pointwise,
+    kept_in_memory,
+    loop_shape,
+    same_elements,
+    squeezed,
+)
 from minigrad.compiler.kernels import moves, ordering, products
 from minigrad.compiler.kernels.lapack import Lapack
 from minigrad.compiler.kernels.loops import FusedLoop, fill
@@ -60,12 +70,7 @@ class Block:
         self.buffers: set[Buffer] = set()  # those made here, which nothing outside knows
         self.reshapes: dict[Buffer, View] = {}  # a copy made for a reshape -> its original
         groups = fuse(graph)
-        group_of = {node: number for number, group in enumerate(groups) for node in group}
-        self.stored = {same_elements(y) for y in graph.outputs}
-        for node in graph.nodes:
-            if same_elements(node) is node:
-                sources = map(same_elements, node.inputs)
-                self.stored.update(x for x in sources if group_of.get(x) != group_of.get(node))
+        self.stored = kept_in_memory(graph, groups)
         for group in groups:
             start, node = len(plan.steps), group[0]
             if is_fusable(node):
@@ -96,6 +101,11 @@ class Block:
         def name(x: Node, user: Node) -> Name:
             if same_elements(x) in names:
                 return names[same_elements(x)]
+            if is_pointwise(source := same_elements(x)) and source not in self.stored:  # of an earlier loop, and cheap
+                names[source] = loop.compute(
+                    source.op.lower, *(name(y, source) for y in source.inputs), **source.params
+                )
+                return names[source]
             if (number := literal(x)) is not None:
                 return Literal(repr(number if x.dtype.kind == "f" else int(number)), x.dtype)
             if x.value is not None and not x.shape:  # an operand for each use: numbers that happen to be equal

@@ -136,6 +136,7 @@ class Step:
     copies: bool = False
     keeps: list[View] = field(default_factory=list)  # not arguments, but needed until this step
     jumps_to: Step | None = None  # if the kernel returns JUMP, the tape goes on after that step
+    turns: int = 0  # of the loop that it opens, if they are known
     is_fence: bool = False  # it opens or closes a loop or a branch, so no step may be moved past it
     nodes: Sequence[Node] = ()  # what it computes, for a profile
 

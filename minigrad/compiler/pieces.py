@@ -5,6 +5,8 @@ and then the next few. What lives only within the run then needs room for one pi
 is still in the cache, and threads meet once for the whole run. A sum over the rows, such as a weight's gradient, gets a
 total for each piece; these are added up afterwards.
 
+A loop whose body is one such run, as in a recurrent network, is cut whole: each piece takes its rows through all turns.
+
 The pieces depend on the shapes alone, so results do not depend on the number of threads.
 """
 
@@ -13,7 +15,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -36,7 +38,7 @@ class Member(NamedTuple):
     """A step of a run. With each turn of the run, its length grows by `scale` and its arrays move by `moves` bytes."""
 
     step: Step
-    number: int
+    number: int | None  # where its length stands; the steps that steer a loop have none
     scale: int
     moves: list[int]
     piece_moves: list[int]  # from piece to piece, which only totals do
@@ -62,12 +64,41 @@ def share(steps: list[Step], slots: int) -> list[Step]:
     """The steps, in an order that is as good, with each large run of them made one."""
     users = Counter(buffer for step in steps for buffer in _Access.of(step).touched)
     shared: list[Step] = []
-    for is_fence, group in itertools.groupby(steps, lambda step: step.is_fence):
+    for is_fence, group in itertools.groupby(_with_loops_cut(steps, users, slots), lambda step: step.is_fence):
         stretch = list(group)
         for start in range(0, len(stretch), STRETCH):
             part = stretch[start : start + STRETCH]
             shared += part if is_fence else _form_runs(part, users, slots)
     return shared
+
+
+def _with_loops_cut(steps: list[Step], users: Counter[Buffer], slots: int) -> list[Step]:
+    done: list[Step] = []
+    opening, start = None, 0  # the last fence, and the place after it
+    for step in steps:
+        done.append(step)
+        if step.is_fence and opening is not None and step.jumps_to is opening:
+            body = done[start:-1]
+            if opening.turns * sum(inner.work for inner in body) >= SHARED_WORK and (run := _whole_run(body)):
+                first = start - 1 - step.numbers[1]  # a step starts each of the loop's cursors
+                done[first:] = run.finish(users, slots, done[first:start], [step])
+        if step.is_fence:
+            opening, start = step, len(done)
+    return done
+
+
+def _whole_run(steps: list[Step]) -> _Run | None:
+    """All the steps as one run in their own order, unless some cannot join or add up its rows."""
+    run, waiting = _Run({step: _Access.of(step) for step in steps}, _Cuts()), list(steps)
+    seed = max(steps, key=lambda step: step.work)
+    for step in steps:
+        run.cuts[step] = [choice for choice in run.cuts[step] if TOTALS not in choice[1]]
+    admitted = [seed] if run.start(seed) else []
+    while admitted:
+        waiting = [step for step in waiting if step not in admitted]
+        admitted = [step for step in waiting if any(run.admit(step, *choice, True) for choice in run.cuts[step])]
+    run.steps.sort(key=lambda member: steps.index(member[0]))
+    return None if waiting else run
 
 
 def _form_runs(steps: list[Step], users: Counter[Buffer], slots: int) -> Iterator[Step]:
@@ -85,7 +116,10 @@ def _form_runs(steps: list[Step], users: Counter[Buffer], slots: int) -> Iterato
                 after, earlier = run.grow(after, forward=True)
                 before, later = run.grow((before + earlier)[::-1], forward=False)
                 before, after = before[::-1], later[::-1] + after
-            pending += [(after, False), (run.finish(users, slots) or [seed], True), (before, False)]
+            made = run.finish(users, slots) or [seed]
+            sums = made[1:] if isinstance(made[0].code, Pieces) else []  # these may join the run of what uses them
+            accesses.update((step, _Access.of(step)) for step in sums)
+            pending += [(sums + after, False), (made[: len(made) - len(sums)], True), (before, False)]
         else:
             yield from part
 
@@ -191,11 +225,16 @@ class _Run:
         self.turns, self.most = turns, min(self.most, cut.most)
         return True
 
-    def finish(self, users: Counter[Buffer], slots: int) -> list[Step]:
-        """The run as one step, and those that add up its totals; or the steps as they were, if they are too small."""
+    def finish(
+        self, users: Counter[Buffer], slots: int, head: Sequence[Step] = (), tail: Sequence[Step] = ()
+    ) -> list[Step]:
+        """The run as one step, and those that add up its totals; or the steps as they were, if they are too small.
+
+        `head` and `tail` are the steps that make a loop of it.
+        """
         steps = [step for step, _, _ in self.steps]
         work = sum(step.work for step in steps)
-        if work < SHARED_WORK:
+        if work < SHARED_WORK and not head:
             return steps
         most = min(self.turns, self.most, max(2, work / max(SHARED_WORK / 2, CALL_WORK * len(steps))))
         length = -(-self.turns // 2 ** int(math.log2(most)))
@@ -223,12 +262,14 @@ class _Run:
             moved = replace(step, reads=views[: len(step.reads)], writes=views[len(step.reads) :])
             members.append(Member(moved, cut.number, step.numbers[cut.number] // self.turns, moves, piece_moves))
 
+        steering = lambda step: Member(step, None, 0, *[[0] * len(step.reads)] * 2)
+        members = [*map(steering, head), *members, *map(steering, tail)]
         slot_bytes = -(-slots * 8 // ALIGNMENT) * ALIGNMENT
         own_bytes = slot_bytes + lay_out([member.step for member in members], SCRATCH)
         pieces = Pieces(members, self.turns, length, min(count, threads.most()), own_bytes, slot_bytes)
         scratch = View.new((pieces.threads * own_bytes,), np.dtype(np.uint8))
         keeps = [view for member in members for view in member.step.views if view.buffer.slot != SCRATCH]
-        return [Step(pieces, [], [scratch], keeps=keeps), *sums]
+        return [Step(pieces, [], [scratch], keeps=keeps, is_fence=bool(head)), *sums]
 
 
 def _totals(view: View, count: int, reduction: str | None) -> tuple[View, Step]:

@@ -90,11 +90,13 @@ class Plan:
             scope.made = {key: view for key, view in scope.made.items() if key[0].buffer not in buffers}
 
     @contextmanager
-    def _scope(self, opening: Step, closing: Step, fixed: Sequence[View] = ()) -> Iterator[None]:
+    def _scope(
+        self, opening: Step, closing: Step, fixed: Sequence[View] = (), first: Sequence[Step] = ()
+    ) -> Iterator[None]:
         start, scope = len(self.steps), Scope({view.buffer for view in fixed})
         opening.is_fence = closing.is_fence = True
         self.scopes.append(scope)
-        self.steps.append(opening)
+        self.steps += [*first, opening]
         yield
         self.scopes.pop()
         outside = [view for made in self.scopes for view in made.made.values()]
@@ -104,18 +106,21 @@ class Plan:
         self.steps.append(closing)
 
     @contextmanager
-    def loop(self, turns: View, carry: list[View], scanned: list[View], fixed: list[View]) -> Iterator[list[View]]:
+    def loop(
+        self, turns: int | View, carry: list[View], scanned: list[View], fixed: list[View]
+    ) -> Iterator[list[View]]:
         """The steps added in this block run `turns` times, at least once. It gives this turn's rows of `scanned`."""
-        counter, rows = self.slot(), []
+        counter, rows, points = self.slot(), [], []
         for view in scanned:
             slot = self.slot()
             self.cursors[slot] = counter, view.strides[0]
-            self.steps.append(Step(control.point(), [view], [], [slot], is_fence=True))
+            points.append(Step(control.point(), [view], [], [slot], is_fence=True))
             rows.append(View(Buffer(0, slot), view.dtype, view.shape[1:], view.strides[1:]))
-        opening = Step(control.open_loop(), [turns], [], [counter], keeps=carry)
+        count, known = (turns, 0) if isinstance(turns, View) else (self.constant(np.int64(turns)), turns)
+        opening = Step(control.open_loop(), [count], [], [counter], keeps=carry, turns=known)
         numbers = [counter, len(scanned), *(view.strides[0] * view.dtype.itemsize for view in scanned)]
         closing = Step(control.close_loop(), [], [], numbers, keeps=carry + scanned + fixed, jumps_to=opening)
-        with self._scope(opening, closing, fixed):
+        with self._scope(opening, closing, fixed, points):
             yield rows
 
     @contextmanager

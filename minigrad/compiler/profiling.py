@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import sys
 import time
@@ -14,7 +15,7 @@ import numpy as np
 from minigrad.compiler import ir
 from minigrad.compiler.cpu import cache, threads
 from minigrad.compiler.ir import Kernel
-from minigrad.compiler.kernels.control import plumbing
+from minigrad.compiler.kernels.control import end_if, plumbing
 from minigrad.compiler.listing import all_steps, kernel_names, name_of, stored_shape
 from minigrad.compiler.memory import FIRST, Step
 from minigrad.compiler.program import Tape, plan_for
@@ -93,40 +94,37 @@ def tick(k: Kernel) -> None:
 _CLOCK = getattr(time, "CLOCK_MONOTONIC_RAW" if sys.platform == "darwin" else "CLOCK_MONOTONIC", 0)
 
 
+def _ticks_a_second() -> int:
+    rate = ctypes.c_int64(10**9)
+    if sys.platform == "win32":
+        ctypes.windll.kernel32.QueryPerformanceFrequency(ctypes.byref(rate))
+    return rate.value
+
+
 def profile(traced: Callable[[], tuple[Graph, Sequence[Any]]]) -> Profile:
     """Time the graph that `traced()` makes, on the values that it gives. The results are dropped."""
     with using(observer=(watch := _Lines())):
         graph, values = traced()
         plan = plan_for(simplify(graph))
-    clock, tallies = np.zeros(3, np.int64), {}
+    # The first of some empty steps starts the clock, and the others show what reading it costs.
+    plan.steps[:0] = idle = [Step(end_if(), [], [], is_fence=True) for _ in range(4)]
+    clock, tallies = np.zeros(3, np.int64), dict[Step, np.ndarray]()
 
-    def ticks(step: Step | None) -> list[int]:
-        tally = tallies[step] = np.zeros(2, np.int64)
+    def ticks(step: Step) -> list[int]:
+        tally = tallies.setdefault(step, np.zeros(2, np.int64))
         places = clock.ctypes.data, tally.ctypes.data, clock[1:].ctypes.data
         return [cache.address(tick()), threads.HEADER + 3, 0, *places]
 
     tape = Tape(plan, after=ticks)
-    frame, empty = tape.frame(), np.array([*ticks(None) * 100, 0])
+    frame = tape.frame()
     alive = frame.point_at(FIRST, [*values, *(np.empty(y.shape, y.dtype) for y in graph.outputs)])
-    only_ticks = lambda: threads.KERNEL(tape.driver)(empty.ctypes.data, frame.slots)
-
-    def measure(call: Callable[[], Any]) -> np.ndarray:
-        only_ticks()
-        for tally in tallies.values():
-            tally[:] = 0
-        call()
-        return np.array([*tallies.values()])
-
-    only_ticks()
-    runs: list[np.ndarray] = []
-    began = time.perf_counter(), clock[0]
-    while len(runs) < 2 or time.perf_counter() - began[0] < SECONDS:
-        runs.append(measure(lambda: tape.run(frame, most_threads=1)))
-    own_cost = min(measure(only_ticks)[-1, 0] for _ in range(5)) / 100
-    unit = (time.perf_counter() - began[0]) / (clock[0] - began[1])
-    found, names, rows = dict(zip(tallies, np.min(runs, 0).tolist())), kernel_names(tape), Profile()
+    totals, end = [np.array([*tallies.values()])], time.perf_counter() + SECONDS
+    while len(totals) < 4 or time.perf_counter() < end:
+        tape.run(frame, most_threads=1)
+        totals.append(np.array([*tallies.values()]))
     del alive
-
+    found, names, rows = dict(zip(tallies, np.diff(totals, axis=0).min(0).tolist())), kernel_names(tape), Profile()
+    own_cost = min(found[step][0] for step in idle[1:])
     for step in all_steps(tape):
         if callable(step.code) or not step.is_fence:
             spent, calls = found[step]
@@ -134,7 +132,7 @@ def profile(traced: Callable[[], tuple[Graph, Sequence[Any]]]) -> Profile:
             ops = "copy" if step.copies else _counted(node.op.name for node in step.nodes)
             lines = Counter(watch.lines[node.order] for node in step.nodes if node.order in watch.lines)
             line = lines.most_common(1)[0][0] if lines else ""
-            seconds = max(0, spent - calls * own_cost) * unit
+            seconds = max(0, spent - calls * own_cost) / _ticks_a_second()
             rows.append(Row(seconds, calls, name_of(step, names), " -> ".join(shapes), ops, _short(line)))
     return rows
 

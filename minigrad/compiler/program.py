@@ -17,7 +17,7 @@ from minigrad.compiler.ir import Kernel
 from minigrad.compiler.lowering import lower
 from minigrad.compiler.memo import remembered
 from minigrad.compiler.memory import ARENA, CONSTANTS, FIRST, POSITION, THREADS, Step, View, aligned_empty, lay_out
-from minigrad.compiler.pieces import Member, Pieces
+from minigrad.compiler.pieces import Pieces
 from minigrad.compiler.plan import Plan
 from minigrad.compiler.simplify import simplify
 from minigrad.transforms.tracing import Graph
@@ -86,19 +86,22 @@ class Tape:
         self.needs_python = any(callable(step.code) for step in self.steps)
         # What Python does when the driver comes back with 1, 2, …
         self._events: list[Callable[[Frame], None]] = [lambda frame: threads.call_helpers(frame.slots[THREADS])]
+        calls = {step: self._shared(step) if isinstance(step.code, Pieces) else self._call(step) for step in self.steps}
+        self.words = np.array(self._joined(calls), np.int64)
+        self.driver, self.address = cache.address(threads.drive()), self.words.ctypes.data
+        self._drive = threads.KERNEL(self.driver)
+
+    def _joined(self, calls: dict[Step, list[int]]) -> list[int]:
+        """A tape of these calls, with the distances of its jumps."""
         words: list[int] = []
         spans: dict[Step, tuple[int, int]] = {}
-        for step in self.steps:
-            start = len(words)
-            words += self._shared(step) if isinstance(step.code, Pieces) else self._call(step)
-            spans[step] = start, len(words)
-            words += after(step)
+        for step, call in calls.items():
+            spans[step] = len(words), len(words) + len(call)
+            words += call + self._after(step)
         for step, (start, end) in spans.items():
             if step.jumps_to is not None:
                 words[start + 2] = spans[step.jumps_to][1] - end
-        self.words = np.array([*words, 0], np.int64)
-        self.driver, self.address = cache.address(threads.drive()), self.words.ctypes.data
-        self._drive = threads.KERNEL(self.driver)
+        return [*words, 0]
 
     def _call(self, step: Step) -> list[int]:
         args, first_event = _arguments(step), len(self._events)
@@ -111,24 +114,24 @@ class Tape:
     def _shared(self, step: Step) -> list[int]:
         """A roll call, and a call of `share` that holds a tape for each piece."""
         run: Pieces = step.code
-        words, by_turn, by_piece, by_length = np.hstack([*map(self._member, run.members), np.zeros((4, 1), np.int64)])
+        calls = {member.step: self._call(member.step) for member in run.members}
+        words, start = self._joined(calls), 0
+        by_turn, by_piece, by_length = np.zeros((3, len(words)), np.int64)  # how the words differ from piece to piece
+        for member in run.members:
+            end = start + threads.HEADER + 2 * len(member.moves)
+            offsets = slice(start + threads.HEADER + 1, end, 2)
+            by_turn[offsets], by_piece[offsets] = member.moves, member.piece_moves
+            if member.number is not None:
+                words[end + member.number], by_length[end + member.number] = 0, member.scale
+            start += len(calls[member.step]) + len(self._after(member.step))
         piece = np.arange(run.count)[:, None]
         lengths = np.minimum(run.length, run.turns - piece * run.length)
         tapes = words + piece * (by_turn * run.length + by_piece) + lengths * by_length
         job = [threads.BOARD, run.count, run.threads, cache.address(threads.drive())]
         args = [*_arguments(step), *job, self.plan.slots, run.slot_bytes, run.own_bytes, len(words)]
-        args += tapes.ravel().tolist()
+        args += np.ravel(tapes).astype(np.int64).tolist()
         roll_call = [cache.address(threads.roll_call()), threads.HEADER + 1, 0, threads.BOARD]
         return [*roll_call, cache.address(threads.share()), threads.HEADER + len(args), 0, *args]
-
-    def _member(self, member: Member) -> np.ndarray:
-        """The words of its call, and how they grow with the piece's first turn, its number and its length."""
-        call = self._call(member.step) + self._after(member.step)
-        rows = np.zeros((4, len(call)), np.int64)
-        rows[0], end = call, threads.HEADER + 2 * len(member.moves)
-        rows[1:3, threads.HEADER + 1 : end : 2] = member.moves, member.piece_moves
-        rows[:, end + member.number] = 0, 0, 0, member.scale
-        return rows
 
     def frame(self) -> Frame:
         return Frame(self.plan, self.arena_bytes)

@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from minigrad.compiler.scans import ROW, Scans
+from minigrad.compiler.sparse import as_mosaic, as_row_update
 from minigrad.core.graph import BUNDLE, MODE, NO_PARAMS, Node, Op, Spec, ancestors, using
 from minigrad.core.tensor import Tensor
 from minigrad.ops.arithmetic import INTEGER_POWER
@@ -18,8 +20,9 @@ from minigrad.ops.convolution import WINDOWS
 from minigrad.ops.pointwise import Elementwise
 from minigrad.ops.products import MATMUL
 from minigrad.ops.reductions import MAX, MIN, SUM
-from minigrad.ops.shapes import BROADCAST, RESHAPE, TRANSPOSE
-from minigrad.transforms.tracing import Graph, trace
+from minigrad.ops.shapes import BROADCAST, CONCATENATE, RESHAPE, TRANSPOSE
+from minigrad.transforms.control import SCAN
+from minigrad.transforms.tracing import Graph, Simplified, trace
 
 LONG_SUM = 256  # float32 terms; more are added up in float64
 _root = lambda x: np.sqrt(np.where(x == -math.inf, math.inf, x + 0))  # as pow has it at -inf and -0
@@ -40,9 +43,13 @@ POWERS: dict[float, Callable[[Tensor], Any]] = {
 
 def simplify(graph: Graph) -> Graph:
     """An equivalent graph, in the ops that the later stages lower. Its constants are the nodes that have a value."""
-    inputs = [Node(None, x.shape, x.dtype) for x in graph.inputs]
-    outputs = _Rewriter().inline(graph, inputs)
-    return Graph(inputs, [node for node in ancestors(outputs) if node.inputs], outputs)
+    if isinstance(graph, Simplified):
+        return graph
+    inputs, rewriter = [Node(None, x.shape, x.dtype) for x in graph.inputs], Rewriter()
+    outputs = rewriter.inline(graph, inputs)
+    if rewriter.scans.loops:
+        return rewriter.scans.assemble(inputs, outputs)
+    return Simplified(inputs, [node for node in ancestors(outputs) if node.inputs], outputs)
 
 
 def literal(node: Node) -> float | None:
@@ -72,10 +79,11 @@ def _product_as_sum(a: Tensor, b: Tensor) -> Tensor:
     return (a[..., None] * b[..., None, :, :]).sum(-2, a.dtype)
 
 
-class _Rewriter:
+class Rewriter:
     def __init__(self) -> None:
         self.known: dict[Any, Any] = {}  # what was computed already, by a key that describes it
         self.observer = MODE.get().observer  # a profile follows each op back to the user's line
+        self.scans = Scans(self)
 
     def inline(self, graph: Graph, inputs: Sequence[Node]) -> list[Node]:
         new: dict[Node, Any] = dict(zip(graph.inputs, inputs))
@@ -101,8 +109,15 @@ class _Rewriter:
         value = np.asarray(value)
         if value.ndim and value.size and not any(s for s, n in zip(value.strides, value.shape) if n > 1):
             return self.broadcast(self.constant(value.flat[0], weak or value.flat[0] in (0, 1)), value.shape)
+        if value.ndim and value.strides[0] < 0:  # a backward pass finds the rows of the forward one by this flip
+            return self.scans.flip(self.constant(value[::-1]))
         weak = weak and not value.ndim
-        key = (value.dtype, value.shape, weak, value.tobytes() if value.size <= 64 else id(value))
+        key = (
+            value.dtype,
+            value.shape,
+            weak,
+            value.tobytes() if value.size <= 64 else (value.ctypes.data, value.strides),
+        )
         return self.known.setdefault(key, Node(value, value.shape, value.dtype, weak))
 
     def broadcast(self, x: Node, shape: tuple[int, ...]) -> Node:
@@ -112,12 +127,19 @@ class _Rewriter:
         return x if x.shape == shape else self.shared(BROADCAST, [x], {"shape": shape}, shape, x.dtype)
 
     def shared(self, op: Op, inputs: list[Node], params: dict[str, Any], shape: Any, dtype: np.dtype) -> Node:
-        key = (op, *inputs, *params.items())
+        key = (op, *inputs, *params.items(), dtype is BUNDLE and self.scans.inside and self.scans.inside.length)
         if key not in self.known:
-            self.known[key] = Node(None, shape, dtype, False, (), op, tuple(inputs), params)
+            self.known[key] = node = Node(None, shape, dtype, False, (), op, tuple(inputs), params)
+            if self.scans.loops or op is ROW:
+                self.scans.note(node)
             if self.observer is not None:
-                self.observer.made(self.known[key])
+                self.observer.made(node)
         return self.known[key]
+
+    def follows(self, old: Node, new: Node) -> None:
+        if self.observer is not None:
+            with using(redoing=old):
+                self.observer.made(new)
 
     def emit(self, op: Op, inputs: list[Any], params: dict[str, Any], shape: Any, dtype: np.dtype) -> Any:
         if op is PICK and isinstance(inputs[0], (tuple, list)):
@@ -135,6 +157,8 @@ class _Rewriter:
             return self.broadcast(self.emit(op, inputs, params, small, dtype), shape)
         if op.code is not None:
             return self.expand(partial(op.code, **params), *inputs)
+        if op is SCAN and not isinstance(params["body"], Simplified):
+            return self.scans.dissolve(inputs, **{**params, "body": simplify(params["body"])})
         if op.value is None or dtype is BUNDLE:  # a loop, a branch, or whatever else must happen when the program runs
             params = {name: simplify(x) if isinstance(x, Graph) else x for name, x in params.items()}
             return self.shared(op, inputs, params, shape, dtype)
@@ -150,6 +174,10 @@ class _Rewriter:
             return self.expand(POWERS[numbers[1]], inputs[0])
         if op.lower is None:
             return self.traced_value(op, inputs, shape)
+        if op.name == "add" and (mosaic := as_mosaic(self, *inputs)):
+            return mosaic
+        if op.name in ("add", "subtract") and dtype.kind == "f" and (update := as_row_update(self, op, *inputs)):
+            return update
         if op.name in ("multiply", "chain") and 1 in numbers:
             return inputs[1 - numbers.index(1)]
         if op.name == "chain" and 0 in numbers:
@@ -182,6 +210,13 @@ class _Rewriter:
             return self.broadcast(x, shape)
         if op is RESHAPE and (x.op is RESHAPE or x.shape == shape):
             return x if x.shape == shape else self.emit(op, [x.inputs[0]], params, shape, dtype)
+        if op is TRANSPOSE and x.op is TRANSPOSE:
+            axes = tuple(x.params["axes"][axis] for axis in params["axes"])
+            return (
+                x.inputs[0] if axes == tuple(sorted(axes)) else self.emit(op, [*x.inputs], {"axes": axes}, shape, dtype)
+            )
+        if op is CONCATENATE and len(inputs) == 1:
+            return x
         if op is SUM and dtype == np.float32 and math.prod(x.shape) > LONG_SUM * math.prod(shape):
             return self.expand(lambda x: x.sum(params["axes"], np.float64).reshape(shape).astype(dtype), x)
         if op is MATMUL:

@@ -85,7 +85,7 @@ cosh = declare("cosh", np.cosh, lambda out, x: np.sinh(x),
 tanh = declare("tanh", np.tanh, lambda out, x: bind(OPS["tanh_slope"], out, x),
                lower=lambda k, x: k.tanh(x), doc="The hyperbolic tangent.")
 declare("tanh_slope", _tanh_slope, lambda out, t, x: -2 * t, zero,
-        code=lambda t, x: (1 + abs(t)) * 2 / (2 + expm1(2 * abs(x))), doc="1 - t² for t = tanh x.")
+        lower=lambda k, t, x: k.tanh_slope(t, x), doc="1 - t² for t = tanh x.")
 
 absolute = declare("absolute", np.absolute, lambda out, x: np.sign(x),
                    lower=lambda k, x: k.absolute(x), casts="same", doc="|x|, with slope 0 at 0.")

@@ -98,6 +98,10 @@ class Graph:
         return same(self.outputs, other.outputs) and all(same(parts(a), parts(twin[a])) for a in self.nodes)
 
 
+class Simplified(Graph):
+    """A graph that the compiler has rewritten. It may hold ops that exist only there."""
+
+
 def redo_op(node: Node, inputs: list[Any]) -> Any:
     """Apply a node's op to other inputs."""
     if node.op is NO_BACKWARD and _FOR_BACKWARD.get():  # what was computed under `no_grad` is constant

@@ -244,4 +244,4 @@ fig.savefig(OUT / "04_loop.png")
 # ## Sources
 #
 # Tracing on stand-ins, `jit` and `scan` follow JAX. numba and LLVM make the machine code. The compiler itself is in
-# `minigrad/compiler/`: read `simplify.py`, `fusion.py`, `loops.py` and `memory.py`, in that order.
+# `minigrad/compiler/`: read `simplify.py`, `fusion.py`, `lowering.py` and `memory.py`, in that order.

@@ -79,13 +79,26 @@ def expm1(x: Value) -> Value:
     return copysign(where(n == 0, q, 2 * fma(half, q, half - 0.5)), x)
 
 
+def _growth(x: Value) -> tuple[Value, Value]:
+    """e^(2|x|) − 1, and whether x is so far out that a smaller one stood in for it."""
+    limit = 44.1 if _single(x) else 354.5
+    is_far = absolute(x) > limit
+    n, q = _split_exponential(2 * where(is_far, limit, absolute(x)))
+    scale = _power_of_two(n, x)
+    return fma(scale, q, scale - 1), is_far
+
+
 @function
 def tanh(x: Value) -> Value:
-    size = absolute(x)
-    n, q = _split_exponential(2 * where(size > 20, 20, size))
-    scale = _power_of_two(n, x)
-    grown = fma(scale, q, scale - 1)  # e^(2|x|) - 1
+    grown = _growth(x)[0]
     return copysign(grown / (grown + 2), x)
+
+
+@function
+def tanh_slope(t: Value, x: Value) -> Value:
+    """(1 + |t|)(1 − |t|). In a loop that has t = tanh x, LLVM computes the exponential only once."""
+    grown, is_far = _growth(x)
+    return where(is_far, 0, fma(absolute(t), 2, 2) / (grown + 2))
 
 
 def _split_number(x: Value) -> tuple[Value, Value]:
@@ -214,7 +227,9 @@ def erf(x: Value) -> Value:
     near = fma(size, _polynomial(x * x, [series[0] - 1, *series[1 : 11 if _single(x) else 19]]), size)
     # From 1 to 6, where erf rounds to 1, exp(x²)·erfc(x) is nearly a straight line in t = 9.6/(x + 2) − 2.2.
     scaled = np.vectorize(lambda t: math.exp((z := 9.6 / (t + 2.2) - 2) * z) * math.erfc(z))
-    fit = np.polynomial.chebyshev.chebinterpolate(scaled, 7 if _single(x) else 16)
+    chebyshev, fit = np.polynomial.chebyshev, np.zeros(8 if _single(x) else 19)
+    for _ in range(2):  # the second round mends the rounding of the first
+        fit += chebyshev.chebinterpolate(lambda t, fit: scaled(t) - chebyshev.chebval(t, fit), 100, [fit])[: len(fit)]
     size = where(size > 6, 6, size)
-    rest = _polynomial(9.6 / (size + 2) - 2.2, list(np.polynomial.chebyshev.cheb2poly(fit)))
+    rest = _polynomial(9.6 / (size + 2) - 2.2, list(chebyshev.cheb2poly(fit)))
     return copysign(where(size < 1, near, 1 - exp(-size * size) * rest), x)

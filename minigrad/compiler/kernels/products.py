@@ -25,7 +25,8 @@ from minigrad.compiler.plan import Plan
 from minigrad.core.graph import Shape
 
 PANEL_BYTES = 1 << 15  # the sums go so deep at a time that this much of a panel is in use; it fits the first cache
-PIECE_ROWS = 24  # at least: each piece of rows reads all of b
+# Each piece of rows reads all of b. So the larger b is, in bytes, and the slower its cache, the more rows.
+PIECE_ROWS = [(1 << 16, 8), (1 << 20, 24), (math.inf, 72)]
 
 
 class Windows(NamedTuple):
@@ -74,7 +75,7 @@ def product(plan: Plan, a: View | Windows, b: View, out: View) -> list[Step]:
             between = View.new(turned[2].shape, out.dtype)
             return product(plan, turned[0], turned[1], between) + copy(between, turned[2])
     width = lanes * (4 if target().registers == 32 else 2)
-    whole = n if n % width > width - lanes else n - n % width
+    whole = n - n % width
     parts = [range(whole), range(whole, n)]
     return [_panels(a, b.along(3, part), out.along(3, part), width, plan) for part in parts if part]
 
@@ -89,7 +90,7 @@ def _panels(a: View | Windows, b: View, out: View, width: int, plan: Plan) -> St
     (n0, n1, m, k), n, size = a.shape, b.shape[3], b.dtype.itemsize
     lanes, panels = target().lanes(b.dtype), -(-n // width)
     vectors = -(-min(n, width) // lanes)
-    width, rows = vectors * lanes, _tile_rows(m, vectors)
+    width, rows = vectors * lanes, _heights(vectors)[0]
     # Rows of b that are far apart crowd each other out of the cache. If they are read often, they are copied together.
     is_crowded = panels > 1 and m > 8 * rows and k * abs(b.strides[2]) * size > PANEL_BYTES
     if b.strides[3] != 1 or is_crowded:
@@ -112,22 +113,23 @@ def _panels(a: View | Windows, b: View, out: View, width: int, plan: Plan) -> St
             axes = [axis if axis is not None and x.strides[axis] else None for x, axis in zip((a, b, out), axes)]
             return Cut(number, turns, [*axes[:2], *[None] * len(tables), axes[2]], most, ["sum"])
 
-        by_rows = cut(2, a.shape[row_axis], [row_axis, None, 2], m // PIECE_ROWS)
-        by_columns = cut(3, panels, [None, 2, 3], panels * (n % width == 0))
+        least_rows = next(rows for most, rows in PIECE_ROWS if k * n * size <= most)
+        by_rows = cut(2, a.shape[row_axis], [row_axis, None, 2], m // least_rows)
+        by_columns = cut(3, panels, [None, 2, 3], panels)
         by_terms = cut(4, a.shape[column_axis], [column_axis, 3, None], k)
         within = [by_terms, by_rows] if k > 4 * max(m, n) else [by_rows, by_columns, by_terms]
-        within[:2] = within[:2] if k > 4 * max(m, n) or 2 * m >= n else within[1::-1]
         return [cut(0, n0, [0, 0, 0], n0), *within]
 
     numbers = [n0, n1, m, n, k, depth, *a_strides, *b.strides[:4], *out.strides[:3]]
     work = n0 * n1 * panels * -(-m // rows) * (k * max(rows * vectors / 2, 4) + rows * vectors + 10)
-    return Step(_tiles(b.dtype, rows, vectors, bool(tables)), [a, b, *tables], [out], numbers, work=work, cuts=cuts)
+    return Step(
+        _tiles(b.dtype, vectors, n % lanes > 0, bool(tables)), [a, b, *tables], [out], numbers, work=work, cuts=cuts
+    )
 
 
-def _tile_rows(m: int, vectors: int) -> int:
-    """The height of tile that is quickest for m rows. Eight sums must be under way to keep the processor busy."""
-    heights = [rows for rows in (4, 6, 8) if (rows + 1) * vectors < target().registers]
-    return min(heights, key=lambda rows: -(-m // rows) * (max(rows * vectors, 8) + vectors))
+def _heights(vectors: int) -> tuple[int, int]:
+    """The rows of a tile, and of those that finish a column. It takes eight sums to keep the processor busy."""
+    return (8, 4) if vectors == 1 else (6, 4)
 
 
 def _offsets(shape: Shape, strides: Shape) -> np.ndarray:
@@ -136,7 +138,7 @@ def _offsets(shape: Shape, strides: Shape) -> np.ndarray:
 
 
 @cache
-def _tiles(dtype: np.dtype, rows: int, vectors: int, by_tables: bool) -> Kernel:
+def _tiles(dtype: np.dtype, vectors: int, is_ragged: bool, by_tables: bool) -> Kernel:
     k, lanes = Kernel("product"), target().lanes(dtype)
     a, b = k.array("a", dtype), k.array("b", dtype)
     tables = [k.array(name, INT64) for name in ("row_at", "column_at") if by_tables]
@@ -147,9 +149,9 @@ def _tiles(dtype: np.dtype, rows: int, vectors: int, by_tables: bool) -> Kernel:
     out0, out1, out_down = numbers("out0 out1 out_down")
     row_at: Callable[..., Any] = tables[0].load if by_tables else a_down.__rmul__
     column_at: Callable[..., Any] = tables[1].load if by_tables else a_across.__rmul__
-    width = vectors * lanes
+    width, (high, low) = vectors * lanes, _heights(vectors)
 
-    def tile(a: Any, panel: Any, out: Any, i: Any, top: Any, live: list[Any]) -> None:
+    def tile(rows: int, a: Any, panel: Any, out: Any, i: Any, top: Any, live: list[Any]) -> None:
         row = [k.let(f"i{r}", ir.instruction("smin", i + r, m - 1)) for r in range(rows)]  # past the end, rows repeat
         starts = [k.let(f"row{r}", a.at(row_at(row[r]))) for r in range(rows)]
         zeros = ir.value(0, dtype).spread(lanes)
@@ -168,14 +170,20 @@ def _tiles(dtype: np.dtype, rows: int, vectors: int, by_tables: bool) -> Kernel:
         for (r, v), total in sorted(sums.items(), key=lambda item: item[0][1]):
             k.store(ends[r], v * lanes, total, live[v])
 
+    # Low tiles take the last rows, and as many more as makes them come out even.
+    rest = k.let("rest", m - m / high * high)
+    lows = ir.where(rest > low, 0, ir.where(rest > 2 * low - high, rest, ir.where(rest > 0, rest + high, rest)))
+    split = k.let("split", ir.instruction("smax", m - lows, 0))
     for s0 in k.range("s0", n0):
         for s1 in k.range("s1", n1):
             matrix = k.let("matrix", a.at(s0 * a0 + s1 * a1))
             for j in k.range("j", n, step=width):
                 panel = k.let("panel", b.at(s0 * b0 + s1 * b1 + j / width * b_panel))
                 corner = k.let("corner", out.at(s0 * out0 + s1 * out1 + j))
-                live = [*[None] * (vectors - 1), k.let("live", n - j - (width - lanes))]
+                live = [*[None] * (vectors - 1), k.let("live", n - j - (width - lanes)) if is_ragged else None]
                 for top in k.range("top", terms, step=depth):
-                    for i in k.range("i", m, step=rows):
-                        tile(matrix, panel, corner, i, top, live)
+                    for i in k.range("i", split, step=high):
+                        tile(high, matrix, panel, corner, i, top, live)
+                    for i in k.range("i", m, start=split, step=low):
+                        tile(low, matrix, panel, corner, i, top, live)
     return k

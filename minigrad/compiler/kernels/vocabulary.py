@@ -15,11 +15,11 @@ from minigrad.compiler.cpu.arithmetic import (
     sqrt,
 )  # fmt: skip
 from minigrad.compiler.cpu.polygamma import polygamma
-from minigrad.compiler.cpu.vecmath import arctan, cos, erf, exp, expm1, log, log1p, power, sin, tanh
+from minigrad.compiler.cpu.vecmath import arctan, cos, erf, exp, expm1, log, log1p, power, sin, tanh, tanh_slope
 from minigrad.compiler.ir import call, function, value, where
 
 __all__ = [
     "absolute", "arctan", "call", "copysign", "cos", "erf", "exp", "expm1", "floor", "floor_divide", "fma",
     "function", "library", "log", "log1p", "maximum", "minimum", "polygamma", "power", "remainder", "rint", "sign",
-    "sin", "sqrt", "tanh", "value", "where",
+    "sin", "sqrt", "tanh", "tanh_slope", "value", "where",
 ]  # fmt: skip

@@ -195,10 +195,12 @@ def _batch(inputs: Any, batched: Any, size: int, body: Graph, counts: Any, specs
     return results[:n] + [moveaxis(y, 1, 0) if has else y for y, has in zip(results[n:], results_have[n:])]
 
 
-def _lower(to: Any, *inputs: Any, body: Graph, counts: Any, specs: Any) -> list[Any]:
+def _lower(to: Any, *inputs: Any, body: Graph, counts: Any, specs: Any, backwards: bool) -> list[Any]:
+    """The compiler has turned flipped rows into `backwards`."""
     carried, scanned, fixed = _split(inputs, counts)
     carry, ys = [to.copied(x) for x in carried], [to.new(y.shape, y.dtype) for y in specs[counts[0] :]]
-    with to.plan.loop(to.plan.constant(np.int64(scanned[0].shape[0])), carry, scanned + ys, fixed) as rows:
+    turns = range(scanned[0].shape[0])[:: -1 if backwards else 1]
+    with to.plan.loop(len(turns), carry, [x.along(0, turns) for x in scanned + ys], fixed) as rows:
         to.run(body, carry + rows[: len(scanned)] + fixed, carry + rows[len(scanned) :])
     return carry + ys
 

@@ -281,3 +281,48 @@ def test_an_equal_graph_is_planned_once():
     tape = lambda c: extend.Loop(lambda total, x, _: total + c * x, 0.0, np.ones(1))._tape
     assert tape(0.3) is tape(0.3) is not tape(0.4)
     assert tape(0.0) is not tape(-0.0)
+
+
+def test_many_shapes_hold_about_the_memory_of_the_largest():
+    f = mg.jit(mg.grad(lambda x: np.tanh(np.tanh(np.outer(x, x)).T @ np.outer(x, x)).sum()))
+    tracemalloc.start()
+    f(random(400))
+    one = tracemalloc.get_traced_memory()[0]
+    for n in range(380, 400):
+        f(random(n))
+    many = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert many < max(one, 400 * 400 * 8 * 4) + 5e6
+
+
+def test_a_convolution_makes_no_matrix_of_patches():
+    x, w = random(8, 20, 20, 4), random(5, 5, 4, 4)
+    f = mg.jit(mg.grad(lambda x, w: np.sum(mg.conv(x, w) ** 2), (0, 1)))
+    assert f._prepare((x, w), {})[1].program.tape.arena_bytes < 6 * x.nbytes
+
+
+def test_source_and_profile_show_what_leaves_compiled_code():
+    cbrt = mg.elementwise(np.cbrt, lambda out, x: 1 / (3 * out**2))
+
+    def f(x):
+        y = x @ x
+        return cbrt(y).sum()
+
+    gradient, x = mg.jit(mg.grad(f)), random(30, 30)
+    assert sum(call.startswith("numpy") for call in calls(gradient.source(x))) == 1
+    table = gradient.profile(x)
+    assert [row.kernel for row in table].count("numpy") == 1
+    products = [row for row in table if row.kernel.startswith("product")]
+    assert len(products) >= 3 and all(row.line.endswith("y = x @ x") and row.ops == "matmul" for row in products)
+    assert all(row.calls >= 1 and row.seconds >= 0 for row in table) and "float64[30,30]" in str(table)
+
+
+def test_a_profile_counts_turns_and_changes_no_state():
+    count = mg.State(0)
+
+    def f(xs):
+        count.value = count.value + 1
+        return mg.scan(lambda c, x: (np.tanh(c + x), None), 0.0, xs)[0]
+
+    assert [row.calls for row in mg.jit(f).profile(random(7)) if "tanh" in row.ops] == [7]
+    assert count.value == 0

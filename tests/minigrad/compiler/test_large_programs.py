@@ -4,6 +4,9 @@ MINIGRAD_PROGRAMS=5000 runs so many instead of the usual few.
 """
 
 import os
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -60,8 +63,23 @@ def random_step(rng, x, lengths, depth):
         matrix = square + y.mean()
         return scan(lambda h, row: ((h := np.tanh(h @ (matrix.T if flag else matrix) + row)), h), x[0], x[:4])[1]
 
+    def reversed_loop(x, y):
+        carry, ys = scan(lambda c, row: (np.sin(c * y.mean() + row), c * row), x[0], x[:5][::-1])
+        return ys[::-1] + carry
+
+    def windowed(x, y):
+        images = x if x.ndim > 2 else x[None]
+        kernel = np.cos(np.arange(n * window ** (images.ndim - 2) * 5)).reshape(*[window] * (images.ndim - 2), n, 5)
+        out = mg.conv(images, kernel[..., : 1 + 4 * flag] * y.mean() / n, stride, "same" if add else 0)
+        out = (mg.max_pool if flag else mg.avg_pool)(out, (2,) * (out.ndim - 2), stride)
+        return out if isinstance(x, mg.Tensor) or isinstance(y, mg.Tensor) else out.numpy()
+
+    window, stride = pick(rng, 1, 2, 3), pick(rng, 1, 2, 3)
     return pick(
         rng,
+        windowed,
+        lambda x, y: x - y.mean() * scatter(np.zeros(x.shape), rows[:4] // 2, bend(x[rows[:4]]), True),
+        lambda x, y: np.tanh(x[..., : n // 2]) * x[..., n - n // 2 :],
         *[combine] * 4,
         *[lambda x, y: bend(x)] * 3,
         *[lambda x, y: x @ (w + y.mean())] * 2,
@@ -91,7 +109,7 @@ def random_step(rng, x, lengths, depth):
         lambda x, y: np.pad(x, 1),
         lambda x, y: np.stack([x, bend(x)], axis),
         lambda x, y: np.cumsum(x, axis) / x.shape[axis],
-        *[looped, recurrent] * bool(inner),
+        *[looped, recurrent, reversed_loop] * bool(inner),
     )
 
 
@@ -119,6 +137,29 @@ def random_program(seed):
         return [values[-1], values[-2], values[-5]]
 
     return program, args
+
+
+def in_new_process(script, **settings):
+    root = Path(mg.__file__).parents[1]
+    environment = {**os.environ, "MINIGRAD_PROGRAMS": "8", "PYTHONPATH": str(root), **settings}
+    script += (
+        f"\nimport pytest; raise SystemExit(pytest.main([{__file__!r}, '-qk', 'values', '-p', 'no:cacheprovider']))"
+    )
+    return subprocess.run([sys.executable, "-c", script], env=environment, timeout=600).returncode
+
+
+def test_on_the_plainest_processor():
+    assert in_new_process("", NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES="") == 0
+
+
+@pytest.mark.parametrize("vector_bytes, registers", [(64, 32), (32, 16)])
+def test_with_the_vectors_of_other_processors(vector_bytes, registers):
+    """LLVM splits a vector that is too wide, so any machine can run the kernels that another would get."""
+    script = f"""
+from minigrad.compiler.cpu import target
+real = target.Target
+target.Target = lambda *fields: real(*fields[:3], {vector_bytes}, {registers}, True)"""
+    assert in_new_process(script) == 0
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("MINIGRAD_PROGRAMS", 40))))

@@ -59,3 +59,33 @@ def test_callers_that_want_the_helpers_at_once_get_their_own_answers():
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(call, range(60)))
+
+
+LIMITS = {
+    "none": ({"NUMBA_NUM_THREADS": "2"}, "call()"),
+    "OpenMP's": ({"OMP_NUM_THREADS": "1"}, "call()"),
+    "numba's": ({"NUMBA_NUM_THREADS": "2"}, "import numba; numba.set_num_threads(1); call()"),
+    "a Dask worker's": (
+        {"NUMBA_NUM_THREADS": "2"},
+        "from distributed import Client\n"
+        "with Client(processes=False, threads_per_worker=1, n_workers=1, dashboard_address=None) as client:\n"
+        "    client.submit(call).result()",
+    ),
+}
+
+
+@pytest.mark.parametrize("limit", LIMITS)
+def test_helpers_start_only_where_no_limit_forbids_them(limit):
+    if "Dask" in limit:
+        pytest.importorskip("distributed")
+    settings, call = LIMITS[limit]
+    script = f"""
+import threading, numpy as np, minigrad as mg
+call = lambda: float(mg.jit(lambda x: np.tanh(x).sum())(np.ones(1_000_000)))
+{call}
+print(sum(thread.name.startswith("minigrad") for thread in threading.enumerate()))
+"""
+    environment = {name: value for name, value in os.environ.items() if not name.endswith("_NUM_THREADS")} | settings
+    assert int(subprocess.check_output([sys.executable, "-c", script], env=environment, timeout=300)) == (
+        limit == "none"
+    )

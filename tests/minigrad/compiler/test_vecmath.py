@@ -1,6 +1,7 @@
 """The compiled elementary functions, against a reference of higher precision."""
 
 import decimal
+import math
 from decimal import Decimal
 
 import numpy as np
@@ -8,8 +9,8 @@ import pytest
 
 import minigrad as mg
 
-VECTORIZED = ["exp", "expm1", "log", "log1p", "tanh"]
-OTHERS = ["sqrt", "sin", "cos", "tan", "arcsin", "arccos", "arctan", "sinh", "cosh"]
+VECTORIZED = ["exp", "expm1", "log", "log1p", "tanh", "sin", "cos", "arctan"]
+OTHERS = ["sqrt", "tan", "arcsin", "arccos", "sinh", "cosh"]
 EXACT = {
     "exp": lambda x: x.exp(),
     "expm1": lambda x: x.exp() - 1,
@@ -47,7 +48,34 @@ def test_within_four_ulp_over_the_whole_range(name, dtype, wider):
         assert ulps(mg.jit(getattr(mg, name))(x), getattr(np, name)(x.astype(wider))) <= 4
 
 
-@pytest.mark.parametrize("name", VECTORIZED)
+@pytest.mark.parametrize("dtype, wider", [(np.float32, np.float64), (np.float64, np.longdouble)])
+@pytest.mark.parametrize("name", ["sin", "cos"])
+def test_waves_next_to_their_zeros(name, dtype, wider):
+    turns = np.concatenate([np.arange(20_000), np.random.default_rng(0).integers(4_000_000, size=100_000)])
+    x = (turns * (np.pi / 2)).astype(dtype)
+    assert ulps(mg.jit(getattr(mg, name))(x), getattr(np, name)(x.astype(wider))) <= 4
+
+
+@pytest.mark.parametrize("dtype, wider", [(np.float32, np.float64), (np.float64, np.longdouble)])
+def test_powers_over_the_whole_range(dtype, wider):
+    rng, info = np.random.default_rng(0), np.finfo(dtype)
+    x = sample(dtype, 20_000)
+    special = np.array([0, 0.5, 1, 2, 3, 2.5, info.max, info.smallest_subnormal, np.inf, np.nan], dtype)
+    special = np.concatenate([special, -special])
+    with np.errstate(all="ignore"):
+        anywhere = (rng.uniform(-1.1, 1.1, len(x)) * np.log(info.max) / np.log(abs(x))).astype(dtype)
+        pairs = [(abs(x), anywhere), (x, np.round(anywhere)), (x, rng.normal(size=len(x)).astype(dtype))]
+        for x, y in [*pairs, np.meshgrid(special, special)]:
+            assert ulps(mg.jit(mg.power)(x, y), np.power(x.astype(wider), y.astype(wider))) <= 4
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_erf_against_the_c_library(dtype):
+    x = sample(dtype, 20_000)
+    assert ulps(mg.jit(mg.special.erf)(x), np.array([*map(math.erf, x)])) <= 4
+
+
+@pytest.mark.parametrize("name", EXACT)
 def test_float64_against_decimal_arithmetic(name):
     """Long double is no wider than float64 on some machines."""
     x = np.random.default_rng(1).uniform(0.01 if name == "log" else -0.99, 3, 500) ** 5
