@@ -19,7 +19,7 @@ from minigrad.core.tensor import Tensor, is_parameter
 @cache
 def _opaque() -> tuple[type, ...]:
     """Known by identity alone: code, whose closures and globals `jit` freezes; generators, which a trace moves on; and
-    States, which it reads at each call. It is a function so that `np.random` is not imported with minigrad."""
+    States and optimizers, which it reads at each call. A function, so that `np.random` loads at first use."""
     generators = np.random.Generator, np.random.RandomState, random.Random
     return type, types.FunctionType, types.ModuleType, np.ufunc, Stateful, *generators
 
