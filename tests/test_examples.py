@@ -17,6 +17,7 @@ def agrees_with_its_reference(found):
 # For each script, the arguments of a small run, and what its figures must satisfy even then.
 SMALL = {
     "digits_cnn": ({"width": 4, "epochs": 6}, lambda found: found["accuracy"] > 0.85),
+    "gan": ({"width": 32, "steps": 1500}, lambda found: abs(found["radius"] - 2) < 0.3),
     "gaussian_mixture": ({}, agrees_with_its_reference),
     "gaussian_process": ({}, agrees_with_its_reference),
     "negative_binomial": ({}, agrees_with_its_reference),
