@@ -56,18 +56,33 @@ class Layout:
     The tree's `mg.State`s are in none of these. Their values, the *cells*, travel beside a point.
     """
 
+    limits: tuple[np.ndarray, np.ndarray] | None = None  # the flat bounds, outside which nothing is evaluated
     evaluates = False  # whether modules are put in evaluation mode
     refusal = ""  # why the run cannot carry what is written to the States, if it cannot
 
     def __init__(self, x0: Any) -> None:
         leaves, self.structure = flatten(lists_as_arrays(x0))
-        self.start = [_as_parameter(leaf) for leaf in leaves]
+        self.given = self.start = [_as_parameter(leaf) for leaf in leaves]
         self.size = sum(leaf.size for leaf in self.start)
         if self.size == 0:
             raise ValueError("x0 has no parameters to optimize")
         self.eps = max(float(np.finfo(leaf.dtype).eps) for leaf in self.start)
         self.states = [copy.copy(state) for state in self.structure.states]  # assigned only in `isolated`
         self.is_network = any(self.structure.in_container)
+
+    def confine(self, limits: tuple[np.ndarray, np.ndarray] | None) -> None:
+        """Move the `start` from the x0 that was `given` into these bounds, and keep later points there."""
+        if limits:
+            self.limits = limits
+            self.start = self.split(self.inside(self.join(self.given)))
+
+    def inside(self, v: np.ndarray) -> np.ndarray:
+        return np.clip(v, *self.limits) if self.limits else v
+
+    def names(self) -> list[str]:
+        """Of each entry of the flat vector."""
+        stems = [f"x[{path}]" if path.isdigit() else path or "x" for path in self.structure.paths]
+        return [f"{stem}{list(at) or ''}" for stem, leaf in zip(stems, self.start) for at in np.ndindex(leaf.shape)]
 
     def build(self, leaves: Leaves) -> Any:
         """The tree that the user's functions see, inside `isolated`."""
@@ -109,7 +124,11 @@ class Layout:
 
     def nearby(self, v: np.ndarray) -> np.ndarray:
         """Another point at which to try a function out. At a start such as 0, many losses agree, or vanish."""
-        return v + 0.25 * (1 + abs(v)) * np.cos(np.arange(self.size))
+        step = 0.25 * (1 + abs(v)) * np.cos(np.arange(self.size))
+        if not self.limits:
+            return v + step
+        step = np.where(self.inside(v + step) == v, -step, step)
+        return (v + self.inside(v + step)) / 2  # a function is often singular on its bounds
 
     def trial_points(self, v: np.ndarray) -> list[Any]:
         return [self.tree(self.split(point)) for point in (v, self.nearby(v))]

@@ -12,6 +12,7 @@ import numpy as np
 from minigrad.extend import sandbox
 from optim.leaves import FIXED
 from optim.methods import local_steps
+from optim.problems.bounds import with_bounds
 from optim.problems.objective import Objective
 from optim.problems.stream import Equation
 from optim.result import ConvergenceWarning, Result
@@ -33,6 +34,7 @@ def minimize(
     x0: Any,
     method: Any = None,
     *,
+    bounds: Any = None,
     steps: int | None = None,
     epochs: float | None = None,
     batch_size: int | None = None,
@@ -52,6 +54,7 @@ def minimize(
     """Minimize a function or a problem from x0, which is any tree of arrays or a module, and is never changed.
 
     method         None picks one that suits the problem
+    bounds         (low, high), each None, a number or a tree like x0; nothing is evaluated outside them
     steps, epochs  the budget; an epoch is n sampled rows, or one full-batch step
     batch_size     rows in a step; by default, the method's own
     sampling       "replace", "shuffle" or "order"
@@ -75,7 +78,7 @@ def minimize(
     ('converged', array([1., 1.]))
     """
     # Settle what was left open, and refuse what cannot work.
-    objective = Objective(problem, x0)
+    objective = Objective(problem if bounds is None else with_bounds(problem, x0, bounds), x0)
     if tol is None and patience is not None:
         tol = 0  # validation says when to stop
     plan = make_plan(objective, method, steps, epochs, batch_size, sampling, tol, seed)

@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 
 import minigrad as mg
-from minigrad import Tensor
 from optim.data.checks import check_number
-from optim.leaves import Leaves, length, number
+from optim.leaves import Leaves, length, number, to_numpy
 
 
 class Penalty:
@@ -28,6 +27,11 @@ class Penalty:
     @property
     def smooth(self) -> bool:
         return self.l1 == 0
+
+    @property
+    def is_box(self) -> bool:
+        """Whether all that is not smooth in it are bounds on single variables."""
+        return isinstance(self, Box) and not self.l1
 
     def value(self, x: Leaves) -> Any:
         """The penalty at a point that satisfies the constraint."""
@@ -45,7 +49,7 @@ class Penalty:
 
     def prox(self, x: Leaves, step: Any) -> Leaves:
         """Soft thresholding: move each coordinate towards 0 by step·l1, and stop there."""
-        if self.smooth:
+        if not self.l1:
             return x
         reach = step * number(self.l1)
         return [leaf - mg.clip(leaf, -reach, reach) for leaf in x]
@@ -118,15 +122,49 @@ class Box(Constraint):
         return sum(mg.abs(inside - leaf).sum() for inside, leaf in zip(self.prox(x, 0.0), x)) == 0
 
     def prox(self, x: Leaves, step: Any) -> Leaves:
-        return [self._clip(leaf) for leaf in x]
+        return [mg.clip(leaf, low, high) for leaf, (low, high) in zip(x, self.sides(x))]
+
+    def sides(self, x: Leaves) -> list[tuple[np.ndarray, np.ndarray]]:
+        """For each leaf, its low and high bounds in its own dtype."""
+        return [_for_leaf(leaf, *self._limits()) for leaf in x]
 
     def _limits(self) -> tuple[np.ndarray, np.ndarray]:
-        low, high = np.asarray(self.low), np.asarray(self.high)
-        low, high = np.where(low == None, -np.inf, low), np.where(high == None, np.inf, high)  # noqa: E711
-        return low.astype(np.float64), high.astype(np.float64)
+        return as_limit(self.low, -np.inf), as_limit(self.high, np.inf)
 
-    def _clip(self, leaf: Any) -> Tensor:
-        low, high = (limit.astype(leaf.dtype) for limit in self._limits())
-        if np.broadcast_shapes(low.shape, high.shape, leaf.shape) != leaf.shape:
-            raise ValueError(f"bounds of shapes {low.shape} and {high.shape} do not fit x of shape {leaf.shape}")
-        return mg.clip(leaf, low, high)
+
+@dataclass(frozen=True, repr=False)
+class Bounds(Box):
+    """What `minimize(bounds=)` makes: a box with sides for every leaf, and the penalty of the first `penalized`."""
+
+    l1: float = 0.0
+    l2: float = 0.0
+    penalized: int = 0
+    saved_as = "Bounds"
+
+    def __post_init__(self) -> None:
+        """`with_bounds` has checked the sides, where it can name the parameter."""
+
+    def prox(self, x: Leaves, step: Any) -> Leaves:
+        return super().prox([*Penalty.prox(self, x[: self.penalized], step), *x[self.penalized :]], step)
+
+    def sides(self, x: Leaves) -> list[tuple[np.ndarray, np.ndarray]]:
+        return list(map(_for_leaf, x, self.low, self.high))
+
+    def __repr__(self) -> str:
+        return f"L1({self.l1}) with bounds" if self.l1 else "bounds"
+
+
+def as_limit(side: Any, missing: float) -> np.ndarray:
+    """A bound as an array, with `missing` in place of None."""
+    side = to_numpy(side)
+    return np.where(side == None, missing, side).astype(np.float64)  # noqa: E711
+
+
+@np.errstate(over="ignore")
+def _for_leaf(leaf: Any, low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The bounds rounded inwards, unless no number of the leaf's dtype lies between them."""
+    if np.broadcast_shapes(low.shape, high.shape, leaf.shape) != leaf.shape:
+        raise ValueError(f"bounds of shapes {low.shape} and {high.shape} do not fit x of shape {leaf.shape}")
+    near_low, near_high = low.astype(leaf.dtype), high.astype(leaf.dtype)
+    inner_low = np.where(near_low < low, np.nextafter(near_low, near_high), near_low)
+    return inner_low, np.where(near_high > high, np.nextafter(near_high, inner_low), near_high)

@@ -28,8 +28,9 @@ class Optimum:
 
     def __init__(self, objective: Objective, v: np.ndarray, names: np.ndarray, count: float, sampled: bool) -> None:
         self.objective, self.v, self.names, self.count, self.sampled = objective, v, names, count, sampled
-        self.problem: Any = objective.problem
-        self.outputs = self.problem.outputs(v.size) if self.problem.is_linear else 1
+        problem: Any = objective.problem
+        self.problem = problem
+        self.outputs = problem.outputs(v.size) if problem.is_linear else 1
         self.ridge = objective.strengths(objective.penalty.l2)
         self.basis = self._basis()
 

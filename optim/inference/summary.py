@@ -83,11 +83,7 @@ def _names(objective: Objective, names: Any, labels: Any) -> np.ndarray:
     problem: Any = objective.problem
     layout = objective.layout
     if not problem.is_linear:
-        own = []
-        for path, leaf in zip(layout.structure.paths, layout.start):
-            stem = f"x[{path}]" if path.isdigit() else path or "x"
-            own += [f"{stem}{list(index) or ''}" for index in np.ndindex(leaf.shape)]
-        return np.array(_as_text("names", own if names is None else names, len(own), "parameter"))
+        return np.array(_as_text("names", layout.names() if names is None else names, layout.size, "parameter"))
     d, k = problem.X.shape[1], problem.outputs(layout.size)
     names = (problem.columns[0] or [f"x{j}" for j in range(d)]) if names is None else names
     names = _as_text("names", names, d, "column of X") + ["intercept"] * problem.intercept

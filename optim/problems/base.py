@@ -25,7 +25,7 @@ from optim.data import chunks
 from optim.data.checks import as_dense, checksum, is_plain
 from optim.data.sources import Batch, Source, join
 from optim.leaves import FIXED, Layout, Leaves, lists_as_arrays, number, to_numpy
-from optim.penalties import Constraint, Penalty
+from optim.penalties import Bounds, Box, Constraint, Penalty
 
 Key = tuple[Any, Any]  # the seed and the step, which with the chunk and the block decide what `mg.random` draws
 
@@ -79,6 +79,20 @@ class Problem:
         """The leading leaves of x, to which the penalty applies."""
         return x
 
+    def constrained(self, x: Leaves) -> Leaves:
+        """The leading leaves of x on which the proximal map acts. Unlike a penalty, bounds may cover an intercept."""
+        return x if isinstance(self.penalty, Bounds) else self.penalized(x)
+
+    def limits(self, layout: Layout) -> tuple[np.ndarray, np.ndarray] | None:
+        """The least and the greatest value of each entry of the flat x, if there are bounds."""
+        if not isinstance(self.penalty, Box):
+            return None
+        sides = self.penalty.sides(self.constrained(layout.start))
+        sides += [(np.array(-np.inf), np.array(np.inf))] * (len(layout.start) - len(sides))
+        spread = lambda side: layout.join(list(map(np.broadcast_to, side, map(np.shape, layout.start))))
+        low, high = map(spread, zip(*sides))
+        return low, high
+
     def terms(self, layout: Layout, wrap: Callable[..., Any]) -> "Terms":
         return Terms(self.total, layout, wrap)
 
@@ -100,10 +114,11 @@ class Problem:
         return sum(_evaluate(partial(mean_part, block), x) for block in part.blocks())
 
     def _penalty_value(self, penalty: Penalty, x: Any) -> Any:
-        leaves = self.penalized(flatten(x)[0])
+        leaves = flatten(x)[0]
+        value = penalty.value(self.penalized(leaves))
         if isinstance(penalty, Constraint):
-            return mg.where(penalty.contains(leaves), 0.0, np.inf)
-        return penalty.value(leaves)
+            return mg.where(penalty.contains(self.constrained(leaves)), value, np.inf)
+        return value
 
     # Sampling
 
@@ -111,7 +126,9 @@ class Problem:
         """What `method=None` stands for."""
         if not self.is_exact:
             return methods.Averaged(methods.SGD())
-        return methods.LBFGS() if objective.penalty.smooth else methods.Backtracking(methods.Nesterov(), restart=True)
+        if objective.penalty.smooth or objective.penalty.is_box:
+            return methods.LBFGS()
+        return methods.Backtracking(methods.Nesterov(), restart=True)
 
     def batch_size(self, asked: int | None, default: int | None) -> int | None:
         """The rows in a step, given the user's wish and the method's. None is all of them."""

@@ -99,11 +99,13 @@ class LinearSum(FiniteSum):
         penalty, size = objective.penalty, objective.size
         if batch_size:
             return methods.LocalSGD(methods.SVRG()) if self.chunked else methods.SAGA()
-        wants_curvature = penalty.l1 or (penalty.smooth and self._has_uneven_columns())
+        wants_curvature = not objective.layout.limits and (
+            penalty.l1 or (penalty.smooth and self._has_uneven_columns())
+        )
         if wants_curvature and self.loss_shape(objective.layout.start).strictly_convex:
             return methods.ProximalNewton()
         # Newton is indifferent to the scale and correlation of columns, so it wins wherever a Hessian is cheap.
-        if penalty.smooth and size <= 200 and self.n * size**2 <= 1e8:
+        if (penalty.smooth or penalty.is_box) and size <= 200 and self.n * size**2 <= 1e8:
             return methods.Newton()
         return super().default_method(objective, batch_size)
 
@@ -150,9 +152,8 @@ class LinearSum(FiniteSum):
     hessian_block = staticmethod(curvature.hessian_block)
 
     def why_not_compilable(self, layout: Layout, head: Batch) -> str | None:
-        rest = self.rows(slice(256))[1:]
-        z = np.zeros((len(rest[0]), *layout.start[0].shape[1:]))
-        return why_not_compilable(layout.isolated((0, FIXED))(self.outer), z, rest)
+        rows = self.rows(slice(256))
+        return why_not_compilable(layout.isolated((0, FIXED))(self.outer), _times(rows[0], layout.start), rows[1:])
 
 
 class SparseTerms(Terms):

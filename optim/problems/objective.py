@@ -31,6 +31,7 @@ class Objective:
         self.layout = Layout(x0)
         self.problem.check(self.layout.build(self.layout.start))
         self.penalty = self.problem.penalty or Penalty()
+        self.layout.confine(self.problem.limits(self.layout))
         self.size, self.eps = self.layout.size, self.layout.eps
         self.passes, self.seed = 0, 0
         self.cells: Leaves | None = None
@@ -57,7 +58,12 @@ class Objective:
 
     def value_and_grad(self, v: np.ndarray) -> tuple[float, np.ndarray]:
         value, grad = self.data_term(self.layout.split(v))
-        return value + self.ridge(v), self._add_ridge(self.layout.join(grad), v)
+        flat = self._add_ridge(self.layout.join(grad), v)
+        if self.layout.limits and np.isinf(flat).any():
+            # An infinite slope, like that of √x at 0, holds x against its bound no better than a steep one.
+            is_held = np.isinf(flat) & (self.layout.inside(v - flat) == v)
+            flat[is_held] = np.sign(flat[is_held]) * np.abs(flat[~is_held]).max(initial=1.0)
+        return value + self.ridge(v), flat
 
     def data_term(self, x: Leaves, step: int = FIXED) -> tuple[float, Leaves]:
         """The mean loss and its gradient, without any penalty, and with the draws of a step if one is given."""
@@ -85,8 +91,10 @@ class Objective:
     def prox(self, v: np.ndarray, step: float) -> np.ndarray:
         if self.penalty.smooth:
             return v
-        leaves = self.problem.penalized(self.layout.split(v, np.float64))
-        return np.concatenate([self.layout.join(self.penalty.prox(leaves, step)), v[self._penalized.stop :]])
+        if self.penalty.is_box:
+            return self.layout.inside(v)
+        moved = self.layout.join(self.penalty.prox(self.problem.constrained(self.layout.split(v, np.float64)), step))
+        return self.layout.inside(np.concatenate([moved, v[moved.size :]]))
 
     def strengths(self, strength: float) -> np.ndarray:
         """A penalty's strength for each entry of x. An intercept, which comes last, has none."""
@@ -96,6 +104,8 @@ class Objective:
         """∇f or, with a kink or a wall, (v − prox(v − step·∇f))/step. It is zero at an optimum."""
         if self.penalty.smooth:
             return grad
+        if self.penalty.is_box and (limits := self.layout.limits):
+            return np.clip(grad, (v - limits[1]) / step, (v - limits[0]) / step)
         moved = v - step * grad
         return grad + (moved - self.prox(moved, step)) / step  # written so that a large v cannot swallow the gradient
 

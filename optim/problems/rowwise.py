@@ -51,7 +51,7 @@ def triangle(problem: Any, matrix: Callable[[Batch], np.ndarray], rows: int) -> 
 
     It comes from QR factorizations, one block at a time. Forming AᵀA would lose half of A's digits.
     """
-    joined = lambda upper, more: np.linalg.qr(np.vstack([upper, more]), mode="r")
+    joined: Any = lambda upper, more: np.linalg.qr(np.vstack([upper, more]), mode="r")
 
     def of_part(part: Any) -> np.ndarray:
         blocks = (matrix(as_dense(block)) for block in part.blocks(rows))

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 import minigrad as mg
-from optim.run.base import Point
+from optim.run.base import Point, Run
 from optim.run.fingerprint import Fingerprint
 from optim.run.history import History
 from optim.run.states import FORMAT, check_format
@@ -37,6 +37,8 @@ class Checkpoint:
             raise ValueError(f"{self.path} is not a checkpoint; choose another path")
         if check_format(saved, f"the checkpoint {self.path}") == 1:
             saved = _from_format_1(saved)
+            if self.run.objective.layout.limits:
+                _forget_outside(saved, self.run)
         run, history, steps = self.run, self.history, saved["steps"]
         if different := self.fingerprint.differences(saved):
             raise ValueError(
@@ -93,3 +95,11 @@ def _from_format_1(saved: dict[str, Any]) -> dict[str, Any]:
     history = old | dict(zip(("rows", "offered", "stride"), old["history"]))
     run = old["run"] | {"arrays": old["run"].get("buffers")}  # without names, in their order
     return saved | {"seconds": old["seconds"], "run": run, "history": history}
+
+
+def _forget_outside(saved: dict[str, Any], run: Run) -> None:
+    """Format 1 knew a loss by values outside its `Box`, and had another default method, from whose x ours goes on."""
+    del saved["loss"]
+    is_default = not run.plan.has_method and saved["call"]["method"]["class"] == "Backtracking"
+    for name in ["validation", "validation loss", *["method"] * is_default]:
+        saved["call"].pop(name, None)

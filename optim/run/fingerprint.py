@@ -28,7 +28,7 @@ class Fingerprint:
         self.exact = {
             "data": self.given.pop("data"),
             "kind of problem": _saved_name(self.problem),
-            "starting point": [list(self.layout.structure.paths), checksum([self.layout.start + cells])],
+            "starting point": [list(self.layout.structure.paths), checksum([self.layout.given + cells])],
             "seed": run.plan.seed,
             "batch size": run.plan.batch_size,
             "sampling": run.plan.sampling,
@@ -51,8 +51,8 @@ class Fingerprint:
         now = self.at(saved["steps"], self.start)
         if different := [name for name, was in saved["call"].items() if not _same(now["call"].get(name), was)]:
             return different
-        is_same = _same(now["loss"], saved["loss"], rtol=1e-5)
-        if is_same and saved["loss"] is not None and "witness" in saved:
+        is_same = "loss" not in saved or _same(now["loss"], saved["loss"], rtol=1e-5)
+        if is_same and saved.get("loss") is not None and "witness" in saved:
             # Near an optimum the gradient is all rounding, which another machine would not repeat.
             rounding = 100 * self.layout.eps * np.nan_to_num(np.abs(now["witness"][1][[0, 1, 1]]))
             x, was = saved["witness"]

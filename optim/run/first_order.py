@@ -100,8 +100,9 @@ class FirstOrderRun(Run):
             self.executor.reload()
 
     def answer(self) -> np.ndarray:
-        with np.errstate(all="ignore"):
-            return self.objective.layout.join(self.method.answer(self.state["method"]))
+        layout = self.objective.layout
+        with np.errstate(all="ignore"):  # and an average may round to past a bound
+            return layout.inside(layout.join(self.method.answer(self.state["method"])))
 
     def iterate(self) -> np.ndarray:
         return self.objective.layout.join(self.method.iterate(self.state["method"]))

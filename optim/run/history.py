@@ -75,6 +75,7 @@ class Observers:
         if self.validation:
             self.validation.seed, self.validation.layout.evaluates = run.plan.seed, True
             problem, layout = self.validation.problem, self.validation.layout
+            layout.confine(run.objective.layout.limits)
             problem.check_loss(layout.trial_points(layout.join(layout.start)), ())
             for ours, theirs in zip(run.source.columns or run.objective.problem.columns, problem.columns):
                 if ours and theirs and ours != theirs and set(ours) == set(theirs):

@@ -46,7 +46,7 @@ class LocalRun(FirstOrderRun):
 
     def answer(self) -> np.ndarray:
         x = super().answer()
-        return x if self.objective.penalty.l1 else self.objective.prox(x, 0.0)  # a mean may round to past a wall
+        return self.objective.prox(x, 0.0)  # a mean may round to past a wall
 
     def passes(self) -> float:
         return self.rule.gradients_per_row * self.steps / self.plan.epoch + (self.period and self.steps)

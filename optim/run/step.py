@@ -60,7 +60,8 @@ class Step:
         return conform(new, state)
 
     def _prox(self, x: Leaves, lr: Tensor) -> Leaves:
-        return [*self.objective.penalty.prox(x[: self.penalized], lr), *x[self.penalized :]]
+        moved = self.objective.penalty.prox(self.objective.problem.constrained(x), lr)
+        return [*moved, *x[len(moved) :]]
 
 
 def conform(new: Any, old: Any) -> Any:

@@ -86,6 +86,10 @@ def run(name, steps, **more):
         return optim.minimize(*args, steps=steps, **options, **more)
 
 
+def in_a_box(**options):
+    return optim.minimize(logistic(penalty=optim.Box(-0.5, 0.5)), np.ones(4), validation=logistic(), **options)
+
+
 def train(parameters, optimizer, steps):
     for _ in range(steps):
         optimizer.zero_grad()
@@ -110,6 +114,7 @@ def write(folder):
     for name, (saved_at, steps, _, _) in RUNS.items():
         run(name, saved_at, checkpoint=folder / f"checkpoint_{name}.npz")
         later[name] = run(name, steps).x
+    in_a_box(steps=3, tol=0, checkpoint=folder / "checkpoint_box.npz")
 
     parameters, optimizer = trainee()
     train(parameters, optimizer, 5)
@@ -143,6 +148,14 @@ def test_a_checkpoint_resumes(folder, name, tmp_path):
     assert min(seen) >= saved_at  # it did not start again
     assert result.history["step"][0] == 0
     assert_close(result.x, mg.load(folder / "later.npz")[name], 1e-7 if name in ("lbfgs", "newton") else 1e-9)
+
+
+@each_format
+def test_a_checkpoint_in_a_box_goes_on_with_the_present_default_method(folder, tmp_path):
+    path, seen = shutil.copy(folder / "checkpoint_box.npz", tmp_path), []
+    result = in_a_box(checkpoint=path, callback=lambda so_far: seen.append(so_far.steps))
+    assert min(seen) >= 3 and result.status == "converged"
+    assert_close(result.x, in_a_box().x, 1e-6)
 
 
 @each_format

@@ -14,7 +14,7 @@ import minigrad as mg
 from minigrad import Tensor
 from optim.data.checks import check_number
 from optim.leaves import Leaves
-from optim.penalties import Box, Penalty
+from optim.penalties import Penalty
 from optim.schedules import Schedule
 
 LearningRate = float | Schedule | None
@@ -219,7 +219,7 @@ class Rule(Method):
 
     def honours(self, penalty: Penalty) -> bool:
         # A rule may scale each coordinate in its own way, and only a box is indifferent to that.
-        return isinstance(penalty, Box)
+        return penalty.is_box
 
     def initial_state(self, x: Leaves) -> State:
         return {"x": x, "rule": [self.init(leaf) for leaf in x]}

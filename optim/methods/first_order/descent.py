@@ -7,8 +7,8 @@ import minigrad as mg
 from minigrad import Tensor
 from optim.data.checks import check_number
 from optim.leaves import Leaves, number
-from optim.methods.first_order.base import LearningRate, Rule, State
-from optim.penalties import Constraint, Penalty
+from optim.methods.first_order.base import Clock, LearningRate, Oracle, Rule, State
+from optim.penalties import Penalty
 from optim.schedules import Schedule, power
 
 
@@ -80,7 +80,7 @@ class SGD(Descent):
 
     def honours(self, penalty: Penalty) -> bool:
         # The velocity settles at G/(1 − m), against which an L1 penalty would be too weak.
-        return not self.momentum or isinstance(penalty, Constraint)
+        return not (self.momentum and penalty.l1)
 
 
 class Inertial(Descent):
@@ -97,6 +97,11 @@ class Inertial(Descent):
 
     def look_ahead(self, x: Tensor, state: Any, lr: Tensor, k: Tensor) -> tuple[Tensor, Any]:
         return x + number(self.inertia(lr, k + 1)) * (x - state["x"]), state | {"x": x}
+
+    def next_state(self, state: State, oracle: Oracle, clock: Clock) -> State:
+        # f may be undefined outside a constraint. Projecting y moves it nearer to every point inside, so rates hold.
+        new = super().next_state(state, oracle, clock)
+        return new | {"x": oracle.prox(new["x"], number(0))}
 
     def iterate(self, state: State) -> Leaves:
         return [leaf["x"] for leaf in state["rule"]]

@@ -47,6 +47,7 @@ class Backtracking(Search):
         if self.inertia is None or state["k"] == 0:
             return state
         y = state["x"] + self.inertia.inertia(state["t"], state["k"]).item() * (state["x"] - state["previous"])
+        y = objective.prox(y, 0.0)  # f may be undefined outside a constraint
         value, grad = attempt(objective, y)
         return state | {"x": y, "value": value, "grad": grad} if np.isfinite(value + grad.sum()) else state
 

@@ -41,10 +41,10 @@ class Search(ABC):
         """The state at x. Where the value or the gradient is not finite, it is stalled at once."""
         with np.errstate(all="ignore"):
             value, grad = objective.value_and_grad(x)
-            norm = float(np.linalg.norm(grad))
+            norm = float(np.linalg.norm(objective.residual(x, grad)))
         finite = np.isfinite(value) and np.isfinite(grad).all()
         state = {"x": x, "value": float(value), "grad": grad, "stalled": not finite, "noise": 0.0}
-        return state | {"best_value": float(value), "best_norm": norm, "steps": 0, "idle": 0}
+        return state | {"best_value": float(value) + objective.kink(x), "best_norm": norm, "steps": 0, "idle": 0}
 
     def advance(self, objective: FlatObjective, state: State) -> State:
         """The state after one iteration."""
@@ -88,7 +88,8 @@ def rounding(objective: FlatObjective, state: State) -> float:
 
 def _note_progress(objective: FlatObjective, state: State) -> State:
     """Count the steps since the last record. Near a minimum only the gradient can still set one."""
-    value, norm = state["value"], float(np.linalg.norm(state["grad"]))
+    value = state["value"] + objective.kink(state["x"])
+    norm = float(np.linalg.norm(objective.residual(state["x"], state["grad"])))
     records = {}
     if value < state["best_value"] - rounding(objective, state):
         records = {"best_value": value, "best_norm": norm}

@@ -2,16 +2,20 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 
 import numpy as np
 
+from optim.methods.search import box
 from optim.methods.search.base import FlatObjective, Search, State, rounding
-from optim.methods.search.line_search import Line, evaluate, line_search
+from optim.methods.search.line_search import evaluate, line_search
 from optim.methods.search.quasi_newton import update_diagonal
+from optim.penalties import Penalty
 
 DENSE_SIZE = 500  # up to this many variables the Hessian is formed; beyond, only its products are
 PROBE_PRODUCTS = 100  # how many products may go into looking for a way down from a stationary point
+_DENSE_ROUNDS, _PRODUCT_ROUNDS = 30, 3  # of the search for the model's minimum within bounds; each is a linear solve
 
 
 @dataclass(frozen=True)
@@ -25,7 +29,8 @@ class Newton(Search):
     eigenvalue is left along that eigenvector.
 
     Beyond 500 variables H is never formed: preconditioned conjugate gradients find the step from
-    Hessian-vector products, in O(d) memory.
+    Hessian-vector products, in O(d) memory. Within bounds, H is that of the variables which no bound holds, and the
+    step minimizes its model inside the box.
 
     >>> import optim
     >>> two_wells = lambda x: (x**2 - 1) ** 2
@@ -35,23 +40,27 @@ class Newton(Search):
 
     _patience = 4
 
+    def honours(self, penalty: Penalty) -> bool:
+        return penalty.is_box
+
     def start(self, objective: FlatObjective, x: np.ndarray) -> State:
         state = super().start(objective, x)
         return state | {"scale": np.zeros_like(x), "last_step": np.zeros_like(x), "first_norm": state["best_norm"]}
 
     def _step(self, objective: FlatObjective, state: State) -> State | None:
-        if not state["grad"].any():
+        if not state["grad"][_free(objective, state)].any():
             return None
         solve = _by_eigenvalues if objective.size <= DENSE_SIZE else _by_products
         direction, scale = solve(objective, state)
-        moved = line_search(objective, state, direction) or line_search(objective, state, -state["grad"] / scale**2)
+        along = lambda step: line_search(objective, state, box.line(objective, state, step))
+        moved = along(direction) or along(-state["grad"] / scale**2)
         if moved is None:
             return None
         return moved | {"scale": scale, "last_step": moved["x"] - state["x"]}
 
     @np.errstate(all="ignore")
     def escape(self, objective: FlatObjective, state: State) -> State | None:
-        direction = _negative_curvature(objective, state)
+        direction = _negative_curvature(objective, state) if _free(objective, state).any() else None
         if direction is None:
             return None
         # The curvature along it is -1, so a step t promises a decrease of t²/2.
@@ -59,10 +68,14 @@ class Newton(Search):
         promises = max(abs(value), 1.0) / 16.0 ** np.arange(30)
         for promise in promises[promises > 10 * rounding(objective, state)]:
             for sign in (1, -1):
-                trial = evaluate(objective, x, Line(direction), sign * np.sqrt(2 * promise))
+                trial = evaluate(objective, x, box.line(objective, state, sign * direction), np.sqrt(2 * promise))
                 if trial.value < value - promise / 2:
                     return self.start(objective, trial.x) | {"last_step": trial.x - x}
         return None
+
+
+def _free(objective: FlatObjective, state: State) -> np.ndarray:
+    return ~box.is_held(box.room(objective, state), state["grad"])
 
 
 def _radius(state: State, scale: np.ndarray) -> float:
@@ -71,14 +84,16 @@ def _radius(state: State, scale: np.ndarray) -> float:
 
 
 def _spectrum(objective: FlatObjective, state: State) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The scale of each variable, and the eigenvalues and eigenvectors of the Hessian in those units."""
+    """The scale of each variable, and in those units the eigenvalues and eigenvectors of the free ones' Hessian."""
     hessian = objective.hessian(state["x"])
     hessian = np.where(np.isfinite(hessian), hessian, 0.0)  # such as that of |x|^1.5 at 0
     # A scale fades slowly, or a variable would fly off wherever its curvature passes through zero.
     scale = np.maximum(np.sqrt(np.abs(np.diag(hessian))), 0.8 * state["scale"])
     scale = np.where(scale > 0, scale, scale.max() or 1.0)
     scale = np.maximum(scale, 1e-100 * np.sqrt(np.abs(hessian).max()))  # keeps the quotients below finite
-    values, vectors = np.linalg.eigh(hessian / scale / scale[:, None])
+    free = _free(objective, state)
+    vectors = np.zeros((free.size, free.sum()))
+    values, vectors[free] = np.linalg.eigh((hessian / scale / scale[:, None])[np.ix_(free, free)])
     return scale, values, vectors
 
 
@@ -107,7 +122,18 @@ def _by_eigenvalues(objective: FlatObjective, state: State) -> tuple[np.ndarray,
         if not length > 1.1 * radius:
             break
         values = values + (length / radius - 1) / np.sum((step / length) ** 2 / values)
-    return vectors @ step / scale, scale
+    direction, room = vectors @ step / scale, box.room(objective, state)
+    if not box.fits(room, direction):
+        root, free = (vectors * np.sqrt(values)).T, _free(objective, state)
+        solve = box.block_solver(root)
+        direction = box.step_within(
+            (np.where(free, room[0], 0.0), np.where(free, room[1], 0.0)),
+            vectors @ grad * scale,
+            lambda v: root @ (v * scale) @ root * scale,
+            lambda free, v: solve(free, v / scale) / scale,
+            _DENSE_ROUNDS,
+        )
+    return direction, scale
 
 
 def _by_products(objective: FlatObjective, state: State) -> tuple[np.ndarray, np.ndarray]:
@@ -115,18 +141,27 @@ def _by_products(objective: FlatObjective, state: State) -> tuple[np.ndarray, np
     scale = _known_scale(state)
     radius = _radius(state, scale)
     # Solve roughly while far away and more exactly later, which keeps the convergence superlinear.
-    accuracy = np.clip(np.sqrt(np.linalg.norm(state["grad"]) / state["first_norm"]), objective.eps**0.5, 0.1)
-    iterations = _conjugate_gradients(objective, state["x"], -state["grad"], scale, accuracy)
+    x, grad, diagonal = state["x"], state["grad"], scale**-2
+    progress = np.linalg.norm(objective.residual(x, grad)) / state["first_norm"]
+    accuracy = np.clip(np.sqrt(progress), objective.eps**0.5, 0.1)
 
-    step, diagonal = np.zeros(objective.size), scale**-2
-    for p, product, t in islice(iterations, 2 * objective.size):
-        length = abs(t) if 0 < abs(t) < np.inf else 1.0
-        step += min(length, radius / np.linalg.norm(p * scale)) * p
-        if not 0 < t < np.inf:
-            break  # f is not convex along p
-        diagonal = update_diagonal(diagonal, p, product)  # these products precondition the next solve
-        if np.linalg.norm(step * scale) >= radius:
-            break
+    def solve(free: np.ndarray, b: np.ndarray) -> np.ndarray:
+        nonlocal diagonal
+        step = np.zeros(objective.size)
+        for p, product, t in islice(_conjugate_gradients(objective, x, free, b, scale, accuracy), 2 * objective.size):
+            length = abs(t) if 0 < abs(t) < np.inf else 1.0
+            step += min(length, radius / np.linalg.norm(p * scale)) * p
+            if not 0 < t < np.inf:
+                break  # f is not convex along p
+            diagonal = update_diagonal(diagonal, p, product)  # these products precondition the next solve
+            if np.linalg.norm(step * scale) >= radius:
+                break
+        return step
+
+    if objective.layout.limits:
+        step = box.step_within(box.room(objective, state), grad, partial(objective.hvp, x), solve, _PRODUCT_ROUNDS)
+    else:
+        step = solve(_free(objective, state), -grad)
     return step, diagonal**-0.5
 
 
@@ -135,14 +170,15 @@ def _known_scale(state: State) -> np.ndarray:
 
 
 def _conjugate_gradients(
-    objective: FlatObjective, x: np.ndarray, b: np.ndarray, scale: np.ndarray, accuracy: float
+    objective: FlatObjective, x: np.ndarray, free: np.ndarray, b: np.ndarray, scale: np.ndarray, accuracy: float
 ) -> Iterator[tuple[np.ndarray, np.ndarray, float]]:
-    """Directions p, products Hp and lengths t with H·Σtp ≈ b. A length has the sign of p's curvature."""
-    residual, p = b, b / scale**2
+    """Directions p, products Hp and lengths t with H·Σtp ≈ b where `free`. t has the sign of p's curvature."""
+    residual = np.where(free, b, 0.0)
+    p = residual / scale**2
     squared = residual @ p
     enough = accuracy**2 * squared
     while squared > enough:
-        product = objective.hvp(x, p)
+        product = np.where(free, objective.hvp(x, p), 0.0)
         t = squared / (p @ product)
         yield p, product, t
         residual = residual - t * product
@@ -162,7 +198,9 @@ def _negative_curvature(objective: FlatObjective, state: State) -> np.ndarray | 
     # cannot remove the share of a negative one without meeting negative curvature.
     scale = _known_scale(state)
     b = scale * np.random.default_rng(0).standard_normal(objective.size)
-    iterations = _conjugate_gradients(objective, state["x"], b, scale, 0.01 / np.sqrt(objective.size))
+    iterations = _conjugate_gradients(
+        objective, state["x"], _free(objective, state), b, scale, 0.01 / np.sqrt(objective.size)
+    )
     for p, product, t in islice(iterations, PROBE_PRODUCTS):
         if t < 0:
             return p / np.sqrt(-(p @ product))
