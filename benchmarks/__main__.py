@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks import costs, engine, kernels, likelihoods, networks, report, scale, solvers, training
+from benchmarks import costs, engine, kernels, likelihoods, networks, report, scale, solvers, steps, training
 from benchmarks.harness import run_race
 from benchmarks.kinds import KINDS
 
@@ -17,6 +17,7 @@ RACES = {
     "wide": [networks.wide],
     "fused": [partial(engine.fused, np.float32), partial(engine.fused, np.float64)],
     "eager": [engine.eager],
+    "by-hand": steps.RACES,
     "saga": [solvers.saga],
     "dense": [solvers.dense],
     "sparse": [solvers.sparse],
@@ -30,6 +31,7 @@ COSTS = {
     "start": costs.start,
     "growth": costs.growth,
     "memory": costs.memory,
+    "checkpoint": steps.checkpointing,
     "scale": scale.scale,
 }
 

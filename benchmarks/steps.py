@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 import minigrad as mg
 import models
 import optim
-from benchmarks.harness import OURS, Race
+from benchmarks.harness import OURS, Race, peak_bytes, seconds
 
 
 def by_hand(sizes: list[int], batch: int, jit: bool, steps: int = 300) -> Race:
@@ -78,3 +78,25 @@ def by_hand(sizes: list[int], batch: int, jit: bool, steps: int = 300) -> Race:
 
 
 RACES = [partial(by_hand, *job, jit) for job in [([64, 64, 10], 32), ([13, 37, 21, 3], 50)] for jit in (False, True)]
+
+
+def checkpointing(blocks: int = 8, layers: int = 8, width: int = 128, batch: int = 2048) -> Iterator[tuple[str, str]]:
+    """The peak memory and the time of a deep network's gradient, without and with `checkpoint` on each block."""
+    X = np.random.default_rng(0).standard_normal((batch, width), np.float32)
+    network = [models.MLP([width] * (layers + 1), "tanh", seed=seed) for seed in range(blocks)]
+
+    def loss(network: list[Any], h: Any, checkpoints: bool) -> Any:
+        for block in network:
+            h = h + (mg.checkpoint(block) if checkpoints else block)(h)
+        return mg.mean(h * h)
+
+    for name, gradient in [("eager", mg.grad(loss)), ("under jit", mg.jit(mg.grad(loss), static_argnums=2))]:
+        found, answers = [], []
+        for checkpoints in (True, False):  # the smaller first, since compiled calls share their arena
+            run = partial(gradient, network, X, checkpoints)
+            peak = peak_bytes(run)
+            found.append(f"{peak / 1e6:.0f} MB and {min(seconds(run) for _ in range(3)) * 1e3:.0f} ms")
+            answers.append(run()[0].layers[0].weight)
+        np.testing.assert_allclose(*answers, atol=1e-4 * abs(answers[0]).max())
+        title = f"Gradient of {blocks} blocks of {layers} layers, {width} wide, batch {batch:,}, {name}"
+        yield title, f"{found[0]} with checkpoint; {found[1]} without"

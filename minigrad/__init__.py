@@ -6,7 +6,7 @@ from minigrad.core.autodiff import grad, hvp, jvp, value_and_grad, vjp
 from minigrad.transforms.jacobians import hessian, jacfwd, jacrev
 from minigrad.transforms.vmap import vmap
 from minigrad.debug.checking import check_grads
-from minigrad.transforms.control import scan
+from minigrad.transforms.control import checkpoint, cond, scan, while_loop
 from minigrad.transforms.custom import custom_vjp, elementwise
 from minigrad.drawing import draw
 from minigrad.files import load, save
@@ -46,10 +46,10 @@ abs = absolute
 __all__ = [
     # Tensors and transforms
     "Tensor", "TraceError", "check_grads", "custom_vjp", "detect_anomaly", "draw", "elementwise", "grad", "hessian",
-    "hvp", "jacfwd", "jacrev", "jit", "jvp", "load", "no_grad", "save", "scan", "stop_gradient", "tree_map",
+    "hvp", "jacfwd", "jacrev", "jit", "jvp", "load", "no_grad", "save", "stop_gradient", "tree_map",
     "value_and_grad", "vjp", "vmap",
-    # State and randomness
-    "State", "random",
+    # Control flow, state and randomness
+    "State", "checkpoint", "cond", "random", "scan", "while_loop",
     # Elementwise ops
     "abs", "add", "arccos", "arcsin", "arctan", "arctan2", "clip", "cos", "cosh", "divide", "exp", "expm1", "floor",
     "floor_divide", "log", "log1p", "logaddexp", "maximum", "minimum", "multiply", "negative", "power", "remainder",

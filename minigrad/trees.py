@@ -263,7 +263,7 @@ def containers(tree: Any, place: Path = ()) -> Iterator[tuple[str, Container]]:
         yield from containers(child, (*place, key))
 
 
-def substituted(items: Iterable[Any], positions: Iterable[int], values: Iterable[Any]) -> list[Any]:
+def substituted(items: Iterable[Any], positions: Iterable[Any], values: Iterable[Any]) -> list[Any]:
     """The items, with the values in place of those at the given positions."""
     new = dict(zip(positions, values))
     return [new.get(i, x) for i, x in enumerate(items)]

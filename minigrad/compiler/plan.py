@@ -89,6 +89,11 @@ class Plan:
         for scope in self.scopes:
             scope.made = {key: view for key, view in scope.made.items() if key[0].buffer not in buffers}
 
+    def fence(self) -> None:
+        """No step is moved across this place, and no run of pieces spans it. No copy is kept for after it."""
+        self.steps.append(Step(control.fence(), [], [], is_fence=True))
+        self.scopes[-1].made = {}
+
     @contextmanager
     def _scope(
         self, opening: Step, closing: Step, fixed: Sequence[View] = (), first: Sequence[Step] = ()

@@ -280,8 +280,8 @@ class Tensor:
         elif is_traced(node):
             raise TraceError(
                 f"Python asked a traced Tensor for {what}, but values are unknown under jit, vmap and a compiled scan. "
-                "Use mg.where in place of `if`, `while` and masks, mg.Tensor(A)[i] in place of A[i], "
-                "and static_argnums for an argument that sets a shape or a branch."
+                "Use mg.where or mg.cond in place of `if` and masks, mg.while_loop in place of `while`, "
+                "mg.Tensor(A)[i] in place of A[i], and static_argnums for an argument that sets a shape or a branch."
             )
         return np.asarray(self.node.value)
 

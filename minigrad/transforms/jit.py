@@ -12,24 +12,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from minigrad.core.cells import COPYING, CannotTrain, Parameter
-from minigrad.core.graph import (
-    BACKWARD,
-    MODE,
-    Node,
-    Op,
-    Parts,
-    Spec,
-    Tag,
-    TraceError,
-    apply,
-    is_tracing,
-    live_tags,
-    setting,
-)
-from minigrad.core.sweeps import SWEPT
-from minigrad.core.tensor import Tensor, as_node, as_tensor, detached, is_parameter, release, wrap
-from minigrad.ops.base import infer_bundle, unbundle
+from minigrad.core.graph import MODE, Node, is_tracing, live_tags, setting
+from minigrad.core.tensor import Tensor, as_node, as_tensor, detached, is_parameter, release
 from minigrad.snapshots import snapshot
+from minigrad.transforms.compiled import Compiled
 from minigrad.transforms.state import EVALUATING, State
 from minigrad.transforms.streams import STREAM
 from minigrad.transforms.tracing import Graph, Trace, commit, trace
@@ -37,86 +23,9 @@ from minigrad.trees import Structure, flatten, substituted
 
 if TYPE_CHECKING:  # the compiler loads at first use: it would be half the time of `import minigrad`
     from minigrad.compiler.profiling import Profile
-    from minigrad.compiler.program import Program
 
 MAX_VARIANTS = 64  # of one function, kept in memory; planning an evicted one again compiles nothing
 _LEAVES = frozenset({np.ndarray, Tensor, float, int, bool})
-
-
-class Compiled:
-    """A graph with its machine code and its pullbacks, each made at first need."""
-
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
-        self.specs = tuple(Spec(y.shape, y.dtype) for y in graph.outputs)
-        self.pullbacks: dict[Any, tuple[Trace, Compiled]] = {}
-        self.tracked: dict[Any, list[bool]] = {}
-        self._program: Program | None = None
-
-    @property
-    def program(self) -> Program:  # `cached_property` would hold a lock, which a forked child could never get
-        if self._program is None:
-            from minigrad.compiler.program import Program
-
-            self._program = Program(self.graph)
-        return self._program
-
-    def run(self, inputs: Sequence[Node]) -> list[Any]:
-        """Run the machine code, and record nothing."""
-        values = [x.value for x in inputs if x.value is not None]
-        if len(values) < len(inputs):
-            raise TraceError("a Tensor traced by jit, vmap or scan was used after its trace ended; return it instead")
-        return self.program(*values)
-
-    def __call__(self, inputs: Sequence[Node]) -> list[Any]:
-        """Run the graph: as machine code if possible, and as one recorded node if something tracks the inputs."""
-        mode, tags = MODE.get(), live_tags(inputs)
-        # Inside another trace the ops join that graph. `backward` alone stops at `no_grad`, so one node cannot serve
-        # both it and another derivative.
-        if mode.stage or mode.observer or (BACKWARD in tags and len(tags) > 1) or any(x.value is None for x in inputs):
-            return [release(y) for y in self.graph.replay([wrap(x) for x in inputs])]
-        if not tags:
-            return self.run(inputs)
-        params = {"compiled": self, "specs": self.specs}
-        results = unbundle(wrap(apply(CALL, tuple(inputs), params)), self.specs)
-        for tag in tags:
-            for y, tracked in zip(results, self._tracked_outputs(tag, inputs)):
-                y.node.tags = tuple(other for other in y.node.tags if tracked or other is not tag)
-        return [release(y) for y in results]
-
-    def _tracked_outputs(self, tag: Tag, inputs: Sequence[Node]) -> list[bool]:
-        """Which results would carry the tag, had the ops run one by one."""
-        key = (tag is BACKWARD, *(tag in x.tags for x in inputs))
-        if key not in self.tracked:
-            passes = lambda node: node.dtype.kind in "fO" and not (node.op.stops and node.op.stops(tag))
-            reached = self.graph.dependents(key[1:], passes)
-            self.tracked[key] = [y in reached for y in self.graph.outputs]
-        return self.tracked[key]
-
-    def pullback(self, wanted: tuple[bool, ...], seeded: tuple[int, ...]) -> tuple[Trace, Compiled]:
-        """The compiled function from the inputs and some results' cotangents to the wanted inputs' cotangents."""
-        key = (wanted, seeded, SWEPT.get() is BACKWARD)
-        if key not in self.pullbacks:
-            graph, moving = self.graph, [i for i, want in enumerate(wanted) if want]
-            pull = lambda *args: graph.pull(args[: len(wanted)], moving, seeded, args[len(wanted) :])
-            traced = trace(pull, [Spec(x.shape, x.dtype) for x in graph.inputs] + [self.specs[i] for i in seeded])
-            self.pullbacks[key] = traced, Compiled(traced.graph)
-        return self.pullbacks[key]
-
-
-def _pull(g: Parts, out: Any, inputs: Any, wanted: Any, compiled: Compiled, specs: Any) -> Any:
-    seeded = tuple(sorted(g))
-    traced, pullback = compiled.pullback(tuple(wanted), seeded)
-    results = iter(pullback([as_node(x, copy=False) for x in (*inputs, *map(g.get, seeded), *traced.captured)]))
-    return [next(results) if want else None for want in wanted]
-
-
-CALL = Op(
-    "jit",
-    value=lambda *arrays, compiled, specs: tuple(compiled.program(*arrays)),
-    infer=infer_bundle,
-    pull=_pull,
-)
 
 
 class Call:

@@ -30,6 +30,7 @@ from minigrad.core.graph import (
 )
 from minigrad.core.sweeps import SWEPT
 from minigrad.core.tensor import Tensor, as_node, detached, handle_of, wrap
+from minigrad.ops.base import PICK
 from minigrad.ops.pointwise import UINT64
 from minigrad.transforms.state import State
 from minigrad.transforms.streams import Stream
@@ -72,6 +73,12 @@ class Graph:
             return [outputs[i] for i in seeded]
 
         return record(results, moving, args, {}).pull(cotangents)
+
+    def push(self, args: Sequence[Any], tangents: dict[int, Any], wanted: Sequence[int]) -> tuple[list[Any], list[Any]]:
+        """Replay the graph with tangents for some inputs. Returns all outputs, and the tangents of the wanted."""
+        recording = record(lambda *args: self.replay(args), list(tangents), args, {})
+        moved = recording.push(list(tangents.values()))
+        return recording.value(), [moved[i] for i in wanted]
 
     def dependents(self, sources: Sequence[bool], passes: Callable[[Node], bool] = lambda node: True) -> set[Node]:
         """The nodes that depend on the chosen inputs, by way of nodes that pass."""
@@ -162,10 +169,10 @@ class Trace:
         cells, written = ([others.get(cell, cell) for cell in part] for part in (self.cells, self.written))
         return replace(self, cells=cells, written=written, states={i: others.get(x, x) for i, x in self.states.items()})
 
-    def run(self, args: Iterable[Any], values: dict[Cell, Any], key: Callable[[], Tensor]) -> list[Any]:
+    def run(self, args: Iterable[Any], values: dict[Cell, Any], key: Tensor | None) -> list[Any]:
         """Replay the graph with some cells at the given values. Returns the results, and updates `values`."""
         read = [values[cell] if cell in values else wrap(cell.read()) for cell in self.cells]
-        outputs = self.graph.replay([*args, *self.closed, *read, *([key()] if self.draws else [])])
+        outputs = self.graph.replay([*args, *self.closed, *read, *([key] if self.draws else [])])
         values.update(zip(self.written, outputs[len(self.results) :]))
         return outputs[: len(self.results)]
 
@@ -209,6 +216,10 @@ def trace(
 
     If `limited`, give up as soon as it is too long to compile. Only with `effects` may f write cells and draw.
     """
+
+    def inside(node: Node) -> bool:  # a bundle cannot be an input, so what is picked from an outer one is outside too
+        return node.order > scope.began and node.value is None and (node.op is not PICK or inside(node.inputs[0]))
+
     with Scope() as scope, Stream(lambda: wrap(Node(None, (), UINT64))) as stream:
         inputs = [Node(None, spec.shape, spec.dtype, spec.weak) for spec in specs]
         for node, spec in zip(inputs, specs):
@@ -217,7 +228,6 @@ def trace(
             leaves, structure = flatten(f(*map(wrap, inputs)), buffers, states=True)
             writes = {cell: node for cell, node in scope.writes.items() if node is not None}
             outputs = [x.read() if isinstance(x, State) else as_node(x) for x in leaves] + list(writes.values())
-            inside = lambda node: node.order > scope.began and node.value is None
             reached = ancestors(outputs, inside)
             captured = [node for node in reached if not inside(node) and is_traced(node)]
     if not effects and (scope.writes or stream.key is not None):
@@ -238,7 +248,7 @@ def trace(
         structure,
         states={i: x for i, x in enumerate(leaves) if isinstance(x, State)},
         began=scope.began,
-        closed=[wrap(node) for node in closed],
+        closed=[wrap(apply(PICK, x.inputs, x.params) if x.op is PICK and x.order > scope.began else x) for x in closed],
         cells=list(read),
         written=list(writes),
         gradients={cell: node is None for cell, node in scope.inputs.items() if type(cell) is Gradient},

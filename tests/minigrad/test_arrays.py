@@ -46,7 +46,22 @@ def train(x):
 
 LOSS = lambda x: np.sum(np.tanh(x) * x[0])
 STEP = lambda carry, row: (carry.at[0].add(row), row)
+IMAGE = lambda x: x[None, :, :, None]
 CALLS = {
+    "State": lambda x: [(state := mg.State(x)).value, setattr(state, "value", x), state.value],
+    "callback": lambda x: mg.callback(lambda x: x, x, mg.Tensor(x)),
+    "checkpoint": lambda x: mg.grad(mg.checkpoint(LOSS))(x),
+    "cond": lambda x: mg.jit(mg.cond, (1, 2))(True, lambda x: x.at[0].set(1), lambda x: x, x),
+    "while_loop": lambda x: mg.jit(lambda x: mg.while_loop(lambda c: c[0, 0] < 23, lambda c: c.at[0].add(1), x))(x),
+    "random": lambda x: [mg.random.categorical(x), mg.random.bernoulli(x > 0)],
+    "special": lambda x: [mg.special.gammaln(x), mg.special.xlogy(x, x)],
+    "convolve": lambda x: mg.convolve(x[0], x[1]),
+    "interp": lambda x: mg.interp(x, x[0], x[1]),
+    "meshgrid": lambda x: mg.meshgrid(x[0], x[1]),
+    "one_hot": lambda x: mg.one_hot(x, 22),
+    "quantile": lambda x: mg.quantile(x, 0.3),
+    "searchsorted": lambda x: mg.searchsorted(x[0], x),
+    "sliding_window_view": lambda x: mg.sliding_window_view(x, 2, 0),
     "einsum": lambda x: mg.einsum("ij,jk", x, x),
     "Tensor": train,
     "astype": lambda x: mg.astype(x, x.dtype),
@@ -71,13 +86,17 @@ CALLS = {
 CALLS.update({name: lambda x, name=name: getattr(mg, name)(x, -1) for name in ["reshape", "roll", "expand_dims"]})
 for name in ["grad", "value_and_grad", "jacfwd", "jacrev", "hessian"]:
     CALLS[name] = lambda x, name=name: getattr(mg, name)(LOSS)(x)
+for name in ["conv", "conv_transpose"]:
+    CALLS[name] = lambda x, name=name: getattr(mg, name)(IMAGE(x), x[:2, :2, None, None])
+for name in ["avg_pool", "max_pool"]:
+    CALLS[name] = lambda x, name=name: getattr(mg, name)(IMAGE(x), (1, 1))
 TAKE_NO_ARRAY = {"TraceError", "detect_anomaly", "load", "no_grad"}
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("name", sorted(set(mg.__all__) - TAKE_NO_ARRAY))
 def test_no_public_call_changes_its_input(name, tmp_path):
-    arity = 2 if name in ("dot", "outer") else getattr(getattr(np, name, None), "nin", 1)
+    arity = 2 if name in ("dot", "outer", "kron") else getattr(getattr(np, name, None), "nin", 1)
     call = {**CALLS, "save": lambda x: mg.save(tmp_path / "x", x)}.get(name)
     for dtype in (np.float64, np.float32, ">f8", np.int16):
         for layout in (lambda a: a, lambda a: a.T, lambda a: a[::-1, ::-1]):

@@ -50,6 +50,11 @@ def only_if(k: Kernel) -> None:
 
 
 @plumbing
+def fence(k: Kernel) -> None:
+    """Only its place among the steps matters."""
+
+
+@plumbing
 def end_if(k: Kernel) -> None:
     """A place to jump to."""
 

@@ -5,6 +5,9 @@ lists, and the op's own derivative and batching rules are written with that.
 """
 
 from minigrad.transforms.control.carries import same_kind
+from minigrad.transforms.control.checkpoint import checkpoint
+from minigrad.transforms.control.cond import cond
 from minigrad.transforms.control.scan import SCAN, common_length, scan
+from minigrad.transforms.control.while_loop import while_loop
 
-__all__ = ["SCAN", "common_length", "same_kind", "scan"]
+__all__ = ["SCAN", "checkpoint", "common_length", "cond", "same_kind", "scan", "while_loop"]

@@ -1,4 +1,4 @@
-"""What `scan` and `while_loop` share: the values that go from one turn to the next."""
+"""What the loops and `cond` share: the values that go into a body, and from one turn to the next."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from minigrad.core.cells import Cell
 from minigrad.core.graph import Spec
-from minigrad.core.tensor import Tensor, as_tensor, detached, release, wrap
+from minigrad.core.tensor import NUMBERS, Tensor, as_tensor, detached, release, wrap
 from minigrad.ops.pointwise import astype, stored_as
 from minigrad.ops.shapes import filled
 from minigrad.transforms.state import State
@@ -54,6 +54,19 @@ class Carry:
         return self.build([release(x) for x in values])
 
 
+def is_numeric(x: Any) -> bool:
+    return type(x) in NUMBERS or (isinstance(x, (np.ndarray, np.generic)) and x.dtype.kind in "biuf")
+
+
+def as_truth(x: Any, what: str) -> Tensor:
+    """A scalar as a boolean: whether it is not zero."""
+    if x is None:
+        raise TypeError(f"{what} must be a scalar, but is None")
+    if shape := as_tensor(x).shape:
+        raise TypeError(f"{what} must be a scalar, but has shape {shape}; use .any() or .all(), or mg.where")
+    return astype(x, bool)
+
+
 def same_kind(new: Sequence[Any], old: Sequence[Tensor], paths: Sequence[str]) -> list[Tensor]:
     """The next carry, checked against the last. Only a Python number may yet settle on a dtype."""
     checked = []
@@ -81,14 +94,14 @@ def trace_turn(
         carried = [astype(x, y.dtype) if c else x for x, y, c in zip(carried, traced.results, changed)]
 
 
-def start_of(cells: Sequence[Cell], *traces: Trace) -> list[Tensor]:
+def start_of(cells: Sequence[Cell], *traces: Trace, may_skip: bool = False) -> list[Tensor]:
     """The values with which written cells enter a loop or a branch. A gradient that is None enters as zeros."""
     likes = {cell: y for one in traces for cell, y in zip(one.written, one.graph.outputs[len(one.results) :])}
     values = []
     for cell in cells:
         # A cell that is never read, as a gradient after `zero_grad`, need not be looked at.
-        needed = isinstance(cell, State) or any(cell in one.cells or cell not in one.written for one in traces)
-        node = cell.read() if needed else None
+        is_needed = may_skip or any(cell in one.cells or cell not in one.written for one in traces)
+        node = cell.read() if is_needed else None
         values.append(wrap(detached(node)) if node else as_tensor(filled(likes[cell].shape, 0, likes[cell].dtype)))
     return values
 

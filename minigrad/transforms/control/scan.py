@@ -118,7 +118,7 @@ def _with_effects(traced: Trace, carried: list[Tensor], scanned: list[Tensor], p
 
         def step(args: list[Tensor]) -> list[Tensor]:
             values, row = dict(zip(cells, args[n:])), args[n + len(cells) :]
-            results = traced.run(args[:n] + row[: len(scanned)], values, lambda: row[-1])
+            results = traced.run(args[:n] + row[: len(scanned)], values, row[-1])
             return [*results[:n], *values.values(), *results[n:]]
 
         results = scan_flat(step, carried + start_of(cells, traced), scanned + keys)
@@ -185,6 +185,23 @@ def _pull(g: Parts, out: Any, inputs: Any, wanted: Any, body: Graph, counts: Any
     return [found.get(i) for i in range(len(inputs))]
 
 
+def _push(tangents: Any, out: Any, inputs: Any, body: Graph, counts: Any, specs: Any) -> Parts:
+    """One loop that carries the values and their tangents."""
+    n, m = counts[0], sum(counts)
+    floats = [i for i, spec in enumerate(specs) if spec.dtype.kind == "f"]
+    carried, scanned = [i for i in floats if i < n], [i for i in range(n, m) if tangents[i] is not None]
+    fixed = {i: t for i, t in enumerate(tangents) if i >= m and t is not None}
+    k = len(carried)
+
+    def step(flat: list[Any]) -> list[Any]:
+        args = [*flat[:n], *flat[n + k : m + k], *inputs[m:]]
+        values, moved = body.push(args, dict(zip(carried + scanned, flat[n : n + k] + flat[m + k :])) | fixed, floats)
+        return values[:n] + moved
+
+    start = [*inputs[:n], *(or_zeros(tangents[i], specs[i]) for i in carried)]
+    return Parts(zip(floats, scan_flat(step, start, [*inputs[n:m], *(tangents[i] for i in scanned)])[n:]))
+
+
 def _batch(inputs: Any, batched: Any, size: int, body: Graph, counts: Any, specs: Any) -> list[Tensor]:
     n = counts[0]
     carried, scanned, fixed = _split(inputs, counts)
@@ -206,4 +223,4 @@ def _lower(to: Any, *inputs: Any, body: Graph, counts: Any, specs: Any, backward
 
 
 # It exists only in traced graphs, and a replay outside a trace is a loop in Python.
-SCAN = Op("scan", value=None, infer=infer_bundle, pull=_pull, batch=_batch, lower=_lower, replay=_replay)
+SCAN = Op("scan", None, infer_bundle, pull=_pull, push=_push, batch=_batch, lower=_lower, replay=_replay)
