@@ -1,9 +1,9 @@
 """For libraries built on the engine, such as `optim` and `models`. Programs that only use them need none of this."""
 
 from minigrad.arrays import borrow
+from minigrad.cells import Stateful, check_training, depends_on
 from minigrad.compiler.cpu.native import invoke, native, prefetch
 from minigrad.compiler.embedding import Loop, export, why_not_compilable
-from minigrad.core.cells import Stateful, check_training, depends_on
 from minigrad.core.graph import is_tracing
 from minigrad.core.tensor import assign, is_parameter
 from minigrad.ops.convolution import as_margins, as_steps, as_window

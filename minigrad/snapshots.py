@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from minigrad.arrays import SMALL
-from minigrad.core.cells import Stateful
+from minigrad.cells import Stateful
 from minigrad.core.tensor import Tensor, is_parameter
 
 

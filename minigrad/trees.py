@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minigrad.core.cells import COPYING, Cell, Stateful
+from minigrad.cells import COPYING, Cell, Stateful
 from minigrad.core.graph import MODE
 from minigrad.core.tensor import Tensor, is_parameter, wrap
 from minigrad.snapshots import snapshot

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.core.cells import COPYING, check_training, open_scopes
+from minigrad.cells import COPYING, check_training, open_scopes
 from minigrad.core.graph import BACKWARD, MODE, Node, Tag, setting, using
 from minigrad.core.sweeps import forward, reverse, watch
 from minigrad.core.tensor import Tensor, as_node, as_tensor, release, wrap

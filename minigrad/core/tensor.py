@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from minigrad.arrays import borrow, is_foreign, to_array
-from minigrad.core.cells import Gradient, Parameter, check_training, depends_on
+from minigrad.cells import Gradient, Parameter, check_training, depends_on
 from minigrad.core.graph import (
     BACKWARD,
     IDENTITY,

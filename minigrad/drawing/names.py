@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from minigrad.core.cells import Cell, Gradient
+from minigrad.cells import Cell, Gradient
 from minigrad.core.graph import Node
 from minigrad.core.tensor import Tensor, is_parameter
 from minigrad.drawing.scene import Scene

@@ -8,8 +8,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from minigrad.cells import Cell
 from minigrad.core.autodiff import parameter_gradients
-from minigrad.core.cells import Cell
 from minigrad.core.graph import BACKWARD, BUNDLE, Node, TraceError, ancestors, using
 from minigrad.core.tensor import Tensor, as_node, as_tensor, is_parameter, wrap
 from minigrad.drawing.bodies import open_bodies

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from minigrad.core.cells import COPYING, CannotTrain, Parameter
+from minigrad.cells import COPYING, CannotTrain, Parameter
 from minigrad.core.graph import MODE, Node, is_tracing, live_tags, setting
 from minigrad.core.tensor import Tensor, as_node, as_tensor, detached, is_parameter, release
 from minigrad.snapshots import snapshot

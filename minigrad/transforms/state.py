@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from minigrad.core.cells import Cell, Scope, depends_on
+from minigrad.cells import Cell, Scope, depends_on
 from minigrad.core.graph import Node, Shape, clock, setting
 from minigrad.core.tensor import Tensor, as_tensor, detached, wrap
 from minigrad.ops.pointwise import stored_as

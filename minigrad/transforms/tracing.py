@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
+from minigrad.cells import SCOPE, Cell, Gradient, Parameter, Scope, check_training, depends_on, open_scopes
 from minigrad.core.autodiff import record
-from minigrad.core.cells import SCOPE, Cell, Gradient, Parameter, Scope, check_training, depends_on, open_scopes
 from minigrad.core.graph import (
     BACKWARD,
     MODE,

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from minigrad.core.cells import COPYING
+from minigrad.cells import COPYING
 from minigrad.core.graph import BUNDLE, Node, Spec, setting
 from minigrad.core.tensor import Tensor, as_tensor, is_parameter, release
 from minigrad.ops.shapes import moveaxis, with_batch, with_rank

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.core.cells import Cell
+from minigrad.cells import Cell
 from minigrad.core.graph import Spec
 from minigrad.core.tensor import NUMBERS, Tensor, as_tensor, detached, release, wrap
 from minigrad.ops.pointwise import astype, stored_as

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from minigrad.core.cells import Cell
+from minigrad.cells import Cell
 from minigrad.core.graph import IDENTITY, Node, Op, Parts, Spec, TraceError, apply, is_traced
 from minigrad.core.tensor import Tensor, as_tensor, bind, release, wrap
 from minigrad.ops.base import infer_bundle, unbundle
