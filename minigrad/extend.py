@@ -3,7 +3,7 @@
 from minigrad.arrays import borrow
 from minigrad.cells import Stateful, check_training, depends_on
 from minigrad.compiler.cpu.native import invoke, native, prefetch
-from minigrad.compiler.embedding import Loop, export, why_not_compilable
+from minigrad.compiler.embedding import Loop, Outline, export, program, why_not_compilable
 from minigrad.core.graph import is_tracing
 from minigrad.core.tensor import assign, is_parameter
 from minigrad.ops.convolution import as_margins, as_steps, as_window
@@ -15,6 +15,7 @@ from minigrad.trees import Container, flatten, is_copy
 __all__ = [
     "Container",
     "Loop",
+    "Outline",
     "as_margins",
     "Stateful",
     "as_number",
@@ -35,6 +36,7 @@ __all__ = [
     "is_training",
     "native",
     "prefetch",
+    "program",
     "require",
     "sandbox",
     "why_not_compilable",

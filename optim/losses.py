@@ -103,7 +103,8 @@ def logistic(z: Any, y: Any) -> Tensor:
     """−y·log σ(z) − (1 − y)·log σ(−z) for the logit z and a label or a probability y in [0, 1]. −1 stands for 0."""
     is_hard = _tensor(y).dtype.kind != "f"
     z, y = _pair("logistic", z, y)
-    z = require(z, (y == -1) | ((y >= 0) & (y <= 1)), "the labels of the logistic loss must be in [0, 1], or -1 and 1")
+    known = mg.abs(y) <= 1 if is_hard else (y == -1) | ((y >= 0) & (y <= 1))
+    z = require(z, known, "the labels of the logistic loss must be in [0, 1], or -1 and 1")
     against = mg.where(y > 0.5, -z, z)  # the logit of the less likely label, so that a small loss keeps its digits
     if is_hard:
         return _per_row(mg.softplus(against))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from minigrad.compiler.lowering import lower
 from minigrad.compiler.memo import remembered
 from minigrad.compiler.memory import FIRST, aligned_empty
 from minigrad.compiler.plan import Plan
-from minigrad.compiler.program import Tape, tape_for
+from minigrad.compiler.program import Program, Tape, tape_for
 from minigrad.compiler.simplify import simplify
 from minigrad.core.graph import Spec, TraceError
 from minigrad.core.tensor import Tensor, as_node
@@ -48,6 +48,39 @@ def _own_copy(x: Any) -> np.ndarray:
     return array
 
 
+class Outline(NamedTuple):
+    """A promise that a function is determined by the graph of `f`, a shorter one of the same arguments, and `settings`.
+
+    Once the function has been compiled, only f is traced. `check()` runs before that first time, and may refuse.
+    """
+
+    f: Callable[..., Any]
+    settings: Any
+    check: Callable[[], None] = lambda: None
+
+
+def _by_outline(outline: Outline, args: tuple[Any, ...], build: Callable[[], Any]) -> tuple[Any, list[Any]] | None:
+    """What `build()` gave for an equal outline, and the arguments' values. None if f reads anything but these."""
+
+    def checked() -> Any:
+        outline.check()
+        return build()
+
+    traced, values = _trace_call(outline.f, args)
+    if traced.captured:
+        return None
+    return remembered(traced.graph, ("outline", outline.settings), checked), values
+
+
+def program(f: Callable[..., Any], outline: Outline, *arrays: Any) -> Program | None:
+    """f compiled, from arrays like these to the list of its result's leaves. None if it is no pure function of them."""
+    try:
+        found = _by_outline(outline, arrays, lambda: Program(_trace_call(f, arrays)[0].graph))
+    except TraceError:
+        return None
+    return found and found[0]
+
+
 class Loop:
     """A compiled `for x in xs: state = step(state, x, fixed)` that can go on, any number of turns at a time.
 
@@ -61,7 +94,9 @@ class Loop:
     array(60.)
     """
 
-    def __init__(self, step: Callable[[Any, Any, Any], Any], state: Any, xs: Any, fixed: Any = ()) -> None:
+    def __init__(
+        self, step: Callable[[Any, Any, Any], Any], state: Any, xs: Any, fixed: Any = (), outline: Outline | None = None
+    ) -> None:
         leaves, structure = flatten(state)
         buffers = [_own_copy(x) for x in leaves]
         self.state = structure.build(buffers)
@@ -73,11 +108,26 @@ class Loop:
 
         row = self._xs.build(np.broadcast_to(np.zeros((), spec.dtype), spec.shape) for spec in self._rows)
         self._call = turn, (buffers, row, fixed)
+        self._outline = outline and outline._replace(
+            f=lambda old, x, fixed: outline.f(structure.build(old), x, fixed),
+            settings=(outline.settings, structure.paths, self._xs.paths),
+        )
         self._tape: Any = None
         self.retrace()
 
     def retrace(self) -> None:
         """Trace the step again, so that later turns see what it closes over as it is now. The state stays."""
+        outline, buffers = self._outline, self._call[1][0]
+        found = outline and _by_outline(outline, self._call[1], lambda: self._build()[0])
+        if outline and not found:
+            outline.check()
+        tape, values = found or self._build()
+        if tape is not self._tape:
+            self._tape, self._frame = tape, tape.frame()
+        borrowed = values[len(buffers) + len(self._rows) :]
+        self._alive = self._frame.point_at(FIRST + 1 + len(self._rows), buffers + borrowed)
+
+    def _build(self) -> tuple[Tape, list[Any]]:
         traced, values = _trace_call(*self._call)
         buffers = self._call[1][0]
         borrowed = values[len(buffers) + len(self._rows) :]
@@ -92,10 +142,7 @@ class Loop:
                 lower(plan, simplify(traced.graph), carry + rows + fixed, carry)
             return Tape(plan)
 
-        tape = remembered(traced.graph, ("loop", len(buffers), len(self._rows)), build)
-        if tape is not self._tape:
-            self._tape, self._frame = tape, tape.frame()
-        self._alive = self._frame.point_at(FIRST + 1 + len(self._rows), buffers + borrowed)
+        return remembered(traced.graph, ("loop", len(buffers), len(self._rows)), build), values
 
     def run(self, xs: Any) -> None:
         """Do one turn for each row of xs."""

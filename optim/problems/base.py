@@ -19,7 +19,7 @@ import numpy as np
 
 import minigrad as mg
 from minigrad import Tensor
-from minigrad.extend import flatten, sandbox, why_not_compilable
+from minigrad.extend import Outline, flatten, program, sandbox, why_not_compilable
 from optim import methods
 from optim.data import chunks
 from optim.data.checks import as_dense, checksum, is_plain
@@ -225,7 +225,8 @@ class Terms(chunks.Resident):
         def f(x: Leaves, block: Batch) -> Any:
             return total(layout.build(x), block)
 
-        self.layout, self.draws = layout, False
+        self.f, self.layout, self.draws = f, layout, False
+        self.programs: dict[Any, Any] | None = {} if wrap is mg.jit else None  # by the kind of block
         self._value = wrap(f)
         self._value_and_grad = wrap(mg.value_and_grad(f))
         self._hvp = wrap(lambda x, u, block: mg.hvp(lambda x: f(x, block), x, u))
@@ -241,8 +242,19 @@ class Terms(chunks.Resident):
         return [to_numpy(self._value([mg.Tensor(leaf) for leaf in x], block))]
 
     def value_and_grad(self, block: Batch, x: Leaves) -> Leaves:
+        if self.programs is not None and (compiled := self._program(self.programs, x, block)):
+            return compiled(*x, *block)
         value, grad = self._value_and_grad(x, block)
         return [value, *grad]
+
+    def _program(self, programs: dict[Any, Any], x: Leaves, block: Batch) -> Any:
+        """What `jit` would give for a pure loss. A later call of `minimize` finds it by the loss's graph alone."""
+        kind = tuple((array.shape, array.dtype) for array in (*x, *block))
+        if kind not in programs:
+            f = lambda *arrays: self.f(list(arrays[: len(x)]), arrays[len(x) :])
+            both = lambda *arrays: mg.value_and_grad(self.f)(list(arrays[: len(x)]), arrays[len(x) :])
+            programs[kind] = program(both, Outline(f, ("value and gradient", len(x))), *x, *block)
+        return programs[kind]
 
     def hvp(self, block: Batch, x: Leaves, u: Leaves) -> Leaves:
         return self._hvp(x, u, block)

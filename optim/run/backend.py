@@ -1,7 +1,12 @@
 """Whether and when a run is compiled: the one cost model.
 
 It goes by sizes alone, never by the clock or by what the process has done before, so a call always gets the same
-backend and the same bits. Its seconds are those of a 2 GHz core, and need only be right within a factor of two or so.
+backend and the same bits. Its seconds need only be right within a factor of two or so. They were measured on a 2 GHz
+core, with a quadratic, a logistic regression and a 20-32-2 network, by timing `minimize(..., record=2)`:
+
+- with `jit=True, steps=1` in a new process: 0.06 to 0.13 s from the disk cache, and 0.25 to 0.5 s with an empty one;
+- the same call again: 3 to 8 ms, or with a user's rule, whose whole step is traced, 9 to 22 ms;
+- with `jit=False, steps=200`: 0.4 to 0.7 ms a step for one leaf, and 1.5 to 3 ms for the network's four.
 """
 
 import math
@@ -9,12 +14,13 @@ import math
 import minigrad as mg
 from optim.methods import local_steps
 from optim.problems.objective import Objective
-from optim.run import sparse
+from optim.run import reuse, sparse
 from optim.run.base import Run
 
-LOADING_SECONDS = 0.2  # a process's first program: importing the compiler, and reading kernels from the disk cache
-TRACING_STEPS = 5  # each later program costs about so many eager steps
-EAGER_SECONDS = 1.5e-4  # Python's part of an eager gradient and update, once and again for each leaf of x
+LOADING_SECONDS = 0.15  # a process's first program: planning it, and reading its kernels from the disk cache
+TRACING_STEPS = 10  # a later one costs about so many eager steps, unless it can be reused
+SERIES = 100  # a run that continues another is taken to be one of so many, which load the compiler once
+EAGER_SECONDS = 2e-4  # Python's part of an eager gradient and update, once and again for each leaf of x
 CALL_SECONDS = 1e-4  # of a compiled gradient
 NUMBER_SECONDS = 1e-8  # the handling of one parameter
 EAGER_SLOWNESS = 2.5  # of NumPy's arithmetic, beside fused kernels
@@ -61,10 +67,7 @@ class Backend:
             self._use(self.run.objective.jit, steps=False)
 
     def _compile(self) -> None:
-        problem, layout, head = self.run.objective.problem, self.run.objective.layout, self.run.source.head()
         try:
-            if not self.is_compiled and (reason := problem.probe(lambda part: part.why_not_compilable(layout, head))):
-                raise mg.TraceError(reason)
             self._use(self.jit, steps=self.jit)
         except Exception as error:  # a real fault comes back when the step is taken eagerly
             if self.jit != "auto" and isinstance(error, mg.TraceError):
@@ -74,8 +77,13 @@ class Backend:
             self._reason = f"it cannot be compiled: {error}"
             self._use(False, steps=False)
 
+    def _check_loss(self) -> None:
+        problem, layout, head = self.run.objective.problem, self.run.objective.layout, self.run.source.head()
+        if not self.is_compiled and (reason := problem.probe(lambda part: part.why_not_compilable(layout, head))):
+            raise mg.TraceError(reason)
+
     def _use(self, passes: bool | str, steps: bool | str) -> None:
-        self.run.compile(steps)
+        self.run.compile(steps, self._check_loss)
         self.run.objective.use_jit(passes)
         self.is_compiled = bool(passes)
 
@@ -99,8 +107,9 @@ def _weigh(run: Run) -> tuple[float, str]:
         is_wide = objective.problem.sparse and plan.batch_size * len(objective.layout.start[0]) > DENSE_NUMBERS
         if is_wide and not sparse.applies(objective, plan.method):
             return math.inf, "a compiled step would make its sparse rows dense, which costs more than an eager step"
-    # A run that continues others is one of a series, which loads the compiler once.
-    seconds = each * (steps + run.first_k * (steps >= TRACING_STEPS))
+    seconds = each * steps
+    if run.first_k and (steps >= TRACING_STEPS or reuse.applies(objective.problem, plan.method)):
+        seconds = each * (run.first_k + SERIES * steps)
     if seconds > LOADING_SECONDS:
         return 0, f"eager steps would take about {seconds:.2g} s, and compiling about {LOADING_SECONDS} s"
     return math.inf, f"eager steps take about {seconds:.2g} s, too little to repay compiling"

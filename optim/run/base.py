@@ -5,7 +5,7 @@ import signal
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -77,8 +77,10 @@ class Run(ABC):
     def begin(self) -> None:  # noqa: B027
         """Do what comes before the first step, now that the backend is chosen."""
 
-    def compile(self, jit: bool | str) -> None:  # noqa: B027
-        """Compile the steps as the functions now are, or with False go back to eager ones."""
+    def compile(self, jit: bool | str, check: Callable[[], None]) -> None:
+        """Compile the steps as the functions now are, or go back to eager ones. `check()` vets the loss for that."""
+        if jit:
+            check()
 
     def cells(self) -> Any:  # noqa: B027
         """A copy of what the States in x hold now, if the run carries any."""

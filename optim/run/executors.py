@@ -13,6 +13,7 @@ from minigrad import Tensor, extend
 from optim.data.sources import Batch, Draws
 from optim.leaves import to_numpy
 from optim.methods.first_order.base import State
+from optim.run import reuse
 from optim.run.step import Step
 
 Commit = Callable[[int], Any]  # gives a context in which so many steps count as taken
@@ -26,6 +27,7 @@ class Eager:
 
     def __init__(self, step: Step, state: State) -> None:
         self.step, self._state = step, state
+        self.buffers, self.structure = extend.flatten(state | {"table": []})
 
     @property
     def state(self) -> State:
@@ -33,15 +35,16 @@ class Eager:
 
     def take(self, draws: Draws, commit: Commit) -> None:
         tables, (arrays, entries) = self.state["table"], extend.flatten(draws)
-        buffers, structure = extend.flatten(self.state | {"table": []})
         with np.errstate(all="ignore"), mg.no_grad():
             for draw in map(entries.build, zip(*arrays)):
-                old = structure.build(map(Tensor, buffers)) | {"table": [table[draw["rows"]] for table in tables]}
+                old = self.structure.build(map(Tensor, self.buffers)) | {
+                    "table": [table[draw["rows"]] for table in tables]
+                }
                 new = self.step(old, draw, self.step.source.fixed)
                 with commit(1):
                     for table, rows in zip(tables, new["table"]):
                         table[draw["rows"]] = to_numpy(rows)
-                    for buffer, leaf in zip(buffers, extend.flatten(new | {"table": []})[0]):
+                    for buffer, leaf in zip(self.buffers, extend.flatten(new | {"table": []})[0]):
                         buffer[...] = to_numpy(leaf)
 
     def retrace(self) -> None:
@@ -59,15 +62,20 @@ class Compiled(Eager):
 
     gathers = True
 
-    def __init__(self, step: Step, state: State, draws: Draws) -> None:
+    def __init__(self, step: Step, state: State, draws: Draws, check: Callable[[], None]) -> None:
         def turn(state: State, draw: Draws, fixed: Batch) -> State:
             """The step sees only the drawn rows of a table, so that it costs the same however many there are."""
             new = step(state | {"table": [table[draw["rows"]] for table in state["table"]]}, draw, fixed)
             return new | {"table": [old.at[draw["rows"]].set(rows) for old, rows in zip(state["table"], new["table"])]}
 
-        if reason := extend.why_not_compilable(turn, state, mg.tree_map(lambda a: a[0], draws), step.source.fixed):
-            raise mg.TraceError(reason)
-        self.loop = extend.Loop(turn, state, draws, step.source.fixed)
+        fixed, outline = step.source.fixed, None
+        if reuse.applies(step.objective.problem, step.method):
+            outline = reuse.outline(step, check)
+        else:  # a user's rule must be vetted as well
+            check()
+            if reason := extend.why_not_compilable(turn, state, mg.tree_map(lambda array: array[0], draws), fixed):
+                raise mg.TraceError(reason)
+        self.loop = extend.Loop(turn, state, draws, fixed, outline)
         super().__init__(step, self.loop.state)
 
     def take(self, draws: Draws, commit: Commit) -> None:

@@ -1,7 +1,7 @@
 """The run of a first-order method. It draws what the steps need, and has an executor take them."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -44,15 +44,16 @@ class FirstOrderRun(Run):
     def state(self) -> State:
         return self.executor.state
 
-    def compile(self, jit: bool | str) -> None:
+    def compile(self, jit: bool | str, check: Callable[[], None]) -> None:
         """A step in blocks stays in Python: its time goes into the objective's passes."""
-        if not jit or self.source.in_blocks:
-            self.executor = Eager(self.step, self.state)
-        elif type(self.executor) is not Eager:
+        if jit and type(self.executor) is not Eager:
             self.executor.retrace()
+        elif not jit or self.source.in_blocks:
+            super().compile(jit, check)
+            self.executor = Eager(self.step, self.state)
         else:
-            lazy = sparse.applies(self.objective, self.method) and sparse.attempt(self.step, self.state)
-            self.executor = lazy or Compiled(self.step, self.state, self.draw(1, gathers=True)[1])
+            lazy = sparse.applies(self.objective, self.method) and sparse.attempt(self.step, self.state, check)
+            self.executor = lazy or Compiled(self.step, self.state, self.draw(1, gathers=True)[1], check)
 
     def advance(self, count: int) -> None:
         if self.period:
@@ -65,7 +66,7 @@ class FirstOrderRun(Run):
             return
         # With a table, or on sparse rows, a copy of the state would cost more than the steps.
         if not (self.rule.keeps_table or self.executor.is_lazy) and np.isfinite(self.iterate()).all():
-            self.before = states.by_name(self.state, copy=True), draws
+            self.before = [buffer.copy() for buffer in self.executor.buffers], draws
         self.executor.take(draws, self.commit)
 
     @contextmanager
@@ -85,6 +86,8 @@ class FirstOrderRun(Run):
                 draws["rates"] = np.stack(rates, axis=1)
             if self.method.needs_next_lr:
                 draws["next_lr"] = timetable("the step size lr", self.rule.lr, k + 1, k + 1 + count)
+            if l2 := self.objective.penalty.l2:  # no constant, so that one loop serves every strength
+                draws["l2"] = np.full(count, l2, np.float64)
             if self.chunk is not None:
                 draws["chunk"] = np.full(count, self.chunk)
             if self.rule.keeps_table and self.source.batch_size > 1:

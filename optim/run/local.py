@@ -29,9 +29,10 @@ class LocalRun(FirstOrderRun):
         super().__init__(objective, plan, source, start)
         self.walker = Walker(objective, plan, False)
 
-    def compile(self, jit: bool | str) -> None:
+    def compile(self, jit: bool | str, check: Any) -> None:
         self.walker = Walker(self.objective, self.plan, bool(jit))
         if jit:
+            check()
             self.objective.problem.probe(self.walker.try_out)
 
     def advance(self, count: int) -> None:
@@ -101,5 +102,5 @@ class Walker(Resident):
         run = FirstOrderRun(self.objective, self.plan, source, layout.join(layout.start))
         run.chunk, run.period = 0, 0  # a renewed memory comes with the state
         if self.compiled:
-            run.executor = Compiled(run.step, run.state, run.draw(1, gathers=True)[1])
+            run.executor = Compiled(run.step, run.state, run.draw(1, gathers=True)[1], lambda: None)
         return run

@@ -24,7 +24,7 @@ class Pace:
         now = time.monotonic()
         run.seconds += now - start
         affordable = (run.steps - before) * PIECE_SECONDS / max(now - start, 1e-6)
-        self.piece = max(int(min(affordable, 16 * self.piece, 2**30)), 1)
+        self.piece = max(int(min(affordable, 256 * self.piece, 2**30)), 1)
         if self.progress or (self.progress is None and now - self.began > 2 and _has_audience()):
             self._show()
 

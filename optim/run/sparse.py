@@ -34,8 +34,9 @@ def applies(objective: Objective, method: Any) -> bool:
     return objective.problem.sparse and has_form and not isinstance(objective.penalty, Constraint)
 
 
-def attempt(step: Step, state: State) -> "Lazy | None":
+def attempt(step: Step, state: State, check: Any) -> "Lazy | None":
     """None for a loss that the loop below cannot call, such as one that draws random numbers."""
+    check()
     try:
         return Lazy(step, state)
     except mg.TraceError:

@@ -27,11 +27,15 @@ def by_name(tree: Any, copy: bool = False) -> dict[str, np.ndarray]:
     return {name: leaf.copy() if copy else leaf for name, leaf in zip(structure.paths, leaves)}
 
 
-@np.errstate(all="ignore")
 def write(tree: Any, arrays: dict[str, Any] | list[Any]) -> None:
     """Copy arrays into a tree of buffers, by name or else in order. A buffer that has none stays as it is."""
     buffers = by_name(tree)
-    for name, array in arrays.items() if isinstance(arrays, dict) else zip(buffers, arrays):
+    _copy(buffers, arrays if isinstance(arrays, dict) else dict(zip(buffers, arrays)))
+
+
+@np.errstate(all="ignore")
+def _copy(buffers: dict[str, np.ndarray], arrays: dict[str, Any]) -> None:
+    for name, array in arrays.items():
         np.copyto(buffers[name], to_numpy(array), casting="unsafe")
 
 
@@ -53,15 +57,16 @@ def take_over(run: Any, state: Any) -> None:
         raise ValueError(f"state comes from an x of another shape, with the leaves {theirs} and not {ours}")
     renumber = lambda match: f"{match[1]}.{ours.index(theirs[int(match[2])])}"
     saved = {name if ours == theirs else _LEAF.sub(renumber, name, 1): a for name, a in state["method"].items()}
+    buffers = by_name(run.state["method"])
     is_foreign = state.get("keeps", run.rule.keeps) != run.rule.keeps and any("rule." in name for name in saved)
-    if is_foreign or _shapes(saved) != _shapes(by_name(run.state["method"])):
+    if is_foreign or _shapes(saved) != _shapes(buffers):
         raise ValueError("state comes from another kind of method, or from an x of another shape")
     cells = dict(zip(run.objective.layout.structure.state_paths, run.state["cells"]))
     saved_cells = state.get("cells", cells)
     if _shapes(saved_cells) != _shapes(cells):
         raise ValueError(f"state comes from an x with the States {_shapes(saved_cells)}, not {_shapes(cells)}")
-    write(run.state["method"], saved)
-    write(run.state["cells"], [saved_cells[name] for name in cells])
+    _copy(buffers, saved)
+    _copy(cells, saved_cells)
     run.first_k = int(state["k"])
 
 

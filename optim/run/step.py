@@ -35,8 +35,8 @@ class Step:
 
     def __call__(self, state: State, draw: Draws, fixed: Batch) -> State:
         objective, batch = self.objective, self.source.batch(draw, fixed)
-        key = objective.seed, draw["k"].astype(np.int64), draw.get("chunk", 0), 0
-        rows = (AllRows if self.source.in_blocks else Rows)(objective, batch, draw.get("first"), key, state["cells"])
+        kind = AllRows if self.source.in_blocks else Rows
+        rows = kind(objective, batch, draw.get("first"), self.key(draw), state["cells"])
         new = dict(state)
 
         def gradient(x: Leaves) -> Leaves:
@@ -47,19 +47,24 @@ class Step:
             g = [as_tensor(part) for part in g]
             if "noise" in draw:
                 g = [part + number(draw["sigma"]) * noise for part, noise in zip(g, draw["noise"])]
-            if l2 := objective.penalty.l2:
+            if "l2" in draw:
+                l2 = draw["l2"]
                 g[: self.penalized] = [part + number(l2) * leaf for part, leaf in zip(g[: self.penalized], x)]
             return g
 
         clock = Clock(number(draw["k"]), number(draw["lr"]), number(draw.get("next_lr", draw["lr"])), draw.get("rates"))
-        new["method"] = self.method.next_state(state["method"], Oracle(gradient, self._prox, self.decays), clock)
+        new["method"] = self.method.next_state(state["method"], Oracle(gradient, self.prox, self.decays), clock)
         if "running" in state:
             new["running"] = state["running"] + rows.seen[0][0]
         if rows.seen:
             new["cells"] = rows.seen[0][1]
         return conform(new, state)
 
-    def _prox(self, x: Leaves, lr: Tensor) -> Leaves:
+    def key(self, draw: Draws) -> tuple[Any, ...]:
+        """What decides a step's random draws: the seed, the step, the chunk and the block."""
+        return self.objective.seed, draw["k"].astype(np.int64), draw.get("chunk", 0), 0
+
+    def prox(self, x: Leaves, lr: Tensor) -> Leaves:
         moved = self.objective.penalty.prox(self.objective.problem.constrained(x), lr)
         return [*moved, *x[len(moved) :]]
 

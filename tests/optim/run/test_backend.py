@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 
+import minigrad as mg
 import optim
 from optim import SGD, minimize
 
@@ -51,3 +52,44 @@ def test_a_long_series_of_short_runs_comes_to_be_compiled():
         results.append(minimize(bowl, 1.0, SGD(1e-3), steps=100, state=results[-1].state))
     assert (results[0].backend, results[-1].backend) == ("numpy", "numba")
     assert results[-1].x == pytest.approx(0.998**1000)
+
+
+def test_a_second_call_traces_only_the_loss(monkeypatch):
+    X, y = noise.normal(size=(2, 30, 2)), noise.normal(size=(2, 30))
+    problems = [optim.LinearSum(optim.losses.squared, X[i], y[i], penalty=optim.L2(0.1 + i)) for i in (0, 1)]
+    run = lambda i, jit: minimize(problems[i], np.full(2, i), optim.Adam(0.1 + i), steps=5, seed=0, jit=jit)
+    expected, _ = run(1, False), run(0, True)
+    monkeypatch.delattr(optim.Adam, "update")
+    monkeypatch.setattr(mg, "value_and_grad", lambda f: lambda *args: pytest.fail("it took a gradient"))
+    found = run(1, True)
+    np.testing.assert_allclose([*found.x, found.value], [*expected.x, expected.value], rtol=1e-12)
+
+
+def test_whatever_differs_between_two_calls_is_seen():
+    gain, target, slope = [1.0], mg.State(1.0), [1.0]
+
+    class Geared(SGD):
+        def update(self, x, g, state, lr, k):
+            return x - lr * gain[0] * g, state
+
+    bent = mg.custom_vjp(lambda x: x * x, lambda g, out, x: (2 * slope[0] * g * x,))
+    X = noise.normal(size=(8, 2))
+    rows = lambda penalty=None: optim.FiniteSum(lambda w, X: (X @ w - gain[0]) ** 2, X, penalty=penalty)
+    calls = [
+        lambda: (rows(), SGD(0.1)),
+        lambda: (rows(), optim.SAGA(0.1)),
+        lambda: (lambda w: ((w - 1) ** 2).sum(), Geared(0.1)),
+        lambda: (lambda w: ((w - 1) ** 2).sum(), optim.Clipped(optim.Groups({"*": SGD(0.1, gain[0] / 4)}), 9.0)),
+        lambda: (lambda w: ((w - 1) ** 2).sum(), optim.Averaged(SGD(0.1), start=int(gain[0]))),
+        lambda: (lambda w: ((w - target.value) ** 2).sum(), SGD(0.1)),
+        lambda: (lambda w: bent(w - 1).sum(), SGD(0.1)),
+        lambda: (rows(optim.L1(gain[0] / 9)), SGD(0.1)),
+        lambda: (rows(optim.L2(gain[0] - 1)), SGD(0.1)),
+        lambda: (rows(optim.Box(None, gain[0] / 99)), SGD(0.1)),
+    ]
+    for gain[0] in (1.0, 2.0):
+        target.value = slope[0] = gain[0]
+        for call in calls:
+            problem, method = call()
+            eager, compiled = (minimize(problem, np.zeros(2), method, steps=4, jit=jit) for jit in (False, True))
+            np.testing.assert_allclose([*compiled.x, compiled.grad_norm], [*eager.x, eager.grad_norm], rtol=1e-10)
