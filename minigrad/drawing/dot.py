@@ -11,9 +11,9 @@ import graphviz
 
 from minigrad.core.graph import Node
 from minigrad.drawing import labels
-from minigrad.drawing.folding import MAX_NODES, Item, View, is_number, is_saved, view_of
+from minigrad.drawing.folding import MAX_NODES, Item, View, is_number, is_saved
 from minigrad.drawing.labels import FAINT, INK, PLUM, RED
-from minigrad.drawing.rows import rows_of
+from minigrad.drawing.rows import laid_out
 from minigrad.drawing.scene import NEXT_TURN, Scene, sweep_of
 from minigrad.transforms.marks import Place
 
@@ -80,9 +80,8 @@ class Picture(graphviz.Digraph):
 
 
 def picture(scene: Scene, depth: int | None, direction: str, values: bool) -> Picture:
-    view = view_of(scene, depth)
+    view, rows = laid_out(scene, depth, wraps=scene.has_modules and direction in ("LR", "RL"))
     ids = {item: f"n{i}" for i, item in enumerate(view.edges) if not is_number(scene, item)}
-    rows = rows_of(view) if scene.has_modules and direction in ("LR", "RL") else dict.fromkeys(view.edges, 0)
     dot = Picture(graph_attr={"rankdir": direction, **GRAPH}, node_attr=NODE, edge_attr=EDGE)
     clusters = _clusters(dot, view, {item: rows[item] for item in ids})
     edges, roles = [], set()
@@ -105,8 +104,11 @@ def picture(scene: Scene, depth: int | None, direction: str, values: bool) -> Pi
                 drawn.add(source)
                 style = _edge_style(scene, view, x, item, label)
                 if x in ids and rows[x] != rows[item] and label != NEXT_TURN:
-                    returns[rows[item], source] = style
-                    source = f"{source}_row{rows[item]}"
+                    earlier, source = source, f"{source}_row{rows[item]}"
+                    if isinstance(x, Node) and not x.inputs and x not in scene.rewired:  # a leaf is drawn again
+                        dot.node(source, labels.of_node(scene, x, values), **ROLES[scene.role(x)])
+                    else:
+                        returns[rows[item], earlier] = style
                 edges.append((source, name, style))
     for row, place in reversed(clusters):  # a subgraph is copied, so the inner ones go first
         if place:
@@ -146,9 +148,9 @@ def _add_margin(dot: Picture, returns: dict[tuple[int, str], dict[str, str]], fi
             style = returns[row, source] | {"label": "", "arrowhead": "none", "weight": "1"}
             dot.edge(source, f"{source}_back{row}", **style)
             margin.edge(f"{source}_back{row}", f"{source}_row{row}", **style)
-        if not sources:
-            dot.edge(f"start{row}", first, style="invis")
         points = [f"{source}_{part}{row}" for source in sources for part in ("back", "row")] or [f"start{row}"]
+        if not sources:
+            dot.edge(points[0], first, style="invis")
         for point in points:
             margin.node(point, **POINT, style="filled" if sources else "invis")
         for upper, lower in zip([above, *points[1::2]], points[::2]):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from minigrad.core.graph import Node
@@ -31,15 +32,19 @@ class View:
     hides_saved: bool = False  # whether the edges from the function's own run to a sweep are left out
 
 
-def view_of(scene: Scene, depth: int | None) -> View:
-    """The scene folded to `depth`, or else as little as makes it readable."""
+def views(scene: Scene, depth: int | None) -> Iterator[View]:
+    """The scene folded to `depth`, or else in ever more folded ways that leave few enough nodes; at least one."""
     links = scene.walk()
     places = _places(scene, links)
     deepest = max(map(_level, places.values()))
-    for tried, closed, limit in _ways(scene, deepest) if depth is None else [(depth, set(), 0)]:
+    ways = _ways(scene, deepest) if depth is None else [(depth, set(), 0)]
+    for i, (tried, closed, limit) in enumerate(ways, 1):
         view = _folded(scene, links, places, tried, closed)
-        if sum(not is_number(scene, item) for item in view.edges) <= limit:
-            break
+        if i == len(ways) or sum(not is_number(scene, item) for item in view.edges) <= limit:
+            yield _trimmed(scene, view, deepest)
+
+
+def _trimmed(scene: Scene, view: View, deepest: int) -> View:
     if any(not isinstance(item, Node) and item[-1].kind != "random" for item in view.edges):
         view.deepest = deepest
         if scene.held:  # they would tie each row of a network's picture to another

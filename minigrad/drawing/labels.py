@@ -18,7 +18,7 @@ from minigrad.trees import flatten
 INK, FAINT, RED, PLUM = "#1f2933", "#66717e", "#b3261e", "#a21caf"
 _MAX_VALUES = 6
 _MAX_LISTED = 3  # shapes or ops, in a folded box
-_MAX_LETTERS = 200
+_LONG_NAME, _MAX_LETTERS = 24, 200
 
 
 def of_node(scene: Scene, node: Node, values: bool) -> str:
@@ -46,7 +46,10 @@ def of_folded(scene: Scene, place: Place, members: list[Node], results: list[Nod
     """A box as one node: what it is, what comes out of it, and how many parameters it has."""
     box, is_sweep = place[-1], sweep_of(place) is not None
     results = sorted(results, key=lambda node: node.order) or [max(members, key=lambda node: node.order)]
-    rows = [f"<B>{text(box.name)}</B>"] if box.name else []
+    name, outer = box.name, place[-2].name if len(place) > 1 else ""
+    if len(name) > _LONG_NAME and outer and name.startswith(f"{outer}."):  # the box round it says the rest
+        name = name.replace(f"{outer}.", "…", 1)
+    rows = [f"<B>{text(name)}</B>"] if name else []
     rows.append(text(f"random.{box.title}" if box.kind == "random" else box.title))
     if box.kind == "kernel":
         ops = Counter(_operation(node).split(",")[0] for node in members if node.inputs)

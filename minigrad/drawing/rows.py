@@ -2,31 +2,44 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 
-from minigrad.drawing.folding import Item, View
-from minigrad.drawing.scene import NEXT_TURN, sweep_of
+from minigrad.drawing.folding import Item, View, views
+from minigrad.drawing.scene import NEXT_TURN, Scene, sweep_of
 
-ROW = 9  # so many nodes fill the width of a slide
+ROW, LONGEST_ROW = 9, 14  # nodes: what fills the width of a slide, and what can still be read there
 MOST_CARRIED = 2  # values, from one row to the next
 
 
-def rows_of(view: View) -> dict[Item, int]:
-    """The row of each item, from left to right. A sweep starts a row of its own."""
+def laid_out(scene: Scene, depth: int | None, wraps: bool) -> tuple[View, dict[Item, int]]:
+    """The least folded view whose rows are short enough, and the row of each item in it."""
+    for view in views(scene, depth):
+        rows, longest = _rows(view) if wraps else (dict.fromkeys(view.edges, 0), 0)
+        if longest <= LONGEST_ROW:
+            break
+    return view, rows
+
+
+def _rows(view: View) -> tuple[dict[Item, int], int]:
+    """The row of each item, from left to right, and the length of the longest. A sweep starts a row of its own."""
     sweeps: dict[str | None, list[Item]] = {None: []}
     for item in sorted(view.edges, key=lambda item: _age(view, item)):
         if view.edges[item] or sweep_of(view.places[item]):
             sweeps.setdefault(sweep_of(view.places[item]), []).append(item)
     rows: dict[Item, int] = {}
+    longest = 0
     if len(sweeps) == 1 or view.hides_saved:
         for items in sweeps.values():
             first, columns = max(rows.values(), default=-1) + 1, _columns(view, items)
             cuts = _cuts(view, columns)
+            ends = [0, *cuts, max(columns.values(), default=0)]
+            longest = max(longest, *(end - start for start, end in itertools.pairwise(ends)))
             for item in sorted(columns, key=columns.__getitem__):
                 leaves = [x for x, _ in view.edges[item] if view.edges.get(x) == [] and x not in columns]
                 for x in [*leaves, item]:  # a leaf goes with its first user
                     rows.setdefault(x, first + sum(columns[item] > cut for cut in cuts))
-    return rows | {item: 0 for item in view.edges if item not in rows}
+    return rows | {item: 0 for item in view.edges if item not in rows}, longest
 
 
 def _age(view: View, item: Item) -> int:
@@ -50,6 +63,8 @@ def _columns(view: View, items: list[Item]) -> dict[Item, int]:
 def _cuts(view: View, columns: dict[Item, int]) -> list[int]:
     """The columns that end a row: where few boxes and edges are cut, and no loop."""
     width, costs = max(columns.values(), default=0), {}
+    if width <= LONGEST_ROW and len(columns) > 1.5 * width:  # it has branches side by side, and is tall enough
+        return []
     for cut in range(1, width - 2):
         after = [item for item, column in columns.items() if column > cut]
         before = {box for item, column in columns.items() if column <= cut for box in view.places[item]}

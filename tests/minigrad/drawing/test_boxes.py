@@ -195,6 +195,17 @@ def test_a_loop_is_drawn_once_with_values_and_gradients_round_it():
     assert Read(mg.draw(mg.jit(recurrence), 0.5, np.ones(1000))).boxes["carry"][-1] == "scan, 1,000 turns"
 
 
+@pytest.mark.parametrize("transform", [lambda f: f, mg.jit], ids=["plain", "jit"])
+def test_a_cond_shows_both_branches_and_a_while_loop_its_test(transform):
+    read = Read(mg.draw(transform(lambda x: mg.cond(x > 0, mg.sin, mg.exp, x)), 1.0))
+    assert read.boxes["sin"][-2:] == ["cond", "if true"] and read.boxes["exp"][-2:] == ["cond", "if false"]
+    assert {("x", "sin"), ("x", "exp"), ("greater", "chosen"), ("sin", "chosen"), ("exp", "chosen")} < read.edges
+
+    read = Read(mg.draw(transform(lambda x: mg.while_loop(lambda x: x < 100, mg.exp, x, max_steps=9)), 1.0))
+    assert read.titles == ["100", "100", "carry", "exp", "go on?", "last carry", "less", "less", "x"]
+    assert {("exp", "carry"), ("exp", "less"), ("less", "go on?"), ("go on?", "last carry")} < read.edges
+
+
 def test_a_module_in_a_loop_has_its_box_there():
     f = lambda net, xs: mg.scan(lambda h, x: (net[0](h) + net[1](x), None), xs[0], xs)[0]
     read = Read(mg.draw(f, [models.Linear(3, 3), models.Linear(3, 3)], ROWS[:, None], depth=1))
