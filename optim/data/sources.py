@@ -6,6 +6,7 @@ sees is then a function of k alone, whatever the backend and wherever the run wa
 
 import math
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -55,6 +56,10 @@ class Blocks:
         self.make, self.size = make, size
         self.latest: tuple[int, Batch] = (-1, ())
 
+    def steps_left(self, start: int, batch_size: int) -> int:
+        """How many batches from there fit in the block, and so need no copy. At least one."""
+        return max((self.size - start % self.size) // batch_size, 1)
+
     def take(self, start: int, stop: int) -> Batch:
         parts = []
         for block in range(start // self.size, (stop - 1) // self.size + 1):
@@ -65,10 +70,22 @@ class Blocks:
         return join(parts)
 
 
+def constant(value: float, count: int) -> np.ndarray:
+    """The same value for each step. A long table is kept, since fresh memory would cost a tenth of a short step."""
+    return _long_constant(value)[:count] if 1024 < count <= BLOCK else np.full(count, value, np.float64)
+
+
+@lru_cache(maxsize=4)
+def _long_constant(value: float) -> np.ndarray:
+    table = np.full(BLOCK, value, np.float64)
+    table.flags.writeable = False
+    return table
+
+
 def timetable(name: str, schedule: float | Schedule, start: int, stop: int) -> np.ndarray:
     """The values of a number or a schedule at these steps. It is asked about no others: a callback may change it."""
     if not callable(schedule):
-        return np.full(stop - start, schedule, np.float64)
+        return constant(float(schedule), stop - start)
     try:
         steps = np.append(np.arange(start, stop, dtype=np.float64), start)  # never one alone, which would pass an `if`
         with np.errstate(all="ignore"):

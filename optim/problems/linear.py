@@ -194,7 +194,9 @@ def _linear_loss(loss: Callable[..., Any], predict: Callable[..., Any], x: Any, 
 
 
 def _times(X: Any, x: Leaves) -> np.ndarray:
-    return X @ x[0] + x[1] if len(x) == 2 else X @ x[0]
+    w = x[0]  # 0 at most starts, where reading X would be wasted
+    z = X @ w if w.any() else np.zeros((X.shape[0], *w.shape[1:]), np.result_type(X.dtype, w.dtype))
+    return z + x[1] if len(x) == 2 else z
 
 
 def _transposed_times(X: Any, slopes: np.ndarray, like: Leaves) -> Leaves:

@@ -144,6 +144,7 @@ class RowSource(Source):
         self.dense_width = sum(math.prod(array.shape[1:]) for array in problem.data)
 
     def draw(self, start: int, count: int, compiled: bool = False) -> tuple[int, Draws]:
+        count = min(count, self.rows.steps_left(start * self.batch_size, self.batch_size))
         gathers = compiled and not self.fixed  # kernels cannot read these arrays in place, so they get copies
         if gathers:
             count = min(count, max(BLOCK_NUMBERS // (self.dense_width * self.batch_size), 1))

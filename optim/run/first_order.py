@@ -9,7 +9,7 @@ import numpy as np
 
 import minigrad as mg
 from minigrad import Tensor, extend
-from optim.data.sources import Draws, Source, timetable
+from optim.data.sources import Draws, Source, constant, timetable
 from optim.leaves import FIXED, to_numpy
 from optim.methods.first_order.base import State
 from optim.problems.objective import Objective
@@ -87,7 +87,7 @@ class FirstOrderRun(Run):
             if self.method.needs_next_lr:
                 draws["next_lr"] = timetable("the step size lr", self.rule.lr, k + 1, k + 1 + count)
             if l2 := self.objective.penalty.l2:  # no constant, so that one loop serves every strength
-                draws["l2"] = np.full(count, l2, np.float64)
+                draws["l2"] = constant(float(l2), count)
             if self.chunk is not None:
                 draws["chunk"] = np.full(count, self.chunk)
             if self.rule.keeps_table and self.source.batch_size > 1:
