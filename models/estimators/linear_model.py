@@ -1,0 +1,157 @@
+"""The base of the linear estimators: a fit changes variables, solves, and changes back."""
+
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any
+
+import numpy as np
+from sklearn.utils.validation import check_is_fitted
+
+import optim
+from models.checks import check_count, check_flag, check_number
+from models.estimators import blockwise, columns, inputs
+from models.estimators.base import draw_seed, report
+from models.estimators.classifier import Classifier
+from models.estimators.conditioning import Change, suitable_change
+from models.estimators.inputs import Data
+from models.estimators.minimizer import Loss, Minimizer
+from models.runs import chosen_solver, default_budget, run
+
+COMPILED_ROWS = 20_000  # on fewer rows, the few passes of the default solver do not repay the compiler
+
+
+@dataclass(eq=False, repr=False)
+class LinearModel(Minimizer):
+    """Minimizes mean loss(X @ w + b, y) + l2/2·‖w‖² + l1·‖w‖₁. A subclass supplies the loss."""
+
+    _reads_blocks = True
+
+    l2: float | None = 0
+    l1: float = 0
+    fit_intercept: bool = True
+    solver: Any = "auto"
+    _: KW_ONLY
+    tol: float | None = None
+    epochs: int | None = None
+    batch_size: int | None = None
+    random_state: Any = None
+
+    def confidence_interval(self, level: float = 0.95, weights: str = "frequency") -> tuple[Any, Any]:
+        """`(low, high)` for the coefficients, each shaped like `result_.x`; see `optim.confidence_interval`.
+
+        `weights="sampling"` reads `sample_weight` as importance, not as repeated rows. Class weights always are that.
+        """
+        check_is_fitted(self)
+        return optim.confidence_interval(self.result_, level, weights=weights)
+
+    def _fit(self, data: Data, level: Any = 0, unit: float = 1) -> None:
+        """Fit the scores to y − level. The gradient is measured in `unit`s."""
+        method = chosen_solver(self.solver) or optim.ProximalNewton(unit_free=True)
+        data = data._replace(X=columns.as_array(data.X))
+        self._count(data)
+        l1, l2 = self._strengths()
+        change = Change()  # a step size that the user chose refers to the columns as they are
+        if getattr(method, "lr", None) is None:
+            change = suitable_change(data, self.fit_intercept, l1, l2, isinstance(method, optim.ProximalNewton))
+        factor = 1 if change.scale is None else change.scale.min()  # under a penalty, those in use have the same
+        changed = data._replace(X=change.apply(data.X), y=data.y - level)
+        problem = self._problem(self._loss(), changed, l1 / factor, l2 / factor**2)
+        result = self._solve(problem, self._point(*_zeros(changed)), method, unit)
+        w, b = change.undo(*self._pair(result.x))
+        self._store(w, b + level)
+
+        # The result is to describe the user's problem, for example to `optim.confidence_interval`.
+        loss, stated = self._for_inference(data)
+        if changed.X is not data.X or np.any(level) or loss is not problem.loss:
+            del changed, problem
+            problem = self._problem(loss, stated, l1, l2)
+        history = {name: values for name, values in result.history.items() if name != "x"}
+        x = self._point(*self._coefficients())
+        self.result_ = replace(result, x=x, problem=problem, history=history, x0=None, last=None, state=None)
+
+    def _solve(self, problem: optim.LinearSum, start: Any, method: Any, unit: float) -> optim.Result:
+        """Run the solver within the user's budget or its own, and warn if it falls short."""
+        tol, epochs = default_budget(method)
+        is_free, is_classifier = problem.penalty is None, isinstance(self, Classifier)
+        is_small = problem.n < COMPILED_ROWS and not blockwise.is_chunked(problem.X)
+        result = run(
+            problem,
+            start,
+            method,
+            tol=unit * (tol if self.tol is None else self.tol),
+            epochs=epochs if self.epochs is None else self.epochs,
+            batch_size=self.batch_size,
+            seed=draw_seed(self.random_state),
+            callback=(lambda so_far: so_far.value < 1e-6 / problem.n) if is_free and is_classifier else None,
+            jit=False if isinstance(method, optim.ProximalNewton) and is_small else "auto",
+        )
+        aims_at_exact = self.tol is None and self.solver == "auto" and is_free and not is_classifier
+        if aims_at_exact and result.success and result.grad_norm > 1e-14 * unit:
+            # Correlated columns made the Newton step inexact. One more restores the digits of small coefficients.
+            last = run(problem, result.x, method, steps=1, tol=0, jit=False)
+            result = replace(result, x=last.x, value=last.value, grad_norm=last.grad_norm)
+        advice = "Raise `epochs` or `tol`, or scale the columns." if self.solver == "auto" else 'Try solver="auto".'
+        if result.status == "stopped":
+            message = "It cannot converge: the classes are separable, so without a penalty there is no optimum."
+            result, advice = replace(result, success=False, message=message), "Set l2 > 0."
+        report(self, result, advice)
+        return result
+
+    def _for_inference(self, data: Data) -> tuple[Loss, Data]:
+        """The same objective with one optimum, and with weights that say only how often each row was seen."""
+        return self._loss(), data
+
+    def _partial_fit(self, data: Data) -> None:
+        """One pass over the rows in order, on the columns as they are: their statistics are not known yet."""
+        method = chosen_solver(self.solver, sampling=True)
+        data = data._replace(X=columns.as_array(data.X))
+        start = self._coefficients() if hasattr(self, "result_") else _zeros(data)
+        self._count(data)
+        loss, factor = self._scales(data)
+        l1, l2 = np.multiply(self._strengths(), factor)
+        if method is None:
+            steepest = float(optim.theory.constants(self._problem(self._loss(), data, 0, 0)).L_max)
+            steepest *= 1 if data.weights is None else data.weights.mean()
+            self._seen_["smoothness"] = max(float(steepest), self._seen_.get("smoothness", 0.0))
+            method = optim.Averaged(optim.SGD(0.5 / (self._seen_["smoothness"] + l2 or 1.0)), weights="linear")
+        check_count("batch_size", self.batch_size, optional=True)
+        batch_size = self.batch_size or min(method.default_batch, len(data.y))
+        self._pass_over(self._problem(loss, data, l1, l2), self._point(*start), method, batch_size)
+        self._store(*self._pair(self.result_.x))
+
+    def _strengths(self) -> tuple[float, float]:
+        check_number("l1", self.l1)
+        check_number("l2", self.l2, optional=isinstance(self, Classifier))
+        check_number("tol", self.tol, optional=True)
+        check_flag("fit_intercept", self.fit_intercept)
+        default = 0.0 if self.l1 else 1 / self._seen_["weight"]
+        return float(self.l1), default if self.l2 is None else float(self.l2)
+
+    def _problem(self, loss: Loss, data: Data, l1: float, l2: float) -> optim.LinearSum:
+        penalty = optim.ElasticNet(l1, l2) if l1 else optim.L2(l2) if l2 else None
+        return optim.LinearSum(loss, data.X, data.y, data.weights, penalty, self.fit_intercept)
+
+    def _point(self, w: np.ndarray, b: Any) -> Any:
+        return (w, b) if self.fit_intercept else w
+
+    def _pair(self, x: Any) -> tuple[np.ndarray, Any]:
+        return x if self.fit_intercept else (x, np.zeros(x.shape[1:]))
+
+    def _scores(self, X: Any) -> np.ndarray:
+        X = inputs.for_prediction(self, X)
+        w, b = self._coefficients()
+        return X @ w + b
+
+    def _coefficients(self) -> tuple[np.ndarray, Any]:
+        """w and b, from `coef_` and `intercept_` in scikit-learn's shapes. `_store` is the inverse."""
+        return self.coef_.T, self.intercept_
+
+    def _score_shape(self) -> tuple[int, ...]:
+        return self._coefficients()[0].shape[1:]
+
+    def _store(self, w: np.ndarray, b: Any) -> None:
+        self.coef_ = w.T.copy()
+        self.intercept_: Any = np.array(b) if w.ndim == 2 else float(b)
+
+
+def _zeros(data: Data) -> tuple[np.ndarray, np.ndarray]:
+    return np.zeros((data.X.shape[1], *data.shape)), np.zeros(data.shape)
