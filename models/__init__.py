@@ -13,6 +13,7 @@ from models.nn.recurrent import GRU, LSTM
 if TYPE_CHECKING:
     from models import kernels
     from models.estimators.files import load, save
+    from models.estimators.glm import GLM
     from models.estimators.kernel import KernelRegressor
     from models.estimators.linear import LinearRegression, LogisticRegression
     from models.estimators.neural import MLPClassifier, MLPRegressor
@@ -20,12 +21,13 @@ if TYPE_CHECKING:
 __all__ = [
     "GRU", "LSTM", "MLP", "Attention", "AvgPool", "BatchNorm", "Conv", "ConvTranspose", "Dropout", "Embedding",
     "Flatten", "LayerNorm", "Linear", "MaxPool", "Module", "Sequential",
-    "KernelRegressor", "LinearRegression", "LogisticRegression", "MLPClassifier", "MLPRegressor",
+    "GLM", "KernelRegressor", "LinearRegression", "LogisticRegression", "MLPClassifier", "MLPRegressor",
     "kernels", "load", "save",
 ]  # fmt: skip
 
 # scikit-learn is slow to import, so the files that need it load when one of their names is first used.
 _LAZY = {
+    "GLM": "glm",
     "KernelRegressor": "kernel",
     "LinearRegression": "linear",
     "LogisticRegression": "linear",

@@ -18,7 +18,7 @@ from minigrad import Tensor
 from minigrad.extend import call_as, require
 from optim.data.checks import check_number
 
-__all__ = ["Loss", "cross_entropy", "huber", "logistic", "poisson", "squared"]
+__all__ = ["Loss", "cross_entropy", "gamma", "huber", "logistic", "poisson", "squared"]
 
 
 @dataclass(eq=False, repr=False)
@@ -159,6 +159,14 @@ def poisson(z: Any, y: Any) -> Tensor:
     z, y = _pair("poisson", z, y)
     z = require(z, y >= 0, "the targets of the poisson loss must not be negative")
     return _per_row(mg.exp(z) - y * z)
+
+
+@_states(curvature=(0.0, math.inf), strictly_convex=True, likelihood="scaled")
+def gamma(z: Any, y: Any) -> Tensor:
+    """y·exp(−z) + z, for a positive amount y whose mean is exp(z), and whose spread grows with its mean."""
+    z, y = _pair("gamma", z, y)
+    z = require(z, y > 0, "the targets of the gamma loss must be positive")
+    return _per_row(y * mg.exp(-z) + z)
 
 
 def _tensor(data: Any) -> Tensor:

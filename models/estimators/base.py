@@ -43,11 +43,16 @@ class Estimator(BaseEstimator):
         tags.input_tags.sparse = True
         return tags
 
+    def _kept_by_fit(self) -> tuple[str, ...]:
+        """The learned attributes that the next `fit` starts from."""
+        return ()
+
 
 def all_or_nothing(fit: Method) -> Method:
     """Decorate `fit` or `partial_fit`, so that an exception leaves the estimator as it was before the call.
 
-    `fit` starts with nothing learned. The method must assign new values to attributes, not write into the old ones.
+    `fit` starts with nothing learned, but for a warm start. The method must assign new values to attributes, not write
+    into the old ones.
     """
 
     @functools.wraps(fit)
@@ -55,7 +60,7 @@ def all_or_nothing(fit: Method) -> Method:
         before = dict(vars(self))
         try:
             if fit.__name__ == "fit":
-                for name in learned(self):
+                for name in learned(self).keys() - self._kept_by_fit():
                     delattr(self, name)
             return fit(self, *args, **kwargs)
         except BaseException:

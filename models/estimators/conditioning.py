@@ -39,6 +39,11 @@ class Change:
             X = X * (1 / self.scale)
         return X if self.axes is None else X @ self.axes
 
+    def redo(self, w: np.ndarray, b: Any) -> tuple[np.ndarray, Any]:
+        """The v and c that `undo` takes to w and b, as far as the new columns reach."""
+        v = w if self.scale is None else (w.T * np.where(self.scale < np.inf, self.scale, 0)).T
+        return v if self.axes is None else self.axes.T @ v, b if self.shift is None else b + self.shift @ w
+
     def undo(self, v: np.ndarray, c: Any) -> tuple[np.ndarray, Any]:
         """The shortest w, and the b, for which X @ w + b equals Z @ v + c."""
         w = v if self.axes is None else self.axes @ v

@@ -50,7 +50,7 @@ def for_training(estimator: Any, X: Any, y: Any, sample_weight: Any, reset: bool
         if y.dtype.kind in "OUS" and not _holds_numbers(y):
             raise ValueError("y holds text, but a regressor predicts numbers; use a classifier for labels")
         y = check_array(y, dtype=np.float64, ensure_2d=False, input_name="y")
-    return Data(X, y, _weights(sample_weight, X.shape[0]), precision, y.shape[1:])
+    return Data(X, y, as_weights(sample_weight, X.shape[0]), precision, y.shape[1:])
 
 
 def for_prediction(estimator: Any, X: Any) -> Any:
@@ -104,14 +104,19 @@ def _canonical(X: Any) -> Any:
     return rows
 
 
-def _weights(sample_weight: Any, n: int) -> np.ndarray | None:
+def as_column(name: str, values: Any, n: int) -> np.ndarray:
+    """One finite float for each of n rows. A single number stands for all."""
+    values = np.full(n, values) if isinstance(values, Real) else values
+    column = check_array(values, dtype=np.float64, ensure_2d=False, input_name=name)
+    if column.shape != (n,):
+        raise ValueError(f"{name} must have one number for each of the {n} rows, not shape {column.shape}")
+    return column
+
+
+def as_weights(sample_weight: Any, n: int) -> np.ndarray | None:
     if sample_weight is None:
         return None
-    if isinstance(sample_weight, Real):
-        sample_weight = np.full(n, sample_weight)
-    weights = check_array(sample_weight, dtype=np.float64, ensure_2d=False, input_name="sample_weight")
-    if weights.shape != (n,):
-        raise ValueError(f"sample_weight must have one number for each of the {n} rows, not shape {weights.shape}")
+    weights = as_column("sample_weight", sample_weight, n)
     if weights.min() < 0:
         raise ValueError("sample_weight must not be negative")
     check_scale("sample_weight", weights.max())

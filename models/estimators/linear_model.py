@@ -34,6 +34,7 @@ class LinearModel(Minimizer):
     epochs: int | None = None
     batch_size: int | None = None
     random_state: Any = None
+    warm_start: bool = False
 
     def confidence_interval(self, level: float = 0.95, weights: str = "frequency") -> tuple[Any, Any]:
         """`(low, high)` for the coefficients, each shaped like `result_.x`; see `optim.confidence_interval`.
@@ -45,7 +46,7 @@ class LinearModel(Minimizer):
 
     def _fit(self, data: Data, level: Any = 0, unit: float = 1) -> None:
         """Fit the scores to y − level. The gradient is measured in `unit`s."""
-        method = chosen_solver(self.solver) or optim.ProximalNewton(unit_free=True)
+        method = chosen_solver(self.solver) or self._default_method(data)
         data = data._replace(X=columns.as_array(data.X))
         self._count(data)
         l1, l2 = self._strengths()
@@ -54,8 +55,13 @@ class LinearModel(Minimizer):
             change = suitable_change(data, self.fit_intercept, l1, l2, isinstance(method, optim.ProximalNewton))
         factor = 1 if change.scale is None else change.scale.min()  # under a penalty, those in use have the same
         changed = data._replace(X=change.apply(data.X), y=data.y - level)
-        problem = self._problem(self._loss(), changed, l1 / factor, l2 / factor**2)
-        result = self._solve(problem, self._point(*_zeros(changed)), method, unit)
+        problem = self._problem(self._loss_on(data), changed, l1 / factor, l2 / factor**2)
+        start = self._point(*self._origin(changed))
+        if hasattr(self, "coef_") and (earlier := self._coefficients())[0].shape == _zeros(data)[0].shape:
+            warm = self._point(*change.redo(earlier[0], earlier[1] - level))
+            with np.errstate(all="ignore"):
+                start = warm if problem(warm) < problem(start) else start  # on other data, it may be far off
+        result = self._solve(problem, start, method, unit)
         w, b = change.undo(*self._pair(result.x))
         self._store(w, b + level)
 
@@ -68,23 +74,37 @@ class LinearModel(Minimizer):
         x = self._point(*self._coefficients())
         self.result_ = replace(result, x=x, problem=problem, history=history, x0=None, last=None, state=None)
 
+    def _kept_by_fit(self) -> tuple[str, ...]:
+        return ("coef_", "intercept_") if self.warm_start else ()
+
+    def _loss_on(self, data: Data) -> Loss:
+        return self._loss()
+
+    def _origin(self, data: Data) -> tuple[np.ndarray, Any]:
+        """The w and b from which a cold fit starts."""
+        return _zeros(data)
+
+    def _default_method(self, data: Data) -> Any:
+        return optim.ProximalNewton(unit_free=True)
+
     def _solve(self, problem: optim.LinearSum, start: Any, method: Any, unit: float) -> optim.Result:
         """Run the solver within the user's budget or its own, and warn if it falls short."""
         tol, epochs = default_budget(method)
-        is_free, is_classifier = problem.penalty is None, isinstance(self, Classifier)
+        free_loss = problem.stated if problem.penalty is None else None
+        may_separate = free_loss is not None and free_loss.saturates
         is_small = problem.n < COMPILED_ROWS and not blockwise.is_chunked(problem.X)
         result = run(
             problem,
             start,
             method,
-            tol=unit * (tol if self.tol is None else self.tol),
+            tol=unit * (tol if self.tol is None else self.tol) if method or self.tol is not None else None,
             epochs=epochs if self.epochs is None else self.epochs,
             batch_size=self.batch_size,
             seed=draw_seed(self.random_state),
-            callback=(lambda so_far: so_far.value < 1e-6 / problem.n) if is_free and is_classifier else None,
+            callback=(lambda so_far: so_far.value < 1e-6 / problem.n) if may_separate else None,
             jit=False if isinstance(method, optim.ProximalNewton) and is_small else "auto",
         )
-        aims_at_exact = self.tol is None and self.solver == "auto" and is_free and not is_classifier
+        aims_at_exact = self.tol is None and self.solver == "auto" and free_loss is optim.losses.squared
         if aims_at_exact and result.success and result.grad_norm > 1e-14 * unit:
             # Correlated columns made the Newton step inexact. One more restores the digits of small coefficients.
             last = run(problem, result.x, method, steps=1, tol=0, jit=False)
@@ -98,7 +118,7 @@ class LinearModel(Minimizer):
 
     def _for_inference(self, data: Data) -> tuple[Loss, Data]:
         """The same objective with one optimum, and with weights that say only how often each row was seen."""
-        return self._loss(), data
+        return self._loss_on(data), data
 
     def _partial_fit(self, data: Data) -> None:
         """One pass over the rows in order, on the columns as they are: their statistics are not known yet."""
@@ -123,6 +143,7 @@ class LinearModel(Minimizer):
         check_number("l2", self.l2, optional=isinstance(self, Classifier))
         check_number("tol", self.tol, optional=True)
         check_flag("fit_intercept", self.fit_intercept)
+        check_flag("warm_start", self.warm_start)
         default = 0.0 if self.l1 else 1 / self._seen_["weight"]
         return float(self.l1), default if self.l2 is None else float(self.l2)
 
