@@ -17,11 +17,12 @@ if TYPE_CHECKING:
     from models.estimators.kernel import KernelRegressor
     from models.estimators.linear import LinearRegression, LogisticRegression
     from models.estimators.neural import MLPClassifier, MLPRegressor
+    from models.estimators.paths import PenaltyPath
 
 __all__ = [
     "GRU", "LSTM", "MLP", "Attention", "AvgPool", "BatchNorm", "Conv", "ConvTranspose", "Dropout", "Embedding",
     "Flatten", "LayerNorm", "Linear", "MaxPool", "Module", "Sequential",
-    "GLM", "KernelRegressor", "LinearRegression", "LogisticRegression", "MLPClassifier", "MLPRegressor",
+    "GLM", "KernelRegressor", "LinearRegression", "LogisticRegression", "MLPClassifier", "MLPRegressor", "PenaltyPath",
     "kernels", "load", "save",
 ]  # fmt: skip
 
@@ -33,6 +34,7 @@ _LAZY = {
     "LogisticRegression": "linear",
     "MLPClassifier": "neural",
     "MLPRegressor": "neural",
+    "PenaltyPath": "paths",
     "load": "files",
     "save": "files",
 }

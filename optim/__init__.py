@@ -14,6 +14,7 @@ from optim.methods.first_order.descent import GD, SGD, AcceleratedSGD, Nesterov
 from optim.methods.first_order.groups import Groups
 from optim.methods.first_order.variance_reduction import SAG, SAGA, SVRG
 from optim.methods.first_order.wrappers import Averaged, AveragedAccelerated, Clipped, LocalSGD, Richardson
+from optim.methods.search.coordinate import CoordinateDescent
 from optim.methods.search.newton import Newton
 from optim.methods.search.proximal_newton import ProximalNewton
 from optim.methods.search.quasi_newton import LBFGS
@@ -26,6 +27,7 @@ from optim.problems.noisy import Noisy
 from optim.problems.stream import Stream
 from optim.problems.sums import FiniteSum
 from optim.result import ConvergenceWarning, Result
+from optim.run.path import penalty_path
 from optim.theory.comparison import compare
 
 __all__ = [
@@ -46,6 +48,7 @@ __all__ = [
     "Box",
     "Clipped",
     "ConvergenceWarning",
+    "CoordinateDescent",
     "ElasticNet",
     "FiniteSum",
     "Groups",
@@ -69,6 +72,7 @@ __all__ = [
     "find_root",
     "losses",
     "minimize",
+    "penalty_path",
     "schedules",
     "summary",
     "theory",

@@ -5,6 +5,7 @@ import functools
 import sys
 import warnings
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import takewhile
 from traceback import walk_stack
 from typing import Any, Self, TypeVar
@@ -78,10 +79,28 @@ def learned(estimator: Estimator) -> dict[str, Any]:
 def report(estimator: Estimator, result: optim.Result, advice: str = "Raise `epochs` or `tol`.") -> None:
     """Warn, as scikit-learn's estimators do, if the run fell short."""
     if not result.success:
-        message = f"{type(estimator).__name__}: {result.message} {advice}"
-        frames = walk_stack(sys._getframe())
-        ours = takewhile(lambda entry: entry[0].f_globals.get("__package__") == __package__, frames)
-        warnings.warn(message, ConvergenceWarning, stacklevel=len(list(ours)) + 1)  # points at the user's line
+        _warn(estimator, f"{result.message} {advice}")
+
+
+@contextmanager
+def gathered_shortfalls(estimator: Estimator, message: str) -> Iterator[None]:
+    """One such warning in place of those of all the runs inside."""
+    with warnings.catch_warnings(record=True, action="always", category=optim.ConvergenceWarning) as caught:
+        yield
+    others = [entry for entry in caught if entry.category is not optim.ConvergenceWarning]
+    for entry in others:
+        warnings.warn_explicit(entry.message, entry.category, entry.filename, entry.lineno)
+    if len(others) < len(caught):
+        _warn(estimator, message)
+
+
+def _warn(estimator: Estimator, message: str) -> None:
+    frames = walk_stack(sys._getframe())
+    ours = takewhile(
+        lambda entry: entry[0].f_globals.get("__name__", "").startswith((__package__, "contextlib")), frames
+    )
+    depth = len(list(ours)) + 1  # points at the user's line
+    warnings.warn(f"{type(estimator).__name__}: {message}", ConvergenceWarning, stacklevel=depth)
 
 
 def draw_seed(random_state: Any) -> int:

@@ -39,6 +39,11 @@ class Change:
             X = X * (1 / self.scale)
         return X if self.axes is None else X @ self.axes
 
+    def strengths(self, l1: Any, l2: Any) -> tuple[Any, Any]:
+        """The same penalties on the new columns. Under a penalty, those in use have one scale."""
+        factor = 1 if self.scale is None else self.scale.min()
+        return l1 / factor, l2 / factor**2
+
     def redo(self, w: np.ndarray, b: Any) -> tuple[np.ndarray, Any]:
         """The v and c that `undo` takes to w and b, as far as the new columns reach."""
         v = w if self.scale is None else (w.T * np.where(self.scale < np.inf, self.scale, 0)).T

@@ -88,7 +88,8 @@ class GLM(RegressorMixin, LinearModel):
 
     def predict(self, X: Any, offset: Any = None) -> np.ndarray:
         """The mean of y for each row. For a loss of your own, which has no link, z itself."""
-        return self._family().mean(self._linear(X, offset))
+        z = self._linear(X, offset)
+        return self._family().mean(z)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None, offset: Any = None) -> float:
         """D², the share of the deviance from the mean of y that is explained. Where there is no link, R²."""
@@ -114,7 +115,7 @@ class GLM(RegressorMixin, LinearModel):
             return Family(self.family)
         if not isinstance(self.family, str) or self.family not in FAMILIES:
             raise ValueError(
-                f"family must be one of {', '.join(map(repr, FAMILIES))} or a function loss(z, y), not {self.family!r}. "
+                f"family must be one of {list(FAMILIES)} or a function loss(z, y), not {self.family!r}. "
                 "For normal noise, use LinearRegression"
             )
         family = FAMILIES[self.family]
@@ -158,16 +159,10 @@ class GLM(RegressorMixin, LinearModel):
             unit = np.sqrt(abs(float(problem(start)))) or 1.0
         if self.family == "huber" and self.solver == "auto":
             # Far below the residuals, delta leaves almost no row curved. Wider losses of the same slope lead the way.
+            X, y = problem.arrays
             for power in range(int(np.log10(max(unit**2 / self.delta**2, 1))), 0, -1):
-                wider = partial(_widened, self.delta, 10.0**power)
-                stage = optim.LinearSum(
-                    _for_targets(wider, problem.y),
-                    problem.X,
-                    problem.y,
-                    problem.weights,
-                    problem.penalty,
-                    problem.intercept,
-                )
+                wider = _for_targets(partial(_widened, self.delta, 10.0**power), y)
+                stage = optim.LinearSum(wider, X, y, problem.weights, problem.penalty, problem.intercept)
                 start = run(stage, start, method, steps=30, tol=1e-6 * unit, jit=False).x
         return super()._solve(problem, start, method, unit)
 

@@ -1,6 +1,6 @@
 """Linear and logistic regression."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -20,7 +20,11 @@ class LinearRegression(Regressor, LinearModel):
 
     X is dense, sparse, a memory map or a Dask array, and y has one column or several. `solver` is "auto" or any
     method of `optim`; `tol`, `epochs` and `batch_size` go to it, and None picks a value that suits it. A fit sets
-    `coef_`, `intercept_` and `result_`, and `confidence_interval` gives intervals.
+    `coef_`, `intercept_` and `result_`, and `summary()` gives their standard errors.
+
+    `l1="cv"` or `l2="cv"` tries 100 penalties on the folds of `cv`, which is a number, a splitter of scikit-learn or a
+    list of (train, test) rows. `l1_` and `l2_` are the penalties in use, and `path_` is what was tried.
+    With `warm_start`, a fit starts from the last one.
 
     >>> model = LinearRegression().fit([[0], [1], [2]], [100, 102, 104])
     >>> model.coef_.round(9), round(model.intercept_, 9)
@@ -65,26 +69,28 @@ class LogisticRegression(Classifier, LinearModel):
     ['no', 'yes']
     """
 
-    l2: float | None = None
+    l2: float | str | None = None
     _: KW_ONLY
     class_weight: Any = None
 
     def _for_inference(self, data: Data) -> tuple[Loss, Data]:
-        loss, factors = _centred_cross_entropy if data.shape and not self.l1 else self._loss(), data.class_factors
-        if factors is None:
+        loss: Any = self._loss()
+        if data.shape and not self.l1:  # among coefficients that sum to 0 over the classes, nothing changes
+            loss = replace(loss, f=_centred_cross_entropy, curvature=(0.0, 1.5))
+        if (factors := data.class_factors) is None:
             return loss, data
         # Class weights make a row matter more without making it more rows, so they go into the loss.
         repeats = data.weights / blockwise.each_chunk(np.where(factors > 0, factors, 1).take, data.y, float)
         factors = factors * float(repeats.sum() / data.weights.sum())
-        return partial(_class_weighted, loss, factors), data._replace(weights=repeats)
+        weighted, bounds = partial(_class_weighted, loss, factors), (0.0, loss.curvature[1] * factors.max())
+        return replace(loss, f=weighted, curvature=bounds, likelihood="none"), data._replace(weights=repeats)
 
     def _coefficients(self) -> tuple[np.ndarray, Any]:
         return (self.coef_[0], self.intercept_[0]) if len(self.coef_) == 1 else (self.coef_.T, self.intercept_)
 
-    def _store(self, w: np.ndarray, b: Any) -> None:
-        self.coef_ = np.atleast_2d(w.T).copy()
+    def _as_attributes(self, w: np.ndarray, b: Any) -> tuple[np.ndarray, Any]:
         # Adding one number to all of a softmax's intercepts changes nothing; the convention is that they sum to 0.
-        self.intercept_ = b - b.mean() if w.ndim == 2 else np.array([b])
+        return np.atleast_2d(w.T).copy(), b - b.mean() if w.ndim == 2 else np.array([b])
 
 
 def _class_weighted(loss: Loss, factors: np.ndarray, scores: Any, labels: Any) -> Any:

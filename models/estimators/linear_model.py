@@ -8,8 +8,8 @@ from sklearn.utils.validation import check_is_fitted
 
 import optim
 from models.checks import check_count, check_flag, check_number
-from models.estimators import blockwise, columns, inputs
-from models.estimators.base import draw_seed, report
+from models.estimators import blockwise, columns, inputs, paths
+from models.estimators.base import draw_seed, gathered_shortfalls, report
 from models.estimators.classifier import Classifier
 from models.estimators.conditioning import Change, suitable_change
 from models.estimators.inputs import Data
@@ -17,6 +17,8 @@ from models.estimators.minimizer import Loss, Minimizer
 from models.runs import chosen_solver, default_budget, run
 
 COMPILED_ROWS = 20_000  # on fewer rows, the few passes of the default solver do not repay the compiler
+PATH_TOL = 1e-6
+SLIGHT = 1e-300  # stands for a penalty that is yet to be chosen
 
 
 @dataclass(eq=False, repr=False)
@@ -25,8 +27,8 @@ class LinearModel(Minimizer):
 
     _reads_blocks = True
 
-    l2: float | None = 0
-    l1: float = 0
+    l2: float | str | None = 0
+    l1: float | str = 0
     fit_intercept: bool = True
     solver: Any = "auto"
     _: KW_ONLY
@@ -34,7 +36,24 @@ class LinearModel(Minimizer):
     epochs: int | None = None
     batch_size: int | None = None
     random_state: Any = None
+    cv: Any = 5
     warm_start: bool = False
+
+    def summary(self, cov: str = "robust", level: float = 0.95, *, weights: str = "frequency") -> optim.Summary:
+        """The table of coefficients, standard errors, p-values and intervals; see `optim.summary`.
+
+        `cov="robust"` holds even if the noise is unequal, and `"model"` is the textbook's. `weights="sampling"` reads
+        `sample_weight` as importance, not as repeated rows. It reads the training data again, so do not change X.
+        """
+        check_is_fitted(self)
+        names, labels = getattr(self, "feature_names_in_", None), getattr(self, "classes_", None)
+        if dependent := self._seen_.get("dependent"):  # only the fit knew how precise each column was
+            listed = ", ".join(f"x{j}" if names is None else names[j] for j in dependent)
+            raise ValueError(
+                f"collinear columns: {listed}. A combination of them is constant up to their rounding, so the data do "
+                "not determine them: drop one, or add an L2 penalty"
+            )
+        return optim.summary(self.result_, cov, level, weights=weights, names=names, labels=labels)
 
     def confidence_interval(self, level: float = 0.95, weights: str = "frequency") -> tuple[Any, Any]:
         """`(low, high)` for the coefficients, each shaped like `result_.x`; see `optim.confidence_interval`.
@@ -49,13 +68,18 @@ class LinearModel(Minimizer):
         method = chosen_solver(self.solver) or self._default_method(data)
         data = data._replace(X=columns.as_array(data.X))
         self._count(data)
-        l1, l2 = self._strengths()
+        strengths = self._strengths()
         change = Change()  # a step size that the user chose refers to the columns as they are
         if getattr(method, "lr", None) is None:
+            l1, l2 = (SLIGHT if strength is None else strength for strength in strengths)
             change = suitable_change(data, self.fit_intercept, l1, l2, isinstance(method, optim.ProximalNewton))
-        factor = 1 if change.scale is None else change.scale.min()  # under a penalty, those in use have the same
+        if change.flat is not None and len(data.y) > len(change.flat) + 1:
+            self._seen_["dependent"] = np.flatnonzero(change.flat.any(axis=1)).tolist()
         changed = data._replace(X=change.apply(data.X), y=data.y - level)
-        problem = self._problem(self._loss_on(data), changed, l1 / factor, l2 / factor**2)
+        l1, l2 = self._tune(data, changed, change, level, unit) if None in strengths else strengths
+        self.l1_, self.l2_ = l1, l2
+
+        problem = self._problem(self._loss_on(data), changed, *change.strengths(l1, l2))
         start = self._point(*self._origin(changed))
         if hasattr(self, "coef_") and (earlier := self._coefficients())[0].shape == _zeros(data)[0].shape:
             warm = self._point(*change.redo(earlier[0], earlier[1] - level))
@@ -73,6 +97,37 @@ class LinearModel(Minimizer):
         history = {name: values for name, values in result.history.items() if name != "x"}
         x = self._point(*self._coefficients())
         self.result_ = replace(result, x=x, problem=problem, history=history, x0=None, last=None, state=None)
+
+    def _tune(self, data: Data, changed: Data, change: Change, level: Any, unit: float) -> tuple[float, float]:
+        """l1 and l2, one of them by cross-validation. This sets `path_`, and leaves its best point for a warm start."""
+        if blockwise.is_chunked(data.X):
+            raise TypeError(
+                'a penalty of "cv" holds X in memory; choose it on a sample, and give the Dask fit a number'
+            )
+        strengths = dict(zip(("l1", "l2"), self._strengths()))
+        name = "l1" if strengths["l1"] is None else "l2"
+        changed = changed._replace(X=changed.X[:]) if blockwise.is_mapped(data.X) else changed
+        problem, (w, b) = self._problem(self._loss_on(data), changed, 0, 0), self._origin(changed)
+        b, steepest, curvature = paths.at_null_model(problem, b, self._default_method(data), unit)
+        steepest /= change.strengths(1, 0)[0]
+        penalties = strengths[name] = paths.candidates(name, data, self.fit_intercept, steepest, curvature)
+        l1, l2 = change.strengths(**strengths)
+
+        def follow(problem: optim.LinearSum) -> tuple[np.ndarray, np.ndarray]:
+            found = optim.penalty_path(problem, self._point(w, b), l1=l1, l2=l2, tol=max(self.tol or 0, PATH_TOL))
+            return found if self.fit_intercept else (found, np.zeros((len(found), *found.shape[2:])))
+
+        with gathered_shortfalls(self, "Some fits on the path of penalties did not converge. Scale the columns."):
+            losses, errors = paths.cross_validated(problem, follow, self.cv)
+            vs, cs = follow(problem)
+        ws, bs = change.undo(np.moveaxis(vs, 0, 1).reshape(len(w), -1), cs.ravel())
+        ws, bs = np.moveaxis(ws.reshape(-1, *cs.shape), 1, 0), bs.reshape(cs.shape) + level
+        coefs, intercepts = map(np.array, zip(*map(self._as_attributes, ws, bs)))
+        names = getattr(self, "feature_names_in_", None)
+        self.path_ = paths.PenaltyPath(name, penalties, coefs, intercepts, losses, errors, names)
+        self._store(ws[self.path_.best], bs[self.path_.best])
+        strengths[name] = float(penalties[self.path_.best])
+        return strengths["l1"], strengths["l2"]
 
     def _kept_by_fit(self) -> tuple[str, ...]:
         return ("coef_", "intercept_") if self.warm_start else ()
@@ -127,7 +182,12 @@ class LinearModel(Minimizer):
         start = self._coefficients() if hasattr(self, "result_") else _zeros(data)
         self._count(data)
         loss, factor = self._scales(data)
-        l1, l2 = np.multiply(self._strengths(), factor)
+        if None in (strengths := self._strengths()):
+            if not hasattr(self, "path_"):
+                raise ValueError('partial_fit cannot choose a penalty by "cv"; call fit first, or give a number')
+            strengths = self.l1_, self.l2_
+        self.l1_, self.l2_ = strengths
+        l1, l2 = np.multiply(strengths, factor)
         if method is None:
             steepest = float(optim.theory.constants(self._problem(self._loss(), data, 0, 0)).L_max)
             steepest *= 1 if data.weights is None else data.weights.mean()
@@ -138,14 +198,22 @@ class LinearModel(Minimizer):
         self._pass_over(self._problem(loss, data, l1, l2), self._point(*start), method, batch_size)
         self._store(*self._pair(self.result_.x))
 
-    def _strengths(self) -> tuple[float, float]:
-        check_number("l1", self.l1)
-        check_number("l2", self.l2, optional=isinstance(self, Classifier))
+    def _strengths(self) -> tuple[Any, Any]:
+        """l1 and l2, with None for one that is left to cross-validation."""
+        for name, strength in ("l1", self.l1), ("l2", self.l2):
+            if not isinstance(strength, str):
+                check_number(name, strength, optional=name == "l2" and isinstance(self, Classifier))
+            elif strength != "cv":
+                raise ValueError(f'{name} must be a non-negative number or "cv", not {strength!r}')
+        if self.l1 == self.l2 == "cv":
+            raise ValueError(
+                'only one of l1 and l2 can be "cv"; give the other a number, or try several by GridSearchCV'
+            )
         check_number("tol", self.tol, optional=True)
         check_flag("fit_intercept", self.fit_intercept)
         check_flag("warm_start", self.warm_start)
-        default = 0.0 if self.l1 else 1 / self._seen_["weight"]
-        return float(self.l1), default if self.l2 is None else float(self.l2)
+        l2 = (0.0 if self.l1 else 1 / self._seen_["weight"]) if self.l2 is None else self.l2
+        return None if self.l1 == "cv" else float(self.l1), None if l2 == "cv" else float(l2)
 
     def _problem(self, loss: Loss, data: Data, l1: float, l2: float) -> optim.LinearSum:
         penalty = optim.ElasticNet(l1, l2) if l1 else optim.L2(l2) if l2 else None
@@ -163,15 +231,17 @@ class LinearModel(Minimizer):
         return X @ w + b
 
     def _coefficients(self) -> tuple[np.ndarray, Any]:
-        """w and b, from `coef_` and `intercept_` in scikit-learn's shapes. `_store` is the inverse."""
+        """w and b, from `coef_` and `intercept_` in scikit-learn's shapes. `_as_attributes` is the inverse."""
         return self.coef_.T, self.intercept_
 
     def _score_shape(self) -> tuple[int, ...]:
         return self._coefficients()[0].shape[1:]
 
     def _store(self, w: np.ndarray, b: Any) -> None:
-        self.coef_ = w.T.copy()
-        self.intercept_: Any = np.array(b) if w.ndim == 2 else float(b)
+        self.coef_, self.intercept_ = self._as_attributes(w, b)
+
+    def _as_attributes(self, w: np.ndarray, b: Any) -> tuple[np.ndarray, Any]:
+        return w.T.copy(), np.array(b) if w.ndim == 2 else float(b)
 
 
 def _zeros(data: Data) -> tuple[np.ndarray, np.ndarray]:

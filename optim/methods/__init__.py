@@ -9,6 +9,7 @@ from optim.methods.first_order.variance_reduction import SAG, SAGA, SVRG
 from optim.methods.first_order.wrappers import Averaged, AveragedAccelerated, Clipped, LocalSGD, Richardson, local_steps
 from optim.methods.search.backtracking import Backtracking
 from optim.methods.search.base import Search
+from optim.methods.search.coordinate import CoordinateDescent
 from optim.methods.search.newton import Newton
 from optim.methods.search.proximal_newton import ProximalNewton
 from optim.methods.search.quasi_newton import LBFGS

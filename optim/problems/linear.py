@@ -17,6 +17,7 @@ from optim.penalties import Penalty
 from optim.problems import linear_curvature as curvature
 from optim.problems.base import Terms, as_function
 from optim.problems.sums import FiniteSum, total_loss
+from optim.problems.working_set import WorkingSet
 
 
 class LinearSum(FiniteSum):
@@ -65,6 +66,11 @@ class LinearSum(FiniteSum):
     @property
     def y(self) -> Any:
         return self.arrays[1]
+
+    @property
+    def is_quadratic(self) -> bool:
+        """Whether the loss states that its curvature is constant, as in least squares."""
+        return self.stated is not None and self.stated.curvature[0] == self.stated.curvature[1]
 
     def penalized(self, x: Leaves) -> Leaves:
         return x[:1]
@@ -150,6 +156,7 @@ class LinearSum(FiniteSum):
 
     column_moments = staticmethod(curvature.column_moments)
     hessian_block = staticmethod(curvature.hessian_block)
+    working_set = WorkingSet
 
     def why_not_compilable(self, layout: Layout, head: Batch) -> str | None:
         rows = self.rows(slice(256))

@@ -168,24 +168,25 @@ def _block_term(columns: np.ndarray, X: Any, shape: tuple[int, int], times_d: An
     X = X if len(columns) == X.shape[1] else X[:, columns]
     if is_sparse(X) and X.nnz > 0.05 * X.shape[0] * X.shape[1]:
         X = X.toarray()  # only this block, for which BLAS is faster
-    m, k = len(columns), len(D)
+    m, k, rows = len(columns), len(D), X.T
     hessian = np.empty((m + 1, k, m + 1, k))
     for i, j in zip(*np.triu_indices(k)):
         part = hessian[:, i, :, j]
-        part[:m, :m] = _gram(X, D[i, j]) if D[i, j].any() else 0
+        part[:m, :m] = weighted_products(rows, D[i, j], rows) if D[i, j].any() else 0
         part[m, :m] = part[:m, m] = X.T @ D[i, j]
         part[m, m] = D[i, j].sum()
         hessian[:, j, :, i] = part
     return [hessian.reshape((m + 1) * k, -1)]
 
 
-def _gram(X: Any, weights: np.ndarray) -> np.ndarray:
-    """Xᵀ·diag(weights)·X."""
-    if is_sparse(X):
-        return (X.T @ X.multiply(weights[:, None]).tocsr()).toarray()
-    if weights.min() == weights.max():  # as in least squares
-        return weights[0] * (X.T @ X)
-    if weights.min() < 0:
-        return X.T @ (X * weights[:, None])
-    rooted = X * np.sqrt(weights)[:, None]
-    return rooted.T @ rooted  # NumPy sees the symmetry, and does half the work
+def weighted_products(A: Any, weights: np.ndarray, B: Any) -> np.ndarray:
+    """A·diag(weights)·Bᵀ. If A is B, NumPy sees the symmetry and does half the work."""
+    if is_sparse(A):
+        return (A.multiply(weights).tocsr() @ B.T).toarray()
+    least, greatest = weights.min(), weights.max()
+    if least == greatest:  # as in least squares
+        return least * (A @ B.T) if least else np.zeros((len(A), len(B)))
+    if A is not B or least < 0 < greatest:
+        return (A * weights) @ B.T
+    rooted = A * np.sqrt(np.abs(weights))
+    return np.sign(least + greatest) * (rooted @ rooted.T)

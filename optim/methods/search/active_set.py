@@ -1,8 +1,11 @@
 """The lasso on a quadratic, solved exactly: the inner problem of a proximal Newton step."""
 
+from collections.abc import Callable
 from contextlib import suppress
 
 import numpy as np
+
+from optim.methods.search.line_search import DECREASE
 
 # Added to a unit diagonal, so that equal columns, or more columns than rows, can be factorized.
 _DAMPINGS = (1e-12, 1e-8, 1e-4)
@@ -11,6 +14,23 @@ _DAMPINGS = (1e-12, 1e-8, 1e-4)
 def least_subgradient(x: np.ndarray, grad: np.ndarray, l1: np.ndarray) -> np.ndarray:
     """The shortest subgradient of f + Σ l1·|x|, given f's gradient. It is 0 at the optimum and nowhere else."""
     return np.where(x == 0, grad - np.clip(grad, -l1, l1), grad + l1 * np.sign(x))
+
+
+def allowed_rise(x: np.ndarray, grad: np.ndarray, l1: np.ndarray) -> Callable[[np.ndarray, float], float]:
+    """For a `Line` from x: f and the penalty together must fall by a share of what their slopes promise."""
+
+    def allowed(move: np.ndarray, t: float) -> float:
+        kink = kink_change(x, move, l1).sum()
+        promised = grad @ move + kink
+        return DECREASE * promised - kink if promised < 0 else -np.inf
+
+    return allowed
+
+
+def kink_change(x: np.ndarray, move: np.ndarray, l1: np.ndarray | float) -> np.ndarray:
+    """l1·(|x + move| − |x|), written so that a small move from a large x is not rounded away."""
+    crossing = np.sign(x + move) != np.sign(x)
+    return l1 * np.where(crossing, np.abs(x + move) - np.abs(x), np.sign(x) * move)
 
 
 def lasso_step(hessian: np.ndarray, grad: np.ndarray, x: np.ndarray, l1: np.ndarray) -> np.ndarray:

@@ -37,13 +37,15 @@ class Trial(NamedTuple):
 class Line(NamedTuple):
     """The points `bend(x + t·direction, t)`, to be tried from t = `first`.
 
-    `allowed(move, t)` is the most that f may rise in that move. Without it, the Wolfe conditions decide.
+    `allowed(move, t)` is the most that f may rise in that move. Without it, the Wolfe conditions decide, with
+    c₂ = `flatter`.
     """
 
     direction: np.ndarray
     bend: Callable[[np.ndarray, float], np.ndarray] | None = None
     allowed: Callable[[np.ndarray, float], float] | None = None
     first: float = 1.0
+    flatter: float = FLATTER
 
 
 def line_search(objective: FlatObjective, state: State, line: Line | np.ndarray) -> State | None:
@@ -94,7 +96,7 @@ def _search(objective: FlatObjective, origin: Trial, line: Line, decrease: float
 
         ceiling = min(origin.value + decrease * (origin.grad @ move if line.bend else t * origin.slope), low.value)
         low_enough = trial.value <= ceiling + noise
-        if low_enough and abs(trial.slope) <= -FLATTER * origin.slope:
+        if low_enough and abs(trial.slope) <= -line.flatter * origin.slope:
             return trial
         if low_enough and trial.value < best.value - noise:
             best = trial

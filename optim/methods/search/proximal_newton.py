@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from optim.methods.search.active_set import lasso_step, least_subgradient
+from optim.methods.search.active_set import allowed_rise, kink_change, lasso_step, least_subgradient
 from optim.methods.search.base import Search, State
 from optim.methods.search.curvature import divide_by_moments, inverse_root, softmax_root
-from optim.methods.search.line_search import DECREASE, Line, line_search
+from optim.methods.search.line_search import Line, line_search
 from optim.methods.search.quasi_newton import inverse_hessian_times
 from optim.penalties import Constraint
 
@@ -84,7 +84,9 @@ class ProximalNewton(Search):
             return None
         pairs = [*state["pairs"], (moved["x"] - state["x"], moved["grad"] - state["grad"])][-_MEMORY:]
         moved = _aim(objective, moved | {"pairs": pairs} | {key: state[key] + 1 for key in ("steps", "age", "spent")})
-        if moved["decrement"] > 0.2 * state["decrement"]:  # slow progress: better curvature may be worth its price
+        if state.get("is_straight"):  # the step ended where another row bends
+            moved = _aim(objective, _renew(objective, moved, True))
+        elif moved["decrement"] > 0.2 * state["decrement"]:  # slow progress: better curvature may be worth its price
             full = moved["spent"] >= _price(objective, moved)
             if full or (_is_stale(objective, moved) and not _has_hessian(objective, moved)):
                 moved = _aim(objective, _renew(objective, moved, full))
@@ -97,8 +99,7 @@ class ProximalNewton(Search):
 
 def _is_stale(objective: Any, state: State) -> bool:
     """Whether D may have changed much. It settles as the run converges, and in least squares it is constant."""
-    stated = objective.problem.stated
-    return not (stated and stated.curvature[0] == stated.curvature[1]) and state["age"] >= max(5, 0.7 * state["steps"])
+    return not objective.problem.is_quadratic and state["age"] >= max(5, 0.7 * state["steps"])
 
 
 def _is_softmax(objective: Any) -> bool:
@@ -170,22 +171,19 @@ def _aim(objective: Any, state: State) -> State:
     """The state with the direction of its next step, and the Newton decrement."""
     x, grad, curvature = state["x"], state["grad"], state["curvature"]
     l1 = objective.strengths(objective.penalty.l1)
-    direction = np.zeros_like(x)
+    direction, is_straight = np.zeros_like(x), False
     if "hessian" in curvature:
         if not _has_hessian(objective, state):
             return _aim(objective, _renew(objective, state, _price(objective, state) < np.inf))
         entries = curvature["entries"]
         direction[entries] = lasso_step(curvature["hessian"], grad[entries], x[entries], l1[entries])
-        # The decrease that the model promises, summed so that small steps from a large x are not rounded away.
-        crossing = np.sign(x + direction) != np.sign(x)
-        kink = np.where(crossing, np.abs(x + direction) - np.abs(x), np.sign(x) * direction)
-        squared = -np.sum(grad * direction + l1 * kink)
+        squared = -np.sum(grad * direction + kink_change(x, direction, l1))  # the decrease that the model promises
     elif "root" in curvature:
         root, flat = curvature["root"], curvature["flat"]
         direction = -_two_loops(grad, state["pairs"], lambda v: root @ (v @ root))
         squared = -grad @ direction
         slopes = grad @ flat
-        if slopes @ slopes > 1e-10 * abs(state["value"]):  # a loss that is straight here, like Huber's far out
+        if is_straight := bool(slopes @ slopes > 1e-13 * abs(state["value"])):  # like Huber's loss, far out
             direction, squared = direction - 1e6 * flat @ slopes, squared + slopes @ slopes
         elif flat.size:  # the objective is indifferent to these directions, so use them to keep the coefficients short
             w = objective.strengths(1) > 0
@@ -196,7 +194,7 @@ def _aim(objective: Any, state: State) -> State:
         direction = -_two_loops(least, pairs, partial(divide_by_moments, curvature, free))
         direction[(l1 > 0) & (x == 0) & (direction * least >= 0)] = 0
         squared = -least @ direction
-    return state | {"direction": direction, "decrement": float(np.sqrt(abs(squared)))}
+    return state | {"direction": direction, "decrement": float(np.sqrt(abs(squared))), "is_straight": is_straight}
 
 
 def _two_loops(v: np.ndarray, pairs: list[Any], inverse: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
@@ -207,13 +205,10 @@ def _two_loops(v: np.ndarray, pairs: list[Any], inverse: Callable[[np.ndarray], 
 
 
 def _line(objective: Any, state: State) -> Line:
-    """Along the direction, on which f and the penalty together must fall by a share of what their slopes promise."""
+    """Where to search for the next point."""
     x, l1 = state["x"], objective.strengths(objective.penalty.l1)
-
-    def allowed(move: np.ndarray, t: float) -> float:
-        kink = l1 @ (np.abs(x + move) - np.abs(x))
-        promised = state["grad"] @ move + kink
-        return DECREASE * promised - kink if promised < 0 else -np.inf
-
+    if state.get("is_straight"):  # the model gives no length, so go to the lowest point
+        return Line(state["direction"], flatter=1e-3)
     in_orthant = lambda new, t: np.where((l1 > 0) & (new * x < 0), 0.0, new)  # a diagonal model knows of no other
-    return Line(state["direction"], in_orthant if "diagonal" in state["curvature"] else None, allowed)
+    bend = in_orthant if "diagonal" in state["curvature"] else None
+    return Line(state["direction"], bend, allowed_rise(x, state["grad"], l1))

@@ -276,3 +276,18 @@ def test_intervals_cover_under_balanced_class_weights():
         (low, _), (high, _) = optim.confidence_interval(model.result_)
         hits.append((low < slopes) & (slopes < high))
     assert abs(np.mean(hits) - 0.95) < 3 * np.sqrt(0.95 * 0.05 / 300)
+
+
+@pytest.mark.parametrize("shape", [(200, 5), (30, 80)])
+def test_a_warm_start_goes_on_from_the_last_fit(shape):
+    X, y, labels = table(*shape)
+    X = X + np.eye(shape[1])[0] * 1e4
+    for kind, target in (
+        (LinearRegression, y + 50),
+        (LogisticRegression, labels),
+        (LogisticRegression, labels + (y > 1)),
+    ):
+        model = kind(l2=0.1, warm_start=True, tol=1e-8).fit(X, target)
+        assert model.result_.steps > 0 and model.fit(X, target).result_.steps == 0
+        assert_allclose(model.set_params(l2=0.2).fit(X, target).coef_, kind(l2=0.2).fit(X, target).coef_, atol=1e-6)
+        assert_allclose(model.fit(X[:, :3], target).coef_, kind(l2=0.2).fit(X[:, :3], target).coef_, atol=1e-6)
