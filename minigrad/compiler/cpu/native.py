@@ -40,12 +40,14 @@ def native(function: Callable[..., Any]) -> Callable[..., int]:
         with lock:
             return ctypes.CFUNCTYPE(ctypes.c_int64, *kinds)(_address(function, parameters))
 
+    pointer_to = memoized(lambda dtype: f"{dtype}*")  # printing a dtype takes longer than a short loop
+
     def argument(x: Any) -> tuple[str, Any]:
         if not isinstance(x, np.ndarray):
             return ("float64", float(x)) if isinstance(x, (float, np.floating)) else ("int64", int(x))
         if not x.flags.c_contiguous:
             raise ValueError("a native function takes only C-contiguous arrays")
-        return f"{x.dtype}*", x.ctypes.data
+        return pointer_to(x.dtype), x.ctypes.data
 
     @wraps(function)
     def run(*args: Any) -> int:

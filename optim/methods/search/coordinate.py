@@ -90,12 +90,12 @@ def newcomers(model: Any, x: np.ndarray, grad: np.ndarray, l1: float) -> np.ndar
         is_used, steepness = is_used.reshape(-1, model.k).any(axis=1), steepness.reshape(-1, model.k).max(axis=1)
     steepness[is_used] = np.inf
     steepness[model.has_joined] = -1
-    wanted = np.count_nonzero(steepness > l1)
+    wanted = int(np.count_nonzero(steepness > l1))
     if not wanted or not l1:
         return np.flatnonzero(steepness > l1)
     # Those that come next join now, since one call of `add` costs less than many.
-    members, used = model.columns.shape[0], np.count_nonzero(is_used)
-    most = np.count_nonzero(steepness == np.inf) + max(used, 100)
+    members, used = model.columns.shape[0], int(np.count_nonzero(is_used))
+    most = int(np.count_nonzero(steepness == np.inf)) + max(used, 100)
     count = min(max(wanted, members // 10, 20), most, len(steepness) - members)
     return np.sort(np.argpartition(-steepness, count - 1)[:count])
 

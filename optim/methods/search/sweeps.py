@@ -25,7 +25,7 @@ def minimize_model(model: Any, slope: np.ndarray, w: np.ndarray, l1: float, l2: 
     `model` is a `WorkingSet`. Sweeps crawl on nearly collinear columns. Once they have cost as much as an exact
     solution would, that takes over.
     """
-    size = w.size
+    size, l1, l2 = w.size, float(l1), float(l2)
     if model.gram is None or size > MAX_SIZE:
         sweep = 10 * model.columns.size * model.k**2  # in the time of one entry of the Hessian
         if size > MAX_SIZE or (is_sparse(model.columns) and size**2 > sweep):
