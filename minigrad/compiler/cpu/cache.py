@@ -70,11 +70,11 @@ def _toolchain() -> _Toolchain:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     cpu = target()
-    triple = cpu.triple + "-elf" * (os.name == "nt")  # the format that the linker reads best
-    machine = llvm.Target.from_triple(triple).create_target_machine(
-        cpu.name, cpu.features, opt=2, reloc="pic", codemodel="small"
-    )
-    linker = llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
+    # Windows lacks the newer linker. The older one reads ELF best, and may put code and data far apart.
+    is_windows = os.name == "nt"
+    triple, reloc, model = (f"{cpu.triple}-elf", "static", "large") if is_windows else (cpu.triple, "pic", "small")
+    machine = llvm.Target.from_triple(triple).create_target_machine(cpu.name, cpu.features, 2, reloc, model)
+    linker = llvm.create_lljit_compiler(use_jit_link=not is_windows, suppress_errors=True)
     here = Path(__file__).parent
     sources = b"".join(path.read_bytes() for path in [here.with_name("ir.py"), *sorted(here.glob("*.py"))])
     versions = llvmlite.__version__, llvm.llvm_version_info, cpu

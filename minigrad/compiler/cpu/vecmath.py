@@ -67,9 +67,12 @@ def _split_exponential(x: Value) -> tuple[Value, Value]:
 
 @function
 def exp(x: Value) -> Value:
-    n, q = _split_exponential(_clamped(x, -105, 89) if _single(x) else _clamped(x, -746, 710))
-    first = _power_of_two(n >> 1, x)  # 2ⁿ in two factors, so that the result can be subnormal or infinite
-    return fma(q, first, first) * _power_of_two(n - (n >> 1), x)
+    low, high = (-104, 89) if _single(x) else (-745.2, 710)
+    n, q = _split_exponential(where(x > high, high, x))
+    # 2ⁿ comes in two factors, so that the result can be subnormal or infinite. An underflow, as in a masked softmax,
+    # would cost some processors a hundred cycles, so where the result is 0 both its factors are.
+    first = _power_of_two(n >> 1, x)
+    return where(x < low, 0, fma(q, first, first)) * where(x < low, 0, _power_of_two(n - (n >> 1), x))
 
 
 @function
