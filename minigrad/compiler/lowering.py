@@ -32,6 +32,8 @@ from minigrad.ops.pointwise import REQUIRE
 from minigrad.ops.reductions import reduced_shape
 from minigrad.transforms.tracing import Graph
 
+ELEMENTARY = {"exp", "expm1", "log", "log1p", "tanh", "sin", "cos", "arctan", "erf", "power"}
+
 
 def lower(plan: Plan, graph: Graph, inputs: Sequence[View], targets: Sequence[View]) -> None:
     """Add the steps that compute a graph into the targets, which may be among its inputs."""
@@ -93,6 +95,7 @@ class Block:
 
     def _fused(self, group: list[Node]) -> None:
         loop = FusedLoop(squeezed(loop_shape(group[0])))
+        loop.is_long = any(node.op.name in ELEMENTARY for node in group)  # type: ignore[union-attr]
         names: dict[Node, str] = {}
 
         def in_loop(view: View, shape: Shape) -> View:

@@ -34,6 +34,7 @@ class FusedLoop:
         self.reads: dict[View, str] = {}
         self.operations: list[Operation] = []
         self.results: list[Result] = []
+        self.is_long = False  # whether it has an elementary function
         self.errors: list[Callable[[], Exception]] = []
 
     def read(self, view: View) -> str:
@@ -57,6 +58,7 @@ class FusedLoop:
         outermost_first, vector, lanes = axes, None, 1
         if axes and not in_order:
             axes, vector, lanes = self._vectorized(axes)
+            lanes = self._interleaved(axes, lanes, views) if vector == len(axes) - 1 else lanes
         lengths = tuple(n for n, _ in axes)
         walks = list(zip(*(strides for _, strides in axes))) or [()] * len(views)
         turns = [-(-n // lanes) if level == vector else n for level, n in enumerate(lengths)]
@@ -79,7 +81,8 @@ class FusedLoop:
             ]
 
         reads, writes = views[: len(self.reads)], views[len(self.reads) :]
-        work = math.prod(turns) * cycles * max(view.dtype.itemsize for view in views) / 4 if views else 0
+        registers = max(1, lanes * max((view.dtype.itemsize for view in views), default=0) / target().vector_bytes)
+        work = math.prod(turns) * cycles * registers
         return Step(kernel, reads, writes, numbers, self.errors, work, cuts, in_place=not (in_order or any(reductions)))
 
     def _vectorized(self, axes: list[Axis]) -> tuple[list[Axis], int, int]:
@@ -97,6 +100,15 @@ class FusedLoop:
         if totals and not any(totals) and rows * max(map(abs, down)) * 4 <= CACHED_BYTES:
             return [*outer[:-1], axes[-1], outer[-1]], len(outer) - 1, lanes  # columns' totals then stay in registers
         return axes, len(outer), lanes
+
+    def _interleaved(self, axes: list[Axis], lanes: int, views: list[View]) -> int:
+        """An elementary function is a long chain of dependent steps, and the processor can overlap a few such chains."""
+        width, most = axes[-1][0], 128 // max(view.dtype.itemsize for view in views)
+        if not self.is_long:
+            return lanes
+        if len(axes) == 1 and width >= 512:
+            return max(lanes, most)
+        return max(lanes, most // 2) if len(axes) > 1 and -width % 16 <= width // 8 else lanes
 
 
 def merged_axes(shape: Shape, views: Sequence[View], in_order: bool = True) -> list[Axis]:
