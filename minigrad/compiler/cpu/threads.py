@@ -15,6 +15,7 @@ import os
 import sys
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from functools import cache as memoized
 
 from minigrad.compiler import ir
 from minigrad.compiler.cpu import cache
@@ -131,6 +132,7 @@ def _setting(name: str) -> int | None:
     return int(text) if text.isdigit() and int(text) else None
 
 
+@memoized
 def most() -> int:
     """The threads that the environment allows."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -157,6 +159,7 @@ def call_helpers(threads: int) -> None:
 def _start_afresh() -> None:
     """Threads do not survive a fork, and one of them may have held the board."""
     global _pool, _helpers
+    most.cache_clear()
     _board[:] = [0] * len(_board)
     _pool, _helpers = ThreadPoolExecutor(MOST_THREADS, "minigrad"), {}
 

@@ -93,7 +93,8 @@ def _panels(a: View | Windows, b: View, out: View, width: int, plan: Plan) -> St
     width, rows = vectors * lanes, _heights(vectors)[0]
     # Rows of b that are far apart crowd each other out of the cache. If they are read often, they are copied together.
     is_crowded = panels > 1 and m > 8 * rows and k * abs(b.strides[2]) * size > PANEL_BYTES
-    if b.strides[3] != 1 or is_crowded:
+    is_tall = k > 4 * max(m, n)  # as a weight's gradient is; b is then an activation, whose copy would double the memory
+    if b.strides[3] != 1 or (is_crowded and not is_tall):
         b = plan.packed(b, width)
     else:
         b = b._replace(shape=(n0, n1, panels, k, min(n, width)), strides=(*b.strides[:2], width, *b.strides[2:]))
@@ -117,7 +118,7 @@ def _panels(a: View | Windows, b: View, out: View, width: int, plan: Plan) -> St
         by_rows = cut(2, a.shape[row_axis], [row_axis, None, 2], m // least_rows)
         by_columns = cut(3, panels, [None, 2, 3], panels)
         by_terms = cut(4, a.shape[column_axis], [column_axis, 3, None], k)
-        within = [by_terms, by_rows] if k > 4 * max(m, n) else [by_rows, by_columns, by_terms]
+        within = [by_terms, by_rows] if is_tall else [by_rows, by_columns, by_terms]
         return [cut(0, n0, [0, 0, 0], n0), *within]
 
     numbers = [n0, n1, m, n, k, depth, *a_strides, *b.strides[:4], *out.strides[:3]]
