@@ -46,18 +46,17 @@ class Member(NamedTuple):
 
 @dataclass
 class Pieces:
-    """The code of a step that runs its members `length` turns at a time."""
+    """The code of a step that runs its members for some turns at a time."""
 
     members: list[Member]
-    turns: int
-    length: int
+    edges: list[int]  # the first turn of each piece, and the end
     threads: int
     own_bytes: int  # for each thread
     slot_bytes: int  # of those, for its copy of the slots
 
     @property
     def count(self) -> int:
-        return -(-self.turns // self.length)
+        return len(self.edges) - 1
 
 
 def share(steps: list[Step], slots: int) -> list[Step]:
@@ -237,9 +236,10 @@ class _Run:
         if work < SHARED_WORK and not head:
             return steps
         most = min(self.turns, self.most, max(2, work / max(SHARED_WORK / 2, CALL_WORK * len(steps))))
-        length = -(-self.turns // 2 ** int(math.log2(most)))
-        length += -length % 16 if length >= 256 else 0  # whole vectors
-        count = -(-self.turns // length)
+        count = 2 ** int(math.log2(most))
+        grain = 16 if self.turns >= 256 * count else 1  # whole vectors
+        edges = [*(i * self.turns // count // grain * grain for i in range(count)), self.turns]
+        length = max(b - a for a, b in itertools.pairwise(edges))
 
         inside = Counter(buffer for step in steps for buffer in self.accesses[step].touched)
         members, sums = [], []
@@ -266,7 +266,7 @@ class _Run:
         members = [*map(steering, head), *members, *map(steering, tail)]
         slot_bytes = -(-slots * 8 // ALIGNMENT) * ALIGNMENT
         own_bytes = slot_bytes + lay_out([member.step for member in members], SCRATCH)
-        pieces = Pieces(members, self.turns, length, min(count, threads.most()), own_bytes, slot_bytes)
+        pieces = Pieces(members, edges, min(count, threads.most()), own_bytes, slot_bytes)
         scratch = View.new((pieces.threads * own_bytes,), np.dtype(np.uint8))
         keeps = [view for member in members for view in member.step.views if view.buffer.slot != SCRATCH]
         return [Step(pieces, [], [scratch], keeps=keeps, is_fence=bool(head)), *sums]

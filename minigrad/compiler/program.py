@@ -124,12 +124,11 @@ class Tape:
             if member.number is not None:
                 words[end + member.number], by_length[end + member.number] = 0, member.scale
             start += len(calls[member.step]) + len(self._after(member.step))
-        piece = np.arange(run.count)[:, None]
-        lengths = np.minimum(run.length, run.turns - piece * run.length)
-        tapes = words + piece * (by_turn * run.length + by_piece) + lengths * by_length
+        starts, lengths, piece = run.edges[:-1], np.diff(run.edges), range(run.count)
+        tapes = words + np.outer(starts, by_turn) + np.outer(piece, by_piece) + np.outer(lengths, by_length)
         job = [threads.BOARD, run.count, run.threads, cache.address(threads.drive())]
         args = [*_arguments(step), *job, self.plan.slots, run.slot_bytes, run.own_bytes, len(words)]
-        args += np.ravel(tapes).astype(np.int64).tolist()
+        args += tapes.ravel().tolist()
         roll_call = [cache.address(threads.roll_call()), threads.HEADER + 1, 0, threads.BOARD]
         return [*roll_call, cache.address(threads.share()), threads.HEADER + len(args), 0, *args]
 
