@@ -93,7 +93,7 @@ def _panels(a: View | Windows, b: View, out: View, width: int, plan: Plan) -> St
     width, rows = vectors * lanes, _heights(vectors)[0]
     # Rows of b that are far apart crowd each other out of the cache. If they are read often, they are copied together.
     is_crowded = panels > 1 and m > 8 * rows and k * abs(b.strides[2]) * size > PANEL_BYTES
-    is_tall = k > 4 * max(m, n)  # as a weight's gradient is; b is then an activation, whose copy would double the memory
+    is_tall = k > 4 * max(m, n)  # as a weight's gradient is; a copy of b would then double an activation
     if b.strides[3] != 1 or (is_crowded and not is_tall):
         b = plan.packed(b, width)
     else:

@@ -42,6 +42,8 @@ LOOPS = {
     "twice": same_recurrence_twice,
     "total": total_that_is_read,
     "no rows": lambda w, xs: mg.scan(lambda h, _: (np.cos(h @ w), w[0]), xs[0], length=3)[1],
+    "checkpoint": lambda w, xs: mg.scan(mg.checkpoint(lambda h, x: (np.tanh(np.sin(h @ w) + x), h)), xs[0], xs)[1],
+    "branch": lambda w, xs: mg.scan(lambda h, x: (mg.cond(x.sum() > 0, np.sin, np.cos, h @ w), h), xs[0], xs)[1],
 }
 
 
