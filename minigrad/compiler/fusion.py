@@ -88,6 +88,8 @@ def fuse(graph: Graph) -> list[list[Node]]:
         partners: list[object] = [x for x, barrier in uses if level[x] == level[node]]
         if is_pointwise(node) and not squeezed(node.shape):
             partners.append(level[node])  # all the scalar arithmetic of a level is one call
+        if is_fusable(node) and (shape := squeezed(loop_shape(node))):  # loops that read one array read it once
+            partners += [(level[node], same_elements(x)) for x in node.inputs if squeezed(x.shape) == shape]
         for partner in partners:
             leader[find(node)] = find(partner)
 

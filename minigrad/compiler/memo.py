@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import gc
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import numpy as np
@@ -24,6 +26,19 @@ class _Unique(Exception):
     """The graph is not to be compared with others."""
 
 
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Planning makes many objects and little garbage, so Python's collector would take a third of its time."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+@_without_collections()
 def remembered(graph: Graph, purpose: Any, build: Callable[[], T]) -> T:
     """What `build()` gave for an equal graph and purpose, or else what it gives now."""
     try:

@@ -13,14 +13,15 @@ import numpy as np
 from minigrad.compiler.scans import ROW, Scans
 from minigrad.compiler.sparse import as_mosaic, as_row_update
 from minigrad.core.graph import BUNDLE, MODE, NO_PARAMS, Node, Op, Spec, ancestors, using
-from minigrad.core.tensor import Tensor
+from minigrad.core.tensor import Tensor, bind
 from minigrad.ops.arithmetic import INTEGER_POWER
 from minigrad.ops.base import OPS, PICK
 from minigrad.ops.convolution import WINDOWS
+from minigrad.ops.indexing import SLICE
 from minigrad.ops.pointwise import Elementwise
 from minigrad.ops.products import MATMUL
 from minigrad.ops.reductions import MAX, MIN, SUM
-from minigrad.ops.shapes import BROADCAST, CONCATENATE, RESHAPE, TRANSPOSE
+from minigrad.ops.shapes import BROADCAST, CONCATENATE, RESHAPE, TRANSPOSE, broadcast_to
 from minigrad.transforms.control import SCAN
 from minigrad.transforms.tracing import Graph, Simplified, trace
 
@@ -215,6 +216,9 @@ class Rewriter:
             return (
                 x.inputs[0] if axes == tuple(sorted(axes)) else self.emit(op, [*x.inputs], {"axes": axes}, shape, dtype)
             )
+        if op is SLICE and x.op is OPS["add"] and x.inputs[0].shape == x.shape != x.inputs[1].shape:
+            part = partial(bind, SLICE, **params)  # a bias is added to each slice, in the loop that uses it
+            return self.expand(lambda a, b: part(a) + part(broadcast_to(b, a.shape)), *x.inputs)
         if op is CONCATENATE and len(inputs) == 1:
             return x
         if op is SUM and dtype == np.float32 and math.prod(x.shape) > LONG_SUM * math.prod(shape):

@@ -102,7 +102,7 @@ class FusedLoop:
         return axes, len(outer), lanes
 
     def _interleaved(self, axes: list[Axis], lanes: int, views: list[View]) -> int:
-        """An elementary function is a long chain of dependent steps, and the processor can overlap a few such chains."""
+        """An elementary function is a long chain of dependent steps, and the processor can overlap a few of those."""
         width, most = axes[-1][0], 128 // max(view.dtype.itemsize for view in views)
         if not self.is_long:
             return lanes
