@@ -8,6 +8,7 @@ a path that leaves a level never returns to it, so loops cannot depend on each o
 from __future__ import annotations
 
 from collections import defaultdict
+from functools import lru_cache
 
 from minigrad.core.graph import Node, Shape
 from minigrad.ops.base import OPS, PICK
@@ -40,6 +41,7 @@ def loop_shape(node: Node) -> Shape:
     return node.inputs[0].shape if node.op in REDUCTIONS else node.shape
 
 
+@lru_cache(maxsize=1024)
 def squeezed(shape: Shape) -> Shape:
     return tuple(n for n in shape if n != 1)
 

@@ -42,6 +42,6 @@ def target() -> Target:
         return Target(triple, name, features, 16, 32, False)
     if "+avx512f" in has:
         return Target(triple, name, features, 64, 32, True)
-    if "+avx2" in has:
+    if "+avx2" in has or (name in ("haswell", "x86-64-v3") and "-avx2" not in has):  # a name implies its features
         return Target(triple, name, features, 32, 16, True)
     return Target(triple, name, features, 16, 16, False)
