@@ -14,19 +14,20 @@ import optim
 from benchmarks.harness import OURS, Race, peak_bytes, seconds
 
 
-def by_hand(sizes: list[int], batch: int, jit: bool, steps: int = 300) -> Race:
+def by_hand(sizes: list[int], batch: int, jit: bool) -> Race:
+    steps = {OURS: 2000 if jit else 200, "PyTorch": 200}  # so that the runs are about equally long
     rng = np.random.default_rng(0)
     X = rng.standard_normal((20, batch, sizes[0]), np.float32)
     y = (X @ rng.standard_normal((sizes[0], sizes[-1]))).argmax(-1)
     start = [p.numpy() for p in models.MLP(sizes, seed=0).parameters()]
 
-    def train(step: Callable[..., Any], batches: list[Any], weight: Callable[[], Any]) -> Callable[[], Any]:
+    def train(name: str, step: Any, batches: list[Any], weight: Any) -> Callable[[], Any]:
         for batch in batches[:5]:  # rounding differences grow along a run, so the weights are compared early
             step(*batch)
         early = weight().copy()
 
         def run() -> Any:
-            for i in range(steps):
+            for i in range(steps[name]):
                 step(*batches[i % len(batches)])
             return early
 
@@ -43,7 +44,7 @@ def by_hand(sizes: list[int], batch: int, jit: bool, steps: int = 300) -> Race:
             opt.step()
             return loss
 
-        return train(mg.jit(step) if jit else step, list(zip(X, y)), model.parameters()[0].numpy)
+        return train(OURS, mg.jit(step) if jit else step, list(zip(X, y)), model.parameters()[0].numpy)
 
     def with_torch() -> Callable[[], Any]:
         import torch
@@ -61,7 +62,8 @@ def by_hand(sizes: list[int], batch: int, jit: bool, steps: int = 300) -> Race:
             opt.step()
             return loss
 
-        return train(step, list(zip(torch.tensor(X), torch.tensor(y))), lambda: model[0].weight.detach().numpy().T)
+        batches = list(zip(torch.tensor(X), torch.tensor(y)))
+        return train("PyTorch", step, batches, lambda: model[0].weight.detach().numpy().T)
 
     def check(answers: dict[str, Any]) -> None:
         moved = np.linalg.norm(answers[OURS] - start[0])

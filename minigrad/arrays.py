@@ -32,7 +32,7 @@ def to_array(data: Any, dtype: Any = None, copy: bool = True) -> np.ndarray:
     if type(data) is np.ndarray:
         if dtype is None and data.dtype in DTYPES and (not copy or data.flags.writeable):  # the usual case first
             return data.copy("K") if copy else data
-    else:
+    elif not isinstance(data, (np.generic, float, int)):
         if hasattr(data, "tocsr"):
             raise TypeError("a Tensor is dense: call .toarray() on the sparse matrix, or give it to optim.LinearSum")
         if np.ma.is_masked(data):

@@ -36,9 +36,13 @@ class Cell(Stateful):
     def store(self, node: Any) -> None:
         raise NotImplementedError
 
+    def array(self) -> Any:
+        """What is stored, as compiled code takes it."""
+        raise NotImplementedError
+
     def keep(self, array: Any) -> None:
         """Store an array that nothing else holds, as compiled code makes them."""
-        self.store(Node(array, array.shape, array.dtype))
+        raise NotImplementedError
 
     def read(self) -> Any:
         scope = SCOPE.get()
@@ -137,6 +141,12 @@ class Parameter(_OfTensor):
         node.tags, node.name, node.owner = old.tags, old.name, old.owner
         self.tensor.node = node
 
+    def array(self) -> Any:
+        return self.tensor.node.value
+
+    def keep(self, array: Any) -> None:
+        self.store(Node(array, array.shape, array.dtype))
+
 
 class Gradient(_OfTensor):
     """The `.grad` of a parameter."""
@@ -149,6 +159,9 @@ class Gradient(_OfTensor):
 
     def store(self, node: Node | None) -> None:
         self.tensor._grad = node and node.value
+
+    def array(self) -> Any:
+        return self.tensor.stored_grad()
 
     def keep(self, array: Any) -> None:
         self.tensor._grad = array

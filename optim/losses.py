@@ -124,7 +124,8 @@ def cross_entropy(logits: Any, labels: Any, smoothing: float = 0) -> Tensor:
     check_number("smoothing", smoothing)
     if smoothing > 1:
         raise ValueError(f"smoothing is a share, so it must be at most 1, not {smoothing}")
-    logits, labels = _floating(logits), _tensor(labels)
+    # Labels that are no Tensor stay an array: eagerly, NumPy alone checks them in a fraction of the time.
+    logits, labels = _floating(logits), labels if isinstance(labels, Tensor) else _tensor(labels).numpy()
     if logits.ndim == 0 or labels.shape not in (logits.shape[:-1], logits.shape):
         raise ValueError(
             "cross_entropy takes logits of shape (rows, classes), and one label or one row of probabilities for each "
@@ -136,9 +137,9 @@ def cross_entropy(logits: Any, labels: Any, smoothing: float = 0) -> Tensor:
         message = "labels shaped like the logits are probabilities: none may be negative, and each row must sum to 1"
         terms = _weighted(labels, logs)
     else:
-        known = (labels >= 0) & (labels < classes) & (labels == mg.floor(labels))
+        known = (labels >= 0) & (labels < classes) & (labels == np.floor(labels))
         message = f"a label is out of range: with {classes} classes, labels are whole numbers from 0 to {classes - 1}"
-        terms = mg.where(mg.expand_dims(labels, -1) == np.arange(classes, dtype=logits.dtype), logs, 0)
+        terms = mg.where(labels[..., None] == np.arange(classes, dtype=logits.dtype), logs, 0)
     if smoothing:
         terms = (1 - float(smoothing)) * terms + float(smoothing) / classes * logs
     return _per_row(require(-terms.sum(axis=-1), known, message))

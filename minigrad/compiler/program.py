@@ -26,7 +26,7 @@ BYTE = np.dtype(np.uint8)
 OWN_ARENA = 1 << 20  # bytes. Programs that need more share their arenas
 # An array's address is the first field after its object header, as NumPy's C interface promises. Reading it there
 # takes a tenth of the time of `x.ctypes.data`, which would be most of a small call.
-_word_at, _DATA = ctypes.c_int64.from_address, object.__basicsize__
+_DATA = ctypes.cast(object.__basicsize__, ctypes.POINTER(ctypes.c_int64))  # at an object's address, in words
 _PLAIN = 0x101  # NumPy's flags for C-contiguous and aligned
 
 
@@ -49,10 +49,11 @@ class Frame:
         interface = {"data": (address, False), "shape": view.shape, "strides": strides, "typestr": view.dtype.str}
         return np.asarray(SimpleNamespace(__array_interface__={**interface, "version": 3}))
 
-    def point_at(self, first_slot: int, arrays: Sequence[Any]) -> list[np.ndarray]:
-        """Put the arrays' addresses in consecutive slots. Keep the returned arrays alive while the tape runs."""
+    def point_at(self, first_slot: int, arrays: Sequence[Any], new: Sequence[np.ndarray] = ()) -> list[np.ndarray]:
+        """Put the addresses of arrays, then of `new` ones, in consecutive slots. Keep the result alive for the run."""
         arrays = [x if x.flags.num & _PLAIN == _PLAIN else x.copy() for x in map(np.asarray, arrays)]
-        self.slots[first_slot : first_slot + len(arrays)] = [_word_at(id(x) + _DATA).value for x in arrays]
+        arrays += new
+        self.slots[first_slot : first_slot + len(arrays)] = [_DATA[id(x) >> 3] for x in arrays]
         return arrays
 
 
@@ -170,15 +171,16 @@ class Program:
 
     def __init__(self, graph: Graph) -> None:
         self.graph, self.tape = graph, tape_for(graph)
+        self._shapes, self._dtypes = [y.shape for y in graph.outputs], [y.dtype for y in graph.outputs]
         self._idle: list[Frame] = []  # frames are reused; a call that finds none, in another thread say, makes one
         self._borrows = self.tape.arena_bytes > OWN_ARENA
         if self._borrows:
             weakref.finalize(self, _drop_arenas, self.tape.arena_bytes)
 
     def __call__(self, *inputs: Any) -> list[np.ndarray]:
-        outputs = [np.empty(y.shape, y.dtype) for y in self.graph.outputs]
+        outputs = [*map(np.empty, self._shapes, self._dtypes)]
         frame = _pop(self._idle) or Frame(self.tape.plan, 0 if self._borrows else self.tape.arena_bytes)
-        alive = frame.point_at(FIRST, [*inputs, *outputs])
+        alive = frame.point_at(FIRST, inputs, outputs)
         if self._borrows:
             self._run_in_shared_arena(frame)
         else:

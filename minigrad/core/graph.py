@@ -183,6 +183,16 @@ def is_traced(node: Node) -> bool:
     return MODE.get().stage is not None and (type(node) is Frozen or any(tag.live for tag in node.tags))
 
 
+_LEAKED = "a Tensor traced by jit, vmap or scan was used after its trace ended; return it instead"
+
+
+def value_of(node: Node) -> Any:
+    """A node's value, outside any trace."""
+    if node.value is None:
+        raise TraceError(_LEAKED)
+    return node.value
+
+
 # Ops with several results (a scan, a compiled call) give one node of this dtype, from which others pick.
 BUNDLE = np.dtype(object)
 
@@ -239,7 +249,7 @@ def apply(op: Op, inputs: tuple[Node, ...], params: dict[str, Any] = NO_PARAMS, 
 
 def _put_off(op: Op, inputs: tuple[Node, ...], params: Any, weak: bool, tags: tuple[Tag, ...], mode: Mode) -> Node:
     if mode.stage is None:
-        raise TraceError("a Tensor traced by jit, vmap or scan was used after its trace ended; return it instead")
+        raise TraceError(_LEAKED)
     mode.stage()
     shape, dtype = op.infer(*inputs, **params)
     node = Node(None, shape, dtype, weak, _passing(tags, op, dtype), op, inputs, params)

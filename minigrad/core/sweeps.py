@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
+from functools import lru_cache
 from heapq import heappop, heappush
 from operator import attrgetter
 from typing import Any
@@ -19,6 +20,7 @@ from minigrad.core.graph import (
     Node,
     Parts,
     Patch,
+    Shape,
     Tag,
     ancestors,
     apply,
@@ -55,12 +57,15 @@ def _rules_run_on(nodes: Sequence[Node], tag: Tag, sweep: str) -> Iterator[Calla
         yield wrap if recorded else attrgetter("value")
 
 
+@lru_cache(maxsize=1024)
+def _broadcast_axes(large: Shape, small: Shape) -> tuple[int, ...]:
+    return tuple(axis for axis in range(-len(large), 0) if axis < -len(small) or large[axis] != small[axis])
+
+
 def sum_to(g: Any, node: Node) -> Any:
     """Undo broadcasting and promotion, so that no rule has to."""
     if g.shape != node.shape:
-        extra = g.ndim - len(node.shape)
-        axes = [axis - g.ndim for axis, n in enumerate(g.shape) if axis < extra or n != node.shape[axis - extra]]
-        g = bind(SUM, g, axes=tuple(axes), keepdims=False).reshape(node.shape)
+        g = bind(SUM, g, axes=_broadcast_axes(g.shape, node.shape), keepdims=False).reshape(node.shape)
     return g if g.dtype == node.dtype else g.astype(node.dtype)
 
 

@@ -379,7 +379,7 @@ def bind(op: Op, *args: Any, **params: Any) -> Any:
     """Apply a primitive. On plain arrays it gives a plain array, which keeps first-order sweeps cheap."""
     for x in args:
         if isinstance(x, Tensor):
-            return wrap(apply(op, tuple(map(as_node, args)), params))
+            return wrap(apply(op, (x.node,) if len(args) == 1 else tuple(map(as_node, args)), params))
     return op.value(*args, **params)
 
 

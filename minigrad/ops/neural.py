@@ -7,11 +7,14 @@ import operator
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
 
+from minigrad.core.graph import MODE
 from minigrad.core.tensor import Tensor, as_tensor, bind
 from minigrad.ops.arithmetic import exp, expm1, isfinite, log, stop_gradient
-from minigrad.ops.base import OPS, composite
-from minigrad.ops.pointwise import as_float, astype, declare, require, where
+from minigrad.ops.base import OPS, composite, primitive
+from minigrad.ops.pointwise import as_float, astype, chain, declare, require, where
+from minigrad.ops.reductions import SUM
 from minigrad.ops.shapes import squeeze
 
 
@@ -135,5 +138,28 @@ def softmax(x: Any, axis: Any = -1) -> Tensor:
 def log_softmax(x: Any, axis: Any = -1) -> Tensor:
     """x - logsumexp(x), along the last axis by default."""
     x = as_float(x)
+    if MODE.get().stage or MODE.get().observer or type(axis) is not int or not x.size or not x.ndim:
+        return _log_softmax(x, axis)
+    return bind(LOG_SOFTMAX, x, axis=normalize_axis_index(axis, x.ndim) - x.ndim)
+
+
+def _log_softmax(x: Tensor, axis: Any) -> Tensor:
     shifted = x - _shift(x, axis)
     return shifted - log(exp(shifted).sum(axis, keepdims=True))
+
+
+def _log_softmax_of_array(x: np.ndarray, axis: int) -> np.ndarray:
+    largest = np.maximum.reduce(x, axis, keepdims=True)
+    shifted = x - np.where(np.isfinite(largest), largest, 0)
+    return shifted - np.log(SUM.value(np.exp(shifted), (axis,), True))
+
+
+# Nearly every classifier ends in it, and eagerly one op costs far less than its nine parts. A trace sees the parts.
+LOG_SOFTMAX = primitive(
+    "log_softmax",
+    value=_log_softmax_of_array,
+    infer=lambda x, axis: (x.shape, x.dtype),
+    pull=lambda g, out, xs, wanted, axis: [g - chain(bind(SUM, g, axes=(axis,), keepdims=True), np.exp(out))],
+    push=lambda t, out, xs, axis: t[0] - bind(SUM, chain(t[0], np.exp(out)), axes=(axis,), keepdims=True),
+    code=_log_softmax,
+)

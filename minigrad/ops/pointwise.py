@@ -236,6 +236,8 @@ def chain(g: Any, partial: Any) -> Any:
         if partial == -1:
             return -g
     elif partial.dtype.kind == "b":
+        if type(g) is np.ndarray is type(partial) and g.ndim:  # g's bits times 0 or 1: `where` without its branches
+            return (g.view(f"i{g.itemsize}") * partial).view(g.dtype)
         return np.where(partial, g, 0)
     if type(g) is Tensor or type(partial) is Tensor:
         return _chain(g, partial)

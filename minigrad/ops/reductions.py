@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import math
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from minigrad.ops.shapes import broadcast_to, concatenate, moveaxis, ones_like, 
 Axes = tuple[int, ...]  # counted from the end, so that a batch axis in front changes nothing
 
 
+@lru_cache(maxsize=1024)
 def reduced_shape(shape: Shape, axes: Axes, keepdims: bool = True) -> Shape:
     lengths = [None if axis in axes else n for axis, n in enumerate(shape, -len(shape))]
     return tuple(1 if n is None else n for n in lengths if keepdims or n is not None)

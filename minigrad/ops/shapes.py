@@ -148,6 +148,9 @@ def squeeze(a: Any, axis: Any = None) -> Tensor:
 def expand_dims(a: Any, axis: Any) -> Tensor:
     """Insert axes of length 1."""
     a = as_tensor(a)
+    if type(axis) is int:
+        place = normalize_axis_index(axis, a.ndim + 1)
+        return bind(RESHAPE, a, shape=(*a.shape[:place], 1, *a.shape[place:]))
     return reshape(a, np.expand_dims(_hollow(a), axis).shape)
 
 

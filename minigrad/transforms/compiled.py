@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from minigrad.core.graph import BACKWARD, MODE, Node, Op, Parts, Spec, Tag, TraceError, apply, live_tags
+from minigrad.core.graph import BACKWARD, MODE, Node, Op, Parts, Spec, Tag, apply, live_tags
 from minigrad.core.sweeps import SWEPT
 from minigrad.core.tensor import as_node, as_tensor, release, wrap
 from minigrad.ops.base import infer_bundle, unbundle
@@ -33,13 +33,6 @@ class Compiled:
             self._program = Program(self.graph)
         return self._program
 
-    def run(self, inputs: Sequence[Node]) -> list[Any]:
-        """Run the machine code, and record nothing."""
-        values = [x.value for x in inputs if x.value is not None]
-        if len(values) < len(inputs):
-            raise TraceError("a Tensor traced by jit, vmap or scan was used after its trace ended; return it instead")
-        return self.program(*values)
-
     def __call__(self, inputs: Sequence[Node]) -> list[Any]:
         """Run the graph: as machine code if possible, and as one recorded node if something tracks the inputs."""
         mode, tags = MODE.get(), live_tags(inputs)
@@ -48,7 +41,7 @@ class Compiled:
         if mode.stage or mode.observer or (BACKWARD in tags and len(tags) > 1) or any(x.value is None for x in inputs):
             return [release(y) for y in self.graph.replay([wrap(x) for x in inputs])]
         if not tags:
-            return self.run(inputs)
+            return self.program(*[x.value for x in inputs])
         params = {"compiled": self, "specs": self.specs}
         results = unbundle(wrap(apply(CALL, tuple(inputs), params)), self.specs)
         for tag in tags:

@@ -7,12 +7,13 @@ import operator
 import types
 from collections.abc import Callable, Iterable, Sequence
 from functools import update_wrapper
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 
-from minigrad.cells import COPYING, CannotTrain, Parameter
-from minigrad.core.graph import MODE, Node, is_tracing, live_tags, setting
+from minigrad.cells import COPYING, SCOPE, CannotTrain, Gradient, Parameter
+from minigrad.core.autodiff import Argnums
+from minigrad.core.graph import MODE, Node, is_tracing, live_tags, setting, value_of
 from minigrad.core.tensor import Tensor, as_node, as_tensor, detached, is_parameter, release
 from minigrad.snapshots import snapshot
 from minigrad.transforms.compiled import Compiled
@@ -25,7 +26,9 @@ if TYPE_CHECKING:  # the compiler loads at first use: it would be half the time 
     from minigrad.compiler.profiling import Profile
 
 MAX_VARIANTS = 64  # of one function, kept in memory; planning an evicted one again compiles nothing
-_LEAVES = frozenset({np.ndarray, Tensor, float, int, bool})
+Argnames = str | Iterable[str]
+_ARRAYS = frozenset({np.ndarray})
+_LEAVES = _ARRAYS | {Tensor, float, int, bool}
 
 
 class Call:
@@ -85,33 +88,54 @@ class Variant:
             self.traced = trace(of_arrays, specs, limited=True, buffers=True, effects=True)
         self.compiled = Compiled(self.traced.graph)
         self.touched = {*self.traced.cells, *self.traced.written}
+        reads_parameters = self.traced.closed or any(type(cell) is Parameter for cell in self.traced.cells)
+        self.is_tracked = reads_parameters and not self.traced.trains  # by `backward`, whatever the arguments
+
+    def can_serve_again(self) -> bool:
+        """Not if it closed over what a derivative or an outer trace tracks, or trained a parameter that it made."""
+        traced = self.traced
+        trained = [cell.tensor for cell in traced.written if isinstance(cell, (Parameter, Gradient))]
+        is_lasting = lambda x: x.node.value is not None and (is_parameter(x) or not x.node.tags)
+        return all(map(is_lasting, traced.closed)) and all(p.node.order < traced.began for p in trained)
 
     def __call__(self, call: Call) -> Any:
         traced = self.traced.on(dict(zip(self.stand_ins, call.states.values()))) if call.states else self.traced
         inputs = [*call.arrays.values(), *[x.node for x in traced.closed], *[cell.read() for cell in traced.cells]]
         traced.check_arguments(inputs)
-        is_recorded = is_tracing() or (not traced.trains and live_tags(inputs))
-        if is_recorded:  # the arguments will outlive this call: copy them
-            inputs[: len(call.arrays)] = [as_node(call.leaves[i]) for i in call.arrays]
-            inputs = [*map(detached, inputs)] if traced.trains else inputs
-        stream = STREAM.get()
-        position: Any = traced.positions and stream.take(traced.positions)
-        try:
-            inputs += [position.key().node] if traced.draws else []
-            outputs = self.compiled(inputs) if is_recorded else self.compiled.run(inputs)
-        except BaseException:
-            if position:
-                stream.give_back(position, traced.positions)
-            raise
-        count = len(traced.structure.places)
+        if not is_tracing() and (traced.trains or not live_tags(inputs)):
+            return _run(traced, self.compiled.program, [*map(value_of, inputs)], value_of)
+        # The arguments will outlive this call: copy them.
+        inputs[: len(call.arrays)] = [as_node(call.leaves[i]) for i in call.arrays]
+        inputs = [*map(detached, inputs)] if traced.trains else inputs
+        return _run(traced, lambda *nodes: self.compiled(nodes), inputs, lambda key: key)
+
+    def on_arrays(self, arrays: Sequence[Any]) -> Any:
+        """The same for plain arrays, when nothing is to be recorded."""
+        traced = self.traced
+        values = [*arrays, *[x.node.value for x in traced.closed], *[cell.array() for cell in traced.cells]]
+        return _run(traced, self.compiled.program, values, value_of)
+
+
+def _run(traced: Trace, code: Callable[..., list[Any]], inputs: list[Any], form: Callable[[Node], Any]) -> Any:
+    """Run a trace's code, with its random key in the inputs' form. Only if that succeeds does anything change."""
+    stream = STREAM.get()
+    position: Any = traced.positions and stream.take(traced.positions)
+    try:
+        outputs = code(*inputs, form(position.key().node)) if traced.draws else code(*inputs)
+    except BaseException:
+        if position:
+            stream.give_back(position, traced.positions)
+        raise
+    count = len(traced.structure.places)
+    if traced.written or traced.cleared:
         commit(traced.written, outputs[count:], traced.cleared)
-        return traced.build(outputs[:count])
+    return traced.build(outputs[:count])
 
 
 class Jitted:
     """A compiled function; see `jit`."""
 
-    def __init__(self, f: Callable[..., Any], static_argnums: Any, static_argnames: str | Iterable[str] = ()) -> None:
+    def __init__(self, f: Callable[..., Any], static_argnums: Any, static_argnames: Argnames = ()) -> None:
         update_wrapper(self, f, updated=())
         self._f = f
         self._static = tuple(map(operator.index, np.atleast_1d(static_argnums)))
@@ -121,11 +145,18 @@ class Jitted:
         self._originals = False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if MODE.get().observer is not None:  # so that it sees every op, and the user's lines
+        mode = MODE.get()
+        if mode.observer is not None:  # so that it sees every op, and the user's lines
             call = self._bind(args, kwargs)
             result = call.apply(self._f, [as_tensor(call.leaves[i]) for i in call.arrays], call.states.values())
             leaves, structure = flatten(result, buffers=True)
             return structure.build(x if isinstance(x, State) else release(x) for x in leaves)
+        # The usual call is worth a shortcut: plain arrays that an earlier call had too, outside any transform.
+        if not (kwargs or SCOPE.get() or COPYING.get()) and _ARRAYS.issuperset(map(type, args)):
+            key = Tensor._thaws, EVALUATING.get(), None, *[(x.shape, x.dtype, False, True) for x in args]
+            for variant in self._variants.get(key, ()):
+                if not (variant.is_tracked and mode.recording) and variant.traced.holds():
+                    return variant.on_arrays(args)
         variant, call = self._select(args, kwargs)
         return variant(call)
 
@@ -194,8 +225,7 @@ class Jitted:
             if variant.traced.holds():
                 return variant
         variant = Variant(self._f, call)
-        # What a derivative or an outer trace tracks belongs to this call alone.
-        if all(x.node.value is not None and (is_parameter(x) or not x.node.tags) for x in variant.traced.closed):
+        if variant.can_serve_again():
             newest = [variant, *known[: MAX_VARIANTS - 1]]
             self._variants = dict([*self._variants.items(), (call.key, newest)][-MAX_VARIANTS:])
         return variant
@@ -217,9 +247,11 @@ def _positions_of(f: Callable[..., Any], names: Sequence[str]) -> list[int]:
     return [i for i, p in enumerate(parameters.values()) if p.name in names and p.kind <= p.POSITIONAL_OR_KEYWORD]
 
 
-def jit(
-    f: Callable[..., Any], static_argnums: int | Sequence[int] = (), static_argnames: str | Iterable[str] = ()
-) -> Jitted:
+@overload
+def jit(f: Callable[..., Any], static_argnums: Argnums = (), static_argnames: Argnames = ()) -> Jitted: ...
+@overload
+def jit(*, static_argnums: Argnums = (), static_argnames: Argnames = ()) -> Callable[[Any], Jitted]: ...
+def jit(f: Any = ..., static_argnums: Argnums = (), static_argnames: Argnames = ()) -> Any:
     """Compile a function of tensor ops into fused kernels. `.source(*args)` shows the generated code.
 
     f is traced once for each combination of shapes, dtypes and static arguments, so it cannot branch on values and
@@ -229,6 +261,8 @@ def jit(
     >>> jit(lambda x: np.sum(x * x))(np.array([3.0, 4.0]))
     array(25.)
     """
+    if f is ...:  # as in `@jit(static_argnames="n")`
+        return lambda f: jit(f, static_argnums, static_argnames)
     if not callable(f):
         raise TypeError(f"jit needs a function, not {type(f).__name__}")
     return Jitted(f, static_argnums, static_argnames)

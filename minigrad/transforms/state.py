@@ -11,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 
 from minigrad.cells import Cell, Scope, depends_on
-from minigrad.core.graph import Node, Shape, clock, setting
+from minigrad.core.graph import Node, Shape, clock, setting, value_of
 from minigrad.core.tensor import Tensor, as_tensor, detached, wrap
 from minigrad.ops.pointwise import stored_as
 from minigrad.transforms.streams import STREAM, Position, Stream, mixed
@@ -33,21 +33,23 @@ class State(Cell):
     Tensor(3.)
     """
 
-    __slots__ = ("__weakref__", "_node", "born", "writes")
+    __slots__ = ("__weakref__", "_held", "_spec", "born", "writes")
 
     def __init__(self, value: Any) -> None:
         self.born, self.writes = next(clock), 0
-        self._node = detached(as_tensor(value).node)
+        node = detached(as_tensor(value).node)
+        self._spec = node.spec
+        self._held: Any = node  # or a bare array: between two compiled calls, as a rule nobody needs a node
 
     @property
     def shape(self) -> Shape:
         """The length of each axis."""
-        return self._node.shape
+        return self._spec.shape
 
     @property
     def dtype(self) -> np.dtype:
         """NumPy's type of the elements."""
-        return self._node.dtype
+        return self._spec.dtype
 
     @property
     def value(self) -> Tensor:
@@ -68,37 +70,38 @@ class State(Cell):
 
     def holding(self, value: Any) -> State:
         """A new State of the same kind, which holds `value`."""
-        new = State(value)
-        new._node.weak = self._node.weak and not new.shape
-        return new
+        node = detached(as_tensor(value).node)
+        node.weak = self._spec.weak and not node.shape
+        return State(wrap(node))
 
     def stand_in(self) -> State:
         """A new State of the same kind with no value, for a trace."""
         new = State(False)
-        new._node = Node(None, self.shape, self.dtype, self._node.weak)
+        new._spec, new._held = self._spec, Node(None, self.shape, self.dtype, self._spec.weak)
         return new
 
     def stored(self) -> Node:
-        return self._node
+        held = self._held
+        return Node(held, held.shape, held.dtype, self._spec.weak) if type(held) is np.ndarray else held
 
-    def store(self, node: Node) -> None:
-        self._node = node
+    def store(self, node: Any) -> None:
+        self._held = node
         self.writes += 1
 
-    def keep(self, array: Any) -> None:
-        old = self._node
-        self._node = Node(array, old.shape, old.dtype, old.weak)
-        self.writes += 1
+    def array(self) -> Any:
+        return self._held if type(self._held) is np.ndarray else value_of(self._held)
+
+    keep = store
 
     def write(self, node: Any) -> None:
-        node.weak = self._node.weak
+        node.weak = self._spec.weak
         super().write(node)
 
     def __copy__(self) -> State:
         return self.holding(self.value)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return State, (self.value.item() if self._node.weak else self.value.numpy().copy(),)
+        return State, (self.value.item() if self._spec.weak else self.value.numpy().copy(),)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         raise TypeError("a State is a place for an array, not an array; compute with its .value")

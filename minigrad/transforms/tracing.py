@@ -156,7 +156,7 @@ class Trace:
         for probe, value in self.guards:
             if depends_on(probe) != value:
                 return False
-        return all((cell.read() is None) == was_none for cell, was_none in self.gradients.items())
+        return not self.gradients or all((cell.read() is None) == none for cell, none in self.gradients.items())
 
     def repeats(self) -> bool:
         """Whether it leaves None exactly those gradients that it found so, as the body of a loop must."""

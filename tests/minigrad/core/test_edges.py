@@ -210,3 +210,11 @@ def test_training_without_the_cycle_collector_keeps_memory_flat(run):
         assert sys.getallocatedblocks() - before < 5000
     finally:
         gc.enable()
+
+
+def test_log_softmax_is_the_same_as_one_op_and_in_parts(same):
+    x = np.array([[0, -np.inf, 900], [-np.inf] * 3, [1, 2, 3]], np.float32)
+    f = lambda x: mg.where(np.array([[1, 0, 1], [0, 0, 0], [0, 1, 0]], bool), mg.log_softmax(x), 0).sum()
+    with np.errstate(all="ignore"):
+        for g in [mg.log_softmax, mg.grad(f), mg.hessian(f), mg.jacfwd(f)]:
+            same(g(x), mg.jit(g)(x))

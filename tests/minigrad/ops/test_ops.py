@@ -36,6 +36,7 @@ EXAMPLES = {
     "take": (lambda x: x[np.array([[2, 0], [-1, 2]])], (3, 2)),
     "scatter": (lambda x, v: x.at[[2, 0, 2]].set(v).at[[1, 1, 0]].add(v), (4, 2), (3, 2)),
     "sum": (lambda x: x.sum((0, 2)), (2, 3, 4)),
+    "log_softmax": (lambda x: bind(OPS["log_softmax"], x * 1.0, axis=-2), (2, 3)),
     "max": (lambda x: x.max(0), (2, 3)),
     "min": (lambda x: x.min(-1, keepdims=True), (2, 3)),
     "cumsum": (lambda x: x.cumsum(0), (3, 2)),

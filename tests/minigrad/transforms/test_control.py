@@ -119,3 +119,15 @@ def test_what_a_custom_function_closes_over_keeps_its_derivative(run, equals):
 def test_a_malformed_rule_is_refused(rule, message, run):
     with pytest.raises((TypeError, ValueError), match=message):
         run(mg.jacrev(mg.custom_vjp(np.sin, rule)))(np.ones(3))
+
+
+def test_length_and_reverse(run, equals):
+    equals(run(lambda x: mg.scan(lambda c, none: (2 * c, c), x, length=3)[1])(1.0), [1, 2, 4])
+    backwards = lambda xs: mg.scan(lambda c, x: (10 * c + x, c), 0.0, xs, length=3, reverse=True)
+    last, ys = run(backwards)(np.array([1.0, 2.0, 3.0]))
+    equals(last, 321)
+    equals(ys, [32, 3, 0])
+    equals(run(mg.jacrev(lambda xs: backwards(xs)[1]))(np.ones(3)), [[0, 1, 10], [0, 0, 1], [0, 0, 0]])
+    for arguments, message in [((np.ones(2), 3), "2 rows"), ((None, -1), "negative"), ((), "or a length")]:
+        with pytest.raises(ValueError, match=message):
+            mg.scan(lambda c, x: (c, x), 0.0, *arguments)

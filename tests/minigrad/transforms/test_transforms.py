@@ -394,3 +394,40 @@ def test_the_hessian_of_a_composition(run, same):
     expected = jacobian.T @ mg.hessian(outer)(y) @ jacobian + curvature
     same(run(mg.hessian(lambda x: outer(inner(x))))(x), expected)
     same(run(lambda x, v: mg.hvp(lambda x: outer(inner(x)), x, v))(x, v), expected @ v)
+
+
+def test_static_arguments_by_name(equals):
+    traces = []
+
+    @mg.jit(static_argnames=("n", "kind"))
+    def f(x, n=2, *, kind="sum"):
+        traces.append((n, kind))
+        return getattr(np, kind)(x[:n])
+
+    x = np.array([1.0, 2.0, 4.0])
+    equals([f(x), f(x, 3), f(x, n=1), f(x=x, kind="max"), f(2 * x, 3), f(x, 3, kind="max")], [3, 7, 1, 2, 14, 4])
+    assert len(traces) == 5
+    with pytest.raises(ValueError, match="static_argnames has"):
+        mg.jit(lambda x: x, static_argnames="n")
+    with pytest.raises(TypeError, match="hashable"):
+        f(x, n=[1])
+
+
+@pytest.mark.parametrize("jacobian", [mg.jacfwd, mg.jacrev])
+def test_jacobians_with_aux(jacobian, run, equals):
+    matrix, aux = run(jacobian(lambda x: (x**2, {"total": x.sum()}), has_aux=True))(np.array([1.0, 2.0]))
+    equals(matrix, [[2, 0], [0, 4]])
+    equals(aux["total"], 3)
+
+
+def test_a_parameter_made_inside_starts_anew_unless_it_is_kept(run):
+    def descend(w, x):
+        (w * x).backward()
+        with mg.no_grad():
+            w -= w.grad
+        w.grad = None
+        return w.detach()
+
+    new, kept = lambda: mg.Tensor(0.0, requires_grad=True), []
+    local, lazy = run(lambda x: descend(new(), x)), run(lambda x: descend((kept or kept.append(new()) or kept)[0], x))
+    assert [(local(1.0).item(), lazy(1.0).item()) for _ in range(3)] == [(-1, -1), (-1, -2), (-1, -3)]
