@@ -62,6 +62,7 @@ class Scope:
         self.writes: dict[Cell, Node | None] = {}
         self.moved: dict[Cell, Any] = {}  # what the parameters held before the trace pointed them at traced values
         self.guards: list[tuple[Callable[[], Any], Any]] = []
+        self.modes: dict[int, tuple[Any, bool]] = {}  # each module that it put in a mode, by id
         self.losses: list[Node] = []  # where `backward` started
 
     def read(self, cell: Cell) -> Node | None:

@@ -9,7 +9,7 @@ from minigrad.core.tensor import assign, is_parameter
 from minigrad.ops.convolution import as_margins, as_steps, as_window
 from minigrad.ops.pointwise import as_number, require
 from minigrad.transforms.marks import call_as
-from minigrad.transforms.state import evaluating, is_training, sandbox
+from minigrad.transforms.state import evaluating, is_training, sandbox, set_training
 from minigrad.trees import Container, flatten, is_copy
 
 __all__ = [
@@ -39,5 +39,6 @@ __all__ = [
     "program",
     "require",
     "sandbox",
+    "set_training",
     "why_not_compilable",
 ]

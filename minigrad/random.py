@@ -17,11 +17,12 @@ from typing import Any
 import numpy as np
 
 from minigrad.core.graph import MODE, Shape, TraceError
-from minigrad.core.tensor import Tensor, as_tensor, bind
+from minigrad.core.tensor import Tensor, as_node, as_tensor, bind, wrap
 from minigrad.ops.arithmetic import stop_gradient
 from minigrad.ops.pointwise import FLOAT64, UINT64, require
 from minigrad.ops.shapes import as_shape
 from minigrad.ops.threefry import THREEFRY
+from minigrad.transforms.jit import jit
 from minigrad.transforms.marks import marked
 from minigrad.transforms.streams import GLOBAL, STREAM, take
 
@@ -92,12 +93,25 @@ def categorical(logits: Any) -> Tensor:
 
 def _draw(key: Tensor, shape: Shape, dtype: np.dtype, first: int = 0) -> Tensor:
     """Random bits, or uniform floats. The elements' counters go up from `first`, in C order."""
+    size, mode = math.prod(shape), MODE.get()
+    if size <= 1 or mode.stage or mode.observer:
+        return _threefry(key, shape, dtype, first)
+    # NumPy would pass over the array a hundred times. The kernel's lengths are powers of 2, so that a few serve all.
+    rows = 1 << ((size - 1) // _LONG_ROW).bit_length()
+    values = _compiled(key, (rows, _LONG_ROW), dtype.char, first).reshape(-1)
+    return wrap(as_node(values[:size].reshape(shape), copy=False))
+
+
+def _threefry(key: Tensor, shape: Shape, dtype: Any, first: int) -> Tensor:
     split = len(shape)
     while split and math.prod(shape[split:]) < _LONG_ROW:
         split -= 1
     columns = np.arange(math.prod(shape[split:]), dtype=UINT64).reshape(shape[split:])
     rows = np.arange(math.prod(shape[:split]), dtype=UINT64) * columns.size + first
-    return bind(THREEFRY, key, rows.reshape(shape[:split] + (1,) * columns.ndim), columns, dtype=dtype)
+    return bind(THREEFRY, key, rows.reshape(shape[:split] + (1,) * columns.ndim), columns, dtype=np.dtype(dtype))
+
+
+_compiled = jit(_threefry, static_argnums=(1, 2, 3))
 
 
 def _checked_shape(shape: Any, given: Tensor | None = None, name: str = "") -> Shape:

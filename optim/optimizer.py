@@ -137,8 +137,7 @@ class Optimizer(Stateful):
         self._update()
 
     def _update(self) -> None:
-        _, trained = depends_on(lambda: (self._version, [p.requires_grad for p in self.parameters]))
-        moving = [i for i, p in enumerate(self.parameters) if trained[i] and p.grad is not None]
+        moving = [i for i, p in enumerate(self.parameters) if p.grad is not None and p.requires_grad]
         if not moving:
             raise RuntimeError("no parameter has a gradient; call backward() before step()")
         parameters, states = [self.parameters[i] for i in moving], [self._rule_states[i] for i in moving]

@@ -17,7 +17,7 @@ from minigrad.core.graph import MODE, Node, is_tracing, live_tags, setting, valu
 from minigrad.core.tensor import Tensor, as_node, as_tensor, detached, is_parameter, release
 from minigrad.snapshots import snapshot
 from minigrad.transforms.compiled import Compiled
-from minigrad.transforms.state import EVALUATING, State
+from minigrad.transforms.state import EVALUATING, State, set_training
 from minigrad.transforms.streams import STREAM
 from minigrad.transforms.tracing import Graph, Trace, commit, trace
 from minigrad.trees import Structure, flatten, substituted
@@ -129,6 +129,8 @@ def _run(traced: Trace, code: Callable[..., list[Any]], inputs: list[Any], form:
     count = len(traced.structure.places)
     if traced.written or traced.cleared:
         commit(traced.written, outputs[count:], traced.cleared)
+    for module, training in traced.modes:
+        set_training(module, training)
     return traced.build(outputs[:count])
 
 

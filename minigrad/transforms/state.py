@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from minigrad.cells import Cell, Scope, depends_on
+from minigrad.cells import Cell, Scope, open_scopes
 from minigrad.core.graph import Node, Shape, clock, setting, value_of
 from minigrad.core.tensor import Tensor, as_tensor, detached, wrap
 from minigrad.ops.pointwise import stored_as
@@ -178,5 +178,20 @@ def evaluating() -> Iterator[None]:
 
 
 def is_training(module: Any) -> bool:
-    """Whether a module's `_training` is set, outside `evaluating`. `jit` keeps a trace for each answer."""
-    return not EVALUATING.get() and depends_on(lambda: module._training)
+    """Whether a module is in training mode, outside `evaluating`. `jit` keeps a trace for each answer."""
+    if EVALUATING.get():
+        return False
+    probe = lambda: module._training
+    for scope in open_scopes():
+        if id(module) not in scope.modes:  # or the function has seen to it
+            scope.guards.append((probe, probe()))
+    return probe()
+
+
+def set_training(module: Any, training: bool) -> None:
+    """Set the mode of one module, whose class has `_training = True`. A jitted function does so at each call."""
+    vars(module).pop("_training", None)  # back in training mode, a module has the structure that it began with
+    if not training:
+        vars(module)["_training"] = False
+    for scope in open_scopes():
+        scope.modes[id(module)] = module, training

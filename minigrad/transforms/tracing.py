@@ -137,6 +137,7 @@ class Trace:
     gradients: dict[Cell, bool]  # those that it read, and whether it found them to be None
     cleared: list[Cell]  # those that it left as None
     guards: list[tuple[Callable[[], Any], Any]]
+    modes: list[tuple[Any, bool]]  # in which it left modules
     draws: bool
     positions: int  # how many it takes from its random stream
     trains: bool  # whether it changes parameters or their gradients
@@ -239,7 +240,7 @@ def trace(
     closed = [node for node, h in handles.items() if h is None or h.node is not node]
     read = parameters | {cell: node for cell, node in scope.inputs.items() if node is not None}
     trains = bool(scope.losses) or not all(isinstance(cell, State) for cell in scope.writes)
-    used = [cell.tensor for cell in parameters]
+    used = {cell.tensor for cell in [*read, *scope.writes] if isinstance(cell, (Parameter, Gradient))}
     frozen = lambda: [p.node.owner is None for p in used]
     swept = set(ancestors(scope.losses, lambda node: inside(node) and is_differentiable(node)))
     hidden = [*closed, *read.values(), *([] if stream.key is None else [stream.key.node])]
@@ -254,6 +255,7 @@ def trace(
         gradients={cell: node is None for cell, node in scope.inputs.items() if type(cell) is Gradient},
         cleared=[cell for cell, node in scope.writes.items() if node is None],
         guards=scope.guards + [(frozen, frozen())] * trains,
+        modes=list(scope.modes.values()),
         draws=stream.key is not None,
         positions=stream.taken,
         trains=trains,

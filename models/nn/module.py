@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 import minigrad as mg
-from minigrad.extend import Container, assign, call_as, evaluating, flatten, is_copy, is_parameter
+from minigrad.extend import Container, assign, call_as, evaluating, flatten, is_copy, is_parameter, set_training
 from models.checks import check_flag
 from models.nn import state_dicts
 from models.nn.parts import require_finite
@@ -171,9 +171,7 @@ def _locate(error: BaseException, module: Module, is_outermost: bool) -> None:
 
 def _in_mode(module: Any, training: bool) -> Any:
     for _, part in _submodules(module, (), set()):
-        vars(part).pop("_training", None)  # back in training mode, a module has the structure that it began with
-        if not training:
-            vars(part)["_training"] = False
+        set_training(part, training)
     return module
 
 

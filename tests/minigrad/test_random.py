@@ -76,6 +76,15 @@ def test_discrete_draws_follow_their_laws(run):
     assert stats.chisquare(counts[[1, 2, 4]], N * special.softmax([1, 2, 0])).pvalue > LEVEL
 
 
+@pytest.mark.parametrize("shape", [(), (2,), (3, 5, 7), (257, 2), (3, 300)])
+def test_kernels_and_numpy_give_the_same_bits(shape):
+    f = lambda: (mg.random.uniform(shape), mg.random.uniform(shape, np.float64), mg.random.integers(2**62, shape))
+    with mg.detect_anomaly():  # where every op runs in NumPy
+        expected = draws(f)
+    for g in [f, mg.jit(f)]:
+        mg.tree_map(np.testing.assert_array_equal, draws(g), expected)
+
+
 def test_defaults_and_empty_shapes(run):
     f = lambda: (mg.random.normal(), mg.random.uniform((0, 3)), mg.random.bernoulli([0.5, 1]), mg.random.integers(1))
     found = [(y.shape, y.dtype) for y in run(f)()]

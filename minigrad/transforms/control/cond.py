@@ -14,7 +14,6 @@ from minigrad.ops.pointwise import astype, promote, where
 from minigrad.ops.shapes import filled, with_rank
 from minigrad.transforms.control.carries import as_truth, is_numeric, start_of
 from minigrad.transforms.marks import marked
-from minigrad.transforms.state import State
 from minigrad.transforms.streams import Stream, take
 from minigrad.transforms.tracing import Graph, Trace, commit, trace
 from minigrad.transforms.vmap import batched_outputs, run_batched
@@ -42,7 +41,7 @@ def cond(pred: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], *
     if not is_traced(pred.node):
         with Stream(partial(position.child, int(not pred))):
             results, returned = flatten((if_true if pred else if_false)(*structure.build(leaves)), buffers=True)
-        return returned.build(x if isinstance(x, State) else _released(as_tensor(x)) for x in results)
+        return returned.build(_released(as_tensor(x)) if isinstance(x, Tensor) or is_numeric(x) else x for x in results)
 
     # The branches close over what is traced. Constants get placeholders, or their ops would run here and now.
     constant = [i for i, x in enumerate(leaves) if isinstance(x, Tensor) and not is_traced(x.node)]

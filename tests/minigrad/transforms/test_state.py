@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import minigrad as mg
-from minigrad.extend import Container, Loop, evaluating, flatten, is_copy, is_training, require, sandbox
+from minigrad.extend import Container, Loop, evaluating, flatten, is_copy, is_training, require, sandbox, set_training
 
 
 class Tracker(Container):
@@ -258,6 +258,23 @@ def test_the_mode_is_part_of_a_trace(run):
             with evaluating():
                 f(X)
         assert model.calls.value == 3
+
+
+def test_a_function_may_set_the_mode(run):
+    model, traces = Tracker(), []
+
+    @run
+    def evaluate(x):
+        traces.append(1)
+        set_training(model, False)
+        model(x)
+        set_training(model, True)
+
+    for training in [True, False, False]:
+        set_training(model, training)
+        evaluate(X)
+        assert is_training(model)
+    assert model.calls.value == 0 and len(traces) == (1 if run is mg.jit else 3)
 
 
 def test_another_thread_sees_neither_a_trace_nor_the_override():
