@@ -28,7 +28,8 @@ from minigrad.compiler.memory import ALIGNMENT, ARENA, SCRATCH, Buffer, Cut, Ste
 SHARED_WORK = 40_000  # cycles. Below this, calling another thread does not pay
 CALL_WORK = 1500  # cycles that a piece should have for each of its steps, beside which calling them costs little
 MOST_PIECES = 16
-STRETCH = 2000  # steps that are looked at together, so that planning stays linear
+STRETCH = 1000  # steps that are looked at together, so that planning stays linear
+HORIZON = 60  # steps in its way, after which a run looks no further
 
 # How the pieces of a step meet a buffer. A positive number is a period: piece i of n has the i-th nth of each period.
 WHOLE, TANGLED, TOTALS = 0, -1, -2
@@ -107,8 +108,9 @@ def _form_runs(steps: list[Step], users: Counter[Buffer], slots: int) -> Iterato
     pending = [(steps, False)]
     while pending:
         part, is_settled = pending.pop()
-        if not is_settled and sum(step.work for step in part) >= SHARED_WORK:
-            seed = max(part, key=lambda step: step.work)
+        works = [] if is_settled else [step.work for step in part]
+        if sum(works) >= SHARED_WORK and max(works) >= CALL_WORK:
+            seed = part[works.index(max(works))]
             run, place = _Run(accesses, cuts), part.index(seed)
             before, after = part[:place], part[place + 1 :]
             for _ in range(2 * run.start(seed)):
@@ -188,7 +190,9 @@ class _Run:
     def grow(self, others: list[Step], forward: bool) -> tuple[list[Step], list[Step]]:
         """Take in what can join, nearest first. Returns the steps that stay, and those that cross the run."""
         staying, crossing, blocked = [], [], _Access(set(), set())
-        for step in others:
+        for i, step in enumerate(others):
+            if len(staying) > HORIZON:
+                return staying + others[i:], crossing
             access = self.accesses[step]
             is_free = not access.meets(blocked)
             is_related = is_free and not access.touched.isdisjoint(self.access.touched)

@@ -35,6 +35,7 @@ class Plan:
         self.pool = bytearray()
         self.constants: dict[int, np.ndarray] = {}  # by slot
         self.cursors: dict[int, tuple[int, int]] = {}  # slot -> its loop's counter, and the elements it moves a turn
+        self.tables: dict[tuple[Shape, Shape], View] = {}
         self.scopes = [Scope(set())]
 
     def slot(self) -> int:
@@ -58,6 +59,13 @@ class Plan:
         for scope in self.scopes[1:]:
             scope.fixed.add(view.buffer)
         return view
+
+    def offsets(self, shape: Shape, strides: Shape) -> View:
+        """A table of where each element of such a view is, in C order."""
+        if (shape, strides) not in self.tables:
+            terms = map(np.multiply, np.indices(shape, np.int64, sparse=True), strides)
+            self.tables[shape, strides] = self.constant(np.ravel(sum(terms)))
+        return self.tables[shape, strides]
 
     def packed(self, b: View, width: int) -> View:
         """A stack of matrices cut into panels of `width` columns, each contiguous: (n0, n1, panels, rows, width).

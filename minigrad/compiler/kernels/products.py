@@ -103,7 +103,7 @@ def _panels(a: View | Windows, b: View, out: View, width: int, plan: Plan) -> St
     if isinstance(a, Windows):
         split, tables = 2 + a.row_axes, []
         for part in slice(2, split), slice(split, None):
-            tables.append(plan.constant(_offsets(a.view.shape[part], a.view.strides[part])))
+            tables.append(plan.offsets(a.view.shape[part], a.view.strides[part]))
         row_axis, column_axis, a_strides = 2, split, [*a.view.strides[:2], 0, 0]
         a = a.view
     else:
@@ -131,11 +131,6 @@ def _panels(a: View | Windows, b: View, out: View, width: int, plan: Plan) -> St
 def _heights(vectors: int) -> tuple[int, int]:
     """The rows of a tile, and of those that finish a column. It takes eight sums to keep the processor busy."""
     return (8, 4) if vectors == 1 else (6, 4)
-
-
-def _offsets(shape: Shape, strides: Shape) -> np.ndarray:
-    """Where each element of a view is, in C order."""
-    return np.ravel(sum(index * stride for index, stride in zip(np.indices(shape, INT64, sparse=True), strides)))
 
 
 @cache
