@@ -31,7 +31,7 @@ def _pages(name: str, module: ModuleType) -> Iterator[tuple[Path, str]]:
     parts = [f"# {name}", f"```{{py:module}} {name}\n```", markdown(inspect.getdoc(module))]
     if modules:
         parts.append("Its modules: " + ", ".join(f"[{key}]({name}.{key}.md)" for key in modules) + ".")
-    parts += [_entry(key, value) for key, value in offered.items() if key not in modules]
+    parts += [_entry(key, value, offered) for key, value in offered.items() if key not in modules]
     yield Path("reference", f"{name}.md"), "\n\n".join(parts)
     for key, value in modules.items():
         yield from _pages(f"{name}.{key}", value)
@@ -41,12 +41,16 @@ def _is_ours(value: Any) -> bool:
     return (getattr(value, "__module__", None) or "").split(".")[0] in PACKAGES
 
 
-def _entry(name: str, value: Any) -> str:
+def _entry(name: str, value: Any, offered: dict[str, Any]) -> str:
     if not inspect.isclass(value):
         kind = "function" if callable(value) else "data"
         return _directive(kind, name + _signature(value), markdown(inspect.getdoc(value) if callable(value) else ""))
     parts = [markdown(inspect.getdoc(value))]
-    members = {key: member for base in reversed(value.__mro__) if _is_ours(base) for key, member in vars(base).items()}
+    # What comes from a class on the same page is told once, there.
+    told = [base for base in value.__mro__[1:] if offered.get(base.__name__) is base]
+    bases = [base for base in reversed(value.__mro__) if _is_ours(base) and not any(issubclass(x, base) for x in told)]
+    members = {key: member for base in bases for key, member in vars(base).items()}
+    parts += [f"It has the methods of {{py:class}}`{base.__name__}`." for base in told[:1]]
     for key, member in sorted(members.items()):
         if key.startswith("_") and key != "__call__":
             continue
@@ -64,7 +68,7 @@ def _signature(value: Any) -> str:
     except (TypeError, ValueError):  # not callable, or an exception class
         return ""
     bare = [each.replace(annotation=each.empty) for each in parameters if each.name != "self"]
-    return re.sub(r"<function (\S+) at \w+>", r"\1", str(inspect.Signature(bare)))
+    return re.sub(r"<function (\S+) at \w+>|<class '(\S+)'>", r"\1\2", str(inspect.Signature(bare)))
 
 
 def _directive(kind: str, signature: str, body: str) -> str:

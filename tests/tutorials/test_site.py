@@ -1,5 +1,7 @@
 """The parts of the site that need no Sphinx: recordings, the reference and the check of links. CI builds the whole."""
 
+import inspect
+
 import pytest
 
 import minigrad
@@ -40,9 +42,15 @@ def test_a_recording_holds_each_cells_results_until_the_script_changes(tmp_path)
 
 def test_the_reference_has_every_public_name():
     pages = {path.stem: text for path, text in reference.pages()}
-    for module in (minigrad, optim, optim.losses, models, models.kernels):
+    modules = [minigrad, optim, models]
+    for module in modules:  # the list grows by their public modules
+        page = pages[module.__name__ if module.__name__ in pages else f"minigrad.{module.__name__.split('.')[-1]}"]
         for name in module.__all__:
-            assert f"}} {name}" in pages[module.__name__] or f"{module.__name__}.{name}" in pages
+            if inspect.ismodule(value := getattr(module, name)):
+                modules.append(value)
+            else:
+                assert f"}} {name}" in page
+                assert not callable(value) or inspect.getdoc(value), f"{module.__name__}.{name} has no docstring"
 
 
 def test_a_docstring_keeps_its_stars_and_examples():
