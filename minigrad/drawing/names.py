@@ -33,7 +33,7 @@ def name_leaves(
             names[nodes[i]] = x.name if isinstance(x, Tensor) and x.name and not is_held else path
             scene.roles[nodes[i]] = "parameter" if is_parameter(x) else "constant" if is_held else "input"
             scene.context.append(nodes[i])
-    _name_modules(scene, names, reads)
+    _name_modules(scene, f, names, reads)
 
     for cell, node in reads.items():
         if isinstance(cell, State):
@@ -49,10 +49,12 @@ def name_leaves(
             scene.add_assignment(f"{name}.grad" if isinstance(cell, Gradient) else name, node, "output")
 
 
-def _name_modules(scene: Scene, names: dict[Any, str], reads: dict[Cell, Node]) -> None:
+def _name_modules(scene: Scene, f: Any, names: dict[Any, str], reads: dict[Cell, Node]) -> None:
     """Name each module's box by its path, and add to `names` what an outermost module holds."""
     paths: dict[int, str] = {}  # by the identity of a module
     modules = {box: outer for box, outer in scene.boxes.items() if box.kind == "module"}
+    outermost = [box for box, outer in modules.items() if not any(each.kind == "module" for each in outer)]
+    variables = _closed_over(f) if len({id(box.part) for box in outermost}) > 1 else {}  # to tell them apart
     for box in modules:
         leaves, structure = flatten(box.part, buffers=True)
         held: dict[Any, str] = {
@@ -61,7 +63,8 @@ def _name_modules(scene: Scene, names: dict[Any, str], reads: dict[Cell, Node]) 
             if isinstance(x, Tensor | State)
         }
         if id(box.part) not in paths:  # it may be a transform's copy of an argument, which its leaves give away
-            prefix = next((names[x].removesuffix(path) for x, path in held.items() if x in names), "")
+            prefixes = (names[x].removesuffix(path) for x, path in held.items() if x in names)
+            prefix = next(prefixes, variables.get(id(box.part), ""))
             paths |= {id(part): f"{prefix}{path}".rstrip(".") for path, part in containers(box.part)}
             names |= {x: prefix + path for x, path in held.items() if x not in names}
         box.name = paths[id(box.part)]
@@ -70,10 +73,17 @@ def _name_modules(scene: Scene, names: dict[Any, str], reads: dict[Cell, Node]) 
             if isinstance(x, Node) and x.owner is None and not x.inputs:
                 scene.roles.setdefault(x, "constant")
 
-    outermost = [box for box, outer in modules.items() if not any(each.kind == "module" for each in outer)]
     if len(outermost) == 1:
         scene.whole = outermost[0]
         scene.places = {node: tuple(b for b in place if b is not scene.whole) for node, place in scene.places.items()}
+
+
+def _closed_over(f: Any) -> dict[int, str]:
+    """The start of a dotted name for each object that a function reads from outside, by its identity."""
+    if not inspect.isfunction(f := inspect.unwrap(f)):
+        return {}
+    outside = inspect.getclosurevars(f)
+    return {id(x): f"{name}." for name, x in {**outside.globals, **outside.nonlocals}.items()}
 
 
 def _paths(f: Callable[..., Any], arguments: Structure) -> list[str]:

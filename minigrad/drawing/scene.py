@@ -62,7 +62,9 @@ class Scene:
             self.boxes |= {box: place[:i] for i, box in enumerate(place)}
         for x in node.inputs if mode.stage is None else ():
             if (parameter := x.owner and x.owner()) is not None:
-                self.before.setdefault(id(parameter), (parameter, parameter.node, parameter.grad))
+                _, first, _ = self.before.setdefault(id(parameter), (parameter, parameter.node, parameter.grad))
+                if x.order > first.order:  # after a step of training, it is still drawn once
+                    self.aliases[x] = first
         if node.value is None and mode.stage is not self._stage:
             self._inner.add(node)
         if mode.sweep is not None:

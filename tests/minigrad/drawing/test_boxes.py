@@ -170,6 +170,18 @@ def test_a_picture_of_a_step_does_not_train(transform):
     assert optimizer.state["k"] == 0 and model.head.weight.grad is None
 
 
+def test_modules_from_outside_go_by_their_variables_also_after_a_step():
+    first, second = models.Linear(3, 3), models.Linear(3, 1)
+    optimizer = optim.Optimizer(second, optim.SGD(0.1))
+
+    def step(x):
+        second(x).sum().backward()
+        optimizer.step()
+        return second(first(x))
+
+    assert Read(mg.draw(step, ROWS, depth=0)).titles == ["first", "second", "second", "sum", "x"]
+
+
 def test_state_is_read_and_assigned_and_a_draw_is_one_node():
     def f(total, x):
         total.value = total.value + x * mg.random.normal(dtype=float)
