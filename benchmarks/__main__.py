@@ -19,6 +19,7 @@ RACES = {
     "eager": [engine.eager],
     "by-hand": steps.RACES,
     "saga": [solvers.saga],
+    "partial_fit": [solvers.partial_fits],
     "dense": [solvers.dense],
     "sparse": [solvers.sparse],
     "kernel": [partial(kernels.friedman, tuned=True), partial(kernels.friedman, tuned=False)],

@@ -14,6 +14,7 @@ import numpy as np
 import scipy.sparse
 import scipy.special
 
+import minigrad as mg
 import optim
 from benchmarks.harness import OURS, Race, seconds
 
@@ -50,8 +51,8 @@ def objective(X: Any, y: np.ndarray, w: np.ndarray) -> float:
     return float(np.mean(np.logaddexp(0, -y * (X @ w))) + w @ w / (2 * len(y)))
 
 
-def minimized(X: Any, y: np.ndarray, method: Any = None, **options: Any) -> np.ndarray:
-    problem = optim.LinearSum(optim.losses.logistic, X, y, penalty=optim.L2(1 / len(y)))
+def minimized(X: Any, y: np.ndarray, method: Any = None, loss: Any = optim.losses.logistic, **options: Any) -> Any:
+    problem = optim.LinearSum(loss, X, y, penalty=optim.L2(1 / len(y)))
     return optim.minimize(problem, np.zeros(X.shape[1]), method, progress=False, **options).x
 
 
@@ -74,21 +75,48 @@ def by_cyanure(X: Any, y: np.ndarray, solver: str, tol: float) -> np.ndarray:
 
 def saga(epochs: int = 20) -> Race:
     X, y = dense_data()
+    own_loss = lambda z, y: mg.softplus(-y * z)
 
     def check(answers: dict[str, Any]) -> None:
         values = [objective(X, y, w) for w in answers.values()]
         assert np.ptp(values) < 1e-6, f"the objectives differ: {values}"
 
     return Race(
-        f"SAGA, logistic, dense 100,000 × 100, float64; an epoch of {epochs}",
+        f"SAGA, a user's logistic loss, dense 100,000 × 100, float64; an epoch of {epochs}",
         {
-            OURS: lambda: partial(minimized, X, y, optim.SAGA(), epochs=epochs, record=2),
+            OURS: lambda: partial(minimized, X, y, optim.SAGA(), own_loss, epochs=epochs, record=2),
             "scikit-learn": lambda: partial(by_sklearn, X, y, "saga", 0, epochs),
         },
         check,
         {"scikit-learn": 8},
         units=epochs,
         rounds=5,
+    )
+
+
+def partial_fits(calls: int = 30, rows: int = 200) -> Race:
+    """A network with 100 hidden units, with Adam on batches of 32."""
+    from sklearn.neural_network import MLPClassifier
+
+    import models
+
+    X = np.random.default_rng(0).standard_normal((calls * rows, 20))
+    y = X[:, :3].sum(axis=1) > 0
+
+    def accuracy(make: Callable[[], Any]) -> float:
+        model = make()
+        for part in np.split(np.arange(len(y)), calls):
+            model.partial_fit(X[part], y[part], classes=[False, True])
+        return model.score(X[:rows], y[:rows])
+
+    def check(answers: dict[str, Any]) -> None:
+        assert min(answers.values()) > 0.85, f"a network has not learned: {answers}"
+
+    ours = partial(models.MLPClassifier, hidden=(100,), batch_size=32, random_state=0)
+    theirs = partial(MLPClassifier, (100,), batch_size=32, random_state=0)
+    entrants = {OURS: lambda: partial(accuracy, ours), "scikit-learn": lambda: partial(accuracy, theirs)}
+    return Race(
+        f"`partial_fit` of an MLP 20-100-1 on {rows} rows; a call", entrants, check, {"scikit-learn": 1}, calls, 5
     )
 
 

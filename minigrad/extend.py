@@ -6,6 +6,7 @@ from minigrad.compiler.cpu.native import invoke, native, prefetch
 from minigrad.compiler.embedding import Loop, Outline, export, program, why_not_compilable
 from minigrad.core.graph import is_tracing
 from minigrad.core.tensor import assign, is_parameter
+from minigrad.debug.tally import tally
 from minigrad.ops.convolution import as_margins, as_steps, as_window
 from minigrad.ops.pointwise import as_number, require
 from minigrad.transforms.marks import call_as
@@ -40,5 +41,6 @@ __all__ = [
     "require",
     "sandbox",
     "set_training",
+    "tally",
     "why_not_compilable",
 ]

@@ -130,8 +130,9 @@ class Layout:
         step = np.where(self.inside(v + step) == v, -step, step)
         return (v + self.inside(v + step)) / 2  # a function is often singular on its bounds
 
-    def trial_points(self, v: np.ndarray) -> list[Any]:
-        return [self.tree(self.split(point)) for point in (v, self.nearby(v))]
+    def trial_points(self, v: np.ndarray) -> Iterator[Any]:
+        yield self.build(list(map(Tensor, self.split(v))))
+        yield self.build(list(map(Tensor, self.split(self.nearby(v)))))
 
     def join(self, leaves: Leaves) -> np.ndarray:
         return np.concatenate([to_numpy(leaf).ravel() for leaf in leaves], dtype=np.float64)

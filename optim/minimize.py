@@ -126,13 +126,13 @@ def _start(objective: Objective, plan: Plan, state: Any) -> Run:
         source = problem.whole_source()
     else:
         source = problem.source(layout.start, plan.batch_size, plan.sampling, plan.seed)
-    head, points = source.head(), layout.trial_points(x)
+    head = source.head()
     layout.refusal = why_states_are_lost(plan, problem)
     if layout.states and problem.probe(lambda part: part.writes_state(layout, head)) and source.in_blocks:
         source = problem.whole_source(undivided=True)  # statistics of a batch are those of all its rows
-    problem.check_loss(points, head)
+    objective.try_loss(x, head)
     with sandbox((plan.seed, FIXED)):
-        plan = with_step_size(plan, objective, points[0], head)
+        plan = with_step_size(plan, objective, x, head)
 
     if searches(plan, problem):
         if state is not None:

@@ -13,7 +13,7 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -28,6 +28,13 @@ from optim.leaves import FIXED, Layout, Leaves, lists_as_arrays, number, to_nump
 from optim.penalties import Bounds, Box, Constraint, Penalty
 
 Key = tuple[Any, Any]  # the seed and the step, which with the chunk and the block decide what `mg.random` draws
+
+
+class Load(NamedTuple):
+    """The work of one evaluation of a loss, where it is known."""
+
+    ops: int = 0
+    numbers: float = 0  # that they compute for each row
 
 
 def _add(sums: Leaves, parts: Leaves) -> Leaves:
@@ -182,8 +189,9 @@ class Problem:
     def check(self, x: Any) -> None:
         """Refuse a point that does not suit the problem."""
 
-    def check_loss(self, points: list[Any], head: Batch) -> None:
-        """Try the loss out at some points, and refuse one that would give a wrong optimum without a word."""
+    def try_loss(self, points: Callable[[], Iterator[Any]], head: Batch) -> Load:
+        """Run the loss on a few rows to see what it costs, and refuse one that would give a wrong optimum silently."""
+        return Load()
 
     def first_blocks(self, head: Batch, rows: int | None) -> Iterator[Batch]:
         """Batches to try something out on, and to know the data by."""
@@ -274,9 +282,9 @@ def _sum_blocks(
     for index, block in enumerate(problem.blocks(rows)):
         with sandbox((*key, problem.first_row, index)):
             parts = term(block, *args)
-        sums = sums or [np.zeros(np.shape(part)) for part in parts]
         for running, part in zip(sums, parts):
             running += part
+        sums = sums or [np.array(part, np.float64) for part in parts]
     return sums
 
 

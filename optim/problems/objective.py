@@ -2,6 +2,7 @@
 
 import copy
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,9 +10,10 @@ import numpy as np
 import minigrad as mg
 from optim.leaves import FIXED, Layout, Leaves
 from optim.penalties import Penalty
-from optim.problems.base import Terms, as_problem
+from optim.problems.base import Load, Terms, as_problem
 
 _HESSIAN_NUMBERS = 2**18  # rows × parameters in one block of a Hessian, whose sweep carries every direction at once
+_ACTIVATIONS = 2**21  # numbers that the loss may compute on one block, unless x itself is larger
 
 
 class Objective:
@@ -33,11 +35,18 @@ class Objective:
         self.penalty = self.problem.penalty or Penalty()
         self.layout.confine(self.problem.limits(self.layout))
         self.size, self.eps = self.layout.size, self.layout.eps
-        self.passes, self.seed = 0, 0
+        self.passes, self.seed, self.load = 0, 0, Load()
+        self.rows: int | None = None  # in a block, if that is fewer than the problem's own
         self.cells: Leaves | None = None
         # The penalized leaves come first, so they are a prefix of the vector.
         self._penalized = slice(sum(leaf.size for leaf in self.problem.penalized(self.layout.start)))
         self.use_jit(jit)
+
+    def try_loss(self, v: np.ndarray, head: Any = ()) -> None:
+        """Check the loss at v, and cut later passes into blocks whose activations take little memory."""
+        self.load = self.problem.try_loss(partial(self.layout.trial_points, v), head)
+        if self.load.numbers and not self.problem.is_linear:
+            self.rows = 32 * max(int(max(_ACTIVATIONS, self.size) / self.load.numbers / 32), 1)
 
     def use_jit(self, jit: bool | str) -> None:
         """Compile the passes from now on, as the loss now is, or run them eagerly. "auto" may fall back."""
@@ -120,6 +129,7 @@ class Objective:
         return np.abs(self.problem.diagonal(eager, v, grad))
 
     def _mean(self, term: str, *args: Any, rows: int | None = None, step: int = FIXED) -> list[np.ndarray]:
+        rows = min(filter(None, (rows, self.rows)), default=None)
         add_up = lambda terms: self.problem.reduce(terms, term, self.cells, *args, rows=rows, key=(self.seed, step))
         with np.errstate(all="ignore"), mg.no_grad():  # callers judge for themselves what is not finite
             try:
@@ -129,7 +139,7 @@ class Objective:
                     raise
                 sums = add_up(self._terms(False))  # a real fault recurs
                 self.use_jit(False)
-            return [part / self.problem.n for part in sums]
+            return [np.divide(part, self.problem.n, out=np.asarray(part)) for part in sums]
 
     def ridge(self, v: np.ndarray) -> float:
         """The value of the L2 penalty."""

@@ -13,8 +13,8 @@ from optim.data.checks import as_plain, as_table, column_names, in_order, is_spa
 from optim.data.sources import BLOCK, BLOCK_NUMBERS, Batch, Blocks, Draws, Source, by_step, join
 from optim.leaves import Layout, Leaves, as_tensor
 from optim.penalties import Penalty
-from optim.problems.base import Problem, as_function, as_penalty
-from optim.problems.sums import FiniteSum, check_mean, total_loss
+from optim.problems.base import Load, Problem, as_function, as_penalty
+from optim.problems.sums import FEW_ROWS, FiniteSum, total_loss, try_on_rows
 from optim.schedules import power
 
 
@@ -43,7 +43,7 @@ class Stream(Problem):
         raise TypeError("a Stream has no fixed rows to evaluate; put a sample of it in a FiniteSum")
 
     def first_blocks(self, head: Batch, rows: int | None) -> Iterator[Batch]:
-        yield head
+        yield tuple(array[:rows] for array in head)
 
     def default_method(self, objective: Any, batch_size: int | None) -> Any:
         is_network = objective.layout.is_network and objective.penalty.smooth
@@ -67,9 +67,9 @@ class Stream(Problem):
     def stand_in(self, head: Batch = ()) -> Problem:
         return FiniteSum(self.loss, *head, penalty=self.penalty) if head else self.sample_of(4096)
 
-    def check_loss(self, points: list[Any], head: Batch) -> None:
-        if self.has_objective:
-            check_mean(self.loss, points, [head])
+    def try_loss(self, points: Callable[[], Iterator[Any]], head: Batch) -> Load:
+        few = tuple(array[:FEW_ROWS] for array in head)
+        return try_on_rows(self.loss, points, [few, head]) if self.has_objective else Load()
 
 
 class Equation(Stream):

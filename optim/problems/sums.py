@@ -11,7 +11,7 @@ import numpy as np
 
 import minigrad as mg
 from minigrad import Tensor
-from minigrad.extend import evaluating, sandbox
+from minigrad.extend import evaluating, sandbox, tally
 from optim import methods
 from optim.data import chunks
 from optim.data.checks import as_dense, as_plain, as_rows, as_table, column_names, is_plain, is_sparse
@@ -19,7 +19,9 @@ from optim.data.sources import BLOCK, BLOCK_NUMBERS, Batch, Blocks, Draws, Sourc
 from optim.leaves import Layout, Leaves
 from optim.penalties import Penalty
 from optim.problems import rowwise
-from optim.problems.base import Problem, alone, as_function, as_penalty
+from optim.problems.base import Load, Problem, alone, as_function, as_penalty
+
+FEW_ROWS = 13  # to try a loss on. A prime, so that an array's size tells whether it grows with the rows
 
 
 class FiniteSum(Problem):
@@ -124,12 +126,12 @@ class FiniteSum(Problem):
     def row_curvature(self, objective: Any, v: np.ndarray) -> float:
         return self.fold(partial(rowwise.steepest_curvature, objective, v), max)
 
-    def check_loss(self, points: list[Any], head: Batch) -> None:
-        def check(part: FiniteSum) -> None:
-            blocks = (block[: len(part.arrays)] for block in chain([part.rows(slice(2))], part.blocks(256)))
-            check_mean(part.row_loss, points, map(as_dense, blocks))
+    def try_loss(self, points: Callable[[], Iterator[Any]], head: Batch) -> Load:
+        def trial(part: FiniteSum) -> Load:
+            blocks = (block[: len(part.arrays)] for block in chain([part.rows(slice(FEW_ROWS))], part.blocks(256)))
+            return try_on_rows(part.row_loss, points, map(as_dense, blocks))
 
-        self.probe(check)
+        return self.probe(trial)
 
 
 class RowSource(Source):
@@ -183,27 +185,29 @@ def total_loss(loss: Callable[..., Any], weighted: bool, x: Any, batch: Batch) -
     raise ValueError(f"the loss must return one value a row, shape ({rows},), {allowed}; it returned shape {shape}")
 
 
-def check_mean(loss: Callable[..., Any], points: list[Any], batches: Iterable[Batch]) -> None:
-    """Refuse a loss that adds its rows up where it should average them: it doubles when they are repeated.
+def try_on_rows(loss: Callable[..., Any], points: Callable[[], Iterator[Any]], batches: Iterable[Batch]) -> Load:
+    """Weigh a loss, and refuse one that adds its rows up where it should average them: it doubles when they repeat.
 
     A loss of 0 does not tell, so this goes on through the batches and the points until it finds another.
     """
+    load = Load()
     with np.errstate(all="ignore"), mg.no_grad(), sandbox((0,)), evaluating():  # dropout would hide the doubling
-        for rows in batches:
-            for x in points:
-                try:
+        for rows, x in ((rows, x) for rows in batches for x in points()):
+            try:
+                with tally() as shapes:
                     once = loss(x, *rows)
-                except (ValueError, ArithmeticError):  # outside the domain; at x0 the run itself will report that
-                    continue
-                if not isinstance(once, Tensor | np.generic | np.ndarray | float) or np.ndim(once):
-                    return
-                if 0 < abs(once := float(once)) < math.inf:
-                    twice = float(loss(x, *(np.concatenate([array, array]) for array in rows)))
-                    if math.isclose(twice, 2 * once, rel_tol=1e-4):
-                        raise ValueError(
-                            "the loss returns the sum over the batch; return one loss a row, or their mean"
-                        )
-                    return
+            except (ValueError, ArithmeticError):  # outside the domain; at x0 the run itself will report that
+                continue
+            by_row = [size / len(rows[0]) for size in map(math.prod, shapes) if size % len(rows[0]) == 0]
+            load = load if load.ops else Load(len(shapes), sum(by_row))
+            if not isinstance(once, Tensor | np.generic | np.ndarray | float) or np.ndim(once):
+                break
+            if 0 < abs(once := float(once)) < math.inf:
+                twice = float(loss(x, *(np.concatenate([array, array]) for array in rows)))
+                if math.isclose(twice, 2 * once, rel_tol=1e-4):
+                    raise ValueError("the loss returns the sum over the batch; return one loss a row, or their mean")
+                break
+    return load
 
 
 def _relative(weights: Any) -> Any:

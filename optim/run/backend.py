@@ -21,6 +21,8 @@ LOADING_SECONDS = 0.15  # a process's first program: planning it, and reading it
 TRACING_STEPS = 10  # a later one costs about so many eager steps, unless it can be reused
 SERIES = 100  # a run that continues another is taken to be one of so many, which load the compiler once
 EAGER_SECONDS = 2e-4  # Python's part of an eager gradient and update, once and again for each leaf of x
+OP_SECONDS = 4e-5  # or for each op of the loss, forward and back
+ROW_SECONDS = 1e-9  # for each number that it computes, forward and back, in kernels
 CALL_SECONDS = 1e-4  # of a compiled gradient
 NUMBER_SECONDS = 1e-8  # the handling of one parameter
 EAGER_SLOWNESS = 2.5  # of NumPy's arithmetic, beside fused kernels
@@ -30,10 +32,16 @@ DENSE_NUMBERS = 2**18  # a compiled step makes a sparse batch dense; past this, 
 def pass_seconds(objective: Objective) -> float:
     """A rough cost of one full pass, on the present backend."""
     blocks, arithmetic = objective.problem.pass_cost(objective.size)
-    arithmetic += NUMBER_SECONDS * objective.size
+    arithmetic += NUMBER_SECONDS * objective.size + ROW_SECONDS * objective.load.numbers * objective.problem.n
+    blocks = max(blocks, math.ceil(objective.problem.n / (objective.rows or math.inf)))
     if objective.jit:
         return blocks * CALL_SECONDS + arithmetic
-    return blocks * EAGER_SECONDS * (1 + len(objective.layout.start)) + EAGER_SLOWNESS * arithmetic
+    return blocks * _python_seconds(objective) + EAGER_SLOWNESS * arithmetic
+
+
+def _python_seconds(objective: Objective) -> float:
+    """Of an eager step. It goes by the ops of the loss where those have been counted and are many."""
+    return max(EAGER_SECONDS * (1 + len(objective.layout.start)), OP_SECONDS * objective.load.ops)
 
 
 class Backend:
@@ -102,14 +110,15 @@ def _weigh(run: Run) -> tuple[float, str]:
     if not plan.has_budget and (plan.batch_size is None or plan.method.rule.reduces_variance):
         steps = min(steps, max(30 * plan.epoch, 500))  # these meet their tolerance, as a rule long before the budget
     if plan.batch_size is not None:
-        each = EAGER_SECONDS * (1 + len(objective.layout.start)) + NUMBER_SECONDS * objective.size
+        arithmetic = plan.batch_size * ROW_SECONDS * objective.load.numbers
+        each = _python_seconds(objective) + NUMBER_SECONDS * objective.size + EAGER_SLOWNESS * arithmetic
         steps *= local_steps(plan.method) * objective.problem.parts or 1
         is_wide = objective.problem.sparse and plan.batch_size * len(objective.layout.start[0]) > DENSE_NUMBERS
         if is_wide and not sparse.applies(objective, plan.method):
             return math.inf, "a compiled step would make its sparse rows dense, which costs more than an eager step"
-    seconds = each * steps
+    seconds = each * steps if steps >= TRACING_STEPS or plan.batch_size is None else 0.0
     if run.first_k and (steps >= TRACING_STEPS or reuse.applies(objective.problem, plan.method)):
         seconds = each * (run.first_k + SERIES * steps)
     if seconds > LOADING_SECONDS:
         return 0, f"eager steps would take about {seconds:.2g} s, and compiling about {LOADING_SECONDS} s"
-    return math.inf, f"eager steps take about {seconds:.2g} s, too little to repay compiling"
+    return math.inf, f"eager steps take about {each * steps:.2g} s, too little to repay compiling"

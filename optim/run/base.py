@@ -85,6 +85,9 @@ class Run(ABC):
     def cells(self) -> Any:  # noqa: B027
         """A copy of what the States in x hold now, if the run carries any."""
 
+    def is_finite(self) -> bool:
+        return bool(np.isfinite(self.answer()).all())
+
     def iterate(self) -> np.ndarray:
         return self.answer()
 

@@ -7,8 +7,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-import numpy as np
-
 import minigrad as mg
 from optim.run.base import Point, Run
 from optim.run.fingerprint import Fingerprint
@@ -59,7 +57,7 @@ class Checkpoint:
     def save(self, essential: bool = False) -> None:
         """Write atomically. Unless the save is `essential`, a failure costs a warning and not the run."""
         run, history, began = self.run, self.history, time.monotonic()
-        if self.path is None or run.is_torn or not np.isfinite(x := run.answer()).all():
+        if self.path is None or run.is_torn or not run.is_finite():
             return
         kept: dict[str, Any] = {"rows": history.rows, "offered": history.offered, "stride": history.stride}
         kept |= {"latest": history.latest, "best_score": history.best_score, "waited": history.waited}
@@ -68,7 +66,10 @@ class Checkpoint:
         ]
         contents = {"kind": KIND, "format": FORMAT, "steps": run.steps, "seconds": run.seconds}
         try:
-            mg.save(self.path, contents | self.fingerprint.at(run.steps, x) | {"run": run.snapshot(), "history": kept})
+            mg.save(
+                self.path,
+                contents | self.fingerprint.at(run.steps, run.answer()) | {"run": run.snapshot(), "history": kept},
+            )
         except OSError as error:
             if essential:
                 raise

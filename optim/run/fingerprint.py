@@ -22,8 +22,10 @@ class Fingerprint:
 
     def __init__(self, run: Run, observers: Observers, state: Any) -> None:
         self.plan, self.problem, self.layout = run.plan, run.objective.problem, run.objective.layout
+        self.rows = min(run.objective.rows or 1024, 1024)  # in a block that the loss is tried on
         self.head, self.start = run.source.head(), self.layout.join(self.layout.start)
         validation, cells = observers.validation, list(map(to_numpy, self.layout.cells()))
+        self.validation = validation
         self.given = self.problem.fingerprint(self.head) | {"method": run.plan.method}
         self.exact = {
             "data": self.given.pop("data"),
@@ -37,17 +39,19 @@ class Fingerprint:
             "state": state and _describe({"k": state["k"], "method": state["method"]}, []),
             "validation": validation and _describe(validation.value(self.start), []),
             "validation data": validation and validation.problem.fingerprint(())["data"],
-            "validation loss": validation and validation.problem.probe(partial(_probe, validation.layout, ())),
         }
 
     def at(self, steps: int, x: np.ndarray) -> dict[str, Any]:
         """The entries of a checkpoint that has come to x in so many steps."""
         ks = sorted({int(k) for k in np.geomspace(1, steps, 24) - 1}) if steps else []
-        loss = self.problem.probe(partial(_probe, self.layout, self.head))
-        return {"call": self.exact | _describe(self.given, ks), "loss": loss, "witness": [x, self._witness(x)]}
+        loss = self.problem.probe(partial(_probe, self.layout, self.head, self.rows))
+        call, held_out = self.exact | _describe(self.given, ks), self.validation
+        call["validation loss"] = held_out and held_out.problem.probe(partial(_probe, held_out.layout, (), self.rows))
+        return {"call": call, "rows": self.rows, "loss": loss, "witness": [x, self._witness(x)]}
 
     def differences(self, saved: dict[str, Any]) -> list[str]:
         """In what this call differs from a checkpoint's. A check that lacks its data in the file is skipped."""
+        self.rows = saved.get("rows", 1024)
         now = self.at(saved["steps"], self.start)
         if different := [name for name, was in saved["call"].items() if not _same(now["call"].get(name), was)]:
             return different
@@ -60,7 +64,7 @@ class Fingerprint:
         return [] if is_same else ["loss"]
 
     def _witness(self, v: np.ndarray) -> np.ndarray:
-        return self.problem.probe(partial(_witness, self.layout, self.head, v))
+        return self.problem.probe(partial(_witness, self.layout, self.head, self.rows, v))
 
 
 class _Fields(dict[str, Any]):
@@ -92,9 +96,9 @@ def _describe(thing: Any, ks: list[int], name: str = "") -> Any:
     return {"class": _saved_name(thing), "fields": parts}
 
 
-def _probe(layout: Layout, head: Batch, problem: Problem) -> list[Any] | None:
+def _probe(layout: Layout, head: Batch, count: int, problem: Problem) -> list[Any] | None:
     """A loss is known by what it returns on the first rows, at and near x0. None if it has randomness of its own."""
-    start, rows = layout.join(layout.start), next(problem.first_blocks(head, 1024))
+    start, rows = layout.join(layout.start), next(problem.first_blocks(head, count))
 
     def output(v: np.ndarray) -> list[np.ndarray] | None:
         try:
@@ -108,12 +112,12 @@ def _probe(layout: Layout, head: Batch, problem: Problem) -> list[Any] | None:
     return first if _same(first, second) else None
 
 
-def _witness(layout: Layout, head: Batch, v: np.ndarray, problem: Problem) -> np.ndarray:
+def _witness(layout: Layout, head: Batch, count: int, v: np.ndarray, problem: Problem) -> np.ndarray:
     """The loss of the first rows at v, with the length of its gradient and one projection of it."""
     value, grad = 0.0, np.zeros(layout.size)
     try:
         with np.errstate(all="ignore"), mg.no_grad(), layout.isolated((0, FIXED)):
-            for rows in islice(problem.first_blocks(head, 1024), 16):
+            for rows in islice(problem.first_blocks(head, count), 16):
                 seen, g = problem.gradient(layout, list(map(mg.Tensor, layout.split(v))), rows)
                 value, grad = value + float(to_numpy(seen).sum()), grad + layout.join(g)
     except (ValueError, ArithmeticError):

@@ -3,12 +3,13 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
 import minigrad as mg
-from minigrad import Tensor, extend
+from minigrad import Tensor
 from optim.data.sources import Draws, Source, constant, timetable
 from optim.leaves import FIXED, to_numpy
 from optim.methods.first_order.base import State
@@ -38,7 +39,9 @@ class FirstOrderRun(Run):
         self.period = self.rule.renewal_period(problem.n, source.batch_size)
         self.running_since = 0
         self.chunk: int | None = None  # the first row of the part that it runs on, under `LocalSGD`
-        self.before: Any = None  # the latest steps that began at a finite state: that state, and their draws
+        self.before: list[np.ndarray] = []
+        self.since: list[Draws] = []
+        self.copy_due = 0.0
 
     @property
     def state(self) -> State:
@@ -64,10 +67,22 @@ class FirstOrderRun(Run):
         if count == 0:
             self.ended = "budget"
             return
-        # With a table, or on sparse rows, a copy of the state would cost more than the steps.
-        if not (self.rule.keeps_table or self.executor.is_lazy) and np.isfinite(self.iterate()).all():
-            self.before = [buffer.copy() for buffer in self.executor.buffers], draws
+        # With a table or on sparse rows a copy would cost more than the steps, and a chunk's run is never judged.
+        if not (self.rule.keeps_table or self.executor.is_lazy) and self.chunk is None:
+            self._remember(draws)
         self.executor.take(draws, self.commit)
+
+    def _remember(self, draws: Draws) -> None:
+        """Keep a finite state and the draws since, for `last_finite`. Copying takes under 5% of the time."""
+        if self.seconds >= self.copy_due and self.is_finite():
+            self.before, self.since = [buffer.copy() for buffer in self.executor.buffers], []
+            self.copy_due = self.seconds + 5e-8 * sum(buffer.size for buffer in self.before)
+        if self.seconds <= self.copy_due:
+            self.since.append(draws)
+
+    def is_finite(self) -> bool:
+        with np.errstate(all="ignore"):
+            return all(np.isfinite(to_numpy(leaf)).all() for leaf in self.method.answer(self.state["method"]))
 
     @contextmanager
     def commit(self, count: int) -> Iterator[None]:
@@ -101,6 +116,7 @@ class FirstOrderRun(Run):
         with self.commit(0):
             states.write(memory, states.by_name(renewed))
             self.executor.reload()
+        self.copy_due = 0.0
 
     def answer(self) -> np.ndarray:
         layout = self.objective.layout
@@ -136,17 +152,17 @@ class FirstOrderRun(Run):
     def _seen_at_head(self, x: np.ndarray) -> np.ndarray:
         """What a stream's first rows show at x, for want of a running loss."""
         problem, layout = self.objective.problem, self.objective.layout
+        head = next(problem.first_blocks(self.source.head(), self.objective.rows))
         with np.errstate(all="ignore"), mg.no_grad(), layout.isolated((self.plan.seed, FIXED), self.objective.cells):
-            return to_numpy(problem.gradient(layout, list(map(Tensor, layout.split(x))), self.source.head())[0])
+            return to_numpy(problem.gradient(layout, list(map(Tensor, layout.split(x))), head)[0])
 
     def last_finite(self) -> Point:
         x, steps = self.iterate(), self.steps
         if self.before and not np.isfinite(x).all():  # NaN leaves no clue, so take the fatal steps again, one by one
-            states.write(self.state, self.before[0])
-            arrays, structure = extend.flatten(self.before[1])
-            for row in zip(*arrays):
+            states.write(self.state, self.before)
+            for draws, i in [(piece, i) for piece in self.since for i in range(len(piece["k"]))]:
                 x = self.iterate()
-                self.executor.take(structure.build(entry[None] for entry in row), self.commit)
+                self.executor.take(mg.tree_map(itemgetter(slice(i, i + 1)), draws), self.commit)
                 if not np.isfinite(self.iterate()).all():
                     break
         self.steps = steps

@@ -77,12 +77,12 @@ def why_states_are_lost(plan: Plan, problem: Any) -> str:
     return ""
 
 
-def with_step_size(plan: Plan, objective: Objective, x: Any, head: Any) -> Plan:
+def with_step_size(plan: Plan, objective: Objective, x: np.ndarray, head: Any) -> Plan:
     """The plan with `lr=None` filled in. It stays None where the steps are to be found by backtracking."""
     method, problem = plan.method, objective.problem
     if searches(plan, problem) or method.rule.lr is not None:
         return plan
-    lr = method.derived_lr(Smoothness(problem, x, head, plan.batch_size))
+    lr = method.derived_lr(Smoothness(problem, objective.unflatten(x), head, plan.batch_size))
     if not plan.has_method and not problem.is_exact:
         # Slow enough to forget the start, and fast enough to leave an average unbiased.
         lr = power(lr * 100**0.505, 0.505, offset=100)

@@ -34,7 +34,7 @@ class Judge:
             return "stopped"
         is_last, is_check = run.steps >= plan.steps or run.ended is not None, is_on(self.history.checks, run.steps)
         if not (is_last or (is_check and self.tol)):
-            return "diverged" if is_check and not np.isfinite(run.answer()).all() else None
+            return "diverged" if is_check and not run.is_finite() else None
         if not self.is_finite(run.point()):
             return "diverged"
         has_converged = self.has_converged(run.point())

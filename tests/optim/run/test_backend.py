@@ -93,3 +93,15 @@ def test_whatever_differs_between_two_calls_is_seen():
             problem, method = call()
             eager, compiled = (minimize(problem, np.zeros(2), method, steps=4, jit=jit) for jit in (False, True))
             np.testing.assert_allclose([*compiled.x, compiled.grad_norm], [*eager.x, eager.grad_norm], rtol=1e-10)
+
+
+@pytest.mark.parametrize(("width", "backend", "rows"), [(4, "numpy", 300), (20_000, "numba", 32)])
+def test_the_work_of_the_loss_decides_the_backend_and_the_blocks_of_a_pass(width, backend, rows):
+    seen = []
+
+    def loss(w, X):
+        seen.append(len(X))
+        return mg.tanh(X * w + np.linspace(0, 1, width)).mean(axis=1)
+
+    result = minimize(optim.FiniteSum(loss, noise.normal(size=(300, 1))), 1.0, optim.Adam(), steps=100, record=2)
+    assert result.backend == backend and max(set(seen) - {256}) == rows  # 256 rows are only traced

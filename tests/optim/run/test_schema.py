@@ -10,6 +10,7 @@ import optim
 from optim import minimize
 
 PROBLEM = optim.LinearSum(optim.losses.squared, [[1.0], [2.0], [4.0]], [1.0, 1.0, 2.0], intercept=True)
+FINGERPRINT = {"call", "rows", "loss", "witness"}
 START = (np.zeros(1), 0.0)
 
 
@@ -28,7 +29,7 @@ START = (np.zeros(1), 0.0)
 def test_a_checkpoint_has_the_stated_names(method, names, tmp_path):
     state = minimize(PROBLEM, START, method, steps=3, tol=0, checkpoint=tmp_path / "run").state
     saved = mg.load(tmp_path / "run")
-    assert saved.keys() == {"kind", "format", "steps", "seconds", "call", "loss", "witness", "run", "history"}
+    assert saved.keys() == {"kind", "format", "steps", "seconds", "run", "history"} | FINGERPRINT
     assert saved["run"]["arrays"].keys() == {name.replace("#", leaf) for name in names.split() for leaf in "01"}
     assert {f"method.{name}" for name in state["method"]} <= saved["run"]["arrays"].keys()
     assert saved["format"] == state["format"] == 2
