@@ -218,3 +218,8 @@ def test_log_softmax_is_the_same_as_one_op_and_in_parts(same):
     with np.errstate(all="ignore"):
         for g in [mg.log_softmax, mg.grad(f), mg.hessian(f), mg.jacfwd(f)]:
             same(g(x), mg.jit(g)(x))
+
+
+def test_the_determinant_of_nothing_is_one(run, equals):
+    equals(run(mg.linalg.det)(np.zeros((0, 0))), 1)
+    equals(run(mg.linalg.det)(np.zeros((2, 0, 0))), [1, 1])
