@@ -15,6 +15,7 @@ from optim.methods.first_order.groups import Groups
 from optim.methods.first_order.variance_reduction import SAG, SAGA, SVRG
 from optim.methods.first_order.wrappers import Averaged, AveragedAccelerated, Clipped, LocalSGD, Richardson
 from optim.methods.search.coordinate import CoordinateDescent
+from optim.methods.search.levenberg_marquardt import LevenbergMarquardt
 from optim.methods.search.newton import Newton
 from optim.methods.search.proximal_newton import ProximalNewton
 from optim.methods.search.quasi_newton import LBFGS
@@ -22,6 +23,7 @@ from optim.minimize import find_root, minimize
 from optim.optimizer import Optimizer
 from optim.penalties import L1, L2, Ball, Box, ElasticNet
 from optim.problems.base import Problem
+from optim.problems.least_squares import LeastSquares
 from optim.problems.linear import LinearSum
 from optim.problems.noisy import Noisy
 from optim.problems.stream import Stream
@@ -52,6 +54,8 @@ __all__ = [
     "ElasticNet",
     "FiniteSum",
     "Groups",
+    "LeastSquares",
+    "LevenbergMarquardt",
     "LinearSum",
     "LocalSGD",
     "Nesterov",

@@ -57,8 +57,6 @@ class Optimum:
         """C with Cᵀ(RᵀR + the penalty's Hessian)C = I, for one output."""
         ridge = np.diag(np.sqrt(self.ridge[:: self.outputs]))
         root = np.vstack([self.design, ridge])  # type: ignore[list-item]
-        if not np.isfinite(root).all():
-            raise ValueError("the residuals have no finite Jacobian at x, which standard errors need")
         sizes = np.linalg.norm(root, axis=0)
         sizes[sizes == 0] = 1
         _, values, axes = np.linalg.svd(root / sizes, full_matrices=False)

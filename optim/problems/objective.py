@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -131,15 +132,19 @@ class Objective:
     def _mean(self, term: str, *args: Any, rows: int | None = None, step: int = FIXED) -> list[np.ndarray]:
         rows = min(filter(None, (rows, self.rows)), default=None)
         add_up = lambda terms: self.problem.reduce(terms, term, self.cells, *args, rows=rows, key=(self.seed, step))
+        return [np.divide(part, self.problem.n, out=np.asarray(part)) for part in self.full_pass(add_up)]
+
+    def full_pass(self, add_up: Callable[[Terms], Any]) -> Any:
+        """add_up(terms), with eager terms if compiled ones fail and may be given up."""
         with np.errstate(all="ignore"), mg.no_grad():  # callers judge for themselves what is not finite
             try:
-                sums = add_up(self.terms)
+                return add_up(self.terms)
             except Exception:
                 if self.jit != "auto":
                     raise
                 sums = add_up(self._terms(False))  # a real fault recurs
                 self.use_jit(False)
-            return [np.divide(part, self.problem.n, out=np.asarray(part)) for part in sums]
+                return sums
 
     def ridge(self, v: np.ndarray) -> float:
         """The value of the L2 penalty."""

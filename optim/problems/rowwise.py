@@ -1,14 +1,15 @@
 """Derivatives of single rows, which the analysis of sampling methods needs and their steps do not."""
 
 from collections.abc import Callable
-from functools import reduce
 from typing import Any
 
 import numpy as np
 
 import minigrad as mg
+from minigrad.extend import sandbox
 from optim.data.checks import as_dense, is_sparse
 from optim.data.sources import Batch
+from optim.leaves import FIXED
 
 BLOCK_NUMBERS = 2**20  # rows × parameters held at once
 
@@ -46,17 +47,22 @@ def gradient_covariance(objective: Any, v: np.ndarray, as_sampled: bool = False)
     return second - np.outer(first, first)
 
 
-def triangle(problem: Any, matrix: Callable[[Batch], np.ndarray], rows: int) -> np.ndarray:
+def triangle(
+    problem: Any, matrix: Callable[[Batch], np.ndarray], rows: int | None = None, key: tuple[int, int] = (0, FIXED)
+) -> np.ndarray:
     """A square R with RᵀR = AᵀA/n, where A stacks matrix(block) for all blocks of so many rows.
 
     It comes from QR factorizations, one block at a time. Forming AᵀA would lose half of A's digits.
     """
     joined: Any = lambda upper, more: np.linalg.qr(np.vstack([upper, more]), mode="r")
 
-    def of_part(part: Any) -> np.ndarray:
-        blocks = (matrix(as_dense(block)) for block in part.blocks(rows))
-        first = next(blocks)
-        return reduce(joined, blocks, joined(np.zeros((first.shape[1],) * 2), first))
+    def of_part(part: Any) -> Any:
+        upper = None
+        for index, block in enumerate(part.blocks(rows)):
+            with sandbox((*key, part.first_row, index)):  # the draws that `Problem.reduce` gives this block
+                more = matrix(as_dense(block))
+            upper = joined(np.zeros((more.shape[1],) * 2) if upper is None else upper, more)
+        return upper
 
     return problem.fold(of_part, joined) / np.sqrt(problem.n)
 

@@ -99,6 +99,10 @@ class Run(ABC):
         """After a stall short of the optimum, find another way to go on, if there is one."""
         return False
 
+    def has_more_to_gain(self) -> bool:
+        """Whether the method knows of a better point, however small the gradient."""
+        return False
+
     def is_at_kink(self) -> bool:
         """Whether the method has found a minimum at which the gradient does not vanish."""
         return False

@@ -59,6 +59,9 @@ class SearchRun(Run):
         self._move(Dilation().start(self.objective, self.state["x"]), self.steps)
         return True
 
+    def has_more_to_gain(self) -> bool:
+        return self.method.has_more_to_gain(self.objective, self.state)
+
     def is_at_kink(self) -> bool:
         return self.state.get("settled", False)
 

@@ -76,10 +76,10 @@ class Judge:
         if self.plan.has_tol:
             return is_small
         if is_small:
-            return self.is_stationary(point, abs(self.first.value - point.value))
+            return not self.run.has_more_to_gain() and self.is_stationary(point, abs(self.first.value - point.value))
         # In large units, rounding keeps the gradient above any fixed tolerance.
         is_down = self.run.ended == "stalled" or point.grad_norm <= 100 * self.run.objective.eps * self.first.grad_norm
-        return self.run.is_at_kink() or (is_down and self.is_stationary(point, 0.0))
+        return self.run.is_at_kink() or (is_down and not self.run.has_more_to_gain() and self.is_stationary(point, 0.0))
 
     @np.errstate(all="ignore")
     def is_stationary(self, point: Point, gained: float) -> bool:

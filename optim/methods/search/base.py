@@ -60,6 +60,10 @@ class Search(ABC):
         """A lower state, if the method can tell that this stationary point is not a minimum."""
         return None
 
+    def has_more_to_gain(self, objective: FlatObjective, state: State) -> bool:
+        """Whether its model still promises a decrease. The default tolerance then waits, however small the gradient."""
+        return False
+
     def own_norm(self, state: State) -> float | None:
         """The Newton decrement √(gᵀH⁻¹g), if `tol` is to bound that and not the norm of the gradient."""
         return None

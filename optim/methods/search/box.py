@@ -12,6 +12,8 @@ from optim.methods.search.base import FlatObjective, State
 from optim.methods.search.line_search import Line
 
 Room = tuple[np.ndarray, np.ndarray]  # the least and the greatest step in each variable
+Times = Callable[[np.ndarray], np.ndarray]
+Solve = Callable[[np.ndarray, np.ndarray], np.ndarray]
 _HALVINGS = 8
 
 
@@ -40,13 +42,7 @@ def line(objective: FlatObjective, state: State, step: np.ndarray) -> Line:
     return Line(np.where(is_held((low, high), -step), 0.0, beyond), lambda x, t: objective.layout.inside(x))
 
 
-def step_within(
-    room: Room,
-    grad: np.ndarray,
-    times: Callable[[np.ndarray], np.ndarray],
-    solve: Callable[[np.ndarray, np.ndarray], np.ndarray],
-    rounds: int,
-) -> np.ndarray:
+def step_within(room: Room, grad: np.ndarray, times: Times, solve: Solve, rounds: int) -> np.ndarray:
     """The step d in the room that minimizes grad·d + ½dᵀBd, or a lower one after so many rounds.
 
     `times(v)` is Bv, and `solve(free, v)` solves with B's block of the free variables, and is 0 in the others.
@@ -54,7 +50,7 @@ def step_within(
     the minimum those that the slope pulls inwards are freed (Moré and Toraldo, 1991).
 
     >>> B, room = np.array([[2.0, 1.0], [1.0, 2.0]]), (np.full(2, -np.inf), np.array([1.0, 9.0]))
-    >>> step_within(room, np.array([-9.0, -3.0]), B.dot, block_solver(np.linalg.cholesky(B).T), 5).round(9)
+    >>> step_within(room, np.array([-9.0, -3.0]), *factored(np.linalg.cholesky(B).T, np.ones(2)), 5).round(9)
     array([1., 1.])
     """
     low, high = room
@@ -80,12 +76,12 @@ def step_within(
     return step
 
 
-def block_solver(root: np.ndarray) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
-    """The `solve` of B = rootᵀ·root. Where B is singular, it takes the shortest solution."""
+def factored(root: np.ndarray, scale: np.ndarray) -> tuple[Times, Solve]:
+    """`times` and `solve` for B = AᵀA with A = root·diag(scale). A singular B gives the shortest solution."""
 
     def solve(free: np.ndarray, v: np.ndarray) -> np.ndarray:
         inverse, solution = np.linalg.pinv(root[:, free]), np.zeros_like(v)
-        solution[free] = inverse @ (v[free] @ inverse)
-        return solution
+        solution[free] = inverse @ ((v / scale)[free] @ inverse)
+        return solution / scale
 
-    return solve
+    return lambda v: root @ (v * scale) @ root * scale, solve

@@ -15,7 +15,7 @@ from optim.penalties import Penalty
 
 DENSE_SIZE = 500  # up to this many variables the Hessian is formed; beyond, only its products are
 PROBE_PRODUCTS = 100  # how many products may go into looking for a way down from a stationary point
-_DENSE_ROUNDS, _PRODUCT_ROUNDS = 30, 3  # of the search for the model's minimum within bounds; each is a linear solve
+DENSE_ROUNDS, _PRODUCT_ROUNDS = 30, 3  # of the search for the model's minimum within bounds; each is a linear solve
 
 
 @dataclass(frozen=True)
@@ -114,26 +114,26 @@ def _by_eigenvalues(objective: FlatObjective, state: State) -> tuple[np.ndarray,
     if radius == np.inf and (values[0] < -tiny or grad[flat].any()):
         radius = np.linalg.norm(grad) / largest  # a model with no minimum gets a cautious first step
 
-    # Raise λ until the step fits, by Newton's iteration on 1/length (Moré and Sorensen, 1983).
     values = np.maximum(np.abs(values), tiny)
+    values += damping(values, grad, radius)
+    direction, room = vectors @ (-grad / values) / scale, box.room(objective, state)
+    if not box.fits(room, direction):
+        low, high = (np.where(_free(objective, state), side, 0.0) for side in room)
+        model = box.factored((vectors * np.sqrt(values)).T, scale)
+        direction = box.step_within((low, high), vectors @ grad * scale, *model, DENSE_ROUNDS)
+    return direction, scale
+
+
+def damping(values: np.ndarray, grad: np.ndarray, radius: float) -> float:
+    """The λ at which grad/(values + λ) fits the radius, by Newton's iteration on 1/length (Moré and Sorensen, 1983)."""
+    added = 0.0
     for _ in range(50):
-        step = -grad / values
+        step = grad / (values + added)
         length = np.linalg.norm(step)
         if not length > 1.1 * radius:
             break
-        values = values + (length / radius - 1) / np.sum((step / length) ** 2 / values)
-    direction, room = vectors @ step / scale, box.room(objective, state)
-    if not box.fits(room, direction):
-        root, free = (vectors * np.sqrt(values)).T, _free(objective, state)
-        solve = box.block_solver(root)
-        direction = box.step_within(
-            (np.where(free, room[0], 0.0), np.where(free, room[1], 0.0)),
-            vectors @ grad * scale,
-            lambda v: root @ (v * scale) @ root * scale,
-            lambda free, v: solve(free, v / scale) / scale,
-            _DENSE_ROUNDS,
-        )
-    return direction, scale
+        added += (length / radius - 1) / np.sum((step / length) ** 2 / (values + added))
+    return added
 
 
 def _by_products(objective: FlatObjective, state: State) -> tuple[np.ndarray, np.ndarray]:

@@ -50,6 +50,7 @@ METHODS = [
     Normalized(),
     optim.LocalSGD(optim.SGD(0.01), local_steps=3),
     optim.ProximalNewton(),
+    optim.LevenbergMarquardt(),
 ]
 
 
@@ -62,6 +63,8 @@ def solve(method, dtype=np.float64, **options):
     problem = optim.FiniteSum(loss, X.astype(dtype), Y.astype(dtype))
     if method == optim.ProximalNewton():  # it takes only a linear model, and that only a pair
         problem, x0 = optim.LinearSum(optim.losses.squared, *problem.arrays, intercept=True), x0["layer"]
+    if method == optim.LevenbergMarquardt():
+        problem = optim.LeastSquares(lambda x, X, y: X @ x["layer"][0] + x["layer"][1] - y, *problem.arrays)
     batch_size = 2 if getattr(method, "default_batch", None) else None
     result = optim.minimize(problem, x0, method, **{"steps": 120, "batch_size": batch_size, "tol": 0} | options)
     assert not flat(x0).any()
@@ -115,6 +118,8 @@ def test_no_success_outside_the_domain(method):
     problem = optim.FiniteSum(lambda w, a: a * mg.sqrt(w), np.ones(3))
     if method == optim.ProximalNewton():
         problem = optim.LinearSum(lambda z, a: a * mg.sqrt(z), np.ones((3, 1)), np.ones(3))
+    if method == optim.LevenbergMarquardt():
+        problem = optim.LeastSquares(mg.sqrt)
     try:
         assert not optim.minimize(problem, [-4.0], method, steps=5).success
     except ValueError as error:

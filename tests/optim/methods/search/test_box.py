@@ -91,7 +91,7 @@ def test_the_step_is_the_minimum_of_the_model_in_the_box(seed):
     rng = np.random.default_rng(seed)
     A, b = rng.normal(size=(12, 12)) + 2, 5 * rng.normal(size=12)
     low, high = -rng.random(12) * (rng.random(12) < 0.6), rng.random(12)
-    step = box.step_within((low, high), -A.T @ b, lambda v: A @ v @ A, box.block_solver(A), 100)
+    step = box.step_within((low, high), -A.T @ b, *box.factored(A, np.ones(12)), 100)
     np.testing.assert_allclose(step, scipy.optimize.lsq_linear(A, b, (low, high), method="bvls").x, atol=1e-9)
 
 
