@@ -1,7 +1,8 @@
 """What a release saved opens in every later one, and the work goes on from it.
 
 Each folder holds the files of one format version, written by that version with `python -m tests.saved.test_saved
-FOLDER`. They are never written again. Format 1 is from commit 75d24e9.
+FOLDER`. They are never written again. Format 1 is from commit 75d24e9, and format 2 from the commit that added its
+folder.
 """
 
 import shutil
@@ -45,6 +46,11 @@ def regression(rows=slice(None)):
     return optim.FiniteSum(squared_error, X[rows], TARGETS[rows])
 
 
+def dropped_and_centred(p, X, y):
+    p["centre"].value = 0.75 * p["centre"].value + 0.25 * X.mean(axis=0)
+    return squared_error(p, (X - p["centre"].value) * mg.random.bernoulli(0.75, X.shape), y)
+
+
 START = {"w": np.zeros(4), "b": 0.0}
 SAMPLING = {"batch_size": 4, "seed": 3, "tol": 0}
 # name -> the step at which it was saved, a later step, and the call
@@ -73,7 +79,18 @@ RUNS = {
     ),
     "lbfgs": (6, 200, (rosenbrock, np.array([-1.25, 1.0, 0.5]), optim.LBFGS()), {}),
     "newton": (3, 200, (rosenbrock, np.array([-1.25, 1.0, 0.5]), optim.Newton()), {}),
+    "states_and_groups": (
+        30,
+        70,
+        (
+            optim.FiniteSum(dropped_and_centred, X, TARGETS),
+            START | {"centre": mg.State(np.zeros(4))},
+            optim.Averaged(optim.Groups({"w": optim.Adam(0.05), "*": optim.SGD(0.1)}), decay=0.9),
+        ),
+        SAMPLING | {"validation": regression(slice(30, 40)), "patience": 20, "record": range(0, 100, 5)},
+    ),
 }
+SINCE = {"states_and_groups": "format2"}
 ESTIMATORS = {
     "classifier": lambda: (models.MLPClassifier(hidden=(5,), random_state=0), LABELS, {"classes": [0.0, 1.0]}),
     "regressor": lambda: (models.MLPRegressor(hidden=(5,), random_state=0), TARGETS, {}),
@@ -102,9 +119,13 @@ def trainee(values=START):
     return parameters, optim.Optimizer(parameters.values(), optim.Adam(0.05))
 
 
+def arrays_of(tree):
+    values = [x.value if isinstance(x, mg.State) else x for x in flatten(tree, states=True)[0]]
+    return [x.numpy() if isinstance(x, mg.Tensor) else x for x in values]
+
+
 def assert_close(actual, expected, tolerance=1e-9):
-    for a, b in zip(flatten(actual)[0], flatten(expected)[0], strict=True):
-        a, b = (x.numpy() if isinstance(x, mg.Tensor) else x for x in (a, b))
+    for a, b in zip(arrays_of(actual), arrays_of(expected), strict=True):
         np.testing.assert_allclose(a, b, rtol=tolerance, atol=tolerance)
 
 
@@ -138,8 +159,11 @@ def outputs(estimator):
     return getattr(estimator, "predict_proba", estimator.predict)(X)
 
 
-@each_format
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize(
+    ("folder", "name"),
+    [(folder, name) for folder in FOLDERS for name in RUNS if folder.name >= SINCE.get(name, "")],
+    ids=lambda part: getattr(part, "name", part),
+)
 def test_a_checkpoint_resumes(folder, name, tmp_path):
     saved_at, steps, _, _ = RUNS[name]
     path = shutil.copy(folder / f"checkpoint_{name}.npz", tmp_path)
