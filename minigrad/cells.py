@@ -161,6 +161,9 @@ class Gradient(_OfTensor):
     def store(self, node: Node | None) -> None:
         self.tensor._grad = node and node.value
 
+    def is_none(self) -> bool:
+        return (self.tensor._grad if SCOPE.get() is None else self.read()) is None
+
     def array(self) -> Any:
         return self.tensor.stored_grad()
 

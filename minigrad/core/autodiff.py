@@ -73,7 +73,7 @@ def parameter_gradients(y: Tensor, cotangent: Any = None, keep: bool = False) ->
     if cotangent is None and y.size != 1:
         raise ValueError(f"backward() needs a scalar, not shape {y.shape}; sum it first, or pass a cotangent")
     with using(recording=False):
-        seed = np.ones(y.shape, y.dtype) if cotangent is None else _seed(cotangent, y.node, "cotangent")
+        seed = np.array(1, y.dtype, ndmin=y.ndim) if cotangent is None else _seed(cotangent, y.node, "cotangent")
         return reverse(BACKWARD, [y.node], [seed], keep=keep)
 
 
@@ -81,7 +81,7 @@ def parameter_gradients(y: Tensor, cotangent: Any = None, keep: bool = False) ->
 def backward(y: Tensor, cotangent: Any = None) -> None:
     check_training("backward()")
     traced = MODE.get().stage is not None
-    for scope in open_scopes():
+    for scope in open_scopes() if traced else ():
         scope.losses.append(y.node)
     for node, g in parameter_gradients(y, cotangent).items():
         parameter = node.owner and node.owner()

@@ -113,7 +113,8 @@ def _shared_number(x: Any, dtype: np.dtype) -> Node:
 
 def number(x: Any, dtype: np.dtype) -> Node:
     """A Python number as a constant of the given dtype."""
-    return _shared_number(x, dtype) if x else _shared_number.__wrapped__(x, dtype)  # 0.0 and -0.0 would share a key
+    is_shared = x or type(x) is int  # 0.0 and -0.0 would share a key
+    return _shared_number(x, dtype) if is_shared else _shared_number.__wrapped__(x, dtype)
 
 
 def promote(args: Sequence[Any], casts: str = "same") -> tuple[tuple[Node, ...], bool]:
@@ -285,4 +286,7 @@ def require(x: Any, ok: Any, message: str, error: type[Exception] = ValueError) 
 
     The check runs only if the result is used.
     """
-    return bind(REQUIRE, astype(ok, bool), as_tensor(x), error=error, message=message)
+    x = as_tensor(x)
+    if type(ok) is np.ndarray and ok.shape == x.shape and np.count_nonzero(ok) == ok.size:  # nothing is left to check
+        return unchanged(x)
+    return bind(REQUIRE, astype(ok, bool), x, error=error, message=message)

@@ -134,7 +134,7 @@ class Trace:
     closed: list[Tensor]  # what the function closed over that is tracked, or traced further out
     cells: list[Cell]
     written: list[Cell]
-    gradients: dict[Cell, bool]  # those that it read, and whether it found them to be None
+    gradients: dict[Gradient, bool]  # those that it read, and whether it found them to be None
     cleared: list[Cell]  # those that it left as None
     guards: list[tuple[Callable[[], Any], Any]]
     modes: list[tuple[Any, bool]]  # in which it left modules
@@ -157,7 +157,7 @@ class Trace:
         for probe, value in self.guards:
             if depends_on(probe) != value:
                 return False
-        return not self.gradients or all((cell.read() is None) == none for cell, none in self.gradients.items())
+        return not self.gradients or [*map(Gradient.is_none, self.gradients)] == [*self.gradients.values()]
 
     def repeats(self) -> bool:
         """Whether it leaves None exactly those gradients that it found so, as the body of a loop must."""
