@@ -19,13 +19,14 @@ import numpy as np
 
 import minigrad as mg
 from minigrad import Tensor
-from minigrad.extend import Outline, flatten, program, sandbox, why_not_compilable
+from minigrad.extend import flatten, sandbox, why_not_compilable
 from optim import methods
 from optim.data import chunks
-from optim.data.checks import as_dense, checksum, is_plain
+from optim.data.checks import checksum, is_plain
 from optim.data.sources import Batch, Source, join
-from optim.leaves import FIXED, Layout, Leaves, lists_as_arrays, number, to_numpy
+from optim.leaves import FIXED, Layout, Leaves, lists_as_arrays, number
 from optim.penalties import Bounds, Box, Constraint, Penalty
+from optim.problems.terms import Terms
 
 Key = tuple[Any, Any]  # the seed and the step, which with the chunk and the block decide what `mg.random` draws
 
@@ -100,7 +101,7 @@ class Problem:
         low, high = map(spread, zip(*sides))
         return low, high
 
-    def terms(self, layout: Layout, wrap: Callable[..., Any]) -> "Terms":
+    def terms(self, layout: Layout, wrap: Callable[..., Any]) -> Terms:
         return Terms(self.total, layout, wrap)
 
     def pass_cost(self, size: int) -> tuple[int, float]:
@@ -224,51 +225,6 @@ class Function(Problem):
     def __init__(self, f: Callable[[Any], Any]) -> None:
         self.f = as_function("the problem", f)
         self.total = partial(_scalar, f)
-
-
-class Terms(chunks.Resident):
-    """What one block of rows adds to each kind of pass. It holds no data."""
-
-    def __init__(self, total: Callable[[Any, Batch], Any], layout: Layout, wrap: Callable[..., Any]) -> None:
-        def f(x: Leaves, block: Batch) -> Any:
-            return total(layout.build(x), block)
-
-        self.f, self.layout, self.draws = f, layout, False
-        self.programs: dict[Any, Any] | None = {} if wrap is mg.jit else None  # by the kind of block
-        self._value = wrap(f)
-        self._value_and_grad = wrap(mg.value_and_grad(f))
-        self._hvp = wrap(lambda x, u, block: mg.hvp(lambda x: f(x, block), x, u))
-        self._hessian = wrap(mg.hessian(lambda v, block: f(layout.split(v), block)))
-
-    def __call__(self, block: Batch, name: str, cells: Leaves | None, *args: Any) -> Leaves:
-        with self.layout.isolated(cells=cells) as box:
-            parts = getattr(self, name)(block, *args)
-        self.draws = box.drew
-        return parts
-
-    def value(self, block: Batch, x: Leaves) -> Leaves:
-        return [to_numpy(self._value([mg.Tensor(leaf) for leaf in x], block))]
-
-    def value_and_grad(self, block: Batch, x: Leaves) -> Leaves:
-        if self.programs is not None and (compiled := self._program(self.programs, x, block)):
-            return compiled(*x, *block)
-        value, grad = self._value_and_grad(x, block)
-        return [value, *grad]
-
-    def _program(self, programs: dict[Any, Any], x: Leaves, block: Batch) -> Any:
-        """What `jit` would give for a pure loss. A later call of `minimize` finds it by the loss's graph alone."""
-        kind = tuple((array.shape, array.dtype) for array in (*x, *block))
-        if kind not in programs:
-            f = lambda *arrays: self.f(list(arrays[: len(x)]), arrays[len(x) :])
-            both = lambda *arrays: mg.value_and_grad(self.f)(list(arrays[: len(x)]), arrays[len(x) :])
-            programs[kind] = program(both, Outline(f, ("value and gradient", len(x))), *x, *block)
-        return programs[kind]
-
-    def hvp(self, block: Batch, x: Leaves, u: Leaves) -> Leaves:
-        return self._hvp(x, u, block)
-
-    def hessian(self, block: Batch, v: np.ndarray) -> Leaves:
-        return [self._hessian(v, as_dense(block))]
 
 
 def as_problem(problem: Any) -> Problem:

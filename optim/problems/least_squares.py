@@ -12,9 +12,10 @@ from optim import methods
 from optim.data.sources import Batch
 from optim.leaves import FIXED, Layout, Leaves
 from optim.penalties import Penalty
-from optim.problems.base import Terms, alone, as_function
+from optim.problems.base import alone, as_function
 from optim.problems.rowwise import triangle
 from optim.problems.sums import FiniteSum
+from optim.problems.terms import Terms
 
 
 class LeastSquares(FiniteSum):

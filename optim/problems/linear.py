@@ -15,8 +15,9 @@ from optim.data.sources import BLOCK_NUMBERS, Batch
 from optim.leaves import FIXED, Layout, Leaves, to_numpy
 from optim.penalties import Penalty
 from optim.problems import linear_curvature as curvature
-from optim.problems.base import Terms, as_function
+from optim.problems.base import as_function
 from optim.problems.sums import FiniteSum, total_loss
+from optim.problems.terms import Terms
 from optim.problems.working_set import WorkingSet
 
 

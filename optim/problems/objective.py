@@ -11,7 +11,8 @@ import numpy as np
 import minigrad as mg
 from optim.leaves import FIXED, Layout, Leaves
 from optim.penalties import Penalty
-from optim.problems.base import Load, Terms, as_problem
+from optim.problems.base import Load, as_problem
+from optim.problems.terms import Terms
 
 _HESSIAN_NUMBERS = 2**18  # rows × parameters in one block of a Hessian, whose sweep carries every direction at once
 _ACTIVATIONS = 2**21  # numbers that the loss may compute on one block, unless x itself is larger

@@ -175,7 +175,7 @@ class History:
         epochs = plan.steps / plan.epoch
         if points is None:  # each is a pass, and one for every 50 epochs is never noticed
             is_watched = observers.validation or observers.monitor or observers.callback
-            affordable = (0.01 if run.objective.jit else 0.06) / pass_seconds(run.objective)
+            affordable = (0.01 if run.objective.jit else 0.08) / pass_seconds(run.objective)
             is_free = is_watched or problem.is_endless or run.knows_point
             points = 101 if is_free else 1 + int(min(max(affordable, epochs / 50, 1), 100))
             if plan.epoch > 1 and epochs >= min(10, points):

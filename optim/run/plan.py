@@ -82,7 +82,12 @@ def with_step_size(plan: Plan, objective: Objective, x: np.ndarray, head: Any) -
     method, problem = plan.method, objective.problem
     if searches(plan, problem) or method.rule.lr is not None:
         return plan
-    lr = method.derived_lr(Smoothness(problem, objective.unflatten(x), head, plan.batch_size))
+    try:
+        lr = method.derived_lr(Smoothness(problem, objective.unflatten(x), head, plan.batch_size))
+    except ValueError as error:
+        if not objective.layout.states:
+            raise
+        raise ValueError("a step size is derived from single rows, which this model cannot take; give an lr") from error
     if not plan.has_method and not problem.is_exact:
         # Slow enough to forget the start, and fast enough to leave an average unbiased.
         lr = power(lr * 100**0.505, 0.505, offset=100)

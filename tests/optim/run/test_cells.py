@@ -199,6 +199,11 @@ def test_a_line_search_sees_one_draw(method):
     assert result.status == "converged" and (again.value, again.grad_norm) == (result.value, result.grad_norm)
 
 
+def test_no_step_size_is_derived_under_batch_norm():
+    with pytest.raises(ValueError, match="give an lr"):
+        minimize(optim.FiniteSum(network_loss, X, Y), network(), SGD(), batch_size=8)
+
+
 def test_a_sum_is_refused_under_dropout_too():
     with pytest.raises(ValueError, match="returns the sum"):
         minimize(optim.FiniteSum(lambda model, X, y: network_loss(model, X, y).sum(), X, Y), network())
