@@ -1,7 +1,7 @@
 """A mean of squared residuals. Their Jacobian gives most of the Hessian, from first derivatives alone."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -12,7 +12,7 @@ from optim import methods
 from optim.data.sources import Batch
 from optim.leaves import FIXED, Layout, Leaves
 from optim.penalties import Penalty
-from optim.problems.base import alone, as_function
+from optim.problems.base import Load, alone, as_function
 from optim.problems.rowwise import triangle
 from optim.problems.sums import FiniteSum
 from optim.problems.terms import Terms
@@ -65,12 +65,14 @@ class LeastSquares(FiniteSum):
         with np.errstate(all="ignore"), mg.no_grad():
             return self.probe(lambda part: part.matrix(x, *first_rows(part)).shape[1])
 
-    def check_loss(self, points: list[Any], head: Batch) -> None:
-        if self.n > 1 and self.residuals_in_row(points[0], 2) != self.residuals_in_row(points[0], 3):
+    def try_loss(self, points: Callable[[], Iterator[Any]], head: Batch) -> Load:
+        x = next(points())
+        if self.n > 1 and self.residuals_in_row(x, 2) != self.residuals_in_row(x, 3):
             raise ValueError(
                 "a row has more residuals in a larger batch, as when predictions of shape (b, 1) meet targets of shape "
                 "(b,), or the function reads an array that it was not given; each row must stand alone"
             )
+        return super().try_loss(points, head)
 
 
 class ResidualTerms(Terms):
