@@ -145,7 +145,8 @@ def _interpolate(low: Trial, high: Trial, noise: float) -> float:
 
 def _measure_noise(objective: FlatObjective, origin: Trial, line: Line) -> float:
     """A bound on f's rounding error: the part of its changes, over tiny moves, that its slopes do not explain."""
-    errors = [np.finfo(float).tiny]
+    # The rounding of two terms may agree at most points, and then a few samples see none.
+    errors = [max(np.finfo(float).tiny, 8 * objective.eps * abs(origin.value))]
     for signs in np.random.default_rng(0).uniform(-1, 1, (4, origin.x.size)):
         nudge = objective.eps**0.75 * signs * origin.x
         trial = evaluate(objective, origin.x, Line(nudge, line.bend), 1.0)

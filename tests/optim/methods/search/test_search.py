@@ -128,6 +128,11 @@ def test_the_gradient_leads_on_where_values_are_down_to_rounding(method, hide):
 
 
 @both
+def test_a_value_that_happens_to_round_down_does_not_end_the_run(method):
+    assert optim.minimize(lambda x: mg.exp(x) - 3 * x, 1.098612288958619, method, tol=1e-13).status == "converged"
+
+
+@both
 def test_a_fit_with_small_residuals_reaches_the_rounding_of_its_gradient(method):
     rng = np.random.default_rng(0)
     X = rng.normal(size=(50, 20)) @ rng.normal(size=(20, 20))
