@@ -11,6 +11,7 @@ from minigrad.ops.convolution import as_margins, as_steps, as_window
 from minigrad.ops.pointwise import as_number, require
 from minigrad.transforms.marks import call_as
 from minigrad.transforms.state import evaluating, is_training, sandbox, set_training
+from minigrad.transforms.tracing import without_closure
 from minigrad.trees import Container, flatten, is_copy
 
 __all__ = [
@@ -43,4 +44,5 @@ __all__ = [
     "set_training",
     "tally",
     "why_not_compilable",
+    "without_closure",
 ]

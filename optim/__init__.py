@@ -4,6 +4,7 @@ Describe a problem, pick a method or leave that open, and call `minimize`.
 """
 
 from optim import losses, schedules, theory
+from optim.argmin import argmin
 from optim.data.sources import Source
 from optim.inference.intervals import confidence_interval
 from optim.inference.summary import summary
@@ -71,6 +72,7 @@ __all__ = [
     "Source",
     "Stream",
     "Summary",
+    "argmin",
     "compare",
     "confidence_interval",
     "find_root",

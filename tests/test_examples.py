@@ -23,6 +23,7 @@ SMALL = {
     "negative_binomial": ({}, agrees_with_its_reference),
     "pinn": ({"width": 16, "steps": 1000}, lambda found: found["error"] < 0.05),
     "recurrent": ({"longest": 8, "rows": 1000, "epochs": 10}, lambda found: found["error"] < found["baseline"] / 4),
+    "ridge_penalty": ({"grid": 12}, lambda found: found["tuned"] <= found["grid"] and found["each"] < found["one"]),
     "transformer": ({"span": 8, "width": 16, "steps": 300}, lambda found: found["loss"] < found["baseline"] - 0.3),
     "vae": ({"width": 32, "epochs": 40}, lambda found: found["loss"] < found["baseline"] - 0.5),
 }
