@@ -91,7 +91,9 @@ class State(Cell):
     def array(self) -> Any:
         return self._held if type(self._held) is np.ndarray else value_of(self._held)
 
-    keep = store
+    def keep(self, array: Any) -> None:
+        self._held = array
+        self.writes += 1
 
     def write(self, node: Any) -> None:
         node.weak = self._spec.weak
