@@ -81,7 +81,7 @@ def parameter_gradients(y: Tensor, cotangent: Any = None, keep: bool = False) ->
 def backward(y: Tensor, cotangent: Any = None) -> None:
     check_training("backward()")
     traced = MODE.get().stage is not None
-    for scope in open_scopes() if traced else ():
+    for scope in open_scopes():
         scope.losses.append(y.node)
     for node, g in parameter_gradients(y, cotangent).items():
         parameter = node.owner and node.owner()
