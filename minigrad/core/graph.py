@@ -218,7 +218,7 @@ def apply(op: Op, inputs: tuple[Node, ...], params: dict[str, Any] = NO_PARAMS, 
     mode = MODE.get()
     tags: tuple[Tag, ...] = ()
     values = []
-    ordinary = mode.stage is None  # the usual case, worth a shortcut: known values, and one live tag at most
+    ordinary = mode is EAGER or mode.stage is None  # worth a shortcut: known values, and one live tag at most
     for node in inputs:
         values.append(node.value)
         if node.value is None:
@@ -231,7 +231,7 @@ def apply(op: Op, inputs: tuple[Node, ...], params: dict[str, Any] = NO_PARAMS, 
         tags = live_tags(inputs)
         if op.value is None or any(map(is_traced, inputs)):
             return _put_off(op, inputs, params, weak, tags, mode)
-    elif tags and tags[0] is BACKWARD and not mode.recording:
+    elif mode is not EAGER and not mode.recording and BACKWARD in tags:
         tags = ()
 
     value = op.value(*values, **params) if params else op.value(*values)
@@ -242,7 +242,7 @@ def apply(op: Op, inputs: tuple[Node, ...], params: dict[str, Any] = NO_PARAMS, 
     node = (
         Node(value, shape, dtype, weak, tags, op, inputs, params) if tags else Node(value, shape, dtype, weak, (), op)
     )
-    if mode.observer is not None:
+    if mode is not EAGER and mode.observer is not None:
         mode.observer.made(node)
     return node
 

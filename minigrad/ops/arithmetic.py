@@ -19,14 +19,20 @@ def direction(x: Any, length: Any) -> Any:
     return x / np.where(length == 0, math.inf, length)
 
 
-@np.errstate(over="ignore", divide="ignore")
-def _tanh_slope(t: Any, x: Any) -> Any:
+def _sech_squared(t: Any, x: Any) -> Any:
     """1 - t² for t = tanh x. Far out t rounds to 1, so the digits come from x, in few passes over memory."""
+    if x.size <= 128:  # where the calls are the cost
+        return np.square(np.reciprocal(np.cosh(x)))
     y = np.exp(x)  # NumPy's cosh is vectorized only on some processors
     y += 1 / y
     y = 2 / y
     y *= y
     return y
+
+
+def _tanh_slope(t: Any, x: Any) -> Any:
+    """Plain arrays come from a sweep, in which NumPy's warnings are off already."""
+    return _sech_squared(t, x) if type(x) is np.ndarray is type(t) else bind(OPS["tanh_slope"], t, x)
 
 
 # fmt: off
@@ -82,9 +88,9 @@ sinh = declare("sinh", np.sinh, lambda out, x: np.cosh(x),
                lower=lambda k, x: k.library("sinh", x), doc="The hyperbolic sine.")
 cosh = declare("cosh", np.cosh, lambda out, x: np.sinh(x),
                lower=lambda k, x: k.library("cosh", x), doc="The hyperbolic cosine.")
-tanh = declare("tanh", np.tanh, lambda out, x: bind(OPS["tanh_slope"], out, x),
+tanh = declare("tanh", np.tanh, _tanh_slope,
                lower=lambda k, x: k.tanh(x), doc="The hyperbolic tangent.")
-declare("tanh_slope", _tanh_slope, lambda out, t, x: -2 * t, zero,
+declare("tanh_slope", np.errstate(over="ignore", divide="ignore")(_sech_squared), lambda out, t, x: -2 * t, zero,
         lower=lambda k, t, x: k.tanh_slope(t, x), doc="1 - t² for t = tanh x.")
 
 absolute = declare("absolute", np.absolute, lambda out, x: np.sign(x),

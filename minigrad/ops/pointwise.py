@@ -230,7 +230,8 @@ _chain = lift(CHAIN, 2, "float")
 def chain(g: Any, partial: Any) -> Any:
     """One step of the chain rule: g times a partial derivative, with 0 * inf = 0 * NaN = 0."""
     if type(partial) is np.ndarray is type(g) and partial.dtype is g.dtype:  # the usual case first
-        return _repaired(g * partial, g, partial)
+        is_ordinary = not partial.ndim and 0 < abs(partial.item()) < math.inf  # so no zero can meet an inf
+        return g * partial if is_ordinary else _repaired(g * partial, g, partial)
     if type(partial) in NUMBERS:
         if partial == 1:
             return g
