@@ -67,6 +67,10 @@ def take_over(run: Any, state: Any) -> None:
         raise ValueError(f"state comes from an x with the States {_shapes(saved_cells)}, not {_shapes(cells)}")
     _copy(buffers, saved)
     _copy(cells, saved_cells)
+    layout = run.objective.layout
+    for name, buffer in buffers.items():  # the earlier run may have had other bounds
+        if layout.limits and (leaf := re.search(r"\bx\.(\d+)$", name)):
+            np.clip(buffer, *(layout.split(side)[int(leaf[1])] for side in layout.limits), out=buffer)
     run.first_k = int(state["k"])
 
 

@@ -156,3 +156,9 @@ def test_a_checkpoint_resumes_exactly_and_only_with_its_bounds(method, tmp_path)
     with pytest.raises(ValueError, match="another penalty"):
         run(0.9, checkpoint=tmp_path / "run.npz")
     assert_array_equal(run(checkpoint=tmp_path / "run.npz").history["x"][-1], run().x)
+
+
+def test_a_state_from_outside_is_moved_inside():
+    method = optim.Averaged(optim.Nesterov(0.1))
+    state = minimize(lambda x: x, 0.0, method, steps=3, tol=0).state
+    assert 0.5 <= minimize(lambda x: mg.log(x) ** 2, 1.0, method, steps=3, tol=0, bounds=(0.5, 2), state=state).last < 2
