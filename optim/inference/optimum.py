@@ -31,6 +31,7 @@ class Optimum:
         problem: Any = objective.problem
         self.problem = problem
         self.outputs = problem.outputs(v.size) if problem.is_linear else 1
+        self.free = free_parameters(objective)
         self.ridge = objective.strengths(objective.penalty.l2)
         self.basis = self._basis()
 
@@ -56,26 +57,32 @@ class Optimum:
     def whitening(self) -> np.ndarray:
         """C with Cᵀ(RᵀR + the penalty's Hessian)C = I, for one output."""
         ridge = np.diag(np.sqrt(self.ridge[:: self.outputs]))
-        root = np.vstack([self.design, ridge])  # type: ignore[list-item]
+        free = np.eye(len(ridge))[:, self.free[:: self.outputs]]
+        root = np.vstack([self.design, ridge]) @ free  # type: ignore[list-item]
         sizes = np.linalg.norm(root, axis=0)
+        if not sizes.all() and not self.problem.is_linear:
+            raise ValueError(
+                f"the residuals do not depend on {listed(self.names[self.free][sizes == 0])} at this x, so the Hessian "
+                "is singular. If they do elsewhere, the run has ended on a plateau: start nearer, or set bounds"
+            )
         sizes[sizes == 0] = 1
         _, values, axes = np.linalg.svd(root / sizes, full_matrices=False)
         # Columns that differ only by the rounding of their entries are the same column.
         dtypes = [array.dtype for array in self.problem.arrays[:1] if array.dtype.kind == "f" and not ridge.any()]
         is_null = values <= max([_SINGULAR, *(np.finfo(dtype).eps for dtype in dtypes)]) * values[0]
         if is_null.any():
-            names = self.names[:: self.outputs][np.linalg.norm(axes[is_null], axis=0) > 1e-4]
+            names = self.names[self.free][:: self.outputs][np.linalg.norm(axes[is_null], axis=0) > 1e-4]
             what = "columns" if self.problem.is_linear else "effects of the parameters"
             raise ValueError(
                 f"collinear {what}: {listed(names)}. A combination of them is 0 on every row, so the Hessian is "
                 "singular and the data do not determine them: drop one, or add an L2 penalty"
             )
-        return axes.T / values / sizes[:, None]
+        return free @ (axes.T / values / sizes[:, None])
 
     def _basis(self) -> np.ndarray:
         if self.design is None:
             sizes = np.sqrt(np.abs(np.diag(self.times_hessian(self.v, np.eye(self.v.size)))))
-            return np.diag(1 / np.where(sizes > 0, sizes, 1))
+            return np.diag(1 / np.where(sizes > 0, sizes, 1))[:, self.free]
         if is_softmax(self.problem, self.v.size):
             from scipy.linalg import helmert
 
@@ -205,6 +212,14 @@ class Optimum:
         C = self.whitening
         information = curvature * (self.design @ C).T @ (self.design @ C) + C.T * self.ridge[:: self.outputs] @ C
         return np.kron(C @ np.linalg.solve(information, C.T), np.atleast_2d(mean)) / (curvature * df)
+
+
+def free_parameters(objective: Any) -> np.ndarray:
+    """Those that equal bounds do not fix. The outputs of a linear model share a basis, so there all count as free."""
+    limits, problem = objective.layout.limits, objective.problem
+    is_shared = problem.is_linear and problem.outputs(objective.size) > 1
+    is_free = limits[0] < limits[1] if limits and not is_shared else np.array(False)
+    return is_free if is_free.any() else np.ones(objective.size, bool)
 
 
 def is_softmax(problem: Any, size: int) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from optim.inference.checks import count_rows, sampled_problem
-from optim.inference.optimum import Optimum, is_softmax
+from optim.inference.optimum import Optimum, free_parameters, is_softmax
 from optim.inference.table import Summary, listed
 from optim.problems.objective import Objective
 from optim.result import Result
@@ -69,10 +69,10 @@ def summary(
         optimum.check_spread()
 
     with np.errstate(all="ignore"):
-        pvalues = np.full(v.size, np.nan) if is_exact else 2 * stdtr(df, -np.abs(v) / errors)
+        pvalues = np.where(optimum.free & (not is_exact), 2 * stdtr(df, -np.abs(v) / errors), np.nan)
     half_width = stdtrit(df, (1 + level) / 2) * errors
     tails = f"Student's t with {df:,.10g} degrees of freedom" if df < math.inf else "normal quantiles"
-    title = f"{count:,.10g} rows, {kind} errors, {tails}"
+    title = f"{count:,.10g} row{'s' * (count != 1)}, {kind} errors, {tails}"
     notes = ["The fit is exact, so the errors are only rounding and there are no p-values."] * is_exact
     notes += _notes(optimum, kind, df, errors)
     matrix = (matrix + matrix.T) / 2
@@ -108,10 +108,11 @@ def _check_penalty(objective: Objective, v: np.ndarray, names: np.ndarray) -> No
         )
     nudge = 100 * objective.eps * np.abs(v) + 1e-30
     is_held = np.any([objective.prox(moved, 0.0) != moved for moved in (v - nudge, v + nudge)], axis=0)
+    is_held &= free_parameters(objective)
     if is_held.any():
         raise ValueError(
             f"a bound or constraint is active at {listed(names[is_held])}, where an estimate is not normal. "
-            "Widen it, or fix that value in the model and refit the other parameters"
+            "Widen it, or fix that value with equal bounds for a table of the other parameters"
         )
 
 
@@ -119,7 +120,7 @@ def _degrees_of_freedom(objective: Objective, v: np.ndarray, cov: str, weights: 
     """The number of rows, and that of the observations less the parameters that each of them informs."""
     problem: Any = objective.problem
     count = count_rows(problem, v.size, weights)
-    parameters = v.size // problem.outputs(v.size) if problem.is_linear else v.size
+    parameters = free_parameters(objective).sum() // (problem.outputs(v.size) if problem.is_linear else 1)
     each = problem.residuals_in_row(objective.unflatten(v)) if problem.has_residuals else 1
     df = count * (each if cov == "model" else 1) - parameters
     if df < 1e-6:
@@ -128,10 +129,9 @@ def _degrees_of_freedom(objective: Objective, v: np.ndarray, cov: str, weights: 
             hint = '; cov="model" counts each residual of a row'
         elif problem.weights is not None and weights == "frequency":
             hint = '; weights count as repeated rows, unless weights="sampling"'
-        raise ValueError(
-            f"{count:g} rows are too few for {parameters} parameters: errors need more rows than that{hint}"
-        )
-    return count, df
+        rows = "one row is" if count == 1 else f"{count:g} rows are"
+        raise ValueError(f"{rows} too few for {parameters} parameters: errors need more rows than that{hint}")
+    return count, float(df)
 
 
 def _robust(optimum: Optimum, df: float) -> tuple[str, np.ndarray, float]:
@@ -197,6 +197,10 @@ def _too_far(result: Result) -> ValueError:
 
 def _notes(optimum: Optimum, kind: str, df: float, errors: np.ndarray) -> list[str]:
     notes, size = [], optimum.v.size
+    if not optimum.free.all():
+        notes.append(
+            f"Equal bounds fix {listed(optimum.names[~optimum.free])}, and the other errors take that as known."
+        )
     if optimum.ridge.any():
         notes.append("The L2 penalty shrinks the estimates, and the intervals are for the shrunken values.")
         shares = optimum.ridge * optimum.count * np.diag(optimum.inverse_information())
@@ -208,7 +212,7 @@ def _notes(optimum: Optimum, kind: str, df: float, errors: np.ndarray) -> list[s
     if kind == "sandwich" and df < 20 * size / optimum.outputs:
         notes.append('With so few rows for each parameter the sandwich tends to be too small. Compare cov="model".')
     if kind == "model-based" and df == math.inf:
-        ratio = np.mean(np.diag(optimum.sandwich()) / errors**2) ** 0.5
+        ratio = np.mean(np.diag(optimum.sandwich())[optimum.free] / errors[optimum.free] ** 2) ** 0.5
         if not 2 / 3 < ratio < 1.5:
             notes.append(
                 f"The robust errors are {ratio:.2g} times these, which suggests that the loss is not the negative "

@@ -226,6 +226,18 @@ def test_a_bound_that_is_not_met_changes_nothing():
     assert_allclose(summary(fitted(X, Y, penalty=optim.Box(-5, 5))).low, summary(fitted(X, Y)).low, 1e-6)
 
 
+@pytest.mark.parametrize("cov", ["robust", "model"])
+def test_a_parameter_that_equal_bounds_fix_is_as_if_written_into_the_model(cov):
+    fixed, start = ([None, 0.5, None], [None, 0.5, None]), np.zeros(3)
+    for make in optim.LeastSquares, optim.FiniteSum, optim.LinearSum:
+        power = 1 if make is optim.LeastSquares else 2
+        loss = losses.squared if make is optim.LinearSum else lambda w, X, y, power=power: (X @ w - y) ** power
+        table = summary(optim.minimize(make(loss, X, Y), start, bounds=fixed), cov)
+        others = summary(optim.minimize(make(loss, X[:, ::2], Y - 0.5 * X[:, 1]), start[::2]), cov)
+        assert_allclose([table.low[::2], table.pvalue[::2]], [others.low, others.pvalue], 1e-5)
+        assert table.low[1] == table.high[1] == 0.5 and np.isnan(table.pvalue[1]) and "fix x" in table.notes[0]
+
+
 def test_notes_say_what_the_numbers_do_not():
     exact = summary(fitted(X, X @ [1.0, 0.0, -2.0]))
     assert "exact" in exact.notes[0] and np.isnan(exact.pvalue).all() and exact.stderr.max() < 1e-8

@@ -125,6 +125,11 @@ def test_redundant_parameters_are_fitted_and_named_by_the_summary():
         summary(result)
 
 
+def test_a_parameter_on_a_plateau_is_named_by_the_summary():
+    with pytest.raises(ValueError, match=r"do not depend on x\[1\].*plateau"):
+        summary(minimize(LeastSquares(residual, T, Y), [1, 1e5, 0]))
+
+
 def test_blocks_and_chunks_give_the_fit_of_all_rows():
     da = pytest.importorskip("dask.array")
     expected = minimize(LeastSquares(residual, T, Y), np.ones(3)).x
