@@ -17,7 +17,6 @@ from models.estimators.minimizer import Loss, Minimizer
 from models.runs import chosen_solver, default_budget, run
 
 COMPILED_ROWS = 20_000  # on fewer rows, the few passes of the default solver do not repay the compiler
-PATH_TOL = 1e-6
 SLIGHT = 1e-300  # stands for a penalty that is yet to be chosen
 
 
@@ -112,9 +111,11 @@ class LinearModel(Minimizer):
         steepest /= change.strengths(1, 0)[0]
         penalties = strengths[name] = paths.candidates(name, data, self.fit_intercept, steepest, curvature)
         l1, l2 = change.strengths(**strengths)
+        # A rough path chooses as well, and the choice is then fitted in full. On few columns the digits are free.
+        tol = max(self.tol, 1e-9) if self.tol else 1e-7 if w.size <= 100 else 1e-4
 
         def follow(problem: optim.LinearSum) -> tuple[np.ndarray, np.ndarray]:
-            found = optim.penalty_path(problem, self._point(w, b), l1=l1, l2=l2, tol=max(self.tol or 0, PATH_TOL))
+            found = optim.penalty_path(problem, self._point(w, b), l1=l1, l2=l2, tol=tol)
             return found if self.fit_intercept else (found, np.zeros((len(found), *found.shape[2:])))
 
         with gathered_shortfalls(self, "Some fits on the path of penalties did not converge. Scale the columns."):

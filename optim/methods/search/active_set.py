@@ -43,11 +43,13 @@ def lasso_step(hessian: np.ndarray, grad: np.ndarray, x: np.ndarray, l1: np.ndar
     >>> lasso_step(np.eye(2), np.array([-3.0, -0.5]), np.array([0.0, 0.25]), np.ones(2)).round(9)
     array([ 2.  , -0.25])
     """
-    diagonal = np.diag(np.where(np.diag(hessian) > 0, np.diag(hessian), 1.0))
+    diagonal, damped = np.diag(hessian), hessian.copy()
+    sizes = np.where(diagonal > 0, diagonal, 1.0)
     for damping in _DAMPINGS:
+        np.fill_diagonal(damped, diagonal + damping * sizes)
         with suppress(np.linalg.LinAlgError):  # rounding has made H indefinite
-            return _search_signs(hessian + damping * diagonal, grad, x, l1)
-    return _search_signs(diagonal, grad, x, l1)
+            return _search_signs(damped, grad, x, l1)
+    return _search_signs(np.diag(sizes), grad, x, l1)
 
 
 def _search_signs(hessian: np.ndarray, grad: np.ndarray, x: np.ndarray, l1: np.ndarray) -> np.ndarray:
@@ -72,13 +74,15 @@ def _search_signs(hessian: np.ndarray, grad: np.ndarray, x: np.ndarray, l1: np.n
 
 def _newton_move(hessian: np.ndarray, least: np.ndarray, face: np.ndarray, joining: np.ndarray) -> np.ndarray:
     """The solution of the linear system, without those newcomers that would leave 0 uphill."""
-    from scipy.linalg import cho_factor, cho_solve
+    from scipy.linalg.lapack import dposv
 
     while True:
         free = np.concatenate([np.flatnonzero(face), joining])
         move = np.zeros_like(least)
         if free.size:
-            move[free] = -cho_solve(cho_factor(hessian[np.ix_(free, free)], check_finite=False), least[free])
+            _, move[free], failed = dposv(hessian[free][:, free], -least[free], lower=True, overwrite_a=True)
+            if failed:
+                raise np.linalg.LinAlgError
         downhill = move[joining] * least[joining] < 0
         if downhill.all():
             return move
@@ -95,7 +99,8 @@ def _keep_signs(
     arrival = np.full_like(point, np.inf)
     arrival[crossing] = -point[crossing] / move[crossing]
     # Going as far as the first zero always helps. Going further may drop many coordinates at once.
-    lengths = np.append(np.quantile(arrival[crossing], [0, 0.25, 0.5, 0.75], method="lower"), 1.0)[:, None]
+    arrivals = np.sort(arrival[crossing])
+    lengths = np.append(arrivals[np.arange(4) * (arrivals.size - 1) // 4], 1.0)[:, None]
     moves = np.where(arrival <= lengths, -point, lengths * move)
     changes = moves @ least + np.sum(moves @ hessian * moves, axis=1) / 2
     return moves[np.argmin(changes)], False

@@ -20,20 +20,19 @@ Solved = tuple[np.ndarray, bool]  # a point, and whether it meets the tolerance
 
 
 def minimize_model(model: Any, slope: np.ndarray, w: np.ndarray, l1: float, l2: float, tol: float) -> Solved:
-    """The u that minimizes slope·(u − w) + ½(u − w)ᵀH(u − w) + l1·‖u‖₁ + l2/2·‖u‖², to `tol` in the norm of H.
+    """The u that minimizes slope·(u − w) + ½(u − w)ᵀH(u − w) + l1·‖u‖₁ + l2/2·‖u‖², where H is a `WorkingSet`'s.
 
-    `model` is a `WorkingSet`. Sweeps crawl on nearly collinear columns. Once they have cost as much as an exact
-    solution would, that takes over.
+    It ends with a sweep whose moves, in the norm of H's diagonal, are below `tol`. Sweeps crawl on nearly collinear
+    columns. Once they have cost as much as an exact solution would, that takes over.
     """
     size, l1, l2 = w.size, float(l1), float(l2)
-    if model.gram is None or size > MAX_SIZE:
-        sweep = 10 * model.columns.size * model.k**2  # in the time of one entry of the Hessian
-        if size > MAX_SIZE or (is_sparse(model.columns) and size**2 > sweep):
-            model.gram, most = None, _MOST_SWEEPS if size > MAX_SIZE else 20 + size**3 // (2 * sweep + 1)
-            u, has_converged = _by_columns(model, slope, w, l1, l2, tol, most)
-            if has_converged or size > MAX_SIZE:
-                return u, has_converged
-            return _exactly(model, slope + model.form_gram() @ (u - w), u, l1, l2), True
+    sweep = 10 * model.columns.size * model.k**2  # by columns, in the time of one entry of the Hessian
+    if size > MAX_SIZE or (is_sparse(model.columns) and size**2 > sweep):
+        model.gram, most = None, _MOST_SWEEPS if size > MAX_SIZE else 20 + size**3 // (sweep + 10**5)
+        u, has_converged = _by_columns(model, slope, w, l1, l2, tol, most)
+        if has_converged or size > MAX_SIZE:
+            return u, has_converged
+        return _exactly(model, slope + model.form_gram() @ (u - w), u, l1, l2), True
     slope, u = slope.copy(), w.copy()
     most = 20 + size // 4 + 10**6 // (size**2 + 100)
     if _sweep_hessian(model.form_gram(), model.diagonal, slope, u, size, l1, l2, tol, most):
@@ -80,7 +79,6 @@ def _sweep_hessian(
     hessian: Any, diagonal: Any, slope: Any, u: Any, size: int, l1: float, l2: float, tol: float, most: int
 ) -> int:
     """Returns whether it converged."""
-    before = 0.0
     for _ in range(most):
         moved = 0.0
         for j in range(size):
@@ -91,11 +89,8 @@ def _sweep_hessian(
                 moved += (diagonal[j] + l2) * step * step
                 for i in range(size):
                     slope[i] += step * hessian[j * size + i]
-        # If the moves go on shrinking at this rate, they add up to moved / (1 − rate).
-        moved = np.sqrt(moved)
-        if moved <= 1e-3 * tol or moved * before <= tol * (before - moved):
+        if moved <= tol * tol:
             return 1
-        before = moved
     return 0
 
 
