@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from scipy import linalg, sparse
+from scipy.sparse.linalg import LinearOperator
 
 from models.estimators import blockwise, columns
 from models.estimators.inputs import Data
@@ -23,12 +24,15 @@ class Change:
 
     shift: np.ndarray | None = None
     scale: np.ndarray | None = None
-    axes: np.ndarray | None = None
+    axes: Any = None  # a matrix, or an operator that multiplies as one
     flat: np.ndarray | None = None
     centre: Any = None
+    rotated: np.ndarray | None = None  # Z, where finding the axes gave it too
 
     def apply(self, X: Any) -> Any:
         """Z. That of a memory map is computed whenever its rows are read."""
+        if self.rotated is not None:
+            return self.rotated
         is_change = any(part is not None for part in (self.shift, self.scale, self.axes))
         return _Changed(X, self) if is_change and blockwise.is_mapped(X) else self.compute(X)
 
@@ -84,10 +88,9 @@ def suitable_change(data: Data, intercept: bool, l1: float, l2: float, newton: b
     A `newton` method is indifferent to scale and correlation, but a huge offset would cost it digits.
     """
     X, weights, (n, d) = data.X, data.weights, data.X.shape
-    # A rotation leaves an L2 penalty alone, and makes a Hessian that would be too large smaller, or diagonal.
-    worthwhile = newton and (n < d or (l2 > 0 and d * np.prod(data.shape) > 2000))
+    # A rotation leaves an L2 penalty alone, and n rows span only n directions.
     in_memory = isinstance(X, np.ndarray) and not blockwise.is_mapped(X)
-    rotates = worthwhile and in_memory and l1 == 0 and min(n, d) <= 2000
+    rotates = newton and in_memory and l1 == 0 and n < d and n <= 2000
     # The solver would fit the rounding in dependent columns, unless a penalty or its own tolerance hides it.
     seeks_dependences = l1 + l2 == 0 and d <= MAX_DEPENDENT and not rotates
 
@@ -109,8 +112,9 @@ def suitable_change(data: Data, intercept: bool, l1: float, l2: float, newton: b
     if dropped.any():
         scale = np.where(dropped, np.inf, 1.0 if scale is None else scale)
     if rotates:
-        change = Change(centre, scale)
-        return replace(change, axes=_principal_axes(change.apply(X), noise * ~dropped))
+        near, change = Change(_offsets(centre, deviation, beyond=3), scale), Change(centre, scale)
+        noise = noise * ~dropped
+        return _by_gram(X, near, intercept, l2, noise) or replace(change, axes=_principal_axes(change.apply(X), noise))
     return Change(shift, scale, flat=flat, centre=centre)
 
 
@@ -130,13 +134,37 @@ def _scales(size: np.ndarray, alike: bool) -> np.ndarray | None:
     return None if np.all((size > 0.5) & (size < 2)) else size
 
 
-def _principal_axes(X: Any, noise: np.ndarray) -> np.ndarray:
-    """Orthonormal directions that span the rows of a dense X, and along which its columns are orthogonal.
+def _by_gram(X: np.ndarray, near: Change, intercept: bool, l2: float, noise: np.ndarray) -> Change | None:
+    """The change to the span of the rows, from the Cholesky factor L of their products: then Z is L itself.
 
-    Where X is wide, those that hold no more than the columns' `noise` are left out.
+    That is many times faster than an SVD, but squares the rounding. None where the penalty would not hide it.
     """
-    if X.shape[0] >= X.shape[1]:
-        return np.linalg.eigh(np.asarray(X.T @ X, np.float64))[1]
+    rows, n = np.asarray(near.compute(X), np.float64), len(X)
+    centred = lambda a: a - a.mean(axis=0) if intercept else a
+    gram = centred(centred(rows @ rows.T).T)
+    least = max(1e-6 * np.diag(gram).max(), 100 * n * noise @ noise)
+    lower, order, rank, _ = linalg.lapack.dpstrf(gram, lower=True, tol=1e-13 * np.diag(gram).max())
+    is_independent = rank == n - intercept and lower[rank - 1, rank - 1] ** 2 > least
+    if rank == 0 or not (is_independent or n * l2 > least):
+        return None
+    lower, order = np.tril(lower[:, :rank]), order - 1
+    solve = partial(linalg.solve_triangular, lower[:rank], lower=True, check_finite=False)
+
+    def forth(w: np.ndarray) -> np.ndarray:
+        return solve(centred(rows @ w)[order[:rank]])
+
+    def back(v: np.ndarray) -> np.ndarray:
+        shares = np.zeros((n, *v.shape[1:]))
+        shares[order[:rank]] = solve(v, trans="T")
+        return rows.T @ centred(shares)
+
+    axes = LinearOperator((X.shape[1], rank), back, forth, back, np.float64, forth)
+    shift = np.full(n, 1 / n) @ rows + (0 if near.shift is None else near.shift) if intercept else None
+    return Change(shift, near.scale, axes, rotated=lower[np.argsort(order)])
+
+
+def _principal_axes(X: Any, noise: np.ndarray) -> np.ndarray:
+    """Orthonormal directions that span the rows of a wide X, but for those that hold only the columns' `noise`."""
     _, values, axes = np.linalg.svd(np.asarray(X, np.float64), full_matrices=False)
     reach = X.shape[0] + X.shape[1] / 10  # the largest singular value of pure noise grows with both sides
     floor = np.maximum(np.finfo(float).eps * X.shape[1] * values[0], np.sqrt(reach * axes**2 @ noise**2))

@@ -16,7 +16,7 @@ from models.estimators.inputs import Data
 from models.estimators.minimizer import Loss, Minimizer
 from models.runs import chosen_solver, default_budget, run
 
-COMPILED_ROWS = 20_000  # on fewer rows, the few passes of the default solver do not repay the compiler
+COMPILED_SCORES = 20_000  # rows × outputs; on fewer, the few passes of the default solver do not repay the compiler
 SLIGHT = 1e-300  # stands for a penalty that is yet to be chosen
 
 
@@ -148,7 +148,7 @@ class LinearModel(Minimizer):
         tol, epochs = default_budget(method)
         free_loss = problem.stated if problem.penalty is None else None
         may_separate = free_loss is not None and free_loss.saturates
-        is_small = problem.n < COMPILED_ROWS and not blockwise.is_chunked(problem.X)
+        is_small = problem.n * np.size(self._pair(start)[1]) < COMPILED_SCORES and not blockwise.is_chunked(problem.X)
         result = run(
             problem,
             start,

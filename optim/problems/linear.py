@@ -100,7 +100,9 @@ class LinearSum(FiniteSum):
         return SparseTerms(self, layout, wrap) if self.sparse else super().terms(layout, wrap)
 
     def pass_cost(self, size: int) -> tuple[int, float]:
-        return super().pass_cost(round(self.width * self.outputs(size)))  # a sparse row meets few parameters
+        k = self.outputs(size)
+        blocks, seconds = super().pass_cost(round(self.width * k))  # a sparse row meets few parameters
+        return blocks, seconds + 1e-8 * self.n * (k - 1)  # the loss itself, of each further output
 
     def default_method(self, objective: Any, batch_size: int | None) -> Any:
         penalty, size = objective.penalty, objective.size
@@ -156,6 +158,7 @@ class LinearSum(FiniteSum):
         return curvature.column_curvatures(objective, v)
 
     column_moments = staticmethod(curvature.column_moments)
+    pooled_moments = staticmethod(curvature.pooled_moments)
     hessian_block = staticmethod(curvature.hessian_block)
     working_set = WorkingSet
 

@@ -127,6 +127,19 @@ def column_moments(objective: Any, x: np.ndarray) -> dict[str, np.ndarray]:
     return {"mean": mean, "diagonal": np.where(diagonal > 0, diagonal, diagonal.max() or 1.0)}
 
 
+def pooled_moments(objective: Any, x: np.ndarray) -> dict[str, np.ndarray]:
+    """A Hessian for many outputs that costs as much as that for one: totalᵢ·covariance for output i, about its meanᵢ.
+
+    Each output weighs the rows by its own curvature, and has its own mean of them. As in discriminant analysis, all
+    share the covariance. For least squares this is exact.
+    """
+    second, first, totals = _means(objective, x, _pooled_term)
+    totals = np.maximum(totals, 1e-12 * (totals.max() or 1.0))
+    means = first / totals * objective.problem.intercept
+    covariance = second - means * totals @ means.T + np.diag(1e-14 * np.diag(second))
+    return {"means": means, "totals": totals, "covariance": covariance / totals.sum()}
+
+
 def hessian_block(objective: Any, x: np.ndarray, entries: np.ndarray) -> np.ndarray:
     """The rows and columns of the Hessian for some entries of x, in increasing order."""
     k = objective.problem.outputs(objective.size)
@@ -139,27 +152,44 @@ def hessian_block(objective: Any, x: np.ndarray, entries: np.ndarray) -> np.ndar
 def _means(objective: Any, x: np.ndarray, term: Callable[..., list[Any]]) -> list[np.ndarray]:
     """The means over the rows of term(X, shape of the predictions, function that multiplies each row by its D)."""
     problem = copy.copy(objective.problem)
-    problem.block_rows = max(int(2**20 / max(problem.width, 64)), 1024)  # a product of matrices needs many rows
+    problem.block_rows = max(int(2**20 / max(problem.width, 4 * problem.outputs(x.size), 64)), 1024)  # a product of matrices needs many rows
     objective.passes += 1
-    sums = problem.reduce(partial(_with_curvature, term, problem.outer), *objective.layout.split(x))
+    product = partial(_times_curvature, problem.outer)
+    product = mg.jit(product) if objective.jit and problem.outputs(x.size) > 1 and not problem.chunked else product
+    sums = problem.reduce(partial(_with_curvature, term, product), *objective.layout.split(x))
     return [part / problem.n for part in sums]
 
 
-def _with_curvature(term: Any, outer: Any, block: Batch, w: np.ndarray, b: Any = 0.0) -> list[Any]:
+def _times_curvature(outer: Any, z: Any, u: Any, rest: Batch) -> Any:
+    return mg.hvp(lambda z: outer(z, rest), z, u)
+
+
+def _with_curvature(term: Any, product: Any, block: Batch, w: np.ndarray, b: Any = 0.0) -> list[Any]:
     X = block[0].astype(np.float64, copy=False)
     z = (X @ w if w.any() else np.zeros((X.shape[0], *w.shape[1:]))) + b
 
     def times_d(u: np.ndarray) -> np.ndarray:  # a row's loss depends on its own prediction only
-        return mg.hvp(lambda z: outer(z, block[1:]), z, u.reshape(z.shape)).reshape(u.shape)
+        return product(z, u.reshape(z.shape), block[1:]).reshape(u.shape)
 
     with mg.no_grad():
         return term(X, (len(z), z[0].size), times_d)
 
 
+def _diagonals(shape: tuple[int, int], times_d: Any) -> np.ndarray:
+    """The diagonal of each row's D, in one product: exact for one output, else on average (Hutchinson, 1989)."""
+    signs = np.random.default_rng(0).integers(2, size=shape, dtype=bool) * 2.0 - 1
+    return signs * times_d(signs)
+
+
 def _moments_term(X: Any, shape: tuple[int, int], times_d: Any) -> list[Any]:
-    signs = np.random.default_rng(0).choice([-1.0, 1.0], shape)
-    curvature = np.mean(signs * times_d(signs), axis=1)  # the mean of D's diagonal, in one product (Hutchinson, 1989)
-    return [X.T @ curvature, (X**2).T @ curvature, curvature.sum()]
+    curvature = _diagonals(shape, times_d).mean(axis=1)
+    squares = type(X)((X.data**2, X.indices, X.indptr), X.shape) if is_sparse(X) else X**2
+    return [X.T @ curvature, squares.T @ curvature, curvature.sum()]
+
+
+def _pooled_term(X: Any, shape: tuple[int, int], times_d: Any) -> list[Any]:
+    curvatures, rows = np.maximum(_diagonals(shape, times_d), 0), X.T
+    return [weighted_products(rows, curvatures.sum(axis=1), rows), rows @ curvatures, curvatures.sum(axis=0)]
 
 
 def _block_term(columns: np.ndarray, X: Any, shape: tuple[int, int], times_d: Any) -> list[Any]:

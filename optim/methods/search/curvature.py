@@ -1,4 +1,4 @@
-"""Solving with the Hessian of a linear model, whole or in its diagonal form."""
+"""Solving with the Hessian of a linear model, whole, pooled over its outputs, or diagonal."""
 
 from collections.abc import Callable
 
@@ -16,6 +16,39 @@ def divide_by_moments(moments: dict[str, np.ndarray], free: np.ndarray, v: np.nd
         return (v / diagonal[:, None]).ravel()
     w = (v[:-1] - mean[:, None] * v[-1]) / diagonal[:-1, None] * free.reshape(v.shape)[:-1]
     return np.append(w, v[-1] / diagonal[-1] - mean @ w)
+
+
+def pooled_axes(moments: dict[str, np.ndarray], l2: float) -> dict[str, np.ndarray] | None:
+    """`LinearSum.pooled_moments` plus the penalty, along axes that make both diagonal. None if the sum is singular."""
+    from scipy.linalg import solve_triangular
+
+    totals, ridge = moments["totals"], l2 / moments["totals"].mean()
+    usual = moments["covariance"] + ridge * np.eye(len(moments["covariance"]))
+    scale = np.sqrt(np.where(np.diag(usual) > 0, np.diag(usual), 1.0))
+    usual = usual / scale / scale[:, None]
+    np.fill_diagonal(usual, 1 + 1e-12)
+    try:
+        lower = np.linalg.cholesky(usual)
+    except np.linalg.LinAlgError:
+        return None
+    if not l2 and np.diag(lower).min() ** 2 < _WEAK:  # steps would stray among the many optima
+        return None
+    axes = solve_triangular(lower, np.diag(1 / scale), lower=True, check_finite=False).T
+    shares = np.zeros(len(axes))  # of the penalty in the curvature along each axis
+    if l2 and totals.max() > 1.5 * totals.min():
+        shares, turn = np.linalg.eigh(ridge * (axes.T @ axes))
+        axes, shares = axes @ turn, np.clip(shares, 0, 1)
+    along = totals + shares[:, None] * (totals.mean() - totals)
+    return {"axes": axes, "along": along, "means": moments["means"], "totals": totals}
+
+
+def divide_by_pooled(pooled: dict[str, np.ndarray], is_softmax: bool, v: np.ndarray) -> np.ndarray:
+    """The inverse of that Hessian times v. A softmax's steps stay among those that sum to 0 over the classes."""
+    axes, means, totals = pooled["axes"], pooled["means"], pooled["totals"]
+    balanced = lambda a: a - a.mean(axis=1, keepdims=True) if is_softmax else a
+    w, b = np.vsplit(balanced(v.reshape(-1, len(totals))), [len(axes)])
+    w = axes @ (axes.T @ (w - means * b.sum(axis=0)) / pooled["along"])
+    return balanced(np.vstack([w, b / totals - np.sum(means * w, axis=0)])).ravel()
 
 
 def inverse_root(hessian: np.ndarray, hvp: Callable[[np.ndarray], np.ndarray]) -> tuple[np.ndarray, np.ndarray]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from optim.methods.search.active_set import allowed_rise, kink_change, lasso_step, least_subgradient
 from optim.methods.search.base import Search, State
-from optim.methods.search.curvature import divide_by_moments, inverse_root, softmax_root
+from optim.methods.search.curvature import divide_by_moments, divide_by_pooled, inverse_root, pooled_axes, softmax_root
 from optim.methods.search.line_search import Line, line_search
 from optim.methods.search.quasi_newton import inverse_hessian_times
 from optim.penalties import Constraint
@@ -82,6 +82,8 @@ class ProximalNewton(Search):
         moved = line_search(objective, state, _line(objective, state))
         if moved is None:
             return None
+        if objective.problem.is_quadratic and not objective.penalty.l1 and "root" not in state["curvature"]:
+            moved = _at_lowest(state, moved)
         pairs = [*state["pairs"], (moved["x"] - state["x"], moved["grad"] - state["grad"])][-_MEMORY:]
         moved = _aim(objective, moved | {"pairs": pairs} | {key: state[key] + 1 for key in ("steps", "age", "spent")})
         if state.get("is_straight"):  # the step ended where another row bends
@@ -95,6 +97,16 @@ class ProximalNewton(Search):
         if value + 100 * objective.eps * abs(value) < state["best_value"] or norm < 0.9 * state["best_norm"]:
             return moved | {"best_value": min(value, state["best_value"]), "best_norm": norm, "idle": 0}
         return moved | {"idle": state["idle"] + 1}
+
+
+def _at_lowest(state: State, moved: State) -> State:
+    """On a parabola the lowest point needs no further pass. With it, L-BFGS takes the steps of conjugate gradients."""
+    step, change = moved["x"] - state["x"], moved["grad"] - state["grad"]
+    more = -(moved["grad"] @ step) / (change @ step)
+    if not -0.9 < more < 10:  # further out, the rounding of the gradients would grow
+        return moved
+    value = moved["value"] + more * (moved["grad"] @ step) / 2
+    return moved | {"x": moved["x"] + more * step, "value": value, "grad": moved["grad"] + more * change}
 
 
 def _is_stale(objective: Any, state: State) -> bool:
@@ -144,16 +156,33 @@ def _price(objective: Any, state: State) -> float:
     problem, k, free = objective.problem, _outputs(objective), _working_set(objective, state)
     if free.size > MAX_SIZE or (columns := np.unique(free // k).size) * k > MAX_SIZE:
         return np.inf
-    gradient = 1e6 + problem.n * (problem.width * (2 if problem.sparse else 0.5) * (1 + k / 4) + 20 * k)
     products = problem.n * (min(columns**2 / 15, 10 * problem.width**2) + 300) * k**2
-    return (products + free.size**3 / (2 if objective.penalty.l1 else 10)) / gradient + k
+    return (products + free.size**3 / (2 if objective.penalty.l1 else 10)) / _gradient_time(objective) + k
+
+
+def _may_pool(objective: Any, state: State) -> bool:
+    """Whether there are several outputs, and a Hessian that they share is cheap or has been paid for."""
+    problem, d = objective.problem, objective.problem.X.shape[1]
+    if _outputs(objective) == 1 or objective.penalty.l1 or d > MAX_SIZE:
+        return False
+    products = problem.n * (10 * problem.width**2 if problem.sparse else d**2 / 30)
+    return products + d**3 / 4 <= max(_CHEAP, state["spent"]) * _gradient_time(objective)
+
+
+def _gradient_time(objective: Any) -> float:
+    problem, k = objective.problem, _outputs(objective)
+    each_entry = 2 * (1 + k / 4) if problem.sparse else 0.5 + k / 10
+    return 1e6 + problem.n * (problem.width * each_entry + 15 + 5 * k)
 
 
 def _renew(objective: Any, state: State, full: bool) -> State:
-    """The state with the curvature at its x: the whole Hessian in the free entries, or the diagonal."""
+    """The state with the curvature at its x: the whole Hessian in the free entries, or else a pooled or a diagonal one."""
     x, penalty = state["x"], objective.penalty
     if not full:
-        return state | {"curvature": objective.problem.column_moments(objective, x), "age": 0}
+        pooled = None
+        if _may_pool(objective, state):
+            pooled = pooled_axes(objective.problem.pooled_moments(objective, x), penalty.l2)
+        return state | {"curvature": pooled or objective.problem.column_moments(objective, x), "age": 0}
     entries = _working_set(objective, state)
     if penalty.l1 and objective.size <= 256:
         entries = np.arange(objective.size)  # so that entries can leave 0 without a new Hessian
@@ -188,6 +217,9 @@ def _aim(objective: Any, state: State) -> State:
         elif flat.size:  # the objective is indifferent to these directions, so use them to keep the coefficients short
             w = objective.strengths(1) > 0
             direction -= flat @ np.linalg.lstsq(flat[w], (x + direction)[w], rcond=1e-7)[0]
+    elif "axes" in curvature:
+        direction = -_two_loops(grad, state["pairs"], partial(divide_by_pooled, curvature, _is_softmax(objective)))
+        squared = -grad @ direction
     else:
         least, free = least_subgradient(x, grad, l1), (x != 0) | (np.abs(grad) >= l1)
         pairs = state["pairs"] if free.all() else [(s * free, y * free) for s, y in state["pairs"]]
