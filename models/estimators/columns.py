@@ -12,14 +12,20 @@ from models.tables import dense
 
 def as_array(X: Any) -> Any:
     """A sparse X with NumPy's operators, and in float64, since SciPy would convert it at every product."""
-    return sparse.csr_array(X, dtype=np.float64) if sparse.issparse(X) else X
+    if not sparse.issparse(X):
+        return X
+    array = sparse.csr_array(X, dtype=np.float64)
+    array.has_canonical_format = X.format == "csr" and X.has_canonical_format  # or SciPy would look again
+    return array
 
 
 @np.errstate(over="ignore", invalid="ignore")
 def moments(X: Any, weights: Any, precision: Any = 0.0, name: str = "X") -> tuple[np.ndarray, np.ndarray]:
     """The weighted mean and standard deviation of each column. A deviation within the relative `precision` is 0."""
-    mean, square = averages(X, weights, lambda rows: (rows, rows**2))
+    mean, square = averages(X, weights, lambda rows: (rows, _squares(rows)))
     tiny = square < 1e-300
+    if sparse.issparse(X) and tiny.any() and np.abs(X.data).min(initial=1) > 1e-100:
+        tiny[:] = False  # those columns are empty
     if tiny.any():
         tiny &= averages(X, weights, lambda rows: (rows != 0,))[0] > 0
     if (bad := tiny | ~np.isfinite(square)).any():
@@ -34,6 +40,10 @@ def moments(X: Any, weights: Any, precision: Any = 0.0, name: str = "X") -> tupl
         mean, variance = origin + mean, square - mean**2
     deviation = np.sqrt(np.maximum(variance, 0))
     return mean, np.where(deviation > precision * np.abs(mean), deviation, 0.0)
+
+
+def _squares(rows: Any) -> Any:
+    return type(rows)((rows.data**2, rows.indices, rows.indptr), rows.shape) if sparse.issparse(rows) else rows**2
 
 
 def averages(X: Any, weights: Any, terms: Callable[[Any], tuple[Any, ...]]) -> Any:

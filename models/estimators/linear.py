@@ -52,9 +52,14 @@ class LinearRegression(Regressor, LinearModel):
     def _fit(self, data: Data, level: Any = 0, unit: float = 1) -> None:
         """Least squares follows the origin and the unit of y, so both are taken out."""
         mean, deviation = columns.moments(data.y.reshape(len(data.y), -1), data.weights, name="y")
-        level = mean * bool(self.fit_intercept)
-        sizes = np.hypot(deviation, mean - level)
+        centre = mean * bool(self.fit_intercept)
+        sizes = np.hypot(deviation, mean - centre)
+        level = centre * (np.abs(centre) > 10 * deviation)  # nearer to 0 it costs no digit, and is only the start
         super()._fit(data, level.reshape(data.shape), float(sizes[sizes > 0].min()) if sizes.any() else 1.0)
+
+    def _origin(self, data: Data) -> tuple[np.ndarray, Any]:
+        (mean,) = columns.averages(data.y.reshape(len(data.y), -1), data.weights, lambda rows: (rows,))
+        return super()._origin(data)[0], mean.reshape(data.shape) * bool(self.fit_intercept)
 
 
 @dataclass(eq=False, repr=False)

@@ -148,7 +148,8 @@ class LinearModel(Minimizer):
         tol, epochs = default_budget(method)
         free_loss = problem.stated if problem.penalty is None else None
         may_separate = free_loss is not None and free_loss.saturates
-        is_small = problem.n * np.size(self._pair(start)[1]) < COMPILED_SCORES and not blockwise.is_chunked(problem.X)
+        is_brief = problem.n * np.size(self._pair(start)[1]) < COMPILED_SCORES
+        is_brief |= problem.is_quadratic and not (self.l1 or problem.sparse)  # a pass or two
         result = run(
             problem,
             start,
@@ -158,7 +159,7 @@ class LinearModel(Minimizer):
             batch_size=self.batch_size,
             seed=draw_seed(self.random_state),
             callback=(lambda so_far: so_far.value < 1e-6 / problem.n) if may_separate else None,
-            jit=False if isinstance(method, optim.ProximalNewton) and is_small else "auto",
+            jit=False if isinstance(method, optim.ProximalNewton) and is_brief and not problem.chunked else "auto",
         )
         aims_at_exact = self.tol is None and self.solver == "auto" and free_loss is optim.losses.squared
         if aims_at_exact and result.success and result.grad_norm > 1e-14 * unit:

@@ -125,7 +125,7 @@ def _as_csr(name: str, data: Any) -> Any:
         raise ValueError(f"a sparse {name} must be a matrix of real numbers")
     matrix = csr_array(data)  # it may share the caller's arrays, which SciPy sorts in place at every opportunity
     matrix.check_format()  # the compiled step trusts the indices
-    if not matrix.has_canonical_format:
+    if not (data if data.format == "csr" else matrix).has_canonical_format:  # which SciPy remembers
         matrix = matrix.copy()
         matrix.sum_duplicates()
     matrix = matrix.astype(np.float32 if data.dtype == np.float32 else np.float64, copy=False)

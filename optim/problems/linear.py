@@ -159,6 +159,7 @@ class LinearSum(FiniteSum):
 
     column_moments = staticmethod(curvature.column_moments)
     pooled_moments = staticmethod(curvature.pooled_moments)
+    constant_hvp = staticmethod(curvature.constant_hvp)
     hessian_block = staticmethod(curvature.hessian_block)
     working_set = WorkingSet
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 import minigrad as mg
+from minigrad import extend
 from optim.data.checks import as_dense, as_plain, is_sparse
 from optim.data.sources import Batch
 from optim.losses import Loss
@@ -120,11 +121,66 @@ def column_moments(objective: Any, x: np.ndarray) -> dict[str, np.ndarray]:
     problem = objective.problem
     first, second, total = _means(objective, x, _moments_term)
     mean = first / total if problem.intercept and total > 0 else np.zeros_like(first)
-    variance = np.maximum(second - total * mean**2, 1e-8 * second) + objective.penalty.l2
-    if problem.n < len(variance) and not objective.penalty.l1 + objective.penalty.l2:
-        variance[:] = variance.mean()  # of the many exact fits, unscaled steps from 0 lead to the shortest
-    diagonal = np.append(variance, [total] * problem.intercept)
+    variance = np.maximum(second - total * mean**2, 1e-8 * second)
+    if problem.n < len(variance) and not objective.penalty.l1:
+        # Unscaled steps from 0 stay in the span of the rows, which holds the optimum, or else the shortest of many.
+        variance = np.maximum(variance, _level(variance, problem.n) if objective.penalty.l2 else variance.max())
+    diagonal = np.append(variance + objective.penalty.l2, [total] * problem.intercept)
     return {"mean": mean, "diagonal": np.where(diagonal > 0, diagonal, diagonal.max() or 1.0)}
+
+
+def _level(variances: np.ndarray, n: int) -> float:
+    """The mean of the n curvatures that the columns make together, but for those columns that exceed it alone."""
+    level = variances.sum() / n
+    for _ in range(30):
+        before, level = level, np.minimum(variances, level).sum() / n
+        if level >= 0.9 * before:
+            break
+    return level
+
+
+def constant_hvp(objective: Any, u: np.ndarray) -> np.ndarray:
+    """The Hessian times u, where the loss states that D is constant. That needs no derivative."""
+    problem, (n, d) = objective.problem, objective.problem.X.shape
+    objective.passes += 1
+    X, u = problem.X, u.reshape(-1, problem.outputs(u.size))
+    if problem.sparse and objective.jit and u.shape[1] == 1:
+        product, weights = np.zeros_like(u), np.atleast_1d(problem.relative_weights(problem.data))
+        _sparse_gram_product(X.indptr, X.indices, X.data, weights, len(weights) == n, u, product, n, d, len(u) > d)
+    else:
+        (product,) = problem.reduce(_gram_term, problem.weights is not None, u[:d], u[d:])
+    product *= problem.stated.curvature[0] / n
+    product[:d] += objective.penalty.l2 * u[:d]
+    return product.ravel()
+
+
+def _gram_term(block: Batch, is_weighted: bool, w: np.ndarray, b: np.ndarray) -> list[np.ndarray]:
+    z = block[0] @ w
+    if len(b):
+        z += b
+    if is_weighted:
+        z *= block[-1][:, None]
+    return [np.vstack([block[0].T @ z, z.sum(axis=0, keepdims=True)[: len(b)]])]
+
+
+# fmt: off
+@extend.native
+def _sparse_gram_product(
+    starts: Any, columns: Any, entries: Any, weights: Any, is_weighted: int,
+    u: Any, product: Any, n: int, d: int, intercept: int,
+) -> int:
+    # fmt: on
+    """The same in one pass over the rows, where SciPy makes two."""
+    for row in range(n):
+        z = u[d] if intercept else 0.0
+        for p in range(starts[row], starts[row + 1]):
+            z += entries[p] * u[columns[p]]
+        z *= weights[row * is_weighted]
+        for p in range(starts[row], starts[row + 1]):
+            product[columns[p]] += z * entries[p]
+        if intercept:
+            product[d] += z
+    return 0
 
 
 def pooled_moments(objective: Any, x: np.ndarray) -> dict[str, np.ndarray]:
@@ -152,16 +208,24 @@ def hessian_block(objective: Any, x: np.ndarray, entries: np.ndarray) -> np.ndar
 def _means(objective: Any, x: np.ndarray, term: Callable[..., list[Any]]) -> list[np.ndarray]:
     """The means over the rows of term(X, shape of the predictions, function that multiplies each row by its D)."""
     problem = copy.copy(objective.problem)
-    problem.block_rows = max(int(2**20 / max(problem.width, 4 * problem.outputs(x.size), 64)), 1024)  # a product of matrices needs many rows
+    k = problem.outputs(x.size)
+    if not (problem.sparse and term is _moments_term):  # whose temporaries are smaller than a slice of X would be
+        problem.block_rows = max(int(2**20 / max(problem.width, 4 * k, 64)), 1024)  # a product of matrices needs many
     objective.passes += 1
-    product = partial(_times_curvature, problem.outer)
-    product = mg.jit(product) if objective.jit and problem.outputs(x.size) > 1 and not problem.chunked else product
+    product: Any = partial(_times_curvature, problem.outer)
+    product = mg.jit(product) if objective.jit and k > 1 and not problem.chunked else product
+    if problem.is_quadratic:
+        product = partial(_times_constant, problem.stated.curvature[0], problem.weights is not None)
     sums = problem.reduce(partial(_with_curvature, term, product), *objective.layout.split(x))
     return [part / problem.n for part in sums]
 
 
 def _times_curvature(outer: Any, z: Any, u: Any, rest: Batch) -> Any:
     return mg.hvp(lambda z: outer(z, rest), z, u)
+
+
+def _times_constant(curvature: float, is_weighted: bool, z: Any, u: Any, rest: Batch) -> Any:
+    return (u.T * (curvature * rest[-1] if is_weighted else curvature)).T
 
 
 def _with_curvature(term: Any, product: Any, block: Batch, w: np.ndarray, b: Any = 0.0) -> list[Any]:
@@ -177,6 +241,8 @@ def _with_curvature(term: Any, product: Any, block: Batch, w: np.ndarray, b: Any
 
 def _diagonals(shape: tuple[int, int], times_d: Any) -> np.ndarray:
     """The diagonal of each row's D, in one product: exact for one output, else on average (Hutchinson, 1989)."""
+    if shape[1] == 1:
+        return times_d(np.ones(shape))
     signs = np.random.default_rng(0).integers(2, size=shape, dtype=bool) * 2.0 - 1
     return signs * times_d(signs)
 

@@ -8,14 +8,19 @@ _WEAK = 1e-8  # below this curvature, relative to the diagonal, a stored Hessian
 _FLAT = 1e-20  # and below this, columns are taken to be exactly dependent
 
 
-def divide_by_moments(moments: dict[str, np.ndarray], free: np.ndarray, v: np.ndarray) -> np.ndarray:
+def divide_by_moments(moments: dict[str, np.ndarray], v: np.ndarray, free: np.ndarray | None = None) -> np.ndarray:
     """The inverse of `LinearSum.column_moments` times v in the `free` entries: a diagonal step on centred columns."""
     mean, diagonal = moments["mean"], moments["diagonal"]
     v = v.reshape(len(diagonal), -1)
     if len(mean) == len(diagonal):  # no intercept
         return (v / diagonal[:, None]).ravel()
-    w = (v[:-1] - mean[:, None] * v[-1]) / diagonal[:-1, None] * free.reshape(v.shape)[:-1]
-    return np.append(w, v[-1] / diagonal[-1] - mean @ w)
+    step = v.copy()
+    step[:-1] -= mean[:, None] * v[-1]
+    step /= diagonal[:, None]
+    if free is not None:
+        step *= free.reshape(v.shape)
+    step[-1] -= mean @ step[:-1]
+    return step.ravel()
 
 
 def pooled_axes(moments: dict[str, np.ndarray], l2: float) -> dict[str, np.ndarray] | None:

@@ -9,6 +9,7 @@ import numpy as np
 
 from optim.methods.search.active_set import allowed_rise, kink_change, lasso_step, least_subgradient
 from optim.methods.search.base import Search, State
+from optim.methods.search.conjugate import conjugate_steps
 from optim.methods.search.curvature import divide_by_moments, divide_by_pooled, inverse_root, pooled_axes, softmax_root
 from optim.methods.search.line_search import Line, line_search
 from optim.methods.search.quasi_newton import inverse_hessian_times
@@ -26,7 +27,8 @@ class ProximalNewton(Search):
     It is for a `LinearSum` with a convex loss, and is what the linear estimators use by default. The model's
     curvature is the Hessian H in the coefficients that the penalty does not hold at 0. H is renewed once the steps
     since the last one have cost as much as a new one would. In between, and beyond 3,000 coefficients, where only
-    its diagonal is formed, L-BFGS corrects it, within an orthant if there is an L1 penalty (Andrew and Gao, 2007).
+    its diagonal is formed, L-BFGS corrects it, within an orthant if there is an L1 penalty (Andrew and Gao, 2007), and
+    in least squares by conjugate gradients. Many outputs share one Hessian for as long as that is cheaper.
 
     The steps do not depend on the units of the columns. With `unit_free`, neither does `tol`: it then bounds the
     Newton decrement √(gᵀH⁻¹g), which is also the result's `grad_norm`. Among several optima the method finds the
@@ -59,7 +61,7 @@ class ProximalNewton(Search):
             # Adding a number to every class changes no probability, so the optimum is where the classes sum to 0.
             by_class = x.reshape(-1, _outputs(objective))
             x = (by_class - by_class.mean(axis=1, keepdims=True)).ravel()
-        state = super().start(objective, x) | {"pairs": [], "age": 0, "spent": 0, "best_value": np.inf}
+        state = super().start(objective, x) | {"pairs": [], "age": 0, "spent": 0, "measured": 0.0, "best_value": np.inf}
         if state["stalled"]:
             return state
         with np.errstate(all="ignore"):
@@ -79,13 +81,13 @@ class ProximalNewton(Search):
             return _aim(objective, _renew(objective, fresh, _price(objective, state) < np.inf))
 
     def _step(self, objective: Any, state: State) -> State | None:
-        moved = line_search(objective, state, _line(objective, state))
+        if objective.problem.is_quadratic and not objective.penalty.l1 and "root" not in state["curvature"]:
+            moved = conjugate_steps(objective, state, _divider(objective, state["curvature"]))
+        else:
+            moved = _quasi_newton_step(objective, state)
         if moved is None:
             return None
-        if objective.problem.is_quadratic and not objective.penalty.l1 and "root" not in state["curvature"]:
-            moved = _at_lowest(state, moved)
-        pairs = [*state["pairs"], (moved["x"] - state["x"], moved["grad"] - state["grad"])][-_MEMORY:]
-        moved = _aim(objective, moved | {"pairs": pairs} | {key: state[key] + 1 for key in ("steps", "age", "spent")})
+        moved |= {key: moved[key] + 1 for key in ("steps", "age", "spent")}
         if state.get("is_straight"):  # the step ended where another row bends
             moved = _aim(objective, _renew(objective, moved, True))
         elif moved["decrement"] > 0.2 * state["decrement"]:  # slow progress: better curvature may be worth its price
@@ -99,14 +101,12 @@ class ProximalNewton(Search):
         return moved | {"idle": state["idle"] + 1}
 
 
-def _at_lowest(state: State, moved: State) -> State:
-    """On a parabola the lowest point needs no further pass. With it, L-BFGS takes the steps of conjugate gradients."""
-    step, change = moved["x"] - state["x"], moved["grad"] - state["grad"]
-    more = -(moved["grad"] @ step) / (change @ step)
-    if not -0.9 < more < 10:  # further out, the rounding of the gradients would grow
-        return moved
-    value = moved["value"] + more * (moved["grad"] @ step) / 2
-    return moved | {"x": moved["x"] + more * step, "value": value, "grad": moved["grad"] + more * change}
+def _quasi_newton_step(objective: Any, state: State) -> State | None:
+    moved = line_search(objective, state, _line(objective, state))
+    if moved is None:
+        return None
+    pairs = [*state["pairs"], (moved["x"] - state["x"], moved["grad"] - state["grad"])][-_MEMORY:]
+    return _aim(objective, moved | {"pairs": pairs})
 
 
 def _is_stale(objective: Any, state: State) -> bool:
@@ -124,6 +124,8 @@ def _outputs(objective: Any) -> int:
 
 def _free(objective: Any, state: State) -> np.ndarray:
     """The entries of x that the L1 penalty does not hold at 0."""
+    if not objective.penalty.l1:
+        return np.arange(objective.size)
     l1 = objective.strengths(objective.penalty.l1)
     return np.flatnonzero((state["x"] != 0) | (np.abs(state["grad"]) >= l1))
 
@@ -154,7 +156,7 @@ def _has_hessian(objective: Any, state: State) -> bool:
 def _price(objective: Any, state: State) -> float:
     """About how many gradients cost as much as forming and solving with a Hessian. Times are in nanoseconds."""
     problem, k, free = objective.problem, _outputs(objective), _working_set(objective, state)
-    if free.size > MAX_SIZE or (columns := np.unique(free // k).size) * k > MAX_SIZE:
+    if free.size > MAX_SIZE or (columns := np.count_nonzero(np.diff(free // k, prepend=-1))) * k > MAX_SIZE:
         return np.inf
     products = problem.n * (min(columns**2 / 15, 10 * problem.width**2) + 300) * k**2
     return (products + free.size**3 / (2 if objective.penalty.l1 else 10)) / _gradient_time(objective) + k
@@ -217,16 +219,23 @@ def _aim(objective: Any, state: State) -> State:
         elif flat.size:  # the objective is indifferent to these directions, so use them to keep the coefficients short
             w = objective.strengths(1) > 0
             direction -= flat @ np.linalg.lstsq(flat[w], (x + direction)[w], rcond=1e-7)[0]
-    elif "axes" in curvature:
-        direction = -_two_loops(grad, state["pairs"], partial(divide_by_pooled, curvature, _is_softmax(objective)))
+    elif not objective.penalty.l1:
+        direction = -_two_loops(grad, state["pairs"], _divider(objective, curvature))
         squared = -grad @ direction
     else:
         least, free = least_subgradient(x, grad, l1), (x != 0) | (np.abs(grad) >= l1)
         pairs = state["pairs"] if free.all() else [(s * free, y * free) for s, y in state["pairs"]]
-        direction = -_two_loops(least, pairs, partial(divide_by_moments, curvature, free))
+        direction = -_two_loops(least, pairs, partial(divide_by_moments, curvature, free=free))
         direction[(l1 > 0) & (x == 0) & (direction * least >= 0)] = 0
         squared = -least @ direction
     return state | {"direction": direction, "decrement": float(np.sqrt(abs(squared))), "is_straight": is_straight}
+
+
+def _divider(objective: Any, curvature: State) -> Callable[[np.ndarray], np.ndarray]:
+    """The inverse of a pooled or a diagonal Hessian."""
+    if "axes" in curvature:
+        return partial(divide_by_pooled, curvature, _is_softmax(objective))
+    return partial(divide_by_moments, curvature)
 
 
 def _two_loops(v: np.ndarray, pairs: list[Any], inverse: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
