@@ -6,7 +6,19 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks import costs, engine, kernels, likelihoods, networks, report, scale, solvers, steps, training
+from benchmarks import (
+    costs,
+    engine,
+    estimators,
+    kernels,
+    likelihoods,
+    networks,
+    report,
+    scale,
+    solvers,
+    steps,
+    training,
+)
 from benchmarks.harness import run_race
 from benchmarks.kinds import KINDS
 
@@ -22,6 +34,7 @@ RACES = {
     "partial_fit": [solvers.partial_fits],
     "dense": [solvers.dense],
     "sparse": [solvers.sparse],
+    **estimators.RACES,
     "kernel": [partial(kernels.friedman, tuned=True), partial(kernels.friedman, tuned=False)],
     "likelihoods": likelihoods.RACES,
     "others": networks.OTHERS,

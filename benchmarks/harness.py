@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 OURS = "minigrad"
-MODULES = {"PyTorch": "torch", "JAX": "jax", "scikit-learn": "sklearn", "autograd": "autograd", "Cyanure": "cyanure"}
+MODULES = {"PyTorch": "torch", "scikit-learn": "sklearn"}  # the others go by their names
 SETTLE = 0.25  # seconds between runs: the last library's worker threads spin for a while before they sleep
 
 
@@ -31,7 +31,8 @@ class Race:
 
 
 def installed(entrant: str) -> bool:
-    return entrant == OURS or importlib.util.find_spec(MODULES[entrant.split()[0]]) is not None
+    library = entrant.split()[0]
+    return entrant == OURS or importlib.util.find_spec(MODULES.get(library, library.lower())) is not None
 
 
 def seconds(run: Callable[[], Any]) -> float:

@@ -17,7 +17,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
 
-LIBRARIES = ["numpy", "scipy", "numba", "torch", "jax", "optax", "autograd", "scikit-learn", "cyanure"]
+LIBRARIES = ["numpy", "scipy", "numba", "torch", "jax", "optax", "autograd", "scikit-learn", "cyanure", "glum"]
 RACE_HEADER = "| Work | Ours | Our peak memory | Peer | Its time | Ratio (least–most) | Target |\n" + "|---" * 7 + "|"
 
 

@@ -19,6 +19,7 @@ import optim
 from benchmarks.harness import OURS, Race, seconds
 
 GAP = 1e-8
+TOLERANCES = 10 ** -np.arange(3, 11, 0.5)
 
 
 def labelled(X: Any) -> tuple[Any, np.ndarray]:
@@ -120,36 +121,41 @@ def partial_fits(calls: int = 30, rows: int = 200) -> Race:
     )
 
 
+def fastest(
+    fit: Callable[..., Any], solvers: list[Any], reaches: Callable[[Any], Any], tolerances: Any = TOLERANCES
+) -> Callable[[], Any]:
+    """`fit(solver, tol=...)` for the fastest solver, with the loosest tolerance at which its answer `reaches`."""
+    least_time, best = np.inf, partial(fit)
+    for solver in solvers:
+        for tol in tolerances:
+            run, start = partial(fit, solver, tol=float(tol)), time.perf_counter()
+            answer, elapsed = run(), time.perf_counter() - start
+            if reaches(answer):
+                elapsed = min(elapsed, seconds(run)) if len(solvers) > 1 else elapsed
+                least_time, best = min((least_time, best), (elapsed, run), key=itemgetter(0))
+                break
+            if elapsed > 2 * least_time:  # too slow already, and not there yet
+                break
+    print(f"  {best.args[-1]}, tol {best.keywords['tol']:.1g}", file=sys.stderr)
+    return best
+
+
 def to_optimum(title: str, X: Any, y: np.ndarray) -> Race:
     """Each library enters its fastest solver, with the loosest tolerance at which that one reaches the gap."""
     least = objective(X, y, by_sklearn(X, y, "newton-cg", 1e-12))
     reaches = lambda w: objective(X, y, w) - least <= GAP
 
-    def fastest(fit: Callable[..., np.ndarray], solvers: list[Any]) -> Callable[[], Any]:
-        least_time, best = np.inf, partial(fit)
-        for solver in solvers:
-            for k in range(6, 22):
-                run, start = partial(fit, X, y, solver, tol=10 ** (-k / 2)), time.perf_counter()
-                if reaches(run()):
-                    least_time, best = min(
-                        (least_time, best), (min(seconds(run), seconds(run)), run), key=itemgetter(0)
-                    )
-                    break
-                if time.perf_counter() - start > 3 * least_time:  # too slow already, and not there yet
-                    break
-        print(f"  {fit.__name__}: {best.args[2]}, tol {best.keywords['tol']:.1g}", file=sys.stderr)
-        return best
-
     def check(answers: dict[str, Any]) -> None:
         assert all(map(reaches, answers.values()))
 
+    ours = [optim.ProximalNewton(), optim.LBFGS(), optim.SAGA()]
     theirs = ["newton-cholesky"] * (X.shape[1] < 1000) + ["newton-cg", "liblinear", "lbfgs", "sag"]
     return Race(
         f"Logistic regression to a gap of 1e-8, {title}",
         {
-            OURS: partial(fastest, minimized, [optim.ProximalNewton(), optim.LBFGS(), optim.SAGA()]),
-            "scikit-learn": partial(fastest, by_sklearn, theirs),
-            "Cyanure": partial(fastest, by_cyanure, ["miso", "auto", "qning-ista"]),
+            OURS: partial(fastest, partial(minimized, X, y), ours, reaches),
+            "scikit-learn": partial(fastest, partial(by_sklearn, X, y), theirs, reaches),
+            "Cyanure": partial(fastest, partial(by_cyanure, X, y), ["miso", "auto", "qning-ista"], reaches),
         },
         check,
         {"scikit-learn": 1.5, "Cyanure": 1.5},

@@ -178,7 +178,7 @@ def _gradient_time(objective: Any) -> float:
 
 
 def _renew(objective: Any, state: State, full: bool) -> State:
-    """The state with the curvature at its x: the whole Hessian in the free entries, or else a pooled or a diagonal one."""
+    """The state with the curvature at its x: the whole Hessian in the free entries, a pooled one, or the diagonal."""
     x, penalty = state["x"], objective.penalty
     if not full:
         pooled = None
