@@ -44,7 +44,7 @@ def penalty_path(problem: Any, x0: Any, *, l1: Any = 0.0, l2: Any = 0.0, tol: fl
         raise ValueError("l1 and l2 must each be a non-negative number or a list of such numbers")
     layout = objective.layout
     x = layout.join(layout.start)
-    problem.check_loss(layout.trial_points(x), ())
+    objective.try_loss(x)
 
     is_full = not strengths[:, 0].any() and objective.size > MAX_SIZE  # no coefficient is 0, and there are many
     follow = _one_by_one if is_full or why_not_coordinates(objective) else _by_coordinates
