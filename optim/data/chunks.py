@@ -6,7 +6,9 @@ Where and when the tasks run, and what happens when a worker dies, is left to Da
 
 import io
 import math
+import os
 import pickle
+import platform
 import uuid
 from collections.abc import Callable
 from functools import cached_property, lru_cache, partial, reduce
@@ -169,6 +171,20 @@ def _pack(thing: Any) -> bytes:
     file = io.BytesIO()
     Pickler(file).dump(thing)
     return file.getvalue()
+
+
+class Remote:
+    """Tells whether workers would get anything new. Those in other processes know only what is pickled for them."""
+
+    def __init__(self, problem: Any) -> None:
+        place = lambda _: (platform.node(), os.getpid())
+        self.is_apart, self.sent = problem.probe(place) != place(None), b""
+
+    def has_news(self, functions: Any) -> bool:
+        if not self.is_apart:  # they share our globals
+            return True
+        before, self.sent = self.sent, _pack(functions)
+        return self.sent != before
 
 
 class Resident:

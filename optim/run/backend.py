@@ -12,6 +12,7 @@ core, with a quadratic, a logistic regression and a 20-32-2 network, by timing `
 import math
 
 import minigrad as mg
+from optim.data.chunks import Remote
 from optim.methods import local_steps
 from optim.problems.objective import Objective
 from optim.run import reuse, sparse
@@ -19,7 +20,7 @@ from optim.run.base import Run
 
 LOADING_SECONDS = 0.15  # a process's first program: planning it, and reading its kernels from the disk cache
 TRACING_STEPS = 10  # a later one costs about so many eager steps, unless it can be reused
-SERIES = 100  # a run that continues another is taken to be one of so many, which load the compiler once
+SERIES = 100  # the runs still to come in a long series, each continuing the last, which load the compiler once
 EAGER_SECONDS = 2e-4  # Python's part of an eager gradient and update, once and again for each leaf of x
 OP_SECONDS = 4e-5  # or for each op of the loss, forward and back
 ROW_SECONDS = 1e-9  # for each number that it computes, forward and back, in kernels
@@ -54,6 +55,7 @@ class Backend:
         # `due` is the number of eager passes after which to compile.
         self.due, self._reason = _weigh(run) if jit == "auto" else (0 if jit else math.inf, f"jit={jit} was given")
         self.is_compiled = False
+        self.remote: Remote | None = None
         self.review()
 
     @property
@@ -69,6 +71,10 @@ class Backend:
 
     def refresh(self) -> None:
         """A callback may have changed what the functions close over."""
+        if (problem := self.run.objective.problem).chunked:
+            self.remote = self.remote or Remote(problem)
+            if not self.remote.has_news((problem.total, self.run.plan.method)):
+                return
         if self.is_compiled and self.run.steps < self.run.plan.steps:
             self._compile()
         else:  # workers too keep a function as it was when they first saw it
@@ -117,7 +123,9 @@ def _weigh(run: Run) -> tuple[float, str]:
         if is_wide and not sparse.applies(objective, plan.method):
             return math.inf, "a compiled step would make its sparse rows dense, which costs more than an eager step"
     seconds = each * steps if steps >= TRACING_STEPS or plan.batch_size is None else 0.0
-    if run.first_k and (steps >= TRACING_STEPS or reuse.applies(objective.problem, plan.method)):
+    # A short series stays on the backend that its steps would get in one call. A longer one is taken to go on.
+    is_series = each * run.first_k > LOADING_SECONDS / 5
+    if is_series and (steps >= TRACING_STEPS or reuse.applies(objective.problem, plan.method)):
         seconds = each * (run.first_k + SERIES * steps)
     if seconds > LOADING_SECONDS:
         return 0, f"eager steps would take about {seconds:.2g} s, and compiling about {LOADING_SECONDS} s"

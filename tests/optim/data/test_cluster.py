@@ -83,6 +83,16 @@ def test_rounds_neither_load_rows_nor_trace_again(client, method, tmp_path):
     assert len((tmp_path / "reads").read_text()) == 4
 
 
+def test_workers_see_what_a_callback_changes(client):
+    shift = [0.0]
+
+    def callback(result):
+        shift[0] = 5.0 * (result.steps >= 2)
+
+    problem = FiniteSum(lambda m, y: (m - y - shift[0]) ** 2 / 2, da.ones(8, chunks=4))
+    assert minimize(problem, 0.0, optim.GD(1.0), steps=3, tol=0, jit=True, record=4, callback=callback).x == 6
+
+
 @pytest.mark.parametrize("method", [optim.LBFGS(), LocalSGD(optim.Adam(0.01), 10)], ids=repr)
 def test_a_killed_worker_changes_nothing(client, method, tmp_path):
     armed = tmp_path / "armed"
