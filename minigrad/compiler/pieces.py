@@ -189,7 +189,7 @@ class _Run:
 
     def grow(self, others: list[Step], forward: bool) -> tuple[list[Step], list[Step]]:
         """Take in what can join, nearest first. Returns the steps that stay, and those that cross the run."""
-        staying, crossing, blocked = [], [], _Access(set(), set())
+        staying, crossing, blocked = list[Step](), list[Step](), _Access(set(), set())
         for i, step in enumerate(others):
             if len(staying) > HORIZON:
                 return staying + others[i:], crossing

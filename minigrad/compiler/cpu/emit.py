@@ -9,6 +9,7 @@ from __future__ import annotations
 import itertools
 import struct
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -198,10 +199,21 @@ class _Emitter:
         if live is None:
             whole()
         elif stride is None:
-            part = lambda: self.masked("store", "void", x, live, f"ptr align {size} {place}", data)
-            self.branch(self.get(live >= x.lanes), whole, part, odds="!0")
+            masked = lambda: self.masked("store", "void", x, live, f"ptr align {size} {place}", data)
+            by_halves = lambda: self.store_by_halves(Pointer("raw", (), x.dtype, 1, place), x, live)
+            self.branch(
+                self.get(live >= x.lanes), whole, masked if target().vector_bytes == 64 else by_halves, odds="!0"
+            )
         else:
             self.masked("scatter", "void", x, live, self.places(place, x, stride), data)
+
+    def store_by_halves(self, place: Pointer, x: Value, live: Value) -> None:
+        """Half of the vector, a quarter and so on, by the bits of `live`. A masked store is slow without AVX-512."""
+        while half := x.lanes // 2:
+            wanted, low, high = live & half != 0, x.shuffle(range(half)), x.shuffle(range(half, x.lanes))
+            self.get(low)
+            self.branch(self.get(wanted), partial(self.store, place, ir.value(0), low, None, None), lambda: None)
+            place, x = place.at(live & half), ir.where(wanted, high, low)
 
     # Expressions
 

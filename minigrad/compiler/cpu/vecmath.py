@@ -232,7 +232,7 @@ def erf(x: Value) -> Value:
     scaled = np.vectorize(lambda t: math.exp((z := 9.6 / (t + 2.2) - 2) * z) * math.erfc(z))
     chebyshev, fit = np.polynomial.chebyshev, np.zeros(8 if _single(x) else 19)
     for _ in range(2):  # the second round mends the rounding of the first
-        fit += chebyshev.chebinterpolate(lambda t, fit: scaled(t) - chebyshev.chebval(t, fit), 100, [fit])[: len(fit)]
+        fit += chebyshev.chebinterpolate(lambda t: scaled(t) - chebyshev.chebval(t, fit), 100)[: len(fit)]  # noqa: B023
     size = where(size > 6, 6, size)
     rest = _polynomial(9.6 / (size + 2) - 2.2, list(chebyshev.cheb2poly(fit)))
     return copysign(where(size < 1, near, 1 - exp(-size * size) * rest), x)
