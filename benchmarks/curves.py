@@ -19,6 +19,7 @@ import minigrad as mg
 import optim
 
 NIST = json.loads(Path(__file__).with_name("nist.json").read_text())
+BUDGET = 1000  # steps, or for SciPy twice as many evaluations
 
 
 def rational(b, x):
@@ -169,16 +170,16 @@ def is_least(least, x, squares):
 
 
 def ours(arguments, x0):
-    result = optim.minimize(optim.LeastSquares(*arguments), x0, jit=False, record=2)
+    result = optim.minimize(optim.LeastSquares(*arguments), x0, steps=BUDGET, jit=False, record=2)
     return result.x, 2 * result.problem.n * result.value
 
 
 def peer(arguments, x0, **options):
-    """With exact Jacobians, tight tolerances and a large budget, all of which help it."""
+    """With exact Jacobians and tight tolerances, both of which help it."""
     residual, *arrays = arguments
     parts = lambda x: [residual(x, *arrays)] if arrays else residual(x)
     f = lambda x: np.concatenate([np.reshape(part, -1) for part in parts(x)])
-    options |= {"ftol": 1e-15, "xtol": 1e-15, "gtol": 1e-15, "max_nfev": 10_000}
+    options |= {"ftol": 1e-15, "xtol": 1e-15, "gtol": 1e-15, "max_nfev": 2 * BUDGET}
     try:
         found = scipy.optimize.least_squares(f, x0, mg.jacfwd(f), **options)
     except ValueError:  # the residuals are not finite
