@@ -98,6 +98,9 @@ class FreshSource(Source):
 
     like: Batch = ()  # some of the first rows
 
+    def head(self) -> Batch:
+        return self.like
+
     def checked(self, chunk: Any) -> Batch:
         """The chunk as plain arrays, with the columns and the types of the first."""
         arrays = _as_tuple(chunk)
@@ -129,6 +132,7 @@ class SampleSource(FreshSource):
         size = min(max(BLOCK_NUMBERS // max(width, 1), 1), BLOCK // 2)
         self.rows = Blocks(partial(self._sample, size), size)
         self.most_steps = max(size // batch_size, 1)
+        self.like = tuple(array.copy() for array in self.rows.take(0, min(size, 1024)))
 
     def _sample(self, n: int, block: int) -> Batch:
         chunk = self.checked(self.sample(np.random.default_rng([self.seed, block]), n))
@@ -136,10 +140,8 @@ class SampleSource(FreshSource):
             raise ValueError(f"sample(rng, n) must return n rows, but returned {len(chunk[0])} for n = {n}")
         return chunk
 
-    def head(self) -> Batch:
-        return self.rows.take(0, min(self.rows.size, 1024))
-
     def draw(self, start: int, count: int, compiled: bool = False) -> tuple[int, Draws]:
+        count = min(count, self.rows.steps_left(start * self.batch_size, self.batch_size))
         rows = self.rows.take(start * self.batch_size, (start + count) * self.batch_size)
         return count, {"batch": by_step(rows, count)}
 
@@ -163,9 +165,6 @@ class ChunkSource(FreshSource):
             if any(np.shape(array)[:1] != (0,) for array in _as_tuple(chunk)):
                 return self.checked(chunk)
         return None
-
-    def head(self) -> Batch:
-        return self.like
 
     def draw(self, start: int, count: int, compiled: bool = False) -> tuple[int, Draws]:
         wanted = start * self.batch_size

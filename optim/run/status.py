@@ -100,7 +100,8 @@ class Judge:
         size = abs(point.value) + diagonal @ point.x**2 + gained
         # Where f is straight, only the first gradient and the rounding of f give a scale.
         slopes = np.abs(objective.value_and_grad(first.x)[1]) if grad[~curved].any() else np.zeros_like(grad)
-        is_level = np.abs(grad[~curved]) <= precision * slopes[~curved] + objective.eps * abs(point.value)
+        rounding = objective.eps * (abs(point.value) + 100 * slopes.max())  # which is all there is to a slope of 0
+        is_level = np.abs(grad[~curved]) <= precision * slopes[~curved] + rounding
         return bool(np.sum(grad[curved] ** 2 / diagonal[curved]) <= precision**2 * size and is_level.all())
 
     def has_blown_up(self, point: Point) -> bool:

@@ -66,6 +66,7 @@ def test_nothing_is_gained_by_optimizing_below_the_estimation_error():
     assert excess[np.argmax(optimization < estimation / 10)] < 1.5 * estimation
 
 
+@pytest.mark.filterwarnings("error::optim.ConvergenceWarning")
 def test_fitting_random_signs_bounds_the_uniform_deviation_and_the_estimation_error():
     # The loss (1 + ⟨w, z⟩)/2 lies in [0, 1] for ‖w‖ ≤ 1 and ‖z‖ ≤ 1. Its risk is (1 + ⟨w, E z⟩)/2.
     rng, n, centre = np.random.default_rng(0), 200, np.array([0.1, 0, 0, 0, 0])
