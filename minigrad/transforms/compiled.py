@@ -9,6 +9,7 @@ from minigrad.core.graph import BACKWARD, MODE, Node, Op, Parts, Spec, Tag, appl
 from minigrad.core.sweeps import SWEPT
 from minigrad.core.tensor import as_node, as_tensor, release, wrap
 from minigrad.ops.base import infer_bundle, unbundle
+from minigrad.transforms import forks
 from minigrad.transforms.tracing import Graph, Trace, trace
 
 if TYPE_CHECKING:
@@ -28,9 +29,10 @@ class Compiled:
     @property
     def program(self) -> Program:  # `cached_property` would hold a lock, which a forked child could never get
         if self._program is None:
-            from minigrad.compiler.program import Program
+            with forks.lock:
+                from minigrad.compiler.program import Program
 
-            self._program = Program(self.graph)
+                self._program = Program(self.graph)
         return self._program
 
     def __call__(self, inputs: Sequence[Node]) -> list[Any]:

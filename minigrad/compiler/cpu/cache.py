@@ -16,8 +16,9 @@ from typing import Any, NamedTuple
 
 from minigrad.compiler.cpu import symbols
 from minigrad.compiler.cpu.emit import emit
-from minigrad.compiler.cpu.target import lock, target
+from minigrad.compiler.cpu.target import target
 from minigrad.compiler.ir import Kernel
+from minigrad.transforms.forks import lock
 
 _loaded: dict[str, int] = {}  # source -> the code's address
 _libraries = itertools.count()  # each needs a name of its own

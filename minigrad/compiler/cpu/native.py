@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from minigrad.compiler.cpu import cache
-from minigrad.compiler.cpu.target import lock
+from minigrad.transforms.forks import lock
 
 
 def invoke(handle: Any) -> int:

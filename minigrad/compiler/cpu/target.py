@@ -3,17 +3,12 @@
 from __future__ import annotations
 
 import os
-import threading
 from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
-# A fork waits for this lock, which is held while LLVM is in use,
-# since a child would wait for ever on any lock that a compiling thread held.
-lock = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+from minigrad.transforms.forks import lock
 
 
 class Target(NamedTuple):
