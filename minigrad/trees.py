@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
@@ -12,11 +13,12 @@ import numpy as np
 
 from minigrad.cells import COPYING, Cell, Stateful
 from minigrad.core.graph import MODE
-from minigrad.core.tensor import Tensor, is_parameter, wrap
+from minigrad.core.tensor import Tensor, is_parameter, release, wrap
 from minigrad.snapshots import snapshot
 
 Path = tuple[Any, ...]
 _PLACES = "_leaf_places"
+_ARRAYS = (Tensor, np.ndarray, np.generic)
 _copies: weakref.WeakValueDictionary[int, Container] = weakref.WeakValueDictionary()  # by id; see `is_copy`
 
 
@@ -116,6 +118,14 @@ class Structure:
             found.setdefault(leaf.number, value)
         return list(found.values())
 
+    def states_of(self, tree: Any) -> list[Any]:
+        """What another tree holds at the places of our States, which must be States too."""
+        found: dict[int, Any] = {}
+        for part, value, place in _non_leaves(self.root, tree, ()):
+            if type(part) is _State and not isinstance(found.setdefault(part.number, value), Cell):
+                raise ValueError(f"trees differ at '{dotted(place)}': expected a State, got {type(value).__name__}")
+        return list(found.values())
+
 
 def dotted(place: Path) -> str:
     return ".".join(map(str, place))
@@ -173,6 +183,16 @@ def _match(part: Any, tree: Any, place: Path, inside: bool) -> Iterator[tuple[_L
             if key not in children and _has_leaves(child):
                 raise ValueError(f"trees differ: '{dotted((*place, key))}' is missing from one of them")
             yield from _match(child, children.get(key), (*place, key), inside)
+
+
+def _non_leaves(part: Any, tree: Any, place: Path) -> Iterator[tuple[Any, Any, Path]]:
+    """Each State and each other attribute of a structure, with what a tree holds in its place, if anything."""
+    if type(part) is _Branch:
+        children = _children(tree) or {}
+        for key, child in zip(part.keys, part.children):
+            yield from _non_leaves(child, children.get(key), (*place, key))
+    elif type(part) is not _Leaf:
+        yield part, tree, place
 
 
 def _has_leaves(part: Any) -> bool:
@@ -269,10 +289,12 @@ def substituted(items: Iterable[Any], positions: Iterable[Any], values: Iterable
     return [new.get(i, x) for i, x in enumerate(items)]
 
 
-def tree_map(f: Callable[..., Any], *trees: Any) -> Any:
+def tree_map(f: Callable[..., Any], *trees: Any, states: bool | None = None) -> Any:
     """Apply f to the corresponding leaves of trees of one structure, giving a tree of that structure.
 
-    A `State` is no leaf: the result has a copy of each State of the first tree.
+    A `State` is no leaf, so that a step `w - lr * g` leaves running statistics alone: the result has a copy of the
+    first tree's. With `states=True`, f is applied to their values too, as an average of two models needs. That is the
+    default only where f stacks the trees into an ensemble, or changes the shapes of one.
 
     >>> tree_map(lambda w, g: w - 0.5 * g, {"a": 1.0, "b": [2.0]}, {"a": 2.0, "b": [2.0]})
     {'a': 0.0, 'b': [1.0]}
@@ -280,4 +302,50 @@ def tree_map(f: Callable[..., Any], *trees: Any) -> Any:
     if not trees:
         raise TypeError("tree_map needs at least one tree")
     leaves, structure = flatten(trees[0])
-    return structure.build(map(f, leaves, *map(structure.leaves_of, trees[1:])), map(copy.copy, structure.states))
+    columns = [leaves, *map(structure.leaves_of, trees[1:])]
+    results = [f(*row) for row in zip(*columns)]
+    if not (structure.states or any(structure.in_container)):
+        return structure.build(results)
+    stacks, reshapes = _effect_on_shapes(leaves, results, len(trees))
+    mapped = [(stacks or (reshapes and state.stacked)) if states is None else states for state in structure.states]
+    if states is not False and all(isinstance(y, _ARRAYS) for y in results):
+        for tree, column in zip(trees[1:], columns[1:]):
+            if stacks or any(map(is_parameter, column)):  # a model in its own right, and no gradient or velocity
+                _warn_of_losses(structure, tree, mapped, sure=stacks or any(map(is_parameter, leaves)))
+    if not any(mapped):
+        return structure.build(results, map(copy.copy, structure.states))
+    rows = zip(structure.states, *map(structure.states_of, trees[1:]))
+    combined = lambda row: row[0].holding(f(*[release(state.value) for state in row]))
+    return structure.build(results, [combined(row) if maps else copy.copy(row[0]) for row, maps in zip(rows, mapped)])
+
+
+def _effect_on_shapes(leaves: list[Any], results: list[Any], count: int) -> tuple[bool, bool]:
+    """Whether the results are stacks of `count` leaves each, and whether they are arrays of other shapes at all."""
+    if not results or not all(isinstance(y, _ARRAYS) for y in results):
+        return False, False
+    pairs = [(x.shape if isinstance(x, _ARRAYS) else (), y.shape) for x, y in zip(leaves, results)]
+    stacks = count > 1 and all(sorted(new) == sorted((count, *old)) for old, new in pairs)
+    return stacks, any(old != new for old, new in pairs)
+
+
+def _warn_of_losses(structure: Structure, other: Any, mapped: list[Any], sure: bool) -> None:
+    """Say so if another model holds numbers of its own where `tree_map` takes the first one's.
+
+    Traced values cannot be compared. They count as different if it is `sure` that the first tree is a model too.
+    """
+    for part, theirs, place in _non_leaves(structure.root, other, ()):
+        is_state = type(part) is _State
+        ours = structure.states[part.number] if is_state else part.value
+        if ours is theirs or (is_state and (mapped[part.number] or not isinstance(theirs, Cell))):
+            continue
+        pair = [ours.value, theirs.value] if is_state else [ours, theirs]
+        if not all(isinstance(x, (*_ARRAYS, int, float)) for x in pair):
+            continue
+        a, b = (x.node.value if isinstance(x, Tensor) else x for x in pair)
+        if sure if a is None or b is None else not np.array_equal(a, b, np.asarray(a).dtype.kind == "f"):
+            advice = "Pass states=True to apply f to States" if is_state else "Make it a parameter or an mg.State"
+            return warnings.warn(
+                f"tree_map: the modules differ at '{dotted(place)}', which is no leaf, so the result has the first "
+                f"one's. {advice}, or pass states=False if that is what you want.",
+                stacklevel=3,
+            )

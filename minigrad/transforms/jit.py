@@ -56,7 +56,7 @@ class Call:
                     key.append(x if isinstance(x, State) else Parameter(x))
                 elif isinstance(x, State):
                     self.states[i] = x
-                    key.append((State, x.stored().spec))
+                    key.append((State, x.stored().spec, x.stacked))
                 else:
                     self.arrays[i] = node = as_node(x, copy=False)
                     key.append((node.shape, node.dtype, node.weak, node.owner is None))

@@ -33,12 +33,12 @@ class State(Cell):
     Tensor(3.)
     """
 
-    __slots__ = ("__weakref__", "_held", "_spec", "born", "writes")
+    __slots__ = ("__weakref__", "_held", "_rank", "_spec", "born", "writes")
 
     def __init__(self, value: Any) -> None:
         self.born, self.writes = next(clock), 0
         node = detached(as_tensor(value).node)
-        self._spec = node.spec
+        self._spec, self._rank = node.spec, len(node.shape)  # the rank stays when States are stacked
         self._held: Any = node  # or a bare array: between two compiled calls, as a rule nobody needs a node
 
     @property
@@ -50,6 +50,11 @@ class State(Cell):
     def dtype(self) -> np.dtype:
         """NumPy's type of the elements."""
         return self._spec.dtype
+
+    @property
+    def stacked(self) -> int:
+        """How many of its axes run over the members of an ensemble. `vmap` and `scan` take such a State apart."""
+        return len(self._spec.shape) - self._rank
 
     @property
     def value(self) -> Tensor:
@@ -69,15 +74,18 @@ class State(Cell):
         self.write(detached(stored_as(value, self.dtype).node))
 
     def holding(self, value: Any) -> State:
-        """A new State of the same kind, which holds `value`."""
+        """A new State of the same kind, which holds `value`. Any further axes of that are `stacked`."""
         node = detached(as_tensor(value).node)
         node.weak = self._spec.weak and not node.shape
-        return State(wrap(node))
+        new = State(wrap(node))
+        new._rank = min(new._rank, self._rank)
+        return new
 
     def stand_in(self) -> State:
         """A new State of the same kind with no value, for a trace."""
         new = State(False)
-        new._spec, new._held = self._spec, Node(None, self.shape, self.dtype, self._spec.weak)
+        new._spec, new._rank = self._spec, self._rank
+        new._held = Node(None, self.shape, self.dtype, self._spec.weak)
         return new
 
     def stored(self) -> Node:
@@ -103,7 +111,8 @@ class State(Cell):
         return self.holding(self.value)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return State, (self.value.item() if self._spec.weak else self.value.numpy().copy(),)
+        value = self.value.item() if self._spec.weak else self.value.numpy().copy()
+        return State, (value,), (None, {"_rank": self._rank}) if self.stacked else None
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         raise TypeError("a State is a place for an array, not an array; compute with its .value")

@@ -76,7 +76,8 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable
 
     `in_axes` is the axis to map over, None for an argument shared by all examples, or a tuple of these with one
     entry per argument (nested, for a tree). `out_axes` says where the batch axis goes in the results. Keyword
-    arguments are shared, and so are a module's States. Each example draws random numbers of its own.
+    arguments are shared, and so are a module's States, unless `tree_map` has stacked them. Each example draws random
+    numbers of its own.
 
     >>> vmap(np.dot, in_axes=(0, None))(np.eye(2), np.array([3.0, 4.0]))
     array([3., 4.])
@@ -93,7 +94,7 @@ def mapping(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0, effects:
         axes = _axis_of_each_leaf(in_axes, args, "in_axes")
         mapped: dict[int, Tensor] = {}
         for i, (x, axis) in enumerate(zip(leaves, axes)):
-            if axis is not None and not (isinstance(x, State) and structure.in_container[i]):
+            if axis is not None and not (isinstance(x, State) and structure.in_container[i] and not x.stacked):
                 x = x.value if isinstance(x, State) else as_tensor(x)
                 if not -x.ndim <= axis < x.ndim:
                     raise ValueError(f"vmap: argument {structure.paths[i]} of shape {x.shape} has no axis {axis}")
@@ -105,7 +106,7 @@ def mapping(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0, effects:
         rows: dict[int, State] = {}  # for each mapped State, the State that one example has
 
         def one_example(*examples: Tensor) -> Any:
-            rows.update({i: State(x) for i, x in zip(mapped, examples) if isinstance(leaves[i], State)})
+            rows.update({i: leaves[i].holding(x) for i, x in zip(mapped, examples) if isinstance(leaves[i], State)})
             shared = [x if i in mapped else _shared(x) for i, x in enumerate(leaves)]
             own = [rows.get(i, x) for i, x in zip(mapped, examples)]
             result = f(*structure.build(substituted(shared, mapped, own)), **kwargs)
@@ -122,7 +123,8 @@ def mapping(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0, effects:
         if any(has_axis for _, has_axis in writes):
             raise ValueError(
                 "vmap: a State that all examples share was assigned a value that differs between them. Reduce over "
-                "the batch outside vmap, map over the State as an argument, or put the module in evaluation mode."
+                "the batch outside vmap, put the module in evaluation mode, or give each example a State: map over "
+                "one as an argument, or stack a module's with tree_map(..., states=True)."
             )
         result, changed = traced.build(y for y, _ in results)
         places = _axis_of_each_leaf(out_axes, result, "out_axes") + [axes[i] for i in changed]

@@ -19,7 +19,7 @@ from minigrad.transforms.state import State
 from minigrad.transforms.streams import Position, Stream, take
 from minigrad.transforms.tracing import Graph, Trace, commit
 from minigrad.transforms.vmap import run_batched
-from minigrad.trees import Structure, flatten
+from minigrad.trees import Structure, flatten, substituted
 
 
 @marked("control")
@@ -39,19 +39,19 @@ def scan(
     >>> scan(lambda total, x: (total + x, total), 0.0, np.array([1.0, 2.0, 3.0]))
     (array(6.), array([0., 1., 3.]))
     """
+    leaves, row = flatten(xs)
+    if any(state.stacked for state in row.states):
+        return _over_stacked_states(f, carry, leaves, row, length, reverse)
     loop = Carry(carry)
     carried, n = loop.values, len(loop.values)
-    leaves, row = flatten(xs)
     scanned = _rows_to_scan([as_tensor(x) for x in leaves], length)
     in_order = (lambda x: x[::-1]) if reverse else (lambda x: x)
     scanned, length, position = [*map(in_order, scanned)], len(scanned[0]), take()
     outputs = _Outputs()
 
     def turn(*flat: Tensor) -> list[Tensor]:
-        result = f(loop.build(flat[:n]), row.build(flat[n : n + len(leaves)]))
-        if not isinstance(result, (tuple, list)) or len(result) != 2:
-            raise TypeError("the function given to scan must return a pair, (carry, y)")
-        return loop.next(result[0], flat[:n]) + outputs.leaves_of(result[1])
+        carry, y = _as_pair(f(loop.build(flat[:n]), row.build(flat[n : n + len(leaves)])))
+        return loop.next(carry, flat[:n]) + outputs.leaves_of(y)
 
     # Eagerly every turn runs in Python. Under a trace only one does that leaves a gradient where it found None.
     done: list[list[Tensor]] = []
@@ -70,6 +70,29 @@ def scan(
         results = _with_effects(traced, settled, [x[len(done) :] for x in scanned], position, len(done))
         carried, ys = results[:n], [*map(concatenate, zip(ys, results[n:]))] if done else results[n:]
     return loop.result(carried), outputs.build([release(in_order(y)) for y in ys])
+
+
+def _as_pair(result: Any) -> Any:
+    if not isinstance(result, (tuple, list)) or len(result) != 2:
+        raise TypeError("the function given to scan must return a pair, (carry, y)")
+    return result
+
+
+def _over_stacked_states(f: Callable[..., Any], carry: Any, leaves: list[Any], row: Structure, *options: Any) -> Any:
+    """A scan over stacked layers: each turn has States of its own, and what it leaves in them is stacked again."""
+    stacks = {i: state for i, state in enumerate(row.states) if state.stacked}
+    written: set[int] = set()
+
+    def turn(carry: Any, x: Any) -> Any:
+        own = {i: stacks[i].holding(value) for i, value in x[1].items()}
+        carry, y = _as_pair(f(carry, row.build(x[0], substituted(row.states, own, own.values()))))
+        written.update(i for i, state in own.items() if state.writes)
+        return carry, (y, {i: state.value for i, state in own.items()})
+
+    carry, (ys, values) = scan(turn, carry, (leaves, {i: state.value for i, state in stacks.items()}), *options)
+    for i in sorted(written):
+        stacks[i].value = values[i]
+    return carry, ys
 
 
 def _rows_to_scan(arrays: list[Tensor], length: int | None) -> list[Tensor]:
@@ -103,7 +126,7 @@ class _Outputs:
 
     def build(self, columns: list[Any]) -> Any:
         assert self.structure is not None
-        return self.structure.build(State(y) if isinstance(x, State) else y for x, y in zip(self.first, columns))
+        return self.structure.build(x.holding(y) if isinstance(x, State) else y for x, y in zip(self.first, columns))
 
 
 def _with_effects(traced: Trace, carried: list[Tensor], scanned: list[Tensor], position: Position, first: int) -> Any:
