@@ -212,7 +212,7 @@ def _means(objective: Any, x: np.ndarray, term: Callable[..., list[Any]]) -> lis
     if not (problem.sparse and term is _moments_term):  # whose temporaries are smaller than a slice of X would be
         problem.block_rows = max(int(2**20 / max(problem.width, 4 * k, 64)), 1024)  # a product of matrices needs many
     objective.passes += 1
-    product: Any = partial(_times_curvature, problem.outer)
+    product: Any = partial(times_curvature, problem.outer)
     product = mg.jit(product) if objective.jit and k > 1 and not problem.chunked else product
     if problem.is_quadratic:
         product = partial(_times_constant, problem.stated.curvature[0], problem.weights is not None)
@@ -220,7 +220,7 @@ def _means(objective: Any, x: np.ndarray, term: Callable[..., list[Any]]) -> lis
     return [part / problem.n for part in sums]
 
 
-def _times_curvature(outer: Any, z: Any, u: Any, rest: Batch) -> Any:
+def times_curvature(outer: Any, z: Any, u: Any, rest: Batch) -> Any:
     return mg.hvp(lambda z: outer(z, rest), z, u)
 
 

@@ -1,12 +1,13 @@
 """A linear model on a growing few of its columns: its value, gradient and curvature at the cost of those alone."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 import minigrad as mg
 from optim.data.checks import as_plain, is_sparse
-from optim.problems.linear_curvature import weighted_products
+from optim.problems.linear_curvature import times_curvature, weighted_products
 
 
 class WorkingSet:
@@ -32,10 +33,10 @@ class WorkingSet:
         self.entries = np.arange(objective.size - self.intercepts, objective.size)
 
         rest, shape = tuple(map(as_plain, problem.data[1:])), (self.n, *objective.layout.start[0].shape[1:])
-        loss = mg.value_and_grad(problem.outer)
-        loss = mg.jit(loss) if objective.jit else loss
+        wrap: Any = mg.jit if objective.jit else lambda f: f
+        loss, times_d = wrap(mg.value_and_grad(problem.outer)), wrap(partial(times_curvature, problem.outer))
         self._loss = lambda z: loss(z.reshape(shape), rest)
-        self._times_d = lambda z, u: mg.hvp(lambda z: problem.outer(z, rest), z.reshape(shape), u.reshape(shape))
+        self._times_d = lambda z, u: times_d(z.reshape(shape), u.reshape(shape), rest)
         self._weights = problem.relative_weights(rest)
         self.is_quadratic = problem.is_quadratic
         self.greatest: float = problem.stated.curvature[1] if problem.stated else np.inf

@@ -1,12 +1,13 @@
 """Coordinate descent on a working set, for linear models whose L1 penalty leaves most coefficients at 0."""
 
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from optim.methods.search.active_set import allowed_rise, least_subgradient
-from optim.methods.search.base import Search, State
+from optim.methods.search.base import Search, State, attempt
 from optim.methods.search.line_search import Line, line_search
 from optim.methods.search.sweeps import minimize_model
 from optim.penalties import Constraint
@@ -135,11 +136,32 @@ class Descent:
             accuracy = 0.3 * (tol if model.is_quadratic else max(tol, 0.05 * distance))
             step = minimize_model(model, slope - model.l2 * w, w, l1, model.l2, accuracy)[0] - w
             step = np.append(-model.root[:first] @ (level + step @ model.coupling), step)
-            moved = line_search(model, state, Line(step, allowed=allowed_rise(v, grad, strengths)))
+            moved = _search(model, state, step, strengths)
             if moved is None and (is_fresh or model.is_quadratic):
                 return v, bool(distance**2 <= model.eps**0.75 * abs(state["value"]))  # all that is left is rounding
             state, before, t = moved or state, distance, moved["t"] if moved else 0.5
             if not model.is_quadratic:  # where few rows are curved, as far out in Huber's loss, steps are too long
                 self.is_stale = t < 1
-                self.damping = min(4 * self.damping / t, 1) if t < 1 else max(self.damping / 10, _LEAST_DAMPING)
+                self.damping = min(max(self.damping / t / 10, _LEAST_DAMPING), 1)
         return state["x"], False
+
+
+def _search(model: Any, state: State, step: np.ndarray, l1: np.ndarray) -> State | None:
+    """The whole step if it helps. Else the lowest point on the way: in Huber's loss, that is where a row bends."""
+    x, grad = state["x"], state["grad"]
+    value, slopes = attempt(model, x + step)
+    allowed, rise = allowed_rise(x, grad, l1)(step, 1), value - state["value"]
+    if abs(rise - allowed) <= 1000 * model.eps * abs(value):  # lost in rounding, which the slopes outlast
+        rise = (grad + slopes) @ step / 2
+    if rise <= allowed:
+        return state | {"x": x + step, "value": value, "grad": slopes, "t": 1}
+
+    def with_kink(point: np.ndarray) -> tuple[float, np.ndarray]:
+        value, grad = model.value_and_grad(point)
+        return value + l1 @ np.abs(point), grad + l1 * np.sign(point)
+
+    origin = state | {"value": state["value"] + l1 @ np.abs(x), "grad": grad + l1 * np.sign(np.where(x, x, step))}
+    moved = line_search(SimpleNamespace(value_and_grad=with_kink, eps=model.eps), origin, Line(step, flatter=0.01))
+    if moved is None:
+        return None
+    return moved | {"value": moved["value"] - l1 @ np.abs(moved["x"]), "grad": moved["grad"] - l1 * np.sign(moved["x"])}
