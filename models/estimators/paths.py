@@ -93,9 +93,11 @@ def candidates(name: str, data: Data, intercept: bool, steepest: float, curvatur
     mean, deviation = columns.moments(data.X, data.weights, data.precision)
     sizes, reach = deviation if intercept else np.hypot(mean, deviation), 1.0
     if sizes.max() > 10 * sizes[sizes > 0].min(initial=np.inf):
-        # A column that is mostly 0, as a rare word's is, has a small spread but no small unit.
-        shares = columns.averages(data.X, data.weights, lambda rows: (rows != 0,))[0]
-        units = sizes[sizes > 0] / np.sqrt(shares[sizes > 0])
+        # A rare word's column has a small spread but no small unit, and its few entries say little about that unit.
+        shares = columns.averages(data.X, data.weights, lambda rows: (rows != 0,))[0][sizes > 0]
+        units, is_rare = sizes[sizes > 0] / np.sqrt(shares), shares < 0.05
+        if is_rare.any():
+            units[is_rare] = np.median(units[is_rare])
         reach = min(10 * units.min() / units.max(), 1.0)
     if name == "l1":  # the first is the least that holds all of w at 0, with a margin for rounding
         return (steepest * (1 + 1e-9) or 1.0) * np.geomspace(1, 1e-3 * reach, LENGTH)
