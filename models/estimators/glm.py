@@ -104,6 +104,18 @@ class GLM(RegressorMixin, LinearModel):
         left, whole = (np.average(losses(z) - losses(exact), weights=weights) for z in (z, constant))
         return float(1 - left / whole if np.ptp(y) else np.isclose(left, 0))
 
+    def summary(self, cov: str = "robust", level: float = 0.95, *, weights: str = "frequency") -> optim.Summary:
+        """The table of coefficients, standard errors, p-values and intervals; see `LinearRegression.summary`."""
+        table, problem = super().summary(cov, level, weights=weights), self.result_.problem
+        counts_rows = cov == "robust" and weights == "frequency" and problem.weights is not None
+        if counts_rows and self.family in ("binomial", "poisson") and (_without_offset(problem.y) % 1).any():
+            note = (
+                "A row of weight w was taken for w equal rows. If y is a share of w trials, or a rate over an exposure "
+                'w, these errors are too small: use weights="sampling" or cov="model".'
+            )
+            return replace(table, notes=(*table.notes, note))
+        return table
+
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.target_tags.positive_only = self.family in ("poisson", "gamma", "binomial")
@@ -183,7 +195,9 @@ class GLM(RegressorMixin, LinearModel):
 
     def _default_method(self, data: Data) -> Any:
         """Newton's steps need a convex loss that is curved. For any other, such as a quantile's, `optim` chooses."""
-        y = data.y if data.y.ndim == 1 else data.y[:, 0]
+        if not callable(self.family):
+            return super()._default_method(data)
+        y = _without_offset(data.y)
         problem = optim.LinearSum(self._family().loss, np.ones((len(y), 1)), y)
         return super()._default_method(data) if problem.loss_shape(np.zeros(1)).convex else None
 
@@ -198,6 +212,10 @@ def _for_targets(loss: Loss, y: Any) -> Loss:
 
 def _with_offset(loss: Loss, z: Any, targets: Any) -> Any:
     return loss(z + targets[:, 1], targets[:, 0])
+
+
+def _without_offset(y: Any) -> Any:
+    return y if y.ndim == 1 else y[:, 0]
 
 
 def _widened(delta: float, factor: float, z: Any, y: Any) -> Any:

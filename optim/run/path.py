@@ -23,7 +23,8 @@ def penalty_path(problem: Any, x0: Any, *, l1: Any = 0.0, l2: Any = 0.0, tol: fl
     """Minimize a `LinearSum` under each of the penalties l1·‖w‖₁ + l2/2·‖w‖², in place of its own.
 
     `l1` and `l2` are each a number or a list, best from strong to weak. The result is like x0 with one more axis in
-    front. `tol` is about the error left in the predictions, as a share of the residuals at x0.
+    front. A penalty is done once steps in
+    single coefficients would change the predictions by less than `tol` times the residuals at x0.
 
     The method is `CoordinateDescent`, which keeps its working set and curvature from one penalty to the next, and
     starts each where the last two optima point. What does not suit it goes to `minimize`, one penalty at a time.

@@ -106,7 +106,8 @@ def _check(objective: Objective, method: Any, batch_size: int | None, sampling: 
     if not penalty.smooth and not method.honours(penalty):
         raise ValueError(
             f"{method!r} cannot honour the non-smooth penalty {penalty!r}; "
-            "use a proximal method: GD, Nesterov, SGD without momentum, SVRG, SAGA or, for L1, ProximalNewton"
+            "use a proximal method: GD, Nesterov, SGD without momentum, SVRG, SAGA or, for L1, ProximalNewton "
+            "or CoordinateDescent"
         )
 
 

@@ -6,7 +6,7 @@ off and made up, in closed form, just in time. Write w = scale·u, with scale th
 Then a move is u ← soft(u − c·m, c·l1) with c = γ/scale, and a *clock* that adds up the c's tells how much
 each coordinate has missed since its *stamp*.
 
-This is the one loop written by hand. The slope of the loss still comes from the engine. It serves a rule whose own
+This loop is written by hand. The slope of the loss still comes from the engine. It serves a rule whose own
 class has `sparse_form`, the a in its step along m + a·(the drawn rows' gradient, less what is remembered of it).
 """
 

@@ -291,3 +291,19 @@ def test_a_warm_start_goes_on_from_the_last_fit(shape):
         assert model.result_.steps > 0 and model.fit(X, target).result_.steps == 0
         assert_allclose(model.set_params(l2=0.2).fit(X, target).coef_, kind(l2=0.2).fit(X, target).coef_, atol=1e-6)
         assert_allclose(model.fit(X[:, :3], target).coef_, kind(l2=0.2).fit(X[:, :3], target).coef_, atol=1e-6)
+
+
+@pytest.mark.parametrize("l2", [0, 1e-9, 0.1])
+@pytest.mark.parametrize("intercept", [True, False])
+@pytest.mark.parametrize("kind", ["plain", "centred", "offset", "repeated rows", "uneven"])
+def test_wide_ridge_is_exact_however_the_rows_lie(kind, intercept, l2):
+    X, y, _ = table(n=30, d=100)
+    forms = {"centred": X - X.mean(0), "offset": X + 1e3, "repeated rows": X[np.arange(30) % 20]}
+    X = (forms | {"uneven": X * np.logspace(-6, 0, 100) ** 3}).get(kind, X)
+    if kind == "uneven" and not l2:
+        l2 = 1e-12
+    u, s, v = np.linalg.svd(X - X.mean(0) * intercept, full_matrices=False)
+    exact = v.T @ (s / (s**2 + 30 * l2) * (s > 1e-11) * (u.T @ (y - y.mean() * intercept)))
+    model = LinearRegression(l2, fit_intercept=intercept).fit(X, y)
+    assert_allclose(model.coef_, exact, atol=1e-7 * np.abs(exact).max())
+    assert model.intercept_ == pytest.approx((y.mean() - X.mean(0) @ model.coef_) * intercept, abs=1e-6)

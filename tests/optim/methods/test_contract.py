@@ -50,8 +50,10 @@ METHODS = [
     Normalized(),
     optim.LocalSGD(optim.SGD(0.01), local_steps=3),
     optim.ProximalNewton(),
+    optim.CoordinateDescent(),
     optim.LevenbergMarquardt(),
 ]
+LINEAR = optim.ProximalNewton, optim.CoordinateDescent
 
 
 def loss(x, X, y):
@@ -61,7 +63,7 @@ def loss(x, X, y):
 def solve(method, dtype=np.float64, **options):
     x0 = {"layer": (np.zeros(2, dtype), dtype(0))}
     problem = optim.FiniteSum(loss, X.astype(dtype), Y.astype(dtype))
-    if method == optim.ProximalNewton():  # it takes only a linear model, and that only a pair
+    if isinstance(method, LINEAR):  # these take only a linear model, and that only a pair
         problem, x0 = optim.LinearSum(optim.losses.squared, *problem.arrays, intercept=True), x0["layer"]
     if method == optim.LevenbergMarquardt():
         problem = optim.LeastSquares(lambda x, X, y: X @ x["layer"][0] + x["layer"][1] - y, *problem.arrays)
@@ -116,8 +118,9 @@ def test_compiled_float32_stays_float32(method):
 @pytest.mark.parametrize("method", METHODS, ids=repr)
 def test_no_success_outside_the_domain(method):
     problem = optim.FiniteSum(lambda w, a: a * mg.sqrt(w), np.ones(3))
-    if method == optim.ProximalNewton():
-        problem = optim.LinearSum(lambda z, a: a * mg.sqrt(z), np.ones((3, 1)), np.ones(3))
+    if isinstance(method, LINEAR):
+        convex = optim.losses.Loss(lambda z, a: z - a * mg.sqrt(z), strictly_convex=True)
+        problem = optim.LinearSum(convex, np.ones((3, 1)), np.ones(3))
     if method == optim.LevenbergMarquardt():
         problem = optim.LeastSquares(mg.sqrt)
     try:

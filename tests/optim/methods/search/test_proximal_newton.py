@@ -6,10 +6,12 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from scipy import sparse
+from sklearn.linear_model import Ridge
 
 import optim
 from optim.methods.search import proximal_newton
 from optim.methods.search.active_set import lasso_step
+from optim.methods.search.curvature import divide_by_pooled, pooled_axes
 from optim.problems.linear_curvature import hessian_block
 from optim.problems.objective import Objective
 
@@ -71,3 +73,39 @@ def test_tol_bounds_the_proximal_gradient_whatever_the_units():
     norm = np.linalg.norm(result.x - np.sign(moved) * np.maximum(np.abs(moved) - 0.01, 0))
     assert isinstance(result.method, optim.ProximalNewton)
     assert result.success and norm <= 1e-3 and result.grad_norm == pytest.approx(norm, rel=1e-3, abs=1e-10)
+
+
+@pytest.mark.parametrize("intercept", [False, True])
+def test_the_pooled_hessian_is_exact_for_least_squares(intercept):
+    problem = optim.LinearSum(optim.losses.squared, X + 1, X[:, :3] ** 2, WEIGHTS, optim.L2(0.1), intercept)
+    objective = Objective(problem, (np.zeros((6, 3)), np.zeros(3)) if intercept else np.zeros((6, 3)))
+    x = np.linspace(-1, 1, objective.size)
+    pooled = pooled_axes(problem.pooled_moments(objective, x), 0.1)
+    assert_allclose(divide_by_pooled(pooled, False, objective.hvp(x, x)), x, atol=1e-9)
+
+
+def test_many_classes_on_correlated_columns_take_few_steps(monkeypatch):
+    rng = np.random.default_rng(0)
+    A = rng.normal(size=(1500, 70)).cumsum(axis=1) + 5
+    y = np.argmax(A @ rng.normal(size=(70, 50)) / 30 + rng.gumbel(size=(1500, 50)), axis=1)
+    problem = optim.LinearSum(optim.losses.cross_entropy, A, y, penalty=optim.L2(0.01), intercept=True)
+    start, options = (np.zeros((70, 50)), np.zeros(50)), {"tol": 1e-4, "steps": 150, "jit": False}
+    assert optim.minimize(problem, start, optim.ProximalNewton(), **options).success
+    monkeypatch.setattr(proximal_newton, "_may_pool", lambda *_: False)
+    with pytest.warns(optim.ConvergenceWarning, match="budget"):
+        optim.minimize(problem, start, optim.ProximalNewton(), **options)
+
+
+@pytest.mark.parametrize("jit", [False, True])
+@pytest.mark.parametrize("shape, intercept", [((300, 40), True), ((40, 300), True), ((40, 300), False)])
+def test_conjugate_gradients_solve_sparse_ridge(shape, intercept, jit, monkeypatch):
+    monkeypatch.setattr(proximal_newton, "MAX_SIZE", 0)
+    rng, (n, d) = np.random.default_rng(0), shape
+    A = sparse.random_array(shape, density=0.2, rng=rng) * rng.lognormal(size=d)
+    y, weights = rng.normal(3, size=n), rng.integers(3, size=n)
+    problem = optim.LinearSum(optim.losses.squared, A, y, weights, optim.L2(1e-3), intercept)
+    start = (np.zeros(d), 0.0) if intercept else np.zeros(d)
+    result = optim.minimize(problem, start, optim.ProximalNewton(), tol=1e-12, jit=jit)
+    exact = Ridge(1e-3 * weights.sum(), fit_intercept=intercept, solver="svd").fit(A.toarray(), y, weights)
+    assert result.success and result.value == pytest.approx(problem(result.x), rel=1e-10)
+    assert_allclose(result.x[0] if intercept else result.x, exact.coef_, atol=1e-8)
