@@ -20,7 +20,7 @@ def agree(rtol: float, atol: float) -> Callable[[dict[str, Any]], None]:
     return check
 
 
-def fused(dtype: type, size: int = 1_000_000, calls: int = 30) -> Race:
+def fused(dtype: type, size: int = 2_000_000, calls: int = 20) -> Race:
     x = np.random.default_rng(0).standard_normal(size).astype(dtype)
 
     def f(x: Any, xp: Any = np) -> Any:
@@ -56,7 +56,7 @@ def fused(dtype: type, size: int = 1_000_000, calls: int = 30) -> Race:
         f"Value and gradient of Σ tanh(x)·exp(−x²) + log1p(x²), {size:,} {dtype.__name__}",
         {OURS: ours, "PyTorch": with_torch, "JAX jit": with_jax},
         agree(tolerance, tolerance / 10),
-        {"JAX jit": 2 if dtype == np.float32 else 1},
+        {"JAX jit": 3 if dtype == np.float32 else 1},
         units=calls,
     )
 

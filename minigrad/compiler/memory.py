@@ -191,6 +191,8 @@ def lay_out(steps: Sequence[Step], slot: int = ARENA) -> int:
             for span in deaths.pop(time, ()):
                 del taken[bisect.bisect_left(taken, span)]
         now, length, buffer.offset = born, -(-buffer.nbytes // ALIGNMENT) * ALIGNMENT, 0
+        if length % 2048 == 0:  # a loop over several such arrays would use the same few lines of the cache for all
+            length += 5 * ALIGNMENT
         if len(taken) > 256:  # look for a gap only among the highest buffers, so that planning stays linear
             buffer.offset = taken[-257][1]
         for start, stop in taken[-256:]:

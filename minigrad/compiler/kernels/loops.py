@@ -58,7 +58,7 @@ class FusedLoop:
         outermost_first, vector, lanes = axes, None, 1
         if axes and not in_order:
             axes, vector, lanes = self._vectorized(axes)
-            lanes = self._interleaved(axes, lanes, views) if vector == len(axes) - 1 else lanes
+            lanes = self._interleaved(axes, lanes) if vector == len(axes) - 1 else lanes
         lengths = tuple(n for n, _ in axes)
         walks = list(zip(*(strides for _, strides in axes))) or [()] * len(views)
         turns = [-(-n // lanes) if level == vector else n for level, n in enumerate(lengths)]
@@ -101,9 +101,9 @@ class FusedLoop:
             return [*outer[:-1], axes[-1], outer[-1]], len(outer) - 1, lanes  # columns' totals then stay in registers
         return axes, len(outer), lanes
 
-    def _interleaved(self, axes: list[Axis], lanes: int, views: list[View]) -> int:
+    def _interleaved(self, axes: list[Axis], lanes: int) -> int:
         """An elementary function is a long chain of dependent steps, and the processor can overlap a few of those."""
-        width, most = axes[-1][0], 128 // max(view.dtype.itemsize for view in views)
+        width, most = axes[-1][0], 128 // max((view.dtype.itemsize for view in self.reads), default=8)
         if not self.is_long:
             return lanes
         if len(axes) == 1 and width >= 512:

@@ -24,7 +24,8 @@ from minigrad.compiler.memory import Cut, Step, View
 from minigrad.compiler.plan import Plan
 from minigrad.core.graph import Shape
 
-PANEL_BYTES = 1 << 15  # the sums go so deep at a time that this much of a panel is in use; it fits the first cache
+PANEL_BYTES = 1 << 15  # of the first cache. The sums go so deep at a time that a panel takes half of it,
+LEAST_DEPTH = 128  # but not less than this, since a tile is stored and loaded again in between
 # Each piece of rows reads all of b. So the larger b is, in bytes, and the slower its cache, the more rows.
 PIECE_ROWS = [(1 << 16, 8), (1 << 20, 24), (math.inf, 72)]
 
@@ -98,7 +99,7 @@ def _panels(a: View | Windows, b: View, out: View, width: int, plan: Plan) -> St
         b = plan.packed(b, width)
     else:
         b = b._replace(shape=(n0, n1, panels, k, min(n, width)), strides=(*b.strides[:2], width, *b.strides[2:]))
-    depth = -(-k // -(-k * width * size // PANEL_BYTES))
+    depth = -(-k // -(-k // max(LEAST_DEPTH, PANEL_BYTES // 2 // (width * size))))
 
     if isinstance(a, Windows):
         split, tables = 2 + a.row_axes, []
