@@ -142,13 +142,14 @@ def _by_products(objective: FlatObjective, state: State) -> tuple[np.ndarray, np
     radius = _radius(state, scale)
     # Solve roughly while far away and more exactly later, which keeps the convergence superlinear.
     x, grad, diagonal = state["x"], state["grad"], scale**-2
-    progress = np.linalg.norm(objective.residual(x, grad)) / state["first_norm"]
-    accuracy = np.clip(np.sqrt(progress), objective.eps**0.5, 0.1)
+    slope = objective.residual(x, grad)
+    accuracy = np.clip(np.sqrt(np.linalg.norm(slope) / state["first_norm"]), objective.eps**0.5, 0.1)
+    enough = accuracy * np.linalg.norm(np.where(_free(objective, state), grad, 0.0) / scale)
 
     def solve(free: np.ndarray, b: np.ndarray) -> np.ndarray:
         nonlocal diagonal
         step = np.zeros(objective.size)
-        for p, product, t in islice(_conjugate_gradients(objective, x, free, b, scale, accuracy), 2 * objective.size):
+        for p, product, t in islice(_conjugate_gradients(objective, x, free, b, scale, enough), 2 * objective.size):
             length = abs(t) if 0 < abs(t) < np.inf else 1.0
             step += min(length, radius / np.linalg.norm(p * scale)) * p
             if not 0 < t < np.inf:
@@ -170,14 +171,13 @@ def _known_scale(state: State) -> np.ndarray:
 
 
 def _conjugate_gradients(
-    objective: FlatObjective, x: np.ndarray, free: np.ndarray, b: np.ndarray, scale: np.ndarray, accuracy: float
+    objective: FlatObjective, x: np.ndarray, free: np.ndarray, b: np.ndarray, scale: np.ndarray, enough: float
 ) -> Iterator[tuple[np.ndarray, np.ndarray, float]]:
     """Directions p, products Hp and lengths t with H·Σtp ≈ b where `free`. t has the sign of p's curvature."""
     residual = np.where(free, b, 0.0)
     p = residual / scale**2
     squared = residual @ p
-    enough = accuracy**2 * squared
-    while squared > enough:
+    while squared > enough**2:
         product = np.where(free, objective.hvp(x, p), 0.0)
         t = squared / (p @ product)
         yield p, product, t
@@ -198,9 +198,7 @@ def _negative_curvature(objective: FlatObjective, state: State) -> np.ndarray | 
     # cannot remove the share of a negative one without meeting negative curvature.
     scale = _known_scale(state)
     b = scale * np.random.default_rng(0).standard_normal(objective.size)
-    iterations = _conjugate_gradients(
-        objective, state["x"], _free(objective, state), b, scale, 0.01 / np.sqrt(objective.size)
-    )
+    iterations = _conjugate_gradients(objective, state["x"], _free(objective, state), b, scale, 0.01)
     for p, product, t in islice(iterations, PROBE_PRODUCTS):
         if t < 0:
             return p / np.sqrt(-(p @ product))

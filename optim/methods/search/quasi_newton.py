@@ -130,7 +130,11 @@ def update_diagonal(diagonal: np.ndarray, s: np.ndarray, y: np.ndarray) -> np.nd
     This is like the diagonal BFGS update of Gilbert and Lemaréchal (1989), but does not slow down as d grows.
     """
     of_step, of_change = s * s / diagonal, y * y * diagonal
-    inertia = min(32 / s.size, 0.25)  # a share below this is weak evidence, so one odd pair changes little
-    updated = diagonal * np.sqrt((inertia + of_step / of_step.sum()) / (inertia + of_change / of_change.sum()))
+    of_step, of_change = of_step / of_step.sum(), of_change / of_change.sum()
+    # A share below this is weak evidence, so one odd pair changes little. Where only a few of many variables still
+    # move, as between bounds, the typical share is theirs.
+    typical = np.sum((of_step + of_change) ** 2) / 4
+    inertia = min(max(32 / s.size, 2 * typical), 0.25)
+    updated = diagonal * np.sqrt((inertia + of_step) / (inertia + of_change))
     updated *= s @ y / (y @ (updated * y))
     return updated if 0 < updated.min() <= updated.max() < np.inf else diagonal
