@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from minigrad.arrays import borrow, is_foreign, to_array
-from minigrad.cells import Gradient, Parameter, check_training, depends_on
+from minigrad.cells import Gradient, Parameter, check_training
 from minigrad.core.graph import (
     BACKWARD,
     IDENTITY,
@@ -274,16 +274,14 @@ class Tensor:
         return bool((self == value).any())
 
     def _known(self, what: str) -> Any:
-        if type(node := self.node) is Frozen and node.value is not None:
-            # Python may look, and a trace then holds for this value alone.
-            depends_on(lambda: getattr(handle_of(node), "node", None) is node)
-        elif is_traced(node):
+        value = FUNCTIONS["from_frozen"](self.node) if is_traced(self.node) else self.node.value
+        if value is None:
             raise TraceError(
                 f"Python asked a traced Tensor for {what}, but values are unknown under jit, vmap and a compiled scan. "
                 "Use mg.where or mg.cond in place of `if` and masks, mg.while_loop in place of `while`, "
                 "mg.Tensor(A)[i] in place of A[i], and static_argnums for an argument that sets a shape or a branch."
             )
-        return np.asarray(self.node.value)
+        return np.asarray(value)
 
     def _untracked(self, what: str, way_out: str) -> Any:
         value = self._known(what)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,21 +17,24 @@ from minigrad.cells import SCOPE, Cell, Gradient, Parameter, Scope, check_traini
 from minigrad.core.autodiff import record
 from minigrad.core.graph import (
     BACKWARD,
+    EAGER,
     MODE,
     NO_BACKWARD,
     STOP_GRADIENT,
+    Frozen,
     Node,
     Spec,
     TraceError,
     ancestors,
     apply,
     is_traced,
+    is_tracing,
     setting,
     using,
 )
 from minigrad.core.sweeps import SWEPT
 from minigrad.core.tensor import Tensor, as_node, detached, handle_of, wrap
-from minigrad.ops.base import PICK
+from minigrad.ops.base import PICK, register
 from minigrad.ops.pointwise import UINT64
 from minigrad.transforms.state import State
 from minigrad.transforms.streams import Stream
@@ -261,6 +265,27 @@ def trace(
         trains=trains,
         swept=[i for i, node in enumerate(inputs) if node in swept],
     )
+
+
+@register()
+def from_frozen(node: Node) -> Any:
+    """The value of a traced node that rests on frozen parameters and constants alone, or else None.
+
+    The open traces then hold only while those parameters stay as they are.
+    """
+    nodes = ancestors([node], lambda x: x.value is None)
+    sources = [x for x in nodes if x.value is not None or x.op is None]
+    if not is_tracing() or any(x.value is None or (is_traced(x) and type(x) is not Frozen) for x in sources):
+        return None
+    for x in sources:
+        if type(x) is Frozen:
+            depends_on(partial(_is_current, x))
+    with setting(MODE, EAGER), setting(SCOPE, None):
+        return Graph([], [x for x in nodes if x.value is None], [node]).replay([])[0].node.value
+
+
+def _is_current(node: Node) -> bool:
+    return getattr(handle_of(node), "node", None) is node
 
 
 def without_closure(

@@ -115,7 +115,7 @@ def test_compiled(expression, same):
 
 def test_every_function_that_numpy_dispatches_has_an_expression():
     text = " ".join(EXPRESSIONS)
-    not_numpys = {"array_function", "array_ufunc", "at", "backward", "getitem", "stop_gradient"}
+    not_numpys = {"array_function", "array_ufunc", "at", "backward", "from_frozen", "getitem", "stop_gradient"}
     tested_in_library = ON_NEED | {"expit", "psi"}
     names = FUNCTIONS.keys() - OPS.keys() - not_numpys - tested_in_library - {"as_array"}
     assert [name for name in names if f".{name}(" not in text] == []
