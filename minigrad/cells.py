@@ -146,7 +146,11 @@ class Parameter(_OfTensor):
         return self.tensor.node.value
 
     def keep(self, array: Any) -> None:
-        self.store(Node(array, array.shape, array.dtype))
+        old = self.tensor.node
+        if type(old) is Frozen:
+            return self.store(Node(array, old.shape, old.dtype))
+        self.tensor.node = node = Node(array, old.shape, old.dtype, False, old.tags)  # `store`, at half the cost
+        node.name, node.owner = old.name, old.owner
 
 
 class Gradient(_OfTensor):

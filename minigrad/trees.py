@@ -17,7 +17,7 @@ from minigrad.core.tensor import Tensor, is_parameter, release, wrap
 from minigrad.snapshots import snapshot
 
 Path = tuple[Any, ...]
-_PLACES = "_leaf_places"
+PLACES = "_leaf_places"  # the attribute in which a rebuilt container remembers where its leaves are
 _ARRAYS = (Tensor, np.ndarray, np.generic)
 _copies: weakref.WeakValueDictionary[int, Container] = weakref.WeakValueDictionary()  # by id; see `is_copy`
 
@@ -81,7 +81,7 @@ def _children(tree: Any) -> dict[Any, Any] | None:
     if isinstance(tree, (tuple, list)):
         return dict(zip(getattr(tree, "_fields", range(len(tree))), tree))
     if isinstance(tree, Container):
-        return {key: value for key, value in vars(tree).items() if key != _PLACES}
+        return {key: value for key, value in vars(tree).items() if key != PLACES}
     return {}
 
 
@@ -151,12 +151,14 @@ def _build(part: Any, leaves: list[Any], states: list[Any], built: dict[int, Any
     if id(part) in built:
         return built[id(part)]
     kind: Any = part.kind
-    values = [_build(child, leaves, states, built) for child in part.children]
+    values = [leaves[x.number] if type(x) is _Leaf else _build(x, leaves, states, built) for x in part.children]
+    if kind is tuple or kind is list:
+        return kind(values)
     if issubclass(kind, Container):
         tree = built[id(part)] = object.__new__(kind)
         vars(tree).update(zip(part.keys, values))
-        if places := frozenset(place for place, number in part.extra if not _trains(leaves[number])):
-            vars(tree)[_PLACES] = places
+        if places := frozenset([place for place, number in part.extra if not _trains(leaves[number])]):
+            vars(tree)[PLACES] = places
         if _in_transform():
             _copies[id(tree)] = tree
         return tree
@@ -234,7 +236,7 @@ class _Flattener:
         return self.seen[id(tree)]
 
     def attribute(self, x: Any, place: Path, container: Container, depth: int, own: list[Any]) -> Any:
-        parameter = (isinstance(x, Tensor) and x.requires_grad) or place[depth:] in vars(container).get(_PLACES, ())
+        parameter = (isinstance(x, Tensor) and x.requires_grad) or place[depth:] in vars(container).get(PLACES, ())
         if not (parameter or (self.buffers and isinstance(x, (Tensor, np.ndarray)) and x.dtype.kind in "biuf")):
             if getattr(x, "__self__", None) is container:
                 raise ValueError(f"'{dotted(place)}' is a method bound to its module, which a copy would not follow")

@@ -137,9 +137,13 @@ def cross_entropy(logits: Any, labels: Any, smoothing: float = 0) -> Tensor:
         message = "labels shaped like the logits are probabilities: none may be negative, and each row must sum to 1"
         terms = _weighted(labels, logs)
     else:
-        known = (labels >= 0) & (labels < classes) & (labels == np.floor(labels))
+        chosen = labels[..., None] == np.arange(classes, dtype=logits.dtype)
+        if isinstance(labels, Tensor):  # in a kernel, a test for each row costs less than one for each class
+            known = (labels >= 0) & (labels < classes) & (labels == np.floor(labels))
+        else:
+            known = np.logical_or.reduce(chosen, -1)
         message = f"a label is out of range: with {classes} classes, labels are whole numbers from 0 to {classes - 1}"
-        terms = mg.where(labels[..., None] == np.arange(classes, dtype=logits.dtype), logs, 0)
+        terms = mg.where(chosen, logs, 0)
     if smoothing:
         terms = (1 - float(smoothing)) * terms + float(smoothing) / classes * logs
     return _per_row(require(-terms.sum(axis=-1), known, message))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import weakref
 from collections.abc import Callable, Sequence
+from functools import cache as memoized
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -13,7 +14,8 @@ import numpy as np
 
 from minigrad.compiler import pieces
 from minigrad.compiler.cpu import cache, threads
-from minigrad.compiler.ir import Kernel
+from minigrad.compiler.ir import ARGS, SLOTS, Kernel, pointer
+from minigrad.compiler.kernels.control import plumbing
 from minigrad.compiler.lowering import lower
 from minigrad.compiler.memo import remembered
 from minigrad.compiler.memory import ARENA, CONSTANTS, FIRST, POSITION, THREADS, Step, View, aligned_empty, lay_out
@@ -24,10 +26,31 @@ from minigrad.transforms.tracing import Graph
 
 BYTE = np.dtype(np.uint8)
 OWN_ARENA = 1 << 20  # bytes. Programs that need more share their arenas
-# An array's address is the first field after its object header, as NumPy's C interface promises. Reading it there
-# takes a tenth of the time of `x.ctypes.data`, which would be most of a small call.
-_DATA = ctypes.cast(object.__basicsize__, ctypes.POINTER(ctypes.c_int64))  # at an object's address, in words
+# Where Python's and NumPy's C interfaces put an object's fields, in words from its address.
+_HEADER = object.__basicsize__ // 8
+_TYPE, _LENGTH, _ITEMS = _HEADER - 1, _HEADER, tuple.__basicsize__ // 8
+_DATA, _FLAGS = _HEADER, _HEADER + 6
 _PLAIN = 0x101  # NumPy's flags for C-contiguous and aligned
+
+
+@plumbing
+def locate(k: Kernel) -> None:
+    """Put addresses in slots. ARGS is a Python tuple: the type ndarray, then arrays. Fails at one that is not plain.
+
+    In Python, asking some thirty arrays for their flags and addresses takes as long as a small step's kernels.
+    """
+    for i in k.range("i", ARGS[_LENGTH] - 1):
+        array = k.let("array", pointer(ARGS[_ITEMS + 1 + i]))
+        with k.when(array[_TYPE] != ARGS[_ITEMS]):
+            k.leave(1)
+        with k.when(array[_FLAGS] & _PLAIN != _PLAIN):
+            k.leave(1)
+        k.store(SLOTS, i, array[_DATA])
+
+
+@memoized
+def _locator() -> Callable[[tuple[Any, ...], int], int]:
+    return ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.py_object, ctypes.c_void_p)(cache.address(locate()))
 
 
 class Frame:
@@ -36,6 +59,7 @@ class Frame:
     def __init__(self, plan: Plan, arena_bytes: int) -> None:
         self.arena = aligned_empty((arena_bytes,), BYTE)
         self.slots = (ctypes.c_int64 * plan.slots)()
+        self.address = ctypes.addressof(self.slots)
         self.pool = aligned_empty((len(plan.pool),), BYTE)
         self.pool[:] = plan.pool
         for slot, array in [(ARENA, self.arena), (CONSTANTS, self.pool), *plan.constants.items()]:
@@ -49,11 +73,13 @@ class Frame:
         interface = {"data": (address, False), "shape": view.shape, "strides": strides, "typestr": view.dtype.str}
         return np.asarray(SimpleNamespace(__array_interface__={**interface, "version": 3}))
 
-    def point_at(self, first_slot: int, arrays: Sequence[Any], new: Sequence[np.ndarray] = ()) -> list[np.ndarray]:
+    def point_at(self, first_slot: int, arrays: Sequence[Any], new: Sequence[np.ndarray] = ()) -> Sequence[Any]:
         """Put the addresses of arrays, then of `new` ones, in consecutive slots. Keep the result alive for the run."""
-        arrays = [x if x.flags.num & _PLAIN == _PLAIN else x.copy() for x in map(np.asarray, arrays)]
-        arrays += new
-        self.slots[first_slot : first_slot + len(arrays)] = [_DATA[id(x) >> 3] for x in arrays]
+        if first_slot + len(arrays) + len(new) > len(self.slots):
+            raise ValueError("more arrays than the program has slots for")
+        if _locator()((np.ndarray, *arrays, *new), self.address + 8 * first_slot):
+            plain = [x if x.flags.num & _PLAIN == _PLAIN else x.copy() for x in map(np.asarray, arrays)]
+            return self.point_at(first_slot, plain, new)
         return arrays
 
 
@@ -141,7 +167,7 @@ class Tape:
         slots[POSITION] = 0
         if self.is_shared:
             slots[THREADS] = min(most_threads, threads.allowed())
-        while event := self._drive(self.address, slots):
+        while event := self._drive(self.address, frame.address):
             self._events[event - 1](frame)
 
 
@@ -185,8 +211,9 @@ class Program:
             self._run_in_shared_arena(frame)
         else:
             self.tape.run(frame)
+        del alive
         self._idle.append(frame)
-        return alive[len(inputs) :]
+        return outputs
 
     def _run_in_shared_arena(self, frame: Frame) -> None:
         arena = _pop(_idle_arenas)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from minigrad.cells import COPYING, check_training, open_scopes
-from minigrad.core.graph import BACKWARD, MODE, Node, Tag, setting, using
+from minigrad.core.graph import BACKWARD, EAGER, MODE, Node, Tag, setting, using
 from minigrad.core.sweeps import forward, reverse, watch
 from minigrad.core.tensor import Tensor, as_node, as_tensor, release, wrap
 from minigrad.ops.base import register
@@ -19,6 +19,7 @@ from minigrad.ops.shapes import or_zeros
 from minigrad.trees import Structure, flatten, substituted
 
 Argnums = int | Sequence[int]
+_SWEEPING = EAGER._replace(recording=False)  # the usual mode of `backward`, made once
 
 
 class Recording:
@@ -72,7 +73,7 @@ def parameter_gradients(y: Tensor, cotangent: Any = None, keep: bool = False) ->
         raise ValueError("this Tensor depends on no Tensor with requires_grad=True, or was computed under no_grad")
     if cotangent is None and y.size != 1:
         raise ValueError(f"backward() needs a scalar, not shape {y.shape}; sum it first, or pass a cotangent")
-    with using(recording=False):
+    with setting(MODE, _SWEEPING) if MODE.get() is EAGER else using(recording=False):
         seed = np.array(1, y.dtype, ndmin=y.ndim) if cotangent is None else _seed(cotangent, y.node, "cotangent")
         return reverse(BACKWARD, [y.node], [seed], keep=keep)
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from contextvars import ContextVar
 from functools import lru_cache
 from heapq import heappop, heappush
@@ -47,14 +47,11 @@ def watch(x: Any, tag: Tag) -> Node:
     return start
 
 
-@contextmanager
-def _rules_run_on(nodes: Sequence[Node], tag: Tag, sweep: str) -> Iterator[Callable[[Node], Any]]:
+def _view_of(nodes: Sequence[Node]) -> Callable[[Node], Any]:
     """How the rules of a sweep see a node: as a Tensor if their work must be recorded, else as a bare array."""
     mode = MODE.get()
     recorded = mode.stage or mode.observer or live_tags(nodes) or any(node.value is None for node in nodes)
-    # Infinite partial derivatives are routine here, and the chain rule deals with them.
-    with np.errstate(all="ignore"), setting(SWEPT, tag), using(sweep=sweep) if mode.observer else nullcontext():
-        yield wrap if recorded else attrgetter("value")
+    return wrap if recorded else attrgetter("value")
 
 
 @lru_cache(maxsize=1024)
@@ -65,7 +62,9 @@ def _broadcast_axes(large: Shape, small: Shape) -> tuple[int, ...]:
 def sum_to(g: Any, node: Node) -> Any:
     """Undo broadcasting and promotion, so that no rule has to."""
     if g.shape != node.shape:
-        g = bind(SUM, g, axes=_broadcast_axes(g.shape, node.shape), keepdims=False).reshape(node.shape)
+        axes = _broadcast_axes(g.shape, node.shape)
+        g = SUM.value(g, axes, False) if type(g) is np.ndarray else bind(SUM, g, axes=axes, keepdims=False)
+        g = g if g.shape == node.shape else g.reshape(node.shape)
     return g if g.dtype == node.dtype else g.astype(node.dtype)
 
 
@@ -78,7 +77,9 @@ def reverse(
     # Newest first: a node is visited after everything that used it, so its cotangent is complete.
     queue: list[tuple[int, Node]] = []
     observer, node = MODE.get().observer, None
-    with _rules_run_on(outputs, tag, "reverse") as see:
+    see = _view_of(outputs)
+    # Infinite partial derivatives are routine here, and the chain rule deals with them.
+    with np.errstate(all="ignore"), setting(SWEPT, tag), using(sweep="reverse") if observer else nullcontext():
         parents, results = outputs, [wrap(as_node(g)) if see is wrap else g for g in cotangents]
         while True:
             for parent, g in zip(parents, results):
@@ -111,8 +112,8 @@ def reverse(
 
 def forward(tag: Tag, starts: Sequence[Node], tangents: Sequence[Any], outputs: Sequence[Node]) -> list[Any]:
     """Carry tangents from the starts to the outputs; None stands for zero."""
-    observer = MODE.get().observer
-    with _rules_run_on(outputs, tag, "forward") as see:
+    observer, see = MODE.get().observer, _view_of(outputs)
+    with np.errstate(all="ignore"), setting(SWEPT, tag), using(sweep="forward") if observer else nullcontext():
         known = {node: wrap(as_node(t)) if see is wrap else t for node, t in zip(starts, tangents)}
         for node in ancestors(outputs, lambda node: tag in node.tags and node not in known):
             incoming = [known.get(x) for x in node.inputs]

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from minigrad.core.graph import Op, Shape
-from minigrad.core.tensor import FUNCTIONS, Tensor, as_tensor, bind, unchanged
+from minigrad.core.graph import Op, Shape, apply
+from minigrad.core.tensor import FUNCTIONS, Tensor, as_tensor, bind, unchanged, wrap
 from minigrad.ops.arithmetic import direction, isnan, maximum, minimum, sqrt, square
 from minigrad.ops.base import OPS, composite, linear, primitive, register
 from minigrad.ops.pointwise import FLOAT64, as_float, astype, chain, require, stored_as
@@ -37,9 +37,9 @@ def _kept(reduced: Any, x: Any, axes: Axes) -> Any:
 
 
 def _sum(x: Any, axes: Axes, keepdims: Any) -> Any:
-    if x.dtype == np.float32 and x.size > 4096:  # NumPy sums pairwise only along the contiguous axis
+    if x.size > 4096 and x.dtype == np.float32:  # NumPy sums pairwise only along the contiguous axis
         return np.add.reduce(x, axes, np.float64, keepdims=keepdims).astype(np.float32)
-    return np.add.reduce(x, axes, x.dtype, keepdims=keepdims)
+    return np.add.reduce(x, axes, x.dtype, None, keepdims)
 
 
 def _spread(g: Any, shape: Shape) -> Any:
@@ -133,7 +133,7 @@ def _reduce(op: Op, x: Tensor, axis: Any, keepdims: bool) -> Tensor:
     if op is not SUM and 0 in x.shape and not _count(x, axis):
         raise ValueError(f"{op.name} of no elements: the shape is {x.shape}")
     axes = _axes(x, axis)
-    return bind(op, x, axes=axes, keepdims=bool(keepdims)) if axes else unchanged(x)
+    return wrap(apply(op, (x.node,), {"axes": axes, "keepdims": bool(keepdims)})) if axes else unchanged(x)
 
 
 def _accumulable(a: Any, dtype: Any) -> Tensor:
@@ -186,7 +186,7 @@ def _divisor(a: Tensor, axis: Any, keepdims: bool, mask: Any, ddof: float = 0, c
     ddof = correction or ddof
     dtype = a.dtype if a.dtype.kind == "f" else FLOAT64
     if mask is True:
-        return dtype.type(builtins.max(_count(a, axis) - ddof, 0))
+        return float(builtins.max(_count(a, axis) - ddof, 0))
     return astype(maximum(sum(broadcast_to(mask, a.shape), axis, keepdims=keepdims) - ddof, 0), dtype)
 
 

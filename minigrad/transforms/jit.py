@@ -13,13 +13,14 @@ import numpy as np
 
 from minigrad.cells import COPYING, SCOPE, CannotTrain, Gradient, Parameter
 from minigrad.core.autodiff import Argnums
-from minigrad.core.graph import MODE, Node, is_tracing, live_tags, setting, value_of
+from minigrad.core.graph import BACKWARD, MODE, Node, is_tracing, live_tags, setting, value_of
 from minigrad.core.tensor import Tensor, as_node, as_tensor, detached, is_parameter, release
 from minigrad.snapshots import snapshot
 from minigrad.transforms.compiled import Compiled
+from minigrad.transforms.shortcuts import Glance, Unusual
 from minigrad.transforms.state import EVALUATING, State, set_training
 from minigrad.transforms.streams import STREAM
-from minigrad.transforms.tracing import Graph, Trace, commit, trace
+from minigrad.transforms.tracing import Graph, Trace, commit, is_differentiable, trace
 from minigrad.trees import Structure, flatten, substituted
 
 if TYPE_CHECKING:  # the compiler loads at first use: it would be half the time of `import minigrad`
@@ -27,8 +28,7 @@ if TYPE_CHECKING:  # the compiler loads at first use: it would be half the time 
 
 MAX_VARIANTS = 64  # of one function, kept in memory; planning an evicted one again compiles nothing
 Argnames = str | Iterable[str]
-_ARRAYS = frozenset({np.ndarray})
-_LEAVES = _ARRAYS | {Tensor, float, int, bool}
+_LEAVES = frozenset({np.ndarray, Tensor, float, int, bool})
 
 
 class Call:
@@ -88,18 +88,28 @@ class Variant:
             self.traced = trace(of_arrays, specs, limited=True, buffers=True, effects=True)
         self.compiled = Compiled(self.traced.graph)
         self.touched = {*self.traced.cells, *self.traced.written}
-        reads_parameters = self.traced.closed or any(type(cell) is Parameter for cell in self.traced.cells)
-        self.is_tracked = reads_parameters and not self.traced.trains  # by `backward`, whatever the arguments
+        self.is_lasting = self._can_serve_again()
 
-    def can_serve_again(self) -> bool:
+    def _can_serve_again(self) -> bool:
         """Not if it closed over what a derivative or an outer trace tracks, or trained a parameter that it made."""
         traced = self.traced
         trained = [cell.tensor for cell in traced.written if isinstance(cell, (Parameter, Gradient))]
         is_lasting = lambda x: x.node.value is not None and (is_parameter(x) or not x.node.tags)
         return all(map(is_lasting, traced.closed)) and all(p.node.order < traced.began for p in trained)
 
+    def is_tracked(self, call: Call) -> bool:
+        """Whether `backward` may have to go through a call like this one, which must then be recorded."""
+        traced, graph = self.traced, self.traced.graph
+        sources = [BACKWARD in x.tags for x in call.arrays.values()] + [True] * len(traced.closed)
+        sources += [type(cell) is Parameter for cell in traced.cells]  # a frozen one may be thawed
+        return not traced.trains and not graph.dependents(sources, is_differentiable).isdisjoint(graph.outputs)
+
+    def on(self, states: Iterable[State]) -> Trace:
+        """The trace, with a call's States in the place of the stand-ins."""
+        return self.traced.on(dict(zip(self.stand_ins, states))) if self.stand_ins else self.traced
+
     def __call__(self, call: Call) -> Any:
-        traced = self.traced.on(dict(zip(self.stand_ins, call.states.values()))) if call.states else self.traced
+        traced = self.on(call.states.values())
         inputs = [*call.arrays.values(), *[x.node for x in traced.closed], *[cell.read() for cell in traced.cells]]
         traced.check_arguments(inputs)
         if not is_tracing() and (traced.trains or not live_tags(inputs)):
@@ -109,11 +119,19 @@ class Variant:
         inputs = [*map(detached, inputs)] if traced.trains else inputs
         return _run(traced, lambda *nodes: self.compiled(nodes), inputs, lambda key: key)
 
-    def on_arrays(self, arrays: Sequence[Any]) -> Any:
+    def on_arrays(self, arrays: list[Any], states: list[State]) -> Any:
         """The same for plain arrays, when nothing is to be recorded."""
-        traced = self.traced
-        values = [*arrays, *[x.node.value for x in traced.closed], *[cell.array() for cell in traced.cells]]
-        return _run(traced, self.compiled.program, values, value_of)
+        traced = self.on(states)
+        for x in traced.closed:
+            arrays.append(x.node.value)
+        for cell in traced.cells:
+            arrays.append(cell.array())
+        if traced.positions or traced.cleared or traced.modes:
+            return _run(traced, self.compiled.program, arrays, value_of)
+        outputs, count = self.compiled.program(*arrays), len(traced.structure.places)
+        for cell, array in zip(traced.written, outputs[count:]):
+            cell.keep(array)
+        return traced.build(outputs[:count])
 
 
 def _run(traced: Trace, code: Callable[..., list[Any]], inputs: list[Any], form: Callable[[Node], Any]) -> Any:
@@ -144,6 +162,7 @@ class Jitted:
         self._names = (static_argnames,) if isinstance(static_argnames, str) else tuple(static_argnames)
         self._positions = _positions_of(f, self._names)
         self._variants: dict[Any, list[Variant]] = {}
+        self._shortcuts: dict[Any, dict[Variant, bool]] = {}  # by a glance's key; whether each variant is tracked
         self._originals = False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -153,14 +172,33 @@ class Jitted:
             result = call.apply(self._f, [as_tensor(call.leaves[i]) for i in call.arrays], call.states.values())
             leaves, structure = flatten(result, buffers=True)
             return structure.build(x if isinstance(x, State) else release(x) for x in leaves)
-        # The usual call is worth a shortcut: plain arrays that an earlier call had too, outside any transform.
-        if not (kwargs or SCOPE.get() or COPYING.get()) and _ARRAYS.issuperset(map(type, args)):
-            key = Tensor._thaws, EVALUATING.get(), None, *[(x.shape, x.dtype, False, True) for x in args]
-            for variant in self._variants.get(key, ()):
-                if not (variant.is_tracked and mode.recording) and variant.traced.holds():
-                    return variant.on_arrays(args)
+        # The usual call is worth a shortcut: arguments like those of an earlier one, outside any transform.
+        if SCOPE.get() or COPYING.get() or not (glance := self._glance(args, kwargs)):
+            variant, call = self._select(args, kwargs)
+            return variant(call)
+        known = self._shortcuts.get(key := tuple(glance.key), {})
+        for variant, is_tracked in known.items():
+            is_aliased = variant.stand_ins and not variant.touched.isdisjoint(glance.states)
+            if not (is_tracked and mode.recording) and not is_aliased and variant.traced.holds():
+                return variant.on_arrays(glance.arrays, glance.states)
         variant, call = self._select(args, kwargs)
-        return variant(call)
+        result = variant(call)
+        if variant not in known and variant.is_lasting and glance.agrees_with(call.arrays.values(), self._originals):
+            self._shortcuts[key] = self._shortcuts.get(key, {}) | {variant: variant.is_tracked(call)}
+        return result
+
+    def _glance(self, args: Any, kwargs: Any) -> Glance | None:
+        if self._static or self._names:
+            return None
+        glance = Glance([Tensor._thaws, EVALUATING.get(), self._originals], self._originals)
+        try:
+            glance.look(args)
+            if kwargs:
+                glance.key.append("by name")
+                glance.look([kwargs])
+        except Unusual:
+            return None
+        return glance
 
     def source(self, *args: Any, **kwargs: Any) -> str:
         """The code generated for arguments like these: the kernels, then the order of their calls."""
@@ -189,7 +227,7 @@ class Jitted:
     def _prepare(self, args: Any, kwargs: Any) -> tuple[Trace, Compiled, list[Node]]:
         """For a look at a call that changes nothing: its trace, its code and its inputs."""
         variant, call = self._select(args, kwargs)
-        traced = variant.traced.on(dict(zip(variant.stand_ins, call.states.values())))
+        traced = variant.on(call.states.values())
         keys = [STREAM.get().take(0).key()] if traced.draws else []
         return traced, variant.compiled, [*call.arrays.values(), *(x.node for x in traced.captured + keys)]
 
@@ -227,9 +265,10 @@ class Jitted:
             if variant.traced.holds():
                 return variant
         variant = Variant(self._f, call)
-        if variant.can_serve_again():
+        if variant.is_lasting:
             newest = [variant, *known[: MAX_VARIANTS - 1]]
             self._variants = dict([*self._variants.items(), (call.key, newest)][-MAX_VARIANTS:])
+            self._shortcuts = {}  # they would keep evicted variants alive
         return variant
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:

@@ -34,8 +34,11 @@ def as_input(x: Any, layer: Any, dtype: Any = None, finite: bool = True) -> mg.T
         return x if dtype is None or x.dtype == dtype else x.astype(dtype)
     if isinstance(x, tuple) and x and isinstance(x[0], mg.Tensor) and x[0].ndim > getattr(x[-1], "ndim", 0):
         raise TypeError(f"{layer!r} takes one array, not a tuple; of a recurrent layer's (outputs, last), pick one")
-    with np.errstate(over="ignore"):
-        x = mg.Tensor(x, dtype=dtype)
+    if type(x) is np.ndarray and x.dtype is dtype:
+        x = mg.Tensor(x)
+    else:
+        with np.errstate(over="ignore"):
+            x = mg.Tensor(x, dtype=dtype)
     if finite:
         require_finite(x.numpy(), layer)
     return x
@@ -61,7 +64,7 @@ def as_sequences(x: Any, layer: Any, weight: mg.Tensor, finite: bool = True) -> 
 def require_finite(x: np.ndarray, layer: Any) -> None:
     """Refuse an input with NaN or infinity, and say where the first one is."""
     finite = np.isfinite(x)
-    if not finite.all():
+    if np.count_nonzero(finite) < finite.size:  # for small arrays, several times as fast as `all`
         index = tuple(int(i) for i in np.argwhere(~finite)[0])
         found = "NaN" if np.isnan(x[index]) else f"infinity, or a number too large for {x.dtype},"
         raise ValueError(f"the input of {layer!r} has {found} at index {index}; drop or fill in such values")

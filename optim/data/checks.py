@@ -14,7 +14,7 @@ _SCAN = 2**20  # numbers looked at in one go, so that checking needs no memory t
 def check_number(name: str, value: Any, *, positive: bool = False, below: float = math.inf) -> None:
     """Refuse anything but a finite number in [0, below), or in (0, below) if `positive`."""
     value = value[()] if isinstance(value, np.ndarray) else value
-    if not isinstance(value, Real) or isinstance(value, bool):
+    if not isinstance(value, (float, int, Real)) or isinstance(value, bool):  # the test for `Real` alone is slow
         raise TypeError(f"{name} must be a number, not {value!r}")
     if not 0 <= float(value) < below or (positive and value == 0):
         sign = "positive" if positive else "non-negative"

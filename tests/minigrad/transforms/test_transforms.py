@@ -431,3 +431,11 @@ def test_a_parameter_made_inside_starts_anew_unless_it_is_kept(run):
     new, kept = lambda: mg.Tensor(0.0, requires_grad=True), []
     local, lazy = run(lambda x: descend(new(), x)), run(lambda x: descend((kept or kept.append(new()) or kept)[0], x))
     assert [(local(1.0).item(), lazy(1.0).item()) for _ in range(3)] == [(-1, -1), (-1, -2), (-1, -3)]
+
+
+@pytest.mark.parametrize("outer", [mg.jacfwd, mg.jacrev])
+def test_derivatives_of_a_pullback_that_reads_the_result(outer, run, equals):
+    exp = mg.custom_vjp(np.exp, lambda g, out, x: (g * out,))
+    x = np.array([0.5, -1.0])
+    equals(run(mg.jacrev(exp))(x), np.diag(np.exp(x)))
+    equals(run(outer(mg.grad(lambda x: exp(x * x).sum())))(x), np.diag((2 + 4 * x * x) * np.exp(x * x)))
