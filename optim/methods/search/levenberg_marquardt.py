@@ -23,9 +23,10 @@ class LevenbergMarquardt(Search):
     D holds the greatest length that each column of J has had, so that units do not matter, and λ keeps ‖D·step‖
     within a radius that grows while the linear model predicts well (Moré, 1978). A parameter with a short column
     would then fly off to where it has no effect at all, so D also limits each step relative to its parameter's size.
-    Near a good fit λ is 0, and this is the Gauss-Newton step.
-    JᵀJ is never formed: a QR factorization of J keeps the digits of ill-conditioned fits.
-    Under bounds or an L1 penalty, the step minimizes the same model with them. It takes up to 2,000 parameters.
+
+    Near a good fit λ is 0, and this is the Gauss-Newton step. It comes from a QR factorization of J, which keeps the
+    digits of ill-conditioned fits. Under bounds or an L1 penalty, the step minimizes the same model with them.
+    It takes up to 2,000 parameters.
 
     >>> import optim
     >>> rosenbrock = optim.LeastSquares(lambda x: [10 * (x[1] - x[0] ** 2), 1 - x[0]])
