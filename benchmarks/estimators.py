@@ -16,7 +16,7 @@ from benchmarks.harness import OURS, Race
 from benchmarks.solvers import GAP, fastest, sparse_data
 
 LEVEL = {"scikit-learn": 1}
-TOLERANCES = 10 ** -np.arange(3.5, 10, 0.5)
+TOLERANCES = 10 ** -np.arange(4, 10, 0.5)
 
 
 def table(n: int, d: int, correlation: float) -> np.ndarray:
@@ -76,8 +76,7 @@ def logistic(n: int, d: int, classes: int, correlation: float) -> Race:
         own = model.predict_log_proba(X)[np.arange(n), np.searchsorted(model.classes_, y)]
         return np.sum(model.coef_**2) / (2 * n) - own.mean()
 
-    solvers = ["lbfgs", "newton-cg", *["newton-cholesky"] * (d * classes <= 1000)]
-    peers = {"scikit-learn": (partial(LogisticRegression, max_iter=10_000), solvers)}
+    peers = {"scikit-learn": (partial(LogisticRegression, max_iter=10_000), ["newton-cg", "lbfgs"])}
     return to_gap(f"Logistic regression, {classes} classes", X, y, objective, models.LogisticRegression, peers)
 
 
