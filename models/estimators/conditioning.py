@@ -45,7 +45,7 @@ class Change:
 
     def strengths(self, l1: Any, l2: Any) -> tuple[Any, Any]:
         """The same penalties on the new columns. Under a penalty, those in use have one scale."""
-        factor = 1 if self.scale is None else self.scale.min()
+        factor = 1.0 if self.scale is None or np.isinf(self.scale).all() else float(self.scale.min())
         return l1 / factor, l2 / factor**2
 
     def redo(self, w: np.ndarray, b: Any) -> tuple[np.ndarray, Any]:

@@ -7,9 +7,11 @@ so a file can name no code to run.
 import dataclasses
 import os
 from copy import copy
+from inspect import signature
 from typing import Any
 
 import numpy as np
+from sklearn.model_selection import KFold, StratifiedKFold, TimeSeriesSplit
 
 import minigrad as mg
 import models
@@ -36,6 +38,8 @@ _CLASSES = {name: kind for name, kind in _EXPORTED.items() if dataclasses.is_dat
 _SCHEDULES = {"power": power(1, 1), "cosine": cosine(1, 1), "warmup": warmup(1, 1)}  # their classes are private
 _CONSTRUCTORS: dict[str, Any] = _CLASSES | {name: getattr(optim.schedules, name) for name in _SCHEDULES}
 _NAMES = {kind: name for name, kind in _CLASSES.items()} | {type(one): name for name, one in _SCHEDULES.items()}
+_SPLITTERS = KFold, StratifiedKFold, TimeSeriesSplit  # for `cv`
+_CONSTRUCTORS |= {kind.__name__: kind for kind in _SPLITTERS}
 
 
 def save(path: str | os.PathLike[str], estimator: Estimator) -> None:
@@ -101,6 +105,8 @@ def _encode(x: Any, place: str) -> Any:
         return None  # it has served its purpose, and had no fixed value to begin with
     if type(x) is optim.Result:
         return tagged("Result", {name: getattr(x, name) for name in _KEPT})
+    if type(x) in _SPLITTERS:
+        return tagged(type(x).__name__, {name: getattr(x, name) for name in signature(type(x)).parameters})
     if type(x) in _NAMES and not isinstance(x, Estimator):
         return tagged(_NAMES[type(x)], arguments(x))
     raise TypeError(

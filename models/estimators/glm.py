@@ -83,6 +83,10 @@ class GLM(RegressorMixin, LinearModel):
                 raise ValueError(f"y is {mean:g} in every row, so the {self.family} model has no finite intercept")
         if offset is not None:
             data = data._replace(y=np.stack([data.y, self._offsets(offset, data.y)], axis=1))
+        # The loss of a row of weight 0 may overflow, and 0·inf is NaN. But folds need the rows in their places.
+        may_drop = not (blockwise.is_chunked(data.X) or blockwise.is_mapped(data.X) or "cv" in (self.l1, self.l2))
+        if may_drop and data.weights is not None and not (kept := data.weights > 0).all():
+            data = data._replace(X=data.X[kept], y=data.y[kept], weights=data.weights[kept])
         self._fit(data, unit=np.sqrt(mean or 1.0) if self.family == "poisson" else 1.0)
         return self
 

@@ -46,6 +46,8 @@ class LinearModel(Minimizer):
         """
         check_is_fitted(self)
         names, labels = getattr(self, "feature_names_in_", None), getattr(self, "classes_", None)
+        if self.result_.problem is None:
+            raise ValueError("an estimator that was loaded, or trained by partial_fit, no longer has its data to read")
         if dependent := self._seen_.get("dependent"):  # only the fit knew how precise each column was
             listed = ", ".join(f"x{j}" if names is None else names[j] for j in dependent)
             raise ValueError(
@@ -180,13 +182,13 @@ class LinearModel(Minimizer):
     def _partial_fit(self, data: Data) -> None:
         """One pass over the rows in order, on the columns as they are: their statistics are not known yet."""
         method = chosen_solver(self.solver, sampling=True)
+        if "cv" in (self.l1, self.l2) and not hasattr(self, "path_"):  # the first rows choose the penalty
+            return self._fit(data)
         data = data._replace(X=columns.as_array(data.X))
         start = self._coefficients() if hasattr(self, "result_") else _zeros(data)
         self._count(data)
         loss, factor = self._scales(data)
         if None in (strengths := self._strengths()):
-            if not hasattr(self, "path_"):
-                raise ValueError('partial_fit cannot choose a penalty by "cv"; call fit first, or give a number')
             strengths = self.l1_, self.l2_
         self.l1_, self.l2_ = strengths
         l1, l2 = np.multiply(strengths, factor)

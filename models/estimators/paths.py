@@ -110,16 +110,19 @@ def cross_validated(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The held-out loss of each w and b that `follow` finds on the other rows, and its error beside the least."""
     labels = problem.y if problem.y.ndim == 1 else problem.y[:, 0]
-    has_classes = bool(problem.stated and problem.stated.saturates)
-    losses = []
+    has_classes = bool(problem.stated and problem.stated.saturates) and not (labels % 1).any()
+    counts = lambda rows: rows if problem.weights is None else rows[problem.weights[rows] > 0]
+    every_row, losses = np.arange(problem.n), []
     for split in check_cv(cv, labels, classifier=has_classes).split(problem.X, labels):
-        train, test = (np.arange(problem.n)[np.asarray(rows)] if len(rows) else rows for rows in split)
-        if all(len(rows) and (problem.weights is None or problem.weights[rows].any()) for rows in (train, test)):
+        train, test = (counts(every_row[np.asarray(rows)] if len(rows) else every_row[:0]) for rows in split)
+        # A class that is never seen would get the probability 0, whatever the penalty.
+        lacks_class = has_classes and not np.isin(labels[counts(every_row)], labels[train]).all()
+        if train.size and test.size and not lacks_class:
             losses.append(_mean_losses(_on_rows(problem, test), *follow(_on_rows(problem, train))))
     if not losses:
-        raise ValueError(f"cv={cv!r} gives no fold with weight on both sides, so no penalty can be judged")
+        raise ValueError("cv gives no fold that has rows to test on, and rows of every class to train on")
     table = np.where(np.isnan(losses), np.inf, losses)
-    with np.errstate(invalid="ignore"):
+    with np.errstate(all="ignore"):
         differences = table - table[:, [table.mean(axis=0).argmin()]]
         return table.mean(axis=0), differences.std(axis=0) / np.sqrt(max(len(table) - 1, 1))
 

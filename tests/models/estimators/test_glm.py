@@ -170,3 +170,8 @@ def test_bad_input_is_named(family, y, offset, message):
 def test_separable_classes_warn():
     with pytest.warns(ConvergenceWarning, match="separable"):
         GLM("binomial").fit(X, X[:, 0] > 0.1, offset=OFFSET)
+
+
+def test_a_row_of_weight_zero_may_lie_anywhere():
+    model = GLM().fit([[0], [1], [2], [1e6]], [1, 2, 4, 0], [1, 1, 1, 0])
+    assert_allclose(parameters(model), [np.log(2), 0], atol=1e-9)

@@ -89,20 +89,21 @@ def test_weights_sparsity_and_solver_change_nothing_else(name):
     counts, fold = 1 + np.arange(90) % 3, np.arange(90) // 30
     splits = lambda fold: [(fold != k, fold == k) for k in range(3)]
     wide = np.hstack([X, np.random.default_rng(1).normal(size=(90, 100))]) * 1000
-    model = LinearRegression(cv=splits(fold.repeat(counts)), **{name: "cv"})
+    model = LinearRegression(cv=splits(fold.repeat(counts)), tol=1e-9, **{name: "cv"})
     repeated = clone(model).fit(wide.repeat(counts, axis=0), Y.repeat(counts))
     model.set_params(cv=splits(fold), solver=optim.CoordinateDescent()).fit(sparse.csr_array(wide), Y, counts)
     assert_allclose(model.path_.penalties, repeated.path_.penalties)
-    assert_allclose(model.path_.losses, repeated.path_.losses, rtol=1e-3)
+    assert_allclose(model.path_.losses, repeated.path_.losses, rtol=1e-6)
     assert_allclose(model.coef_, repeated.coef_, atol=1e-9)
 
 
 def test_a_path_is_saved_and_plotted_and_learning_goes_on(tmp_path):
     frame = pd.DataFrame(X[:, :3], columns=["_id", "$ to $", "age"])
-    model = LinearRegression(l1="cv").fit(frame, Y)
+    model = LinearRegression(l1="cv", cv=KFold(3, shuffle=True, random_state=1)).fit(frame, Y)
     models.save(tmp_path / "model", model)
     loaded = models.load(tmp_path / "model")
     assert vars(loaded).keys() == vars(model).keys() and repr(loaded.path_) == repr(model.path_)
+    assert repr(loaded) == repr(model)
     assert_array_equal(loaded.partial_fit(frame, Y).coef_, model.partial_fit(frame, Y).coef_)
     above, below = loaded.path_.plot()
     above.figure.savefig(tmp_path / "path.png")
@@ -127,8 +128,23 @@ def test_bad_arguments_are_named(params, message):
         LinearRegression(**params).fit(X, Y)
 
 
+def test_the_first_piece_chooses_the_penalty():
+    model = LinearRegression(l1="cv").partial_fit(X[:60, :5], Y[:60]).partial_fit(X[60:, :5], Y[60:])
+    assert model.l1_ == LinearRegression(l1="cv").fit(X[:60, :5], Y[:60]).l1_
+
+
+@pytest.mark.parametrize("name", ["l1", "l2"])
+def test_constant_columns_leave_the_mean(name):
+    assert_allclose(LinearRegression(**{name: "cv"}).fit(np.ones((90, 2)), Y).predict([[1, 1]]), Y.mean())
+
+
+def test_a_fold_that_lacks_a_class_is_skipped():
+    first, rest = np.arange(30), np.arange(30, 90)
+    y, good = np.where(np.arange(90) == 40, 2, np.minimum(CLASSES, 1)), (rest, first)
+    fits = [LogisticRegression(l2="cv", cv=cv).fit(X, y) for cv in ([good], [good, (first, rest)])]
+    assert_array_equal(fits[0].path_.losses, fits[1].path_.losses)
+
+
 def test_it_needs_all_rows_at_hand():
-    with pytest.raises(ValueError, match="partial_fit cannot choose"):
-        LinearRegression(l1="cv").partial_fit(X, Y)
     with pytest.raises(TypeError, match="holds X in memory"):
         LinearRegression(l1="cv").fit(da.from_array(X), Y)
