@@ -4,6 +4,7 @@ from minigrad.arrays import borrow
 from minigrad.cells import Stateful, check_training, depends_on
 from minigrad.compiler.cpu.native import invoke, native, prefetch
 from minigrad.compiler.embedding import Loop, Outline, export, program, why_not_compilable
+from minigrad.compiler.memo import by_name
 from minigrad.core.graph import is_tracing
 from minigrad.core.tensor import assign, is_parameter
 from minigrad.debug.tally import tally
@@ -25,6 +26,7 @@ __all__ = [
     "as_window",
     "assign",
     "borrow",
+    "by_name",
     "call_as",
     "check_training",
     "depends_on",

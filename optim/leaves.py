@@ -1,7 +1,7 @@
 """Parameters come as any tree. Inside a method they are the list of its leaves."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, nullcontext
 from numbers import Real
 from typing import Any
@@ -69,6 +69,11 @@ class Layout:
         self.eps = max(float(np.finfo(leaf.dtype).eps) for leaf in self.start)
         self.states = [copy.copy(state) for state in self.structure.states]  # assigned only in `isolated`
         self.is_network = any(self.structure.in_container)
+
+    @property
+    def kind(self) -> Hashable:
+        """Equal for trees that differ only in the values of their leaves, as long as neither has changed."""
+        return self.structure.root
 
     def confine(self, limits: tuple[np.ndarray, np.ndarray] | None) -> None:
         """Move the `start` from the x0 that was `given` into these bounds, and keep later points there."""

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from minigrad.compiler.listing import source
 from minigrad.compiler.lowering import lower
-from minigrad.compiler.memo import remembered
+from minigrad.compiler.memo import by_name, remembered
 from minigrad.compiler.memory import FIRST, aligned_empty
 from minigrad.compiler.plan import Plan
 from minigrad.compiler.program import Program, Tape, tape_for
@@ -52,11 +52,13 @@ class Outline(NamedTuple):
     """A promise that a function is determined by the graph of `f`, a shorter one of the same arguments, and `settings`.
 
     Once the function has been compiled, only f is traced. `check()` runs before that first time, and may refuse.
+    A `name` promises more: that f is pure, and the same wherever that name is given. Then not even f is traced again.
     """
 
     f: Callable[..., Any]
     settings: Any
     check: Callable[[], None] = lambda: None
+    name: Hashable = None
 
 
 def _by_outline(outline: Outline, args: tuple[Any, ...], build: Callable[[], Any]) -> tuple[Any, list[Any]] | None:
@@ -66,10 +68,14 @@ def _by_outline(outline: Outline, args: tuple[Any, ...], build: Callable[[], Any
         outline.check()
         return build()
 
-    traced, values = _trace_call(outline.f, args)
-    if traced.captured:
-        return None
-    return remembered(traced.graph, ("outline", outline.settings), checked), values
+    def by_graph() -> Any:
+        traced, _ = _trace_call(outline.f, args)
+        return None if traced.captured else remembered(traced.graph, ("outline", outline.settings), checked)
+
+    nodes = [as_node(x, copy=False) for x in flatten(args)[0]]
+    key = "named", outline.name, outline.settings, *(x.spec for x in nodes)
+    built = by_graph() if outline.name is None else by_name(key, by_graph)
+    return built and (built, [x.value for x in nodes])
 
 
 def program(f: Callable[..., Any], outline: Outline, *arrays: Any) -> Program | None:

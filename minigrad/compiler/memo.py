@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -45,6 +45,11 @@ def remembered(graph: Graph, purpose: Any, build: Callable[[], T]) -> T:
         key = purpose, _Describer().graph(graph)
     except _Unique:
         return build()
+    return by_name(key, build)
+
+
+def by_name(key: Hashable, build: Callable[[], T]) -> T:
+    """What `build()` gave for an equal key, if that was recent, or else what it gives now."""
     _newest[key] = built = _newest.pop(key, None) or build()
     for old in list(_newest)[:-REMEMBERED]:
         _newest.pop(old, None)

@@ -187,11 +187,10 @@ class LinearModel(Minimizer):
         data = data._replace(X=columns.as_array(data.X))
         start = self._coefficients() if hasattr(self, "result_") else _zeros(data)
         self._count(data)
-        loss, factor = self._scales(data)
         if None in (strengths := self._strengths()):
             strengths = self.l1_, self.l2_
         self.l1_, self.l2_ = strengths
-        l1, l2 = np.multiply(strengths, factor)
+        l1, l2 = np.multiply(strengths, self._mean_weight())
         if method is None:
             steepest = float(optim.theory.constants(self._problem(self._loss(), data, 0, 0)).L_max)
             steepest *= 1 if data.weights is None else data.weights.mean()
@@ -199,7 +198,8 @@ class LinearModel(Minimizer):
             method = optim.Averaged(optim.SGD(0.5 / (self._seen_["smoothness"] + l2 or 1.0)), weights="linear")
         check_count("batch_size", self.batch_size, optional=True)
         batch_size = self.batch_size or min(method.default_batch, len(data.y))
-        self._pass_over(self._problem(loss, data, l1, l2), self._point(*start), method, batch_size)
+        piece = self._problem(self._loss(), data, l1, l2).as_piece(self._loss())
+        self._pass_over(piece, self._point(*start), method, batch_size)
         self._store(*self._pair(self.result_.x))
 
     def _strengths(self) -> tuple[Any, Any]:

@@ -1,7 +1,6 @@
 """The base of the estimators that minimize a loss over rows with `optim`, all at once or piece by piece."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -31,15 +30,9 @@ class Minimizer(Estimator):
         weight = float(n if data.weights is None else data.weights.sum())
         self._seen_: dict[str, Any] = seen | {"rows": seen["rows"] + n, "weight": seen["weight"] + weight}
 
-    def _scales(self, data: Data) -> tuple[Loss, float]:
-        """The loss for one piece of the data, and what to multiply the penalty by.
-
-        A problem rescales its weights to mean 1, but across calls their size matters. So the loss counts by the mean
-        weight of these rows, and the penalty by that of all so far.
-        """
-        mean = 1 if data.weights is None else float(data.weights.mean())
-        loss = self._loss() if mean == 1 else partial(_scaled, self._loss(), mean)
-        return loss, self._seen_["weight"] / self._seen_["rows"]
+    def _mean_weight(self) -> float:
+        """Of all rows so far. Across calls the size of the weights matters, so a piece's penalty counts by this."""
+        return self._seen_["weight"] / self._seen_["rows"]
 
     def _pass_over(self, problem: Any, x: Any, method: Any, batch_size: int) -> None:
         """One pass in order, with the step count, moments and average of the last call unless the solver is another."""
@@ -70,11 +63,6 @@ class Regressor(MultiOutputMixin, RegressorMixin, Minimizer):
 
     def _loss(self) -> Loss:
         return optim.losses.squared
-
-
-def _scaled(loss: Loss, factor: float, scores: Any, y: Any) -> Any:
-    values = loss(scores, y)
-    return values * np.asarray(factor, values.dtype)
 
 
 def _kinds(method: Any) -> list[type]:

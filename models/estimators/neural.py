@@ -17,7 +17,7 @@ from models.estimators.classifier import Classifier
 from models.estimators.inputs import Data
 from models.estimators.minimizer import Loss, Minimizer, Regressor
 from models.estimators.validation import folds, held_out, noise_variance
-from models.nn.layers import MLP, Activation
+from models.nn.layers import MLP, Activation, Linear
 from models.runs import chosen_solver, is_full_batch, run
 from models.tables import dense, spans
 
@@ -115,10 +115,13 @@ class NeuralModel(Minimizer):
         if first:
             self._x_units_ = np.zeros(data.X.shape[1]), np.ones(data.X.shape[1])
         self._count(data)
-        X, (loss, factor) = self._standardized(data.X), self._scales(data)
+        X = self._standardized(data.X)
         network = self._network(X, draw_seed(self.random_state)) if first else self.result_.x
-        problem = self._problem(X, data.y, data.weights, l2=self._l2() * factor, loss=loss)
-        self._pass_over(problem, network, method, min(self.batch_size or 32, len(X)))
+        problem = self._problem(X, data.y, data.weights, l2=self._l2() * self._mean_weight())
+        # A user's activation may read anything, and so may layers that were put into the network since the last call.
+        is_ours = all(type(part) in (MLP, Linear) for part in (network, *network.layers))
+        name = (self._loss(), self._score_shape()) if is_ours and isinstance(network.activation, str) else None
+        self._pass_over(problem.as_piece(name), network, method, min(self.batch_size or 32, len(X)))
 
     def _check_arguments(self) -> None:
         for width in self._widths():
@@ -141,9 +144,9 @@ class NeuralModel(Minimizer):
     def _network(self, X: np.ndarray, seed: Any) -> MLP:
         return MLP([X.shape[1], *self._widths(), math.prod(self._score_shape())], self.activation, seed, X.dtype)
 
-    def _problem(self, *rows: Any, l2: float = 0, loss: Loss | None = None) -> optim.FiniteSum:
+    def _problem(self, *rows: Any, l2: float = 0) -> optim.FiniteSum:
         X, y, weights = rows
-        of_network = partial(_network_loss, loss or self._loss(), self._score_shape())
+        of_network = partial(_network_loss, self._loss(), self._score_shape())
         return optim.FiniteSum(of_network, X, y, weights=weights, penalty=optim.L2(l2) if l2 else None)
 
     def _standardized(self, X: Any) -> np.ndarray:

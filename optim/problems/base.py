@@ -10,7 +10,7 @@ Rows in Dask arrays never come here. Whatever reads rows is a function that `pro
 import math
 import operator
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
@@ -64,6 +64,8 @@ class Problem:
     chunked = False  # whether the rows are in Dask arrays
     parts = 1  # and in how many chunks
     first_row = 0  # of a part, in the whole
+    is_piece = False  # whether it is one of a series of problems that differ in their rows; see `FiniteSum.as_piece`
+    loss_name: Hashable = None  # equal for problems whose `total` is the same pure function, if that is known
 
     # Full passes
 
@@ -102,7 +104,11 @@ class Problem:
         return low, high
 
     def terms(self, layout: Layout, wrap: Callable[..., Any]) -> Terms:
-        return Terms(self.total, layout, wrap)
+        return Terms(self.total, layout, wrap, self.name_on(layout))
+
+    def name_on(self, layout: Layout) -> Hashable:
+        """What determines the loss as a function of the leaves of x and a batch. None if only a trace can tell."""
+        return None if self.loss_name is None or layout.states else (self.loss_name, layout.kind, layout.evaluates)
 
     def pass_cost(self, size: int) -> tuple[int, float]:
         """The blocks in a pass, and the seconds of arithmetic on its data, for x of this size."""

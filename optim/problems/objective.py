@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 import minigrad as mg
+from minigrad.extend import by_name
 from optim.leaves import FIXED, Layout, Leaves
 from optim.penalties import Penalty
 from optim.problems.base import Load, as_problem
@@ -46,7 +47,9 @@ class Objective:
 
     def try_loss(self, v: np.ndarray, head: Any = ()) -> None:
         """Check the loss at v, and cut later passes into blocks whose activations take little memory."""
-        self.load = self.problem.try_loss(partial(self.layout.trial_points, v), head)
+        trial = lambda: self.problem.try_loss(partial(self.layout.trial_points, v), head)
+        name, shapes = self.problem.name_on(self.layout), tuple(leaf.shape for leaf in self.layout.start)
+        self.load = trial() if name is None else by_name(("load", name, shapes), trial)
         if self.load.numbers and not self.problem.is_linear:
             self.rows = 32 * max(int(max(_ACTIVATIONS, self.size) / self.load.numbers / 32), 1)
 

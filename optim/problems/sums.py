@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from functools import partial
 from itertools import chain
 from typing import Any, Self
@@ -72,6 +72,21 @@ class FiniteSum(Problem):
         part.weights = None if self.weights is None else data[-1]
         return part
 
+    def as_piece(self, loss_name: Hashable = None) -> Self:
+        """This problem as one of a series on rows after rows, each run with the `state` of the last.
+
+        Its weights are not scaled to mean 1, since their size matters beside those of other pieces. Its steps are
+        compiled as a long series repays, into a loop that suits any number of rows. A `loss_name` promises that the
+        loss reads nothing but its arguments, and is that of every piece of this name. It is then traced only once.
+        """
+        piece = copy.copy(self)
+        piece.is_piece = True
+        if self.weights is not None:
+            piece.data = (*self.arrays, self.weights.astype(np.float64))
+        if loss_name is not None:
+            piece.loss_name = type(self), loss_name, len(self.arrays), len(self.data)
+        return piece
+
     def rows(self, index: Any) -> Batch:
         """The batch at a slice or an array of row numbers."""
         return tuple(array[index] if is_sparse(array) else as_plain(array[index]) for array in self.data)
@@ -138,9 +153,12 @@ class RowSource(Source):
     """Rows of a finite sum."""
 
     def __init__(self, problem: FiniteSum, batch_size: int, sampling: str, seed: int) -> None:
-        super().__init__(batch_size, problem.data if all(map(is_plain, problem.data)) else ())
+        in_place = all(map(is_plain, problem.data)) and not problem.is_piece  # that ties a loop to the number of rows
+        super().__init__(batch_size, problem.data if in_place else ())
         self.rows_at, self.in_order = problem.rows, sampling == "order"
         size = problem.n * math.ceil(BLOCK / problem.n) if sampling == "shuffle" else BLOCK
+        if self.in_order and problem.is_piece:  # its run is one pass, and the order owes nothing to the blocks
+            size = min(size, problem.n + batch_size)
         self.rows = Blocks(partial(_row_numbers, sampling, problem.n, size, seed), size)
         self.most_steps = max(BLOCK // batch_size, 1)
         self.dense_width = sum(math.prod(array.shape[1:]) for array in problem.data)

@@ -1,6 +1,6 @@
 """The value and the derivatives of a loss on one block of rows, eager or compiled."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
@@ -16,11 +16,13 @@ from optim.leaves import Layout, Leaves, to_numpy
 class Terms(Resident):
     """What one block of rows adds to each kind of pass. It holds no data."""
 
-    def __init__(self, total: Callable[[Any, Batch], Any], layout: Layout, wrap: Callable[..., Any]) -> None:
+    def __init__(
+        self, total: Callable[[Any, Batch], Any], layout: Layout, wrap: Callable[..., Any], name: Hashable = None
+    ) -> None:
         def f(x: Leaves, block: Batch) -> Any:
             return total(layout.build(x), block)
 
-        self.f, self.layout, self.draws = f, layout, False
+        self.f, self.layout, self.name, self.draws = f, layout, name, False
         self.programs: dict[Any, Any] | None = {} if wrap is mg.jit else None  # by the kind of block
         self._value = wrap(f)
         self._value_and_grad = wrap(mg.value_and_grad(f))
@@ -48,7 +50,7 @@ class Terms(Resident):
         if kind not in programs:
             f = lambda *arrays: self.f(list(arrays[: len(x)]), arrays[len(x) :])
             both = lambda *arrays: mg.value_and_grad(self.f)(list(arrays[: len(x)]), arrays[len(x) :])
-            programs[kind] = program(both, Outline(f, ("value and gradient", len(x))), *x, *block)
+            programs[kind] = program(both, Outline(f, ("value and gradient", len(x)), name=self.name), *x, *block)
         return programs[kind]
 
     def hvp(self, block: Batch, x: Leaves, u: Leaves) -> Leaves:

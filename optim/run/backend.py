@@ -124,7 +124,7 @@ def _weigh(run: Run) -> tuple[float, str]:
             return math.inf, "a compiled step would make its sparse rows dense, which costs more than an eager step"
     seconds = each * steps if steps >= TRACING_STEPS or plan.batch_size is None else 0.0
     # A short series stays on the backend that its steps would get in one call. A longer one is taken to go on.
-    is_series = each * run.first_k > LOADING_SECONDS / 5
+    is_series = objective.problem.is_piece or each * run.first_k > LOADING_SECONDS / 5
     if is_series and (steps >= TRACING_STEPS or reuse.applies(objective.problem, plan.method)):
         seconds = each * (run.first_k + SERIES * steps)
     if seconds > LOADING_SECONDS:

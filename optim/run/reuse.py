@@ -1,7 +1,8 @@
 """How a later call finds the compiled loop of an earlier one without tracing its whole step again.
 
-A user's function may read anything, so the loss and the penalty are always traced. Their gradient and the update, which
-are nine tenths of the work, follow from that graph and a few settings, as long as the code between them is ours.
+A user's function may read anything, so the loss and the penalty are traced. Their gradient and the update, which are
+nine tenths of the work, follow from that graph and a few settings, as long as the code between them is ours. A loss
+with a name, such as an estimator's own, is known not to change, and is not traced again either.
 """
 
 import pickle
@@ -14,6 +15,7 @@ from optim.data.sources import Batch, Draws
 from optim.leaves import number
 from optim.methods.first_order.base import State
 from optim.methods.first_order.wrappers import layers
+from optim.penalties import L1, L2, ElasticNet, Penalty
 from optim.problems.base import Function
 from optim.problems.linear import LinearSum
 from optim.problems.noisy import Noisy
@@ -43,7 +45,10 @@ def outline(step: Step, check: Callable[[], None]) -> extend.Outline:
             return objective.problem.total(layout.build(x), batch), layout.cells(), step.prox(x, number(draw["lr"]))
 
     fields = [(type(part), {k: v for k, v in vars(part).items() if k not in _NOT_SETTINGS}) for part in _parts(method)]
-    return extend.Outline(forward, pickle.dumps([type(objective.problem), fields, step.decays, step.penalized]), check)
+    settings = pickle.dumps([type(objective.problem), fields, step.decays, step.penalized])
+    name, penalty = objective.problem.name_on(layout), objective.penalty
+    is_known = name is not None and type(penalty) in (Penalty, L1, L2, ElasticNet)  # l2 comes with the draws
+    return extend.Outline(forward, settings, check, (name, penalty.l1, objective.seed) if is_known else None)
 
 
 def _parts(method: Any) -> list[Any]:
