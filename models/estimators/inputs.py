@@ -40,11 +40,12 @@ def for_training(estimator: Any, X: Any, y: Any, sample_weight: Any, reset: bool
     _refuse_dask(X, y, sample_weight)
     if y is not None:
         check_no_gaps(y)
-    X, y = validate_data(estimator, _canonical(X), y, reset=reset, multi_output=True, **_conversion(estimator, X))
-    _check_finite(estimator, X)
+    if reset or not _is_clean(estimator, X, y):
+        X, y = validate_data(estimator, _canonical(X), y, reset=reset, multi_output=True, **_conversion(estimator, X))
+        _check_finite(estimator, X)
     if sparse.issparse(y):
         raise TypeError("y must be dense; call y.toarray()")
-    if not tags.target_tags.multi_output:
+    if y.ndim > 1 and not tags.target_tags.multi_output:
         y = column_or_1d(y, warn=True)
     if tags.estimator_type == "regressor":
         if y.dtype.kind in "OUS" and not _holds_numbers(y):
@@ -60,6 +61,16 @@ def for_prediction(estimator: Any, X: Any) -> Any:
     X = validate_data(estimator, _canonical(X), reset=False, **_conversion(estimator, X))
     _check_finite(estimator, X)
     return X
+
+
+def _is_clean(estimator: Any, X: Any, y: Any) -> bool:
+    """Whether scikit-learn would pass these further rows as they are. Asking it takes as long as learning from 200."""
+    if type(X) is not np.ndarray or type(y) is not np.ndarray or hasattr(estimator, "feature_names_in_"):
+        return False
+    fits = y.ndim == 1 and y.size > 0 and X.shape == (y.size, estimator.n_features_in_)
+    if not fits or X.dtype not in (np.float64, np.float32) or y.dtype.kind not in "biufU":
+        return False
+    return bool(np.isfinite(X).all() and (y.dtype.kind != "f" or np.isfinite(y).all()))
 
 
 def check_no_gaps(y: Any) -> None:
