@@ -31,7 +31,7 @@ RACES = {
     "eager": [engine.eager],
     "by-hand": steps.RACES,
     "saga": [solvers.saga],
-    "partial_fit": [solvers.partial_fits],
+    "partial_fit": [solvers.partial_fits, solvers.linear_partial_fits],
     "dense": [solvers.dense],
     "sparse": [solvers.sparse],
     **estimators.RACES,

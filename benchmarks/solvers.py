@@ -95,12 +95,7 @@ def saga(epochs: int = 20) -> Race:
     )
 
 
-def partial_fits(calls: int = 30, rows: int = 200) -> Race:
-    """A network with 100 hidden units, with Adam on batches of 32."""
-    from sklearn.neural_network import MLPClassifier
-
-    import models
-
+def in_pieces(title: str, ours: Callable[[], Any], theirs: Callable[[], Any], calls: int = 30, rows: int = 200) -> Race:
     X = np.random.default_rng(0).standard_normal((calls * rows, 20))
     y = X[:, :3].sum(axis=1) > 0
 
@@ -111,14 +106,29 @@ def partial_fits(calls: int = 30, rows: int = 200) -> Race:
         return model.score(X[:rows], y[:rows])
 
     def check(answers: dict[str, Any]) -> None:
-        assert min(answers.values()) > 0.85, f"a network has not learned: {answers}"
+        assert min(answers.values()) > 0.85, f"a model has not learned: {answers}"
+
+    entrants = {OURS: lambda: partial(accuracy, ours), "scikit-learn": lambda: partial(accuracy, theirs)}
+    return Race(f"`partial_fit` of {title} on {rows} rows; a call", entrants, check, {"scikit-learn": 1}, calls, 5)
+
+
+def partial_fits() -> Race:
+    """A network with 100 hidden units, with Adam on batches of 32."""
+    from sklearn.neural_network import MLPClassifier
+
+    import models
 
     ours = partial(models.MLPClassifier, hidden=(100,), batch_size=32, random_state=0)
-    theirs = partial(MLPClassifier, (100,), batch_size=32, random_state=0)
-    entrants = {OURS: lambda: partial(accuracy, ours), "scikit-learn": lambda: partial(accuracy, theirs)}
-    return Race(
-        f"`partial_fit` of an MLP 20-100-1 on {rows} rows; a call", entrants, check, {"scikit-learn": 1}, calls, 5
-    )
+    return in_pieces("an MLP 20-100-1", ours, partial(MLPClassifier, (100,), batch_size=32, random_state=0))
+
+
+def linear_partial_fits() -> Race:
+    from sklearn.linear_model import SGDClassifier
+
+    import models
+
+    theirs = partial(SGDClassifier, "log_loss", random_state=0)
+    return in_pieces("logistic regression with 20 columns", models.LogisticRegression, theirs)
 
 
 def fastest(

@@ -84,7 +84,7 @@ class FiniteSum(Problem):
         if self.weights is not None:
             piece.data = (*self.arrays, self.weights.astype(np.float64))
         if loss_name is not None:
-            piece.loss_name = type(self), loss_name, len(self.arrays), len(self.data)
+            piece.loss_name = type(self).__name__, loss_name, len(self.arrays), len(self.data)
         return piece
 
     def rows(self, index: Any) -> Batch:

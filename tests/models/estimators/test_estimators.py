@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import models
 import optim
+from minigrad.compiler import embedding
 from models import LinearRegression, LogisticRegression, MLPClassifier, MLPRegressor
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
@@ -149,11 +151,49 @@ def test_partial_fit_refuses_a_full_batch_method():
         LinearRegression(solver=optim.LBFGS()).partial_fit(FRAME, IRIS.target)
 
 
-def test_a_long_series_of_partial_fits_is_compiled(model, y):
+def test_a_series_of_partial_fits_is_compiled_and_traced_once(model, y, monkeypatch):
     model.set_params(batch_size=2)
     classes = {"classes": np.unique(y)} if is_classifier(model) else {}
-    backends = [model.partial_fit(FRAME, y, **classes).result_.backend for _ in range(10)]
-    assert (backends[0], backends[-1]) == ("numpy", "numba")
+    assert model.partial_fit(FRAME, y, sample_weight=1, **classes).result_.backend == "numba"
+    monkeypatch.setattr(embedding, "trace", None)
+    assert model.partial_fit(FRAME[::-1], y, sample_weight=np.linspace(0, 1, len(y))).result_.backend == "numba"
+
+
+@pytest.mark.parametrize(
+    "make, change",
+    [
+        (MLPRegressor, lambda model: model.set_params(l2=0.5, batch_size=5)),
+        (MLPRegressor, lambda model: model.set_params(solver=optim.Adam(0.1, eps=0.1))),
+        (MLPRegressor, lambda model: setattr(model.result_.x, "activation", "tanh")),
+        (LinearRegression, lambda model: model.set_params(l1=0.05)),
+    ],
+)
+def test_partial_fit_sees_what_has_changed_since_its_last_call(make, change, monkeypatch):
+    def predictions():
+        model = make(random_state=0).set_params(**{"hidden": 3} if make is MLPRegressor else {})
+        change(model.partial_fit(FRAME, IRIS.target))
+        return model.partial_fit(FRAME[:77], IRIS.target[:77]).predict(FRAME)
+
+    compiled = predictions()
+    monkeypatch.setattr(optim, "minimize", partial(optim.minimize, jit=False))
+    np.testing.assert_allclose(compiled, predictions(), atol=1e-9)
+
+
+@pytest.mark.parametrize("X, y", [(np.nan, 0.0), (1.0, np.inf), (1.0, "a"), ([1.0] * 3, 0.0)])
+def test_later_pieces_are_checked_like_the_first(X, y):
+    model = LinearRegression().partial_fit(np.eye(2), np.ones(2))
+    with pytest.raises(ValueError, match="NaN|infinity|text|3 features"):
+        model.partial_fit(np.full((2, np.size(X) if np.ndim(X) else 2), X), np.full(2, y))
+
+
+def test_tiny_linear_fits_load_no_compiler():
+    code = (
+        "import sys, models; from sklearn.datasets import load_iris; X, y = load_iris(return_X_y=True)\n"
+        "models.LinearRegression().fit(X, y), models.LogisticRegression().fit(X, y)\n"
+        "print('numba' in sys.modules)"
+    )
+    output = subprocess.check_output([sys.executable, "-c", code], cwd=Path(models.__file__).parents[1], text=True)
+    assert output.strip() == "False"
 
 
 def test_partial_fit_stays_eager_for_an_activation_that_branches():
