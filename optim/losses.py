@@ -132,21 +132,27 @@ def cross_entropy(logits: Any, labels: Any, smoothing: float = 0) -> Tensor:
             f"row, but got shapes {logits.shape} and {labels.shape}"
         )
     classes, labels, logs = logits.shape[-1], labels.astype(logits.dtype), mg.log_softmax(logits, axis=-1)
+    # The checks are put on the labels, which the gradient needs too: compiled code may drop a value that is not used.
     if labels.shape == logits.shape:
         known = (labels.min(axis=-1) >= 0) & (mg.abs(labels.sum(axis=-1) - 1) <= 0.02)  # as when rounded to two digits
         message = "labels shaped like the logits are probabilities: none may be negative, and each row must sum to 1"
-        terms = _weighted(labels, logs)
+        terms = _weighted(require(labels, known[..., None], message), logs)
     else:
-        chosen = labels[..., None] == np.arange(classes, dtype=logits.dtype)
-        if isinstance(labels, Tensor):  # in a kernel, a test for each row costs less than one for each class
-            known = (labels >= 0) & (labels < classes) & (labels == np.floor(labels))
-        else:
-            known = np.logical_or.reduce(chosen, -1)
-        message = f"a label is out of range: with {classes} classes, labels are whole numbers from 0 to {classes - 1}"
-        terms = mg.where(chosen, logs, 0)
+        terms = mg.where(_chosen(labels, classes), logs, 0)
     if smoothing:
         terms = (1 - float(smoothing)) * terms + float(smoothing) / classes * logs
-    return _per_row(require(-terms.sum(axis=-1), known, message))
+    return _per_row(-terms.sum(axis=-1))
+
+
+def _chosen(labels: Any, classes: int) -> Any:
+    """For each label, a row of booleans that is true at its class."""
+    message = f"a label is out of range: with {classes} classes, labels are whole numbers from 0 to {classes - 1}"
+    if isinstance(labels, Tensor):
+        labels = require(labels, (labels >= 0) & (labels < classes) & (labels == np.floor(labels)), message)
+    chosen = labels[..., None] == np.arange(classes, dtype=labels.dtype)
+    if not isinstance(labels, Tensor) and np.count_nonzero(chosen) < labels.size:
+        raise ValueError(message)
+    return chosen
 
 
 @_states(curvature=(0.0, 1.0), likelihood="none")

@@ -110,3 +110,18 @@ def test_a_model_is_recovered_from_its_own_probabilities(form, method):
     for loss, y, truth in cases:
         w = minimize(optim.LinearSum(loss, form(X), y), 0 * truth, method).x
         np.testing.assert_allclose(w - w.mean(axis=1, keepdims=True) if w.ndim == 2 else w, truth, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("loss", "labels"),
+    [
+        ("cross_entropy", [0, 2]),
+        ("cross_entropy", [[1, 1], [0, 1]]),
+        ("logistic", [[0, 2]] * 2),
+        ("poisson", -np.eye(2)),
+    ],
+)
+def test_a_compiled_gradient_checks_the_labels_though_it_needs_no_value(loss, labels):
+    slope = mg.jit(mg.grad(lambda z, y: getattr(losses, loss)(z, y).sum()))
+    with pytest.raises(ValueError, match="label|target"):
+        slope(np.zeros((2, 2)), np.array(labels))
