@@ -13,7 +13,7 @@ import numpy as np
 
 from minigrad.cells import COPYING, Cell, Stateful
 from minigrad.core.graph import MODE
-from minigrad.core.tensor import Tensor, is_parameter, release, wrap
+from minigrad.core.tensor import Tensor, as_tensor, is_parameter, release, wrap
 from minigrad.snapshots import snapshot
 
 Path = tuple[Any, ...]
@@ -317,7 +317,9 @@ def tree_map(f: Callable[..., Any], *trees: Any, states: bool | None = None) -> 
     if not any(mapped):
         return structure.build(results, map(copy.copy, structure.states))
     rows = zip(structure.states, *map(structure.states_of, trees[1:]))
-    combined = lambda row: row[0].holding(f(*[release(state.value) for state in row]))
+    # f gets each value as it got the leaves of that tree: as a Tensor, or as an array.
+    forms = [as_tensor if column and isinstance(column[0], Tensor) else release for column in columns]
+    combined = lambda row: row[0].holding(f(*[form(state.value) for form, state in zip(forms, row)]))
     return structure.build(results, [combined(row) if maps else copy.copy(row[0]) for row, maps in zip(rows, mapped)])
 
 
