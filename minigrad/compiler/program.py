@@ -73,7 +73,7 @@ class Frame:
         interface = {"data": (address, False), "shape": view.shape, "strides": strides, "typestr": view.dtype.str}
         return np.asarray(SimpleNamespace(__array_interface__={**interface, "version": 3}))
 
-    def point_at(self, first_slot: int, arrays: Sequence[Any], new: Sequence[np.ndarray] = ()) -> Sequence[Any]:
+    def point_at(self, first_slot: int, arrays: Sequence[Any], new: Sequence[np.ndarray] = ()) -> Any:
         """Put the addresses of arrays, then of `new` ones, in consecutive slots. Keep the result alive for the run."""
         if first_slot + len(arrays) + len(new) > len(self.slots):
             raise ValueError("more arrays than the program has slots for")

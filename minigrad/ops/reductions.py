@@ -39,7 +39,7 @@ def _kept(reduced: Any, x: Any, axes: Axes) -> Any:
 def _sum(x: Any, axes: Axes, keepdims: Any) -> Any:
     if x.size > 4096 and x.dtype == np.float32:  # NumPy sums pairwise only along the contiguous axis
         return np.add.reduce(x, axes, np.float64, keepdims=keepdims).astype(np.float32)
-    return np.add.reduce(x, axes, x.dtype, None, keepdims)
+    return np.add.reduce(x, axes, x.dtype, keepdims=keepdims)
 
 
 def _spread(g: Any, shape: Shape) -> Any:
