@@ -50,13 +50,15 @@ def _cofactors(a: Any) -> Any:
     result = det * np.linalg.inv(np.where(regular, a, identity_like(a))).mT
     formed = (regular & np.isfinite(result)).all((-2, -1), keepdims=True)
 
-    def mended() -> Any:
+    def mended(_: Any) -> list[Any]:
         u, s, vt, sign = _svd(np.where(formed, 0, a))
-        return np.where(formed, result, (sign * (u * _products_of_others(s)[..., None, :]) @ vt).astype(a.dtype))
+        return [np.where(formed, result, (sign * (u * _products_of_others(s)[..., None, :]) @ vt).astype(a.dtype))]
 
     if isinstance(a, Tensor):
-        return mended()
-    return result if formed.all() else mended()
+        from minigrad.transforms.control.cond import cond_flat  # here, since the transforms are built on the ops
+
+        return cond_flat(formed.all(), lambda _: [result], mended, [])[0]
+    return result if formed.all() else mended([])[0]
 
 
 @np.errstate(all="ignore")
