@@ -13,10 +13,9 @@ import scipy.sparse
 import models
 import optim
 from benchmarks.harness import OURS, Race
-from benchmarks.solvers import GAP, fastest, sparse_data
+from benchmarks.solvers import GAP, TOLERANCES, fastest, sparse_data
 
 LEVEL = {"scikit-learn": 1}
-TOLERANCES = 10 ** -np.arange(4, 10, 0.5)
 
 
 def table(n: int, d: int, correlation: float) -> np.ndarray:
@@ -51,7 +50,7 @@ def fitted(make: Callable[..., Any], X: Any, y: Any, solver: str = "auto", **opt
         return make(solver=solver, **options).fit(X, y)
 
 
-def to_gap(title: str, X: Any, y: Any, objective: Any, ours: Any, peers: dict[str, tuple[Any, list[str]]]) -> Race:
+def to_gap(title: str, X: Any, y: Any, objective: Any, ours: Any, peers: dict[str, Any], loosest: float = 1) -> Race:
     """Each library enters its fastest solver, with the loosest tolerance at which that one reaches the gap."""
     least = objective(fitted(ours, X, y))
     reaches = lambda model: objective(model) - least <= GAP
@@ -60,7 +59,7 @@ def to_gap(title: str, X: Any, y: Any, objective: Any, ours: Any, peers: dict[st
         assert all(abs(objective(model) - least) <= GAP for model in answers.values())
 
     entrants = {
-        name: partial(fastest, partial(fitted, make, X, y), solvers, reaches, TOLERANCES)
+        name: partial(fastest, partial(fitted, make, X, y), solvers, reaches, TOLERANCES[loosest > TOLERANCES])
         for name, (make, solvers) in ({OURS: (ours, ["auto"])} | peers).items()
     }
     return Race(f"{title}, {describe(X)}, to a gap of 1e-8", entrants, check, LEVEL, rounds=3)
@@ -77,7 +76,7 @@ def logistic(n: int, d: int, classes: int, correlation: float) -> Race:
         return np.sum(model.coef_**2) / (2 * n) - own.mean()
 
     peers = {"scikit-learn": (partial(LogisticRegression, max_iter=10_000), ["newton-cg", "lbfgs"])}
-    return to_gap(f"Logistic regression, {classes} classes", X, y, objective, models.LogisticRegression, peers)
+    return to_gap(f"Logistic regression, {classes} classes", X, y, objective, models.LogisticRegression, peers, 2e-4)
 
 
 def ridge(make: Callable[..., Any], *shape: int) -> Race:
@@ -119,7 +118,7 @@ def by_glum(tol: float, **options: Any) -> Any:
     return GeneralizedLinearRegressor(family="poisson", gradient_tol=tol, **options)
 
 
-def poisson(n: int = 100_000, d: int = 100) -> Race:
+def poisson(n: int = 50_000, d: int = 100) -> Race:
     from sklearn.linear_model import PoissonRegressor
 
     X, y = counts(n, d)
@@ -135,7 +134,7 @@ def poisson(n: int = 100_000, d: int = 100) -> Race:
     return to_gap("Poisson regression", X, y, objective, partial(models.GLM, l2=1 / n), peers)
 
 
-def poisson_path(n: int = 10_000, d: int = 300) -> Race:
+def poisson_path(n: int = 2000, d: int = 100) -> Race:
     X, y = counts(n, d)
     l1 = np.abs(X.T @ (y - y.mean())).max() / n * np.geomspace(1, 1e-3, 100)
 
@@ -158,8 +157,8 @@ def poisson_path(n: int = 10_000, d: int = 300) -> Race:
         assert all(map(reaches, answers.values()))
 
     entrants = {
-        OURS: partial(fastest, ours, ["auto"], reaches, TOLERANCES),
-        "glum": partial(fastest, theirs, ["irls-cd"], reaches, TOLERANCES),
+        OURS: partial(fastest, ours, ["auto"], reaches),
+        "glum": partial(fastest, theirs, ["irls-cd"], reaches),
     }
     return Race(f"Poisson lasso, 100 penalties, {describe(X)}, each to a gap of 1e-8", entrants, check, rounds=3)
 
@@ -168,7 +167,7 @@ RACES = {
     "logistic": [
         partial(logistic, 20_000, 100, 10, 0.0),
         partial(logistic, 5000, 300, 10, 0.7),
-        partial(logistic, 4000, 40, 300, 0.0),
+        partial(logistic, 3000, 30, 300, 0.0),
         partial(logistic, 1000, 15_000, 2, 0.0),
     ],
     "ridge": [
@@ -179,7 +178,7 @@ RACES = {
     "lasso": [
         partial(lasso, table, 5000, 200, 0.7),
         partial(lasso, table, 200, 3000, 0.5),
-        partial(lasso, scattered, 5000, 1000, 20),
+        partial(lasso, scattered, 3000, 500, 20),
     ],
     "poisson": [poisson, poisson_path],
 }

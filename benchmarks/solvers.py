@@ -141,7 +141,7 @@ def fastest(
             run, start = partial(fit, solver, tol=float(tol)), time.perf_counter()
             answer, elapsed = run(), time.perf_counter() - start
             if reaches(answer):
-                elapsed = min(elapsed, seconds(run)) if len(solvers) > 1 else elapsed
+                elapsed = min(elapsed, seconds(run)) if len(solvers) > 1 and elapsed < 1 else elapsed
                 least_time, best = min((least_time, best), (elapsed, run), key=itemgetter(0))
                 break
             if elapsed > 2 * least_time:  # too slow already, and not there yet
