@@ -184,6 +184,8 @@ def _renew(objective: Any, state: State, full: bool) -> State:
         pooled = None
         if _may_pool(objective, state):
             pooled = pooled_axes(objective.problem.pooled_moments(objective, x), penalty.l2)
+            if pooled is None and _price(objective, state) < np.inf:  # of many optima, H finds the shortest
+                return _renew(objective, state, True)
         return state | {"curvature": pooled or objective.problem.column_moments(objective, x), "age": 0}
     entries = _working_set(objective, state)
     if penalty.l1 and objective.size <= 256:

@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.base import clone, is_classifier
+from sklearn.model_selection import KFold
 
 import minigrad as mg
 import models
@@ -80,6 +81,15 @@ def test_files_of_format_2_open_and_learn_on(name):
     model, (before, after) = models.load(DATA / f"format2/{name}.npz"), mg.load(DATA / "format2/predictions.npz")[name]
     assert_allclose(scores(model), before, rtol=1e-9)
     assert_allclose(scores(model.partial_fit(FRAME, LABELS if is_classifier(model) else TARGET)), after, rtol=1e-7)
+
+
+def test_a_glm_and_its_path_open_from_format_2():
+    model = models.load(DATA / "format2/glm.npz")
+    fresh = models.GLM("gamma", l1="cv", cv=KFold(3)).fit(FRAME, 1 + TARGET)
+    assert repr(model) == repr(fresh) and model.path_.columns.tolist() == list(FRAME)
+    assert model.l1_ == model.path_.penalties[model.path_.best]
+    assert_allclose(model.path_.coefs[model.path_.best], model.coef_, atol=1e-5)
+    assert_allclose(model.predict(FRAME), fresh.set_params(l1=model.l1_).fit(FRAME, 1 + TARGET).predict(FRAME))
 
 
 def test_format_1_keeps_the_penalty_that_a_fit_chose():

@@ -307,3 +307,9 @@ def test_wide_ridge_is_exact_however_the_rows_lie(kind, intercept, l2):
     model = LinearRegression(l2, fit_intercept=intercept).fit(X, y)
     assert_allclose(model.coef_, exact, atol=1e-7 * np.abs(exact).max())
     assert model.intercept_ == pytest.approx((y.mean() - X.mean(0) @ model.coef_) * intercept, abs=1e-6)
+
+
+def test_many_outputs_on_dependent_columns_get_the_shortest_optimum():
+    X, Y = table(n=100, d=8)[0], table(n=100, d=20, seed=1)[0]
+    X[:, 1] = 10 * X[:, 0]
+    assert_allclose(LinearRegression().fit(X, Y).coef_.T, np.linalg.lstsq(X - X.mean(0), Y)[0], atol=1e-9)
