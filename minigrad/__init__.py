@@ -13,7 +13,7 @@ from minigrad.files import load, save
 from minigrad.core.graph import TraceError
 from minigrad.transforms.jit import jit
 from minigrad.transforms.state import State
-from minigrad import random
+from minigrad import moved, random  # noqa: F401
 from minigrad.ops import linalg
 from minigrad.ops.arithmetic import (
     absolute, add, arccos, arcsin, arctan, arctan2, clip, cos, cosh, divide, equal, exp, expm1, floor, floor_divide,

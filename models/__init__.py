@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from minigrad.extend import moved as _moved
 from models.nn.attention import Attention
 from models.nn.convolution import AvgPool, Conv, ConvTranspose, MaxPool
 from models.nn.layers import MLP, Dropout, Embedding, Flatten, Linear, Sequential
@@ -38,6 +39,18 @@ _LAZY = {
     "load": "files",
     "save": "files",
 }
+
+_moved(
+    "models",
+    {
+        "files": "estimators.files",
+        "kernel_regressor": "estimators.kernel",
+        "layers": "nn.layers nn.normalization",
+        "linear": "estimators.linear",
+        "module": "nn.module",
+        "neural": "estimators.neural",
+    },
+)
 
 
 def __getattr__(name: str) -> Any:

@@ -17,6 +17,7 @@ import minigrad as mg
 import models
 import optim
 from models.estimators.base import Estimator, arguments, learned
+from models.estimators.minimizer import upgrade_tally
 from models.nn.layers import MLP
 from optim.schedules import cosine, power, warmup
 
@@ -154,6 +155,5 @@ def _from_format_1(x: Any) -> Any:
         return {"type": name.lower() if name in ("Power", "Cosine", "Warmup") else name, "fields": fields}
     memory = {key.strip("_"): fields.pop(key) for key in list(fields) if key.startswith("_")}
     attributes = {key: fields.pop(key) for key in list(fields) if key.endswith("_")}
-    if "precision" in (seen := memory.get("seen", {}).get("fields", {})):
-        seen["l2"] = seen.pop("precision") / seen["weight"]
+    upgrade_tally(memory.get("seen", {}).get("fields", {}))
     return {"type": name, "fields": fields, "attributes": attributes, "memory": memory}
