@@ -112,6 +112,12 @@ class Optimizer(Stateful):
         for cell, value in zip([self._k, *cells], values):
             cell.value = value
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "method" not in state:
+            return vars(self).update(state)
+        Optimizer.__init__(self, state["parameters"], state["method"])  # a pickle of the first release
+        self.state = {"k": state["_k"], "rule": flatten(state["_rule_states"])[0]}
+
     def __setattr__(self, name: str, value: Any) -> None:
         is_new = name[0] != "_" and not hasattr(type(self), name) and "_method" in vars(self)
         if is_new and any(name in vars(m) for m in layers(self.method)):
