@@ -126,7 +126,7 @@ def _start(objective: Objective, plan: Plan, state: Any) -> Run:
         source = problem.whole_source()
     else:
         source = problem.source(layout.start, plan.batch_size, plan.sampling, plan.seed)
-    head = source.head()
+    head, source.joins_last = source.head(), bool(layout.states)
     layout.refusal = why_states_are_lost(plan, problem)
     if layout.states and problem.probe(lambda part: part.writes_state(layout, head)) and source.in_blocks:
         source = problem.whole_source(undivided=True)  # statistics of a batch are those of all its rows

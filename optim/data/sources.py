@@ -31,6 +31,7 @@ class Source:
     expected_steps = math.inf  # until the data ends
     in_order = False  # whether it starts at the top of its data, also in a run that continues another
     in_blocks = False  # whether each step takes a full pass instead, block by block
+    joins_last = False  # whether a last row that is left alone joins the batch before it, as batch norm needs
     columns: Any = ()  # their names, where only the first rows tell
 
     def __init__(self, batch_size: int, fixed: Batch = ()) -> None:

@@ -168,15 +168,17 @@ class ChunkSource(FreshSource):
 
     def draw(self, start: int, count: int, compiled: bool = False) -> tuple[int, Draws]:
         wanted = start * self.batch_size
+        spare = 2 if self.joins_last and self.batch_size > 1 else 0  # rows that show a batch not to be the last
         while True:
             passed = min(wanted - self.position, len(self.held[0]))
             self.held, self.position = tuple(array[passed:] for array in self.held), self.position + passed
-            if len(self.held[0]) >= self.batch_size:
-                count = min(count, len(self.held[0]) // self.batch_size)
+            if (ready := len(self.held[0]) - spare) >= self.batch_size:
+                count = min(count, ready // self.batch_size)
                 return count, {"batch": by_step(tuple(array[: count * self.batch_size] for array in self.held), count)}
             self.held = tuple(array.copy() for array in self.held)  # a reader may refill its buffer
-            if (chunk := self._next_chunk()) is None:  # the last batch is short
-                return (1, {"batch": by_step(self.held, 1)}) if len(self.held[0]) else (0, {})
+            if (chunk := self._next_chunk()) is None:  # the last batch is short, or has one row more
+                taken = 1 if spare and start else 0
+                return (1, {"batch": by_step(self.held, 1)}) if len(self.held[0]) > taken else (0, {})
             self.held = join([self.held, chunk]) if len(self.held[0]) else chunk
 
 

@@ -76,6 +76,21 @@ def test_a_stream_and_a_continued_run_carry_states(jit):
 
 
 @backends
+@pytest.mark.parametrize("rows, steps", [(24, 4), (25, 4), (26, 5), (7, 1), (1, 1)])
+def test_a_lone_last_row_of_a_stream_joins_the_batch_before_it(jit, rows, steps):
+    chunks = [(X[part], Y[part]) for part in np.split(np.arange(rows), [6, 11, 24])]
+    result = minimize(optim.Stream(counted, chunks), counters(), SGD(0.001), batch_size=6, jit=jit)
+    assert (result.steps, result.x["rows"].value) == (steps, rows)
+
+
+def test_batch_norm_trains_on_a_stream_that_ends_in_a_lone_row():
+    network = models.Sequential(models.BatchNorm(3), models.Linear(3, 1, seed=0))
+    stream = optim.Stream(lambda network, X, y: losses.squared(network(X)[:, 0], y), [(X[:33], Y[:33])])
+    result = minimize(stream, network, SGD(0.01), batch_size=8)
+    assert result.success and result.steps == 4
+
+
+@backends
 def test_the_best_point_has_the_states_of_its_step(jit, tmp_path):
     options = {"validation": optim.FiniteSum(counted, X, Y / 3), "patience": 3, "batch_size": 4, "record": range(99)}
     run = lambda steps, **more: minimize(
