@@ -70,14 +70,15 @@ def as_rows(name: str, data: Any, first_row: int = 0) -> Any:
         try:
             array = array.astype(np.float64)  # a data frame of mixed number types
         except (TypeError, ValueError) as error:
-            raise ValueError(f"{name} has entries that are missing or are not numbers: {error}") from None
+            where = f", in column {gaps.idxmax()!r}" if _is_frame(data) and (gaps := data.isna().any()).any() else ""
+            raise ValueError(f"{name} has entries that are missing or are not numbers{where}: {error}") from None
     if array.dtype.kind not in "biuf":
         raise ValueError(f"{name} must hold real numbers, not {array.dtype}; encode text and labels as numbers")
     if array.ndim == 0:
         raise ValueError(f"{name} must have one entry or row for each example, but it is a single number")
     if not _is_mapped(array):
         array = as_plain(array)
-    _check_finite(name, array, first_row)
+    _check_finite(name, array, first_row, getattr(data, "columns", None))
     view = array.view()
     view.flags.writeable = False  # the engine borrows what is read-only, and copies the rest
     return view
@@ -99,13 +100,17 @@ def is_plain(array: Any) -> bool:
     return is_laid_out and as_plain(array[:1]).dtype == array.dtype
 
 
+def _is_frame(data: Any) -> bool:
+    return hasattr(data, "columns") and hasattr(data, "isna")
+
+
 def _is_mapped(array: Any) -> bool:
     while isinstance(array, np.ndarray) and not isinstance(array, np.memmap):
         array = array.base
     return isinstance(array, np.memmap)
 
 
-def _check_finite(name: str, array: np.ndarray, first_row: int) -> None:
+def _check_finite(name: str, array: np.ndarray, first_row: int, columns: Any = None) -> None:
     if array.dtype.kind != "f" or array.size == 0:
         return
     rows = max(1, _SCAN * len(array) // array.size)
@@ -115,7 +120,8 @@ def _check_finite(name: str, array: np.ndarray, first_row: int) -> None:
             if np.isfinite(np.vdot(block, block)):  # the fastest scan there is; overflow is a false alarm
                 continue
         if len(bad := np.argwhere(~np.isfinite(block))):
-            raise ValueError(f"{name} contains NaN or infinity, first in row {first_row + start + bad[0, 0]}")
+            column = "" if columns is None else f", column {list(columns)[bad[0, 1]]!r}"
+            raise ValueError(f"{name} contains NaN or infinity, first in row {first_row + start + bad[0, 0]}{column}")
 
 
 def _as_csr(name: str, data: Any) -> Any:

@@ -111,5 +111,6 @@ def _half_square(matrix: Callable[..., Any], x: Any, *batch: Any) -> Any:
 def _one_row(residual: Callable[..., Any], x: Any, unused: Any) -> Any:
     values = residual(x)
     parts = values if isinstance(values, tuple | list) else [values]
-    row = mg.concatenate([mg.reshape(part, -1) for part in parts])
+    rule = "residual must return numbers or arrays"
+    row = mg.concatenate([mg.reshape(alone(part, rule) if isinstance(part, dict) else part, -1) for part in parts])
     return mg.broadcast_to(row, (unused.shape[0], row.size))

@@ -163,3 +163,15 @@ def test_many_parameters_fall_to_lbfgs():
     assert minimize(problem, np.zeros(2001)).method == optim.LBFGS()
     with pytest.raises(ValueError, match="at most 2000"):
         minimize(problem, np.zeros(2001), optim.LevenbergMarquardt())
+
+
+def test_metrics_beside_the_residuals_are_refused_by_name():
+    with pytest.raises(ValueError, match="not a dict.*monitor"):
+        minimize(LeastSquares(lambda x: (x - 1, {"size": x})), [0.0])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "Float64"])
+def test_a_gap_in_a_frame_is_named_by_its_column(dtype):
+    frame = pd.DataFrame({"dose": [1.0, 2.0], "age": [3.0, np.nan]}).astype(dtype)
+    with pytest.raises(ValueError, match="column 'age'"):
+        LeastSquares(lambda w, X: X @ w, frame)
