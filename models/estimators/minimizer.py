@@ -38,9 +38,9 @@ class Minimizer(Estimator):
         """Of all rows so far. Across calls the size of the weights matters, so a piece's penalty counts by this."""
         return self._seen_["weight"] / self._seen_["rows"]
 
-    def _pass_over(self, problem: Any, x: Any, method: Any, batch_size: int) -> None:
+    def _pass_over(self, problem: Any, x: Any, method: Any, batch_size: int, afresh: bool = False) -> None:
         """One pass in order, with the step count, moments and average of the last call unless the solver is another."""
-        last = getattr(self, "result_", None)
+        last = None if afresh else getattr(self, "result_", None)
         state = last.state if last is not None and _kinds(last.method) == _kinds(method) else None
         options = {"sampling": "order", "epochs": 1, "batch_size": batch_size, "record": 2}
         self.result_ = run(problem, x, method, state=state, **options)

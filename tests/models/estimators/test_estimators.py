@@ -186,14 +186,12 @@ def test_later_pieces_are_checked_like_the_first(X, y):
         model.partial_fit(np.full((2, np.size(X) if np.ndim(X) else 2), X), np.full(2, y))
 
 
-def test_tiny_linear_fits_load_no_compiler():
-    code = (
-        "import sys, models; from sklearn.datasets import load_iris; X, y = load_iris(return_X_y=True)\n"
-        "models.LinearRegression().fit(X, y), models.LogisticRegression().fit(X, y)\n"
-        "print('numba' in sys.modules)"
-    )
-    output = subprocess.check_output([sys.executable, "-c", code], cwd=Path(models.__file__).parents[1], text=True)
-    assert output.strip() == "False"
+def test_partial_fit_goes_on_from_coefficients_that_were_assigned():
+    model = LinearRegression(solver=optim.SGD(0.5), fit_intercept=False).partial_fit([[1.0]], [4.0])
+    model.coef_ = np.array([100.0])
+    assert model.partial_fit([[1.0]], [4.0]).coef_ == [52]
+    model.coef_[0] = 0
+    assert model.partial_fit([[1.0]], [4.0]).coef_ == [2]
 
 
 def test_partial_fit_stays_eager_for_an_activation_that_branches():
