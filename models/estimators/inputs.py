@@ -29,8 +29,7 @@ class Data(NamedTuple):
 
 def for_training(estimator: Any, X: Any, y: Any, sample_weight: Any, reset: bool = True, chunks: bool = False) -> Data:
     """The data of a fit. With `reset`, the estimator remembers X's columns. With `chunks`, Dask arrays stay so."""
-    dtypes = X.dtypes if hasattr(X, "columns") and hasattr(X, "dtypes") else [getattr(X, "dtype", float)]
-    precision = ROUNDINGS * np.array([EPSILONS.get(str(dtype).lower(), 2.0**-52) for dtype in dtypes])
+    precision = ROUNDINGS * np.array([_epsilon(dtype) for dtype in _dtypes(X)])
     if chunks and blockwise.is_chunked(X, y, sample_weight):
         rows, y, weights = blockwise.aligned(X, y, sample_weight)
         blockwise.check_columns(estimator, X if hasattr(X, "columns") else rows, reset)
@@ -61,6 +60,20 @@ def for_prediction(estimator: Any, X: Any) -> Any:
     X = validate_data(estimator, _canonical(X), reset=False, **_conversion(estimator, X))
     _check_finite(estimator, X)
     return X
+
+
+def _dtypes(X: Any) -> Any:
+    """The types that X came in: one for each column of a frame, or else one for all."""
+    if hasattr(X, "columns") and hasattr(X, "dtypes"):
+        return X.dtypes
+    while isinstance(X, list | tuple) and X:  # of rows, or of their numbers
+        X = X[0]
+    return [getattr(X, "dtype", float)]
+
+
+def _epsilon(dtype: Any) -> float:
+    plain = getattr(dtype, "numpy_dtype", getattr(dtype, "subtype", dtype))  # inside pandas' Arrow and sparse types
+    return EPSILONS.get(str(getattr(plain, "name", plain)).lower(), 2.0**-52)
 
 
 def _is_clean(estimator: Any, X: Any, y: Any) -> bool:

@@ -199,3 +199,18 @@ def test_partial_fit_stays_eager_for_an_activation_that_branches():
     for _ in range(3):
         model.partial_fit(FRAME, IRIS.target)
     assert model.result_.backend == "numpy" and "cannot be compiled" in model.result_.backend_reason
+
+
+@pytest.mark.parametrize(
+    "held",
+    [
+        list,
+        lambda X: list(map(list, X)),
+        lambda X: X.astype(">f4"),
+        lambda X: pd.DataFrame(X).astype(pd.SparseDtype("float32", 0)),
+    ],
+)
+def test_rank_is_judged_at_single_precision_however_the_numbers_are_held(held):
+    mm = np.float32([39.1, 42.7, 36.3, 48.9, 45.2, 51.4])
+    model = LinearRegression().fit(held(np.c_[mm, mm / np.float32(25.4)]), 2 * mm + [1, -1, -1, 1, 1, -1])
+    assert_allclose(model.coef_, [2.0138, 0.0793], atol=1e-4)
