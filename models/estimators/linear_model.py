@@ -200,7 +200,8 @@ class LinearModel(Minimizer):
         batch_size = self.batch_size or min(method.default_batch, len(data.y))
         piece = self._problem(self._loss(), data, l1, l2).as_piece(self._loss())
         # The solver's state would override coefficients that the user has assigned since the last call.
-        stored = self._as_attributes(*self._pair(self.result_.x)) if hasattr(self, "result_") else None
+        last = self.result_.x if hasattr(self, "result_") else None
+        stored = None if last is None else self._as_attributes(*self._pair(last))
         is_edited = stored is not None and not all(map(np.array_equal, stored, (self.coef_, self.intercept_)))
         self._pass_over(piece, self._point(*start), method, batch_size, afresh=is_edited)
         self._store(*self._pair(self.result_.x))

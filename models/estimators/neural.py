@@ -1,6 +1,7 @@
 """Multilayer perceptrons as estimators."""
 
 import math
+import zlib
 from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
@@ -90,7 +91,7 @@ class NeuralModel(Minimizer):
             result = replace(result, success=False, message=message)
         if result.status != "stalled":  # at the kinks of relu, that is how a line search normally ends
             report(self, result)
-        self.result_ = result
+        self.result_, self._seen_["checksum"] = result, _checksum(result.x)
 
     def _sampling(self, n: int, batch_size: int) -> dict[str, Any]:
         """The budget and the batches of a sampling method, and when to look at the objective."""
@@ -121,7 +122,10 @@ class NeuralModel(Minimizer):
         # A user's activation may read anything, and so may layers that were put into the network since the last call.
         is_ours = all(type(part) in (MLP, Linear) for part in (network, *network.layers))
         name = (self._loss(), self._score_shape()) if is_ours and isinstance(network.activation, str) else None
-        self._pass_over(problem.as_piece(name), network, method, min(self.batch_size or 32, len(X)))
+        # The solver's state would override parameters that the user has assigned or frozen since the last call.
+        is_edited = self._seen_.get("checksum") not in (None, _checksum(network))
+        self._pass_over(problem.as_piece(name), network, method, min(self.batch_size or 32, len(X)), afresh=is_edited)
+        self._seen_["checksum"] = _checksum(self.result_.x)
 
     def _check_arguments(self) -> None:
         for width in self._widths():
@@ -259,6 +263,10 @@ class MLPRegressor(Regressor, NeuralModel):
 
 def _network_loss(loss: Loss, shape: tuple[int, ...], network: MLP, X: Any, y: Any) -> Any:
     return loss(network(X).reshape(len(X), *shape), y)
+
+
+def _checksum(network: MLP) -> int:
+    return zlib.crc32(b"".join(parameter.detach().numpy().tobytes() for parameter in network.parameters()))
 
 
 def _take(rows: np.ndarray, X: Any, y: np.ndarray, weights: Any) -> tuple[Any, np.ndarray, Any]:

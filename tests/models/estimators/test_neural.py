@@ -130,3 +130,14 @@ def test_weights_count_as_rows_in_the_choice_of_the_penalty():
     model = MLPClassifier(8, epochs=100, tol=0, random_state=0)
     repeated = model.fit(X.repeat(counts, axis=0), labels.repeat(counts)).predict_proba(X)
     assert_allclose(model.fit(X, labels, counts).predict_proba(X), repeated, atol=1e-6)
+
+
+def test_partial_fit_goes_on_from_parameters_that_were_assigned_or_frozen():
+    model = MLPRegressor(4, random_state=0).partial_fit(X, Y)
+    model.result_.x.layers[1].bias = np.array([50.0])
+    assert model.partial_fit(X, Y).result_.x.layers[1].bias.item() == pytest.approx(50, abs=0.01)
+    model.result_.x.layers[0].freeze()
+    frozen = model.result_.x.layers[0].weight.numpy().copy()
+    model.partial_fit(X, Y).partial_fit(X, Y)
+    assert_array_equal(model.result_.x.layers[0].weight.numpy(), frozen)
+    assert model.result_.state["k"] == 8
