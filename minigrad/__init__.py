@@ -22,10 +22,10 @@ from minigrad.ops.arithmetic import (
     stop_gradient, subtract, tan, tanh,
 )  # fmt: skip
 from minigrad.ops.convolution import avg_pool, conv, conv_transpose, max_pool
-from minigrad.ops.library import special
+from minigrad.ops.library import special  # noqa: F401
 from minigrad.ops.library.arrangement import kron, meshgrid, sliding_window_view
 from minigrad.ops.library.callback import callback
-from minigrad.ops.library.elementary import round
+from minigrad.ops.library.elementary import round  # noqa: F401
 from minigrad.ops.library.order import argsort, interp, median, quantile, searchsorted, sort
 from minigrad.ops.library.sequences import convolve, cov, cumprod
 from minigrad.ops.neural import (
@@ -43,13 +43,15 @@ from minigrad.trees import tree_map
 
 abs = absolute
 
+# Public too, but left out of `import *`, where they would hide Python's `random` and `round`, and SciPy's `special`.
+_NOT_STARRED = ["random", "round", "special"]
 __all__ = [
     # Tensors and transforms
     "Tensor", "TraceError", "check_grads", "custom_vjp", "detect_anomaly", "draw", "elementwise", "grad", "hessian",
     "hvp", "jacfwd", "jacrev", "jit", "jvp", "load", "no_grad", "save", "stop_gradient", "tree_map",
     "value_and_grad", "vjp", "vmap",
     # Control flow, state and randomness
-    "State", "checkpoint", "cond", "random", "scan", "while_loop",
+    "State", "checkpoint", "cond", "scan", "while_loop",
     # Elementwise ops
     "abs", "add", "arccos", "arcsin", "arctan", "arctan2", "clip", "cos", "cosh", "divide", "exp", "expm1", "floor",
     "floor_divide", "log", "log1p", "logaddexp", "maximum", "minimum", "multiply", "negative", "power", "remainder",
@@ -64,8 +66,8 @@ __all__ = [
     "astype", "broadcast_to", "concatenate", "expand_dims", "ones_like", "pad", "reshape", "roll", "squeeze", "stack",
     "take_along_axis", "transpose", "zeros_like",
     # More of NumPy and SciPy
-    "argsort", "callback", "convolve", "cov", "cumprod", "interp", "kron", "median", "meshgrid", "quantile", "round",
-    "searchsorted", "sliding_window_view", "sort", "special",
+    "argsort", "callback", "convolve", "cov", "cumprod", "interp", "kron", "median", "meshgrid", "quantile",
+    "searchsorted", "sliding_window_view", "sort",
     # Networks
     "avg_pool", "conv", "conv_transpose", "elu", "gelu", "leaky_relu", "log_softmax", "logsumexp", "max_pool",
     "one_hot", "relu", "sigmoid", "silu", "softmax", "softplus",

@@ -21,12 +21,16 @@ def pages() -> Iterator[tuple[Path, str]]:
         manual = "".join(page.read_text("utf-8") for page in CHECKOUT.glob("docs/*.md"))
         for path in sorted((CHECKOUT / package).glob("[!_]*.py")):
             name = f"{package}.{path.stem}"
-            if path.stem not in module.__all__ and name in manual and hasattr(import_module(name), "__all__"):
+            if path.stem not in public_names(module) and name in manual and hasattr(import_module(name), "__all__"):
                 yield from _pages(name, import_module(name))
 
 
+def public_names(module: ModuleType) -> list[str]:
+    return [*module.__all__, *getattr(module, "_NOT_STARRED", ())]
+
+
 def _pages(name: str, module: ModuleType) -> Iterator[tuple[Path, str]]:
-    offered = {key: getattr(module, key) for key in sorted(module.__all__, key=str.lower)}
+    offered = {key: getattr(module, key) for key in sorted(public_names(module), key=str.lower)}
     modules = {key: value for key, value in offered.items() if inspect.ismodule(value)}
     parts = [f"# {name}", f"```{{py:module}} {name}\n```", markdown(inspect.getdoc(module))]
     if modules:

@@ -94,7 +94,7 @@ TAKE_NO_ARRAY = {"TraceError", "detect_anomaly", "load", "no_grad"}
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("name", sorted(set(mg.__all__) - TAKE_NO_ARRAY))
+@pytest.mark.parametrize("name", sorted({*mg.__all__, *mg._NOT_STARRED} - TAKE_NO_ARRAY))
 def test_no_public_call_changes_its_input(name, tmp_path):
     arity = 2 if name in ("dot", "outer", "kron") else getattr(getattr(np, name, None), "nin", 1)
     call = {**CALLS, "save": lambda x: mg.save(tmp_path / "x", x)}.get(name)

@@ -45,7 +45,7 @@ def test_the_reference_has_every_public_name():
     modules = [minigrad, optim, models]
     for module in modules:  # the list grows by their public modules
         page = pages[module.__name__ if module.__name__ in pages else f"minigrad.{module.__name__.split('.')[-1]}"]
-        for name in module.__all__:
+        for name in reference.public_names(module):
             if inspect.ismodule(value := getattr(module, name)):
                 modules.append(value)
             else:

@@ -212,7 +212,7 @@ def test_a_duplicate_is_a_parameter_of_its_own(duplicate, equals):
 
 
 def test_public_functions_pickle_by_name():  # a module may hold one as its activation
-    for name in set(mg.__all__) - {"linalg", "random", "special"}:
+    for name in set(mg.__all__) - {"linalg"}:
         assert pickle.loads(pickle.dumps(getattr(mg, name))) is getattr(mg, name)
 
 
