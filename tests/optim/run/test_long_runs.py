@@ -129,8 +129,7 @@ print(result.steps, result.x.tobytes().hex())
 def start(path, steps):
     environment = os.environ | {"PYTHONPATH": str(Path(optim.__file__).parents[1])}
     command = [sys.executable, "-c", SCRIPT, path, str(steps)]
-    restore_ctrl_c = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # a background job inherits it ignored
-    return subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment, preexec_fn=restore_ctrl_c)
+    return subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment)
 
 
 def test_killed_and_interrupted_runs_resume_to_the_same_bits(tmp_path):
