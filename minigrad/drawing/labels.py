@@ -53,8 +53,10 @@ def of_folded(scene: Scene, place: Place, members: list[Node], results: list[Nod
     rows.append(text(f"random.{box.title}" if box.kind == "random" else box.title))
     if box.kind == "kernel":
         ops = Counter(_operation(node).split(",")[0] for node in members if node.inputs)
-        rows.append(text(", ".join(_first([name for name, _ in ops.most_common()], "…")), FAINT, 10))
-    rows += _first([_shape(node) for node in results if node.dtype is not BUNDLE], text("…", FAINT, 10))
+        listed = [name for name, _ in ops.most_common(_MAX_LISTED)] + ["…"] * (len(ops) > _MAX_LISTED)
+        rows.append(text(", ".join(listed), FAINT, 10))
+    shapes = [_shape(node) for node in results if node.dtype is not BUNDLE]
+    rows += shapes if len(shapes) <= _MAX_LISTED else [shapes[0], text(f"and {len(shapes) - 1} more", FAINT, 10)]
     value = scene.value(results[0])
     if values and len(results) == 1 and isinstance(value, np.ndarray | np.generic) and 0 < value.size <= _MAX_VALUES:
         rows.append(text(numbers(value), INK, 11))
@@ -82,10 +84,6 @@ def parameter_count(box: Box) -> str:
     frozen = size(flatten(box.part, buffers=True)[0]) - trained
     counts = [f"{trained:,} parameter{'s' * (trained != 1)}"] * bool(trained) + [f"{frozen:,} frozen"] * bool(frozen)
     return ", ".join(counts)
-
-
-def _first(items: list[str], more: str) -> list[str]:
-    return items[:_MAX_LISTED] + [more] * (len(items) > _MAX_LISTED)
 
 
 def _shape(node: Node) -> str:
