@@ -38,7 +38,9 @@ RACES = {
     "kernel": [partial(kernels.friedman, tuned=True), partial(kernels.friedman, tuned=False)],
     "likelihoods": likelihoods.RACES,
     "others": networks.OTHERS,
-    "torch.compile": [partial(training.race, kind, 0, ("minigrad", "PyTorch compile")) for kind in training.COMPILES],
+    "torch.compile": [
+        partial(training.race, *one, ("minigrad", "PyTorch compile")) for one in training.COMPILES.items()
+    ],
 }
 COSTS = {
     "first": training.first_calls,

@@ -29,7 +29,7 @@ def machine() -> str:
 
 
 def duration(seconds: float) -> str:
-    unit, scale = next((pair for pair in [("s", 1), ("ms", 1e-3)] if seconds >= pair[1]), ("µs", 1e-6))
+    unit, scale = next((pair for pair in [("s", 1), ("ms", 1e-3)] if seconds >= 0.9995 * pair[1]), ("µs", 1e-6))
     return f"{seconds / scale:.3g} {unit}"
 
 
@@ -37,7 +37,7 @@ def rows(result: dict[str, Any]) -> str:
     lines = []
     for name, peer in result["peers"].items():
         ratio = "{:.3g}× ({:.3g}–{:.3g})".format(peer["ratio"], *peer["spread"])
-        target = peer["target"] and f"{peer['target']}×" + ", **missed**" * (peer["ratio"] < peer["target"])
+        target = peer["target"] and f"{peer['target']:g}×" + ", **missed**" * (peer["ratio"] < peer["target"])
         lines.append(f"{name} | {duration(peer['seconds'])} | {ratio} | {target or ''} |")
     lines += [f"{name} | skipped: not installed | | |" for name in result["skipped"]]
     ours = f"| {result['title']} | {duration(result['seconds'])} | {result['peak'] / 1e6:.1f} MB | "

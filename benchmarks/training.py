@@ -22,7 +22,8 @@ from benchmarks.kinds import KINDS, Model
 RATES = {"Adam": 1e-3, "SGD": 0.1}
 SECONDS = 0.3  # of a timed run; each entrant does as many steps as fill it
 # torch.compile takes no second derivatives and no built-in GRU, and would unroll the loop of RK4 for minutes.
-COMPILES = ["conv", "transformer", "gelu", "sin", "tables", "vmap"]
+# The others race it at one shape. For convolutions that is the last: on one channel, its backward pass never returns.
+COMPILES = {"conv": 2, "transformer": 0, "gelu": 0, "sin": 0, "tables": 0, "vmap": 0}
 Run = Callable[[], np.ndarray]  # it returns the first weight
 
 
