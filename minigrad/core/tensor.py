@@ -353,6 +353,7 @@ def is_differentiated(x: Tensor) -> bool:
 
 
 def is_parameter(x: Any) -> bool:
+    """Whether x is a leaf that asked for gradients, and not a value computed from one."""
     return isinstance(x, Tensor) and x.node.owner is not None
 
 
