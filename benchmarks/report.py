@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import platform
-import textwrap
 import timeit
 from collections import defaultdict
 from importlib.metadata import distributions
@@ -81,16 +80,16 @@ def _arithmetic_rate(n: int = 2000) -> float:
 def chart(results: list[dict[str, Any]], path: Path) -> None:
     """One bar for each race: the ratio to its fastest peer."""
     results = [result for result in results if result["peers"]]
-    figure = Figure((9, 0.9 + 0.5 * len(results)), layout="constrained")
+    figure = Figure((11, 0.9 + 0.2 * len(results)), layout="constrained")
     axes = figure.subplots()
     for row, result in enumerate(results):
         name, peer = min(result["peers"].items(), key=lambda item: item[1]["ratio"])
         axes.barh(row, peer["ratio"] - 1, 0.6, left=1, color="tab:blue" if peer["ratio"] >= 1 else "tab:red")
         axes.plot(peer["spread"], [row, row], color="black", linewidth=1)
-        axes.text(max(peer["spread"][1], 1) * 1.06, row, f"{peer['ratio']:.1f}× {name}", va="center", fontsize=9)
-    axes.set_yticks(range(len(results)), [textwrap.fill(result["title"], 52) for result in results], fontsize=8)
+        axes.text(max(peer["spread"][1], 1) * 1.06, row, f"{peer['ratio']:.1f}× {name}", va="center", fontsize=8)
+    axes.set_yticks(range(len(results)), [result["title"].replace("`", "") for result in results], fontsize=8)
     axes.set(xscale="log", ylim=(len(results) - 0.5, -0.5))
-    axes.set_xlim(0.8 * axes.dataLim.xmin, 4 * axes.dataLim.xmax)  # with room for the last label
+    axes.set_xlim(0.8 * axes.dataLim.xmin, 7 * axes.dataLim.xmax)  # with room for the last label
     axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axes.xaxis.set_major_formatter("{x:g}×")
     axes.set_xlabel("the fastest peer's time over ours (median and range)")
