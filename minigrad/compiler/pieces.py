@@ -89,7 +89,7 @@ def _with_loops_cut(steps: list[Step], users: Counter[Buffer], slots: int) -> li
 
 def _whole_run(steps: list[Step]) -> _Run | None:
     """All the steps as one run in their own order, unless some cannot join or add up its rows."""
-    run, waiting = _Run({step: _Access.of(step) for step in steps}, _Cuts()), list(steps)
+    run, waiting = _Run({step: _Access.of(step) for step in steps}, _Cuts(), 2), list(steps)
     seed = max(steps, key=lambda step: step.work)
     for step in steps:
         run.cuts[step] = [choice for choice in run.cuts[step] if TOTALS not in choice[1]]
@@ -176,8 +176,9 @@ def _period(view: View, axis: int | None) -> int:
 
 
 class _Run:
-    def __init__(self, accesses: dict[Step, _Access], cuts: _Cuts) -> None:
-        self.accesses, self.cuts = accesses, cuts
+    def __init__(self, accesses: dict[Step, _Access], cuts: _Cuts, least: int = 4) -> None:
+        """No step may join that would leave fewer than `least` pieces."""
+        self.accesses, self.cuts, self.least = accesses, cuts, least
         self.steps: list[tuple[Step, Cut, list[int]]] = []
         self.access = _Access(set(), set())
         self.periods: dict[Buffer, set[int]] = {}
@@ -219,7 +220,7 @@ class _Run:
                 is_alone = len(own) == 1 and not theirs
                 if not is_alone and (len({*own, *theirs}) > 1 or own[0] in (WHOLE, TANGLED)):
                     return False
-        if not is_linked or min(turns, cut.most) < min(self.turns, self.most, 4):
+        if not is_linked or min(turns, cut.most) < min(self.turns, self.most, self.least):
             return False
         self.steps.insert(len(self.steps) if forward else 0, (step, cut, periods))
         self.access.add(self.accesses[step])

@@ -72,7 +72,7 @@ def product(plan: Plan, a: View | Windows, b: View, out: View) -> list[Step]:
     lanes, n = target().lanes(b.dtype), b.shape[3]
     if isinstance(a, View):  # the transposed product, bᵀaᵀ, may fill the vectors better or need no copy of b
         turned = [x.transposed([0, 1, 3, 2]) for x in (b, a, out)]
-        if _cycles(*turned[:2]) + out.size / 2 + 50 < 0.9 * _cycles(a, b):
+        if _cycles(plan, *turned[:2]) + out.size / 2 + 50 < 0.9 * _cycles(plan, a, b):
             between = View.new(turned[2].shape, out.dtype)
             return product(plan, turned[0], turned[1], between) + copy(between, turned[2])
     width = lanes * (4 if target().registers == 32 else 2)
@@ -81,10 +81,11 @@ def product(plan: Plan, a: View | Windows, b: View, out: View) -> list[Step]:
     return [_panels(a, b.along(3, part), out.along(3, part), width, plan) for part in parts if part]
 
 
-def _cycles(a: View, b: View) -> float:
+def _cycles(plan: Plan, a: View, b: View) -> float:
     n0, n1, m, k = a.shape
     vectors = -(-b.shape[3] // target().lanes(b.dtype))
-    return n0 * n1 * k * max(m, 4) * max(vectors, 1.5) / 2 + (b.distinct.size / 2 if b.strides[3] != 1 else 0)
+    is_copied = b.strides[3] != 1 and b.buffer not in plan.scopes[-1].fixed  # what no turn changes is copied once
+    return n0 * n1 * k * max(m, 4) * max(vectors, 1.5) / 2 + is_copied * b.distinct.size / 2
 
 
 def _panels(a: View | Windows, b: View, out: View, width: int, plan: Plan) -> Step:
