@@ -1,7 +1,7 @@
 """Convolutions and pools. Channels come last: an input is (batch, *space, channels), with 1 to 3 axes of space.
 
-Three primitives carry them all, and none of them pads. `WINDOWS` views an array as its sliding windows, `OVERLAP_ADD`
-is its transpose, and `CONV` multiplies each window by a matrix.
+Three primitives carry them all. `WINDOWS` views an array as its sliding windows, `OVERLAP_ADD` is its transpose, and
+`CONV` multiplies each window by a matrix. Only `CONV` knows its padding, so that no gradient is computed for that.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from minigrad.core.graph import Op, Shape
+from minigrad.core.graph import Op, Shape, Spec
 from minigrad.core.tensor import Tensor, as_tensor, bind, wrap
 from minigrad.ops.base import composite, linear, primitive
 from minigrad.ops.indexing import EMBED
@@ -104,13 +104,19 @@ def _matrix(x: Any, column_axes: int, stack_axes: int = 0) -> Any:
     return x.reshape((*stack, math.prod(rows), math.prod(columns)))
 
 
-def _conv_shape(x: Any, w: Any, stride: Shape, dilation: Shape) -> tuple[Shape, np.dtype]:
-    shape, dtype = _windows_shape(x, w.shape[:-2], stride, dilation)
-    return (*shape[: len(stride) + 1], w.shape[-1]), dtype
+def _padded_space(space: Shape, margins: Margins) -> Shape:
+    return tuple(before + n + after for n, (before, after) in zip(space, margins))
 
 
-def _conv(x: np.ndarray, w: np.ndarray, stride: Shape, dilation: Shape) -> np.ndarray:
-    result, weights = np.empty(*_conv_shape(x, w, stride, dilation)), _matrix(w, 1)
+def _conv_shape(x: Any, w: Any, margins: Margins, **steps: Shape) -> tuple[Shape, np.dtype]:
+    padded = Spec((x.shape[0], *_padded_space(x.shape[1:-1], margins), x.shape[-1]), x.dtype)
+    shape, dtype = _windows_shape(padded, w.shape[:-2], **steps)
+    return (*shape[: len(margins) + 1], w.shape[-1]), dtype
+
+
+def _conv(x: np.ndarray, w: np.ndarray, margins: Margins, stride: Shape, dilation: Shape) -> np.ndarray:
+    result, weights = np.empty(*_conv_shape(x, w, margins, stride=stride, dilation=dilation)), _matrix(w, 1)
+    x = np.pad(x, ((0, 0), *margins, (0, 0))) if np.any(margins) else x
     blocks = [(_windows(x, w.shape[:-2], stride, dilation), result)]
     while blocks:  # all the patches at once would be many times the size of x, so halve them until they are small
         windows, out = blocks.pop()
@@ -123,46 +129,46 @@ def _conv(x: np.ndarray, w: np.ndarray, stride: Shape, dilation: Shape) -> np.nd
     return result
 
 
-def _spread(g: Any, w: Any, space: Shape, stride: Shape, dilation: Shape) -> Any:
-    """The transpose of x -> CONV(x, w), for an x with these axes of space."""
-    window = w.shape[:-2]
-    if max(stride) == 1:  # then it is a convolution too, with the window turned round
-        margins = tuple((reach - 1, reach - 1) for reach in _reach(window, dilation))
-        turned = w[(slice(None, None, -1),) * len(window)].mT
-        return bind(CONV, _padded(g, margins), turned, stride=stride, dilation=dilation)
+def _spread(g: Any, w: Any, space: Shape, margins: Margins, **steps: Shape) -> Any:
+    """The transpose of x -> CONV(x, w), for an x that has these axes of space with its padding."""
+    window, reach = w.shape[:-2], _reach(w.shape[:-2], steps["dilation"])
+    rest = tuple((far - 1 - before, far - 1 - after) for far, (before, after) in zip(reach, margins))
+    if max(steps["stride"]) == 1 and np.min(rest) >= 0:  # then it is a convolution too, with the window turned round
+        return bind(CONV, g, w[(slice(None, None, -1),) * len(window)].mT, margins=rest, **steps)
     parts = (_matrix(g, 1) @ _matrix(w, 1).T).reshape((*g.shape[:-1], *w.shape[:-1]))
-    return bind(OVERLAP_ADD, parts, space=space, stride=stride, dilation=dilation)
+    return _cropped(bind(OVERLAP_ADD, parts, space=space, **steps), margins)
 
 
-def _pull(g: Any, out: Any, inputs: Any, wanted: Any, **steps: Shape) -> list[Any]:
+def _patches(x: Any, window: Shape, margins: Margins, **steps: Shape) -> Any:
+    """A matrix with a row for each window."""
+    return _matrix(bind(WINDOWS, _padded(x, margins), window=window, **steps), len(window) + 1)
+
+
+def _pull(g: Any, out: Any, inputs: Any, wanted: Any, **steps: Any) -> list[Any]:
     x, w = inputs
-    dx = _spread(g, w, x.shape[1:-1], **steps) if wanted[0] else None
-    if not wanted[1]:
-        return [dx, None]
-    patches = _matrix(bind(WINDOWS, x, window=w.shape[:-2], **steps), w.ndim - 1)
-    return [dx, (patches.T @ _matrix(g, 1)).reshape(w.shape)]
+    dx = _spread(g, w, _padded_space(x.shape[1:-1], steps["margins"]), **steps) if wanted[0] else None
+    return [dx, (_patches(x, w.shape[:-2], **steps).T @ _matrix(g, 1)).reshape(w.shape) if wanted[1] else None]
 
 
-def _push(tangents: Any, out: Any, inputs: Any, **steps: Shape) -> Any:
+def _push(tangents: Any, out: Any, inputs: Any, **steps: Any) -> Any:
     (x, w), (dx, dw) = inputs, tangents
     terms = [bind(CONV, a, b, **steps) for a, b in [(dx, w), (x, dw)] if a is not None and b is not None]
     return sum(terms[1:], terms[0])
 
 
-def _batch(inputs: Any, batched: Any, size: int, **steps: Shape) -> Tensor:
+def _batch(inputs: Any, batched: Any, size: int, margins: Margins, **steps: Shape) -> Tensor:
     x, w = inputs
     if not batched[1]:
-        out = bind(CONV, x.reshape((size * x.shape[1], *x.shape[2:])), w, **steps)
+        out = bind(CONV, x.reshape((size * x.shape[1], *x.shape[2:])), w, margins=margins, **steps)
         return out.reshape((*x.shape[:2], *out.shape[1:]))
-    windows, stacked = bind(WINDOWS, x, window=w.shape[1:-2], **steps), int(batched[0])
+    windows, stacked = bind(WINDOWS, _padded(x, margins), window=w.shape[1:-2], **steps), int(batched[0])
     out = _matrix(windows, w.ndim - 2, stacked) @ _matrix(w, 1, 1)
     return out.reshape((size, *windows.shape[stacked : x.ndim - 1], w.shape[-1]))
 
 
-def _as_product(x: Any, w: Any, **steps: Shape) -> Any:
-    """The compiler's product reads the patches where they lie in x."""
-    patches = _matrix(bind(WINDOWS, x, window=w.shape[:-2], **steps), w.ndim - 1)
-    return (patches @ _matrix(w, 1)).reshape(_conv_shape(x, w, **steps)[0])
+def _as_product(x: Any, w: Any, **steps: Any) -> Any:
+    """The compiler's product reads the patches where they lie in the padded x."""
+    return (_patches(x, w.shape[:-2], **steps) @ _matrix(w, 1)).reshape(_conv_shape(x, w, **steps)[0])
 
 
 # (batch, *space, in) and (*window, in, out) -> (batch, *counts, out)
@@ -197,6 +203,10 @@ def _padded(x: Any, margins: Margins) -> Any:
     axes = list(zip(x.shape[-len(margins) - 1 :], (*margins, (0, 0))))
     inside = tuple(range(before, before + n) for n, (before, _) in axes)
     return bind(EMBED, x, window=inside, shape=tuple(before + n + after for n, (before, after) in axes))
+
+
+def _cropped(x: Any, margins: Margins) -> Any:
+    return x[:, *(slice(before, n - after) for n, (before, after) in zip(x.shape[1:], margins))]
 
 
 def _is_count(value: Any, least: int) -> bool:
@@ -254,7 +264,7 @@ def _check_input(name: str, x: Tensor, rank: int, channels: int | None = None) -
 
 def _fitting_margins(name: str, x: Tensor, padding: Any, reach: Shape, stride: Shape) -> Margins:
     margins = as_margins(padding, x.shape[1:-1], reach, stride)
-    padded = tuple(before + n + after for n, (before, after) in zip(x.shape[1:-1], margins))
+    padded = _padded_space(x.shape[1:-1], margins)
     if any(far > n for far, n in zip(reach, padded)):
         raise ValueError(
             f"{name}: the window, which spans {reach}, is larger than the input: x of shape {x.shape}, "
@@ -288,10 +298,10 @@ def conv(x: Any, w: Any, stride: Any = 1, padding: Any = 0, dilation: Any = 1, g
     window = w.shape[:-2]
     _check_input("conv", x, len(window), w.shape[-2] * groups)
     stride, dilation = as_steps("stride", stride, len(window)), as_steps("dilation", dilation, len(window))
-    x = _padded(x, _fitting_margins("conv", x, padding, _reach(window, dilation), stride))
+    margins = _fitting_margins("conv", x, padding, _reach(window, dilation), stride)
     if groups > 1:
-        return _grouped_conv(x, w, int(groups), stride=stride, dilation=dilation)
-    return bind(CONV, x, w, stride=stride, dilation=dilation)
+        return _grouped_conv(_padded(x, margins), w, int(groups), stride=stride, dilation=dilation)
+    return bind(CONV, x, w, margins=margins, stride=stride, dilation=dilation)
 
 
 def conv_transpose(x: Any, w: Any, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: int = 1) -> Tensor:
@@ -316,8 +326,9 @@ def conv_transpose(x: Any, w: Any, stride: Any = 1, padding: Any = 0, dilation: 
     if 0 in counts or any(before + after >= n for n, (before, after) in zip(space, margins)):
         raise ValueError(f"conv_transpose: an input of shape {x.shape} with padding {padding!r} leaves no output")
     steps = {"stride": stride, "dilation": dilation}
-    out = _grouped_spread(x, w, int(groups), space, **steps) if groups > 1 else _spread(x, w.mT, space, **steps)
-    return out[:, *(slice(before, n - after) for n, (before, after) in zip(space, margins))]
+    if groups > 1:
+        return _cropped(_grouped_spread(x, w, int(groups), space, **steps), margins)
+    return _spread(x, w.mT, space, margins, **steps)
 
 
 def _pool_settings(name: str, x: Tensor, window: Any, stride: Any, padding: Any) -> tuple[dict[str, Shape], Margins]:
