@@ -99,6 +99,7 @@ class _Emitter:
         self.links: dict[str, int] = {}
         self.names = {id(ARGS): "%args", id(SLOTS): "%slots"}
         self.known: dict[int, tuple[Value, str]] = {}  # the parts of the current statement that are computed already
+        self.after: dict[int, int] = {}  # for each `let`, the line that ends it
         self.count = itertools.count()
         self.label = "start"
 
@@ -165,7 +166,7 @@ class _Emitter:
         x = args[0]
         match kind:
             case "let":
-                self.names[id(x)] = self.get(args[1])
+                self.names[id(x)], self.after[id(x)] = self.get(args[1]), len(self.lines) - 1
             case "variable" | "set":
                 if kind == "variable":
                     self.names[id(x)] = self.allocate(_type_of(x))
@@ -298,8 +299,13 @@ class _Emitter:
         return self.write(f"icmp ne i{a.lanes} {self.write(f'bitcast {self.typed(a)} to i{a.lanes}')}, 0")
 
     def on_first(self, x: Value, live: Value) -> str:
-        count = ir.instruction("smin", live, x.lanes).astype(INT32).spread(x.lanes)
-        return self.write(f"icmp slt {_vector(range(x.lanes))}, {self.get(count)}")
+        """A mask is made where `live` was named, which may be outside the loops that use it."""
+        start, count = len(self.lines), ir.instruction("smin", live, x.lanes).astype(INT32).spread(x.lanes)
+        mask = self.write(f"icmp slt {_vector(range(x.lanes))}, {self.get(count)}")
+        if id(live) in self.after:
+            self.lines[self.after[id(live)]] += "".join(f"\n{line}" for line in self.lines[start:])
+            del self.lines[start:]
+        return mask
 
     def on_instruction(self, x: Value, *operands: Value) -> str:
         args = [self.typed(operand.spread(x.lanes)) for operand in operands]
