@@ -1,6 +1,7 @@
 """Large steps that several cores share: the same bits whoever takes which piece."""
 
 import os
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -59,6 +60,15 @@ def test_callers_that_want_the_helpers_at_once_get_their_own_answers():
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(call, range(60)))
+
+
+@pytest.mark.parametrize("rows", [16, 19])
+def test_a_recurrence_of_few_rows_is_shared_in_both_directions(rows, same):
+    rng = np.random.default_rng(0)
+    w, xs = rng.normal(0, 0.1, (60, 60)), rng.normal(size=(30, rows, 60))
+    f = mg.grad(lambda w: mg.scan(lambda h, x: (np.tanh(h @ w + x), None), xs[0], xs)[0].sum())
+    assert len(re.findall(r"in 2 pieces:\n(#.*point.*\n)*#.*open_loop", mg.jit(f).source(w))) == 2
+    same(mg.jit(f)(w), f(w))
 
 
 LIMITS = {

@@ -64,6 +64,15 @@ def test_conv_compiled_and_under_vmap(seed, same):
         same(batched, mg.tree_map(lambda *parts: np.stack(parts), *rows))
 
 
+@pytest.mark.parametrize("padding", [0, 1, 2, 3, [(0, 4)], [(2, 0)]])
+def test_a_gradient_with_padding_is_that_of_a_padded_input(padding, run):
+    rng = np.random.default_rng(0)
+    x, w = rng.normal(size=(2, 5, 3)), rng.normal(size=(3, 3, 2))
+    padded = lambda x: np.pad(x, [(0, 0), *np.broadcast_to(padding, (1, 2)).tolist(), (0, 0)])
+    expected = mg.grad(lambda x: mg.sin(mg.conv(padded(x), w)).sum())(x)
+    assert_allclose(run(mg.grad(lambda x: mg.sin(mg.conv(x, w, padding=padding)).sum()))(x), expected)
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_conv_transpose_adds_each_input_into_its_window(seed):
     x, w, (stride, margins, _, groups) = random_case(seed)
