@@ -116,8 +116,7 @@ def _conv_shape(x: Any, w: Any, margins: Margins, **steps: Shape) -> tuple[Shape
 
 def _conv(x: np.ndarray, w: np.ndarray, margins: Margins, stride: Shape, dilation: Shape) -> np.ndarray:
     result, weights = np.empty(*_conv_shape(x, w, margins, stride=stride, dilation=dilation)), _matrix(w, 1)
-    x = np.pad(x, ((0, 0), *margins, (0, 0))) if np.any(margins) else x
-    blocks = [(_windows(x, w.shape[:-2], stride, dilation), result)]
+    blocks = [(_windows(_padded(x, margins), w.shape[:-2], stride, dilation), result)]
     while blocks:  # all the patches at once would be many times the size of x, so halve them until they are small
         windows, out = blocks.pop()
         if windows.size <= BLOCK or out.ndim == 1:
@@ -131,10 +130,12 @@ def _conv(x: np.ndarray, w: np.ndarray, margins: Margins, stride: Shape, dilatio
 
 def _spread(g: Any, w: Any, space: Shape, margins: Margins, **steps: Shape) -> Any:
     """The transpose of x -> CONV(x, w), for an x that has these axes of space with its padding."""
-    window, reach = w.shape[:-2], _reach(w.shape[:-2], steps["dilation"])
-    rest = tuple((far - 1 - before, far - 1 - after) for far, (before, after) in zip(reach, margins))
-    if max(steps["stride"]) == 1 and np.min(rest) >= 0:  # then it is a convolution too, with the window turned round
-        return bind(CONV, g, w[(slice(None, None, -1),) * len(window)].mT, margins=rest, **steps)
+    window = w.shape[:-2]
+    if max(steps["stride"]) == 1:  # then it is a convolution too, with the window turned round
+        rest = [[far - 1 - side for side in sides] for far, sides in zip(_reach(window, steps["dilation"]), margins)]
+        # Where the padding is wider than the window, the ends of g saw nothing of x.
+        more, less = (tuple((max(sign * a, 0), max(sign * b, 0)) for a, b in rest) for sign in (1, -1))
+        return bind(CONV, _cropped(g, less), w[(slice(None, None, -1),) * len(window)].mT, margins=more, **steps)
     parts = (_matrix(g, 1) @ _matrix(w, 1).T).reshape((*g.shape[:-1], *w.shape[:-1]))
     return _cropped(bind(OVERLAP_ADD, parts, space=space, **steps), margins)
 
@@ -206,6 +207,8 @@ def _padded(x: Any, margins: Margins) -> Any:
 
 
 def _cropped(x: Any, margins: Margins) -> Any:
+    if not any(map(any, margins)):
+        return x
     return x[:, *(slice(before, n - after) for n, (before, after) in zip(x.shape[1:], margins))]
 
 
