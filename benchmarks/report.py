@@ -28,6 +28,7 @@ def machine() -> str:
 
 
 def duration(seconds: float) -> str:
+    """To three digits, so that 999.6 µs is 1 ms."""
     unit, scale = next((pair for pair in [("s", 1), ("ms", 1e-3)] if seconds >= 0.9995 * pair[1]), ("µs", 1e-6))
     return f"{seconds / scale:.3g} {unit}"
 

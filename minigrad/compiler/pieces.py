@@ -89,7 +89,8 @@ def _with_loops_cut(steps: list[Step], users: Counter[Buffer], slots: int) -> li
 
 def _whole_run(steps: list[Step]) -> _Run | None:
     """All the steps as one run in their own order, unless some cannot join or add up its rows."""
-    run, waiting = _Run({step: _Access.of(step) for step in steps}, _Cuts(), 2), list(steps)
+    # Two pieces will do: a step that stayed out would leave the whole loop to one core.
+    run, waiting = _Run({step: _Access.of(step) for step in steps}, _Cuts(), least=2), list(steps)
     seed = max(steps, key=lambda step: step.work)
     for step in steps:
         run.cuts[step] = [choice for choice in run.cuts[step] if TOTALS not in choice[1]]
