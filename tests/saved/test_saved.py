@@ -1,8 +1,7 @@
 """What a release saved opens in every later one, and the work goes on from it.
 
 Each folder holds the files of one format version, written by that version with `python -m tests.saved.test_saved
-FOLDER`. They are never written again. Format 1 is from commit 75d24e9, and format 2 from the commit that added its
-folder.
+FOLDER`. They are never written again. Format 1 is from commit 75d24e9, and format 2 from 35b2dc1 or shortly before it.
 """
 
 import shutil
@@ -46,6 +45,14 @@ def regression(rows=slice(None)):
     return optim.FiniteSum(squared_error, X[rows], TARGETS[rows])
 
 
+def bowl(x):
+    return (np.cosh(x - X[0]) * [1, 2, 3, 4]).sum()
+
+
+def growth():
+    return optim.LeastSquares(lambda p, t, y: p[0] * np.exp(p[1] * t) - y, X[:, 0], np.exp(X[:, 0] / 2) + X[:, 1] / 8)
+
+
 def dropped_and_centred(p, X, y):
     p["centre"].value = 0.75 * p["centre"].value + 0.25 * X.mean(axis=0)
     return squared_error(p, (X - p["centre"].value) * mg.random.bernoulli(0.75, X.shape), y)
@@ -79,6 +86,16 @@ RUNS = {
     ),
     "lbfgs": (6, 200, (rosenbrock, np.array([-1.25, 1.0, 0.5]), optim.LBFGS()), {}),
     "newton": (3, 200, (rosenbrock, np.array([-1.25, 1.0, 0.5]), optim.Newton()), {}),
+    "bounded_lbfgs": (4, 200, (rosenbrock, np.array([-1.25, 1.0, 0.5]), optim.LBFGS()), {"bounds": (-2, 0.75)}),
+    "bounded_newton": (2, 200, (rosenbrock, np.array([-1.25, 0.5, 0.5]), optim.Newton()), {"bounds": (-2, 0.75)}),
+    "levenberg_marquardt": (2, 200, (growth(), np.array([3.0, -1.0]), optim.LevenbergMarquardt()), {}),
+    "proximal_newton": (1, 200, (logistic(penalty=optim.L1(0.02)), np.zeros(4), optim.ProximalNewton()), {}),
+    "coordinate_descent": (1, 200, (logistic(penalty=optim.L1(0.02)), np.zeros(4), optim.CoordinateDescent()), {}),
+    "backtracking": (3, 2000, (bowl, np.full(4, 2.0), optim.GD()), {}),
+    "backtracking_nesterov": (3, 2000, (bowl, np.full(4, 2.0), optim.Nesterov()), {}),
+    "ball": (3, 2000, (logistic(penalty=optim.Ball(0.5)), np.ones(4)), {}),
+    "kinks": (40, 2000, (lambda x: abs(x - X[0]).max() + abs(x[0] - X[0, 0]), np.full(4, 2.0)), {}),
+    "sparse_saga_in_a_ridge": (25, 70, (logistic(SPARSE), np.zeros(4), optim.SAGA(0.1)), SAMPLING | {"jit": True}),
     "states_and_groups": (
         30,
         70,
@@ -90,7 +107,7 @@ RUNS = {
         SAMPLING | {"validation": regression(slice(30, 40)), "patience": 20, "record": range(0, 100, 5)},
     ),
 }
-SINCE = {"states_and_groups": "format2"}
+SINCE = dict.fromkeys(list(RUNS)[list(RUNS).index("newton") + 1 :], "format2")
 ESTIMATORS = {
     "classifier": lambda: (models.MLPClassifier(hidden=(5,), random_state=0), LABELS, {"classes": [0.0, 1.0]}),
     "regressor": lambda: (models.MLPRegressor(hidden=(5,), random_state=0), TARGETS, {}),
@@ -131,10 +148,10 @@ def assert_close(actual, expected, tolerance=1e-9):
 
 def write(folder):
     """Save each piece of work half done, and in `later.npz` what the same version made of it afterwards."""
-    later = {}
+    made = {}
     for name, (saved_at, steps, _, _) in RUNS.items():
         run(name, saved_at, checkpoint=folder / f"checkpoint_{name}.npz")
-        later[name] = run(name, steps).x
+        made[name] = run(name, steps).x
     in_a_box(steps=3, tol=0, checkpoint=folder / "checkpoint_box.npz")
 
     parameters, optimizer = trainee()
@@ -144,15 +161,23 @@ def write(folder):
 
     first = optim.minimize(regression(), START, optim.Adam(0.05), steps=20, **SAMPLING)
     mg.save(folder / "result_state.npz", {"x": first.x, "state": first.state})
-    later["state"] = optim.minimize(regression(), first.x, optim.Adam(0.05), steps=20, state=first.state, **SAMPLING).x
+    made["state"] = optim.minimize(regression(), first.x, optim.Adam(0.05), steps=20, state=first.state, **SAMPLING).x
 
     for name, make in ESTIMATORS.items():
         estimator, y, options = make()
         for _ in range(3):
             estimator.partial_fit(X[:20], y[:20], **options)
         models.save(folder / f"partial_fit_{name}.npz", estimator)
-        later[name] = [outputs(estimator), outputs(estimator.partial_fit(X[20:], y[20:]))]
-    mg.save(folder / "later.npz", later)
+        made[name] = [outputs(estimator), outputs(estimator.partial_fit(X[20:], y[20:]))]
+    lasso = models.LinearRegression(l1="cv").fit(X, TARGETS)
+    models.save(folder / "lasso_path.npz", lasso)
+    made["lasso_path"] = [outputs(lasso), vars(lasso.path_)]
+    mg.save(folder / "later.npz", made)
+
+
+def later(folder):
+    """What the version that wrote a folder made of each file. Runs that were added afterwards have a second list."""
+    return {name: x for path in folder.glob("later*.npz") for name, x in mg.load(path).items()}
 
 
 def outputs(estimator):
@@ -171,7 +196,7 @@ def test_a_checkpoint_resumes(folder, name, tmp_path):
     result = run(name, steps, checkpoint=path, callback=lambda so_far: seen.append(so_far.steps))
     assert min(seen) >= saved_at  # it did not start again
     assert result.history["step"][0] == 0
-    assert_close(result.x, mg.load(folder / "later.npz")[name], 1e-7 if name in ("lbfgs", "newton") else 1e-9)
+    assert_close(result.x, later(folder)[name], 1e-9 if "batch_size" in RUNS[name][3] else 1e-7)
 
 
 @each_format
@@ -206,17 +231,25 @@ def test_an_optimizer_goes_on_from_its_state(folder):
 def test_minimize_goes_on_from_a_state(folder):
     saved = mg.load(folder / "result_state.npz")
     result = optim.minimize(regression(), saved["x"], optim.Adam(0.05), steps=20, state=saved["state"], **SAMPLING)
-    assert_close(result.x, mg.load(folder / "later.npz")["state"])
+    assert_close(result.x, later(folder)["state"])
 
 
 @each_format
 @pytest.mark.parametrize("name", ESTIMATORS)
 def test_partial_fit_goes_on_from_a_file(folder, name):
     estimator, y = models.load(folder / f"partial_fit_{name}.npz"), ESTIMATORS[name]()[1]
-    before, after = mg.load(folder / "later.npz")[name]
+    before, after = later(folder)[name]
     assert_close(outputs(estimator), before, 1e-5)
     assert_close(outputs(estimator.partial_fit(X[20:], y[20:])), after, 1e-5)
     assert np.abs(after - before).max() > 1e-4
+
+
+def test_a_penalty_path_opens_whole():
+    folder = Path(__file__).parent / "format2"
+    lasso, (predictions, path) = models.load(folder / "lasso_path.npz"), later(folder)["lasso_path"]
+    assert_close(outputs(lasso), predictions)
+    for name, saved in path.items():
+        np.testing.assert_array_equal(getattr(lasso.path_, name), saved)
 
 
 if __name__ == "__main__":
