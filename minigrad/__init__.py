@@ -13,7 +13,8 @@ from minigrad.files import load, save
 from minigrad.core.graph import TraceError
 from minigrad.transforms.jit import jit
 from minigrad.transforms.state import State
-from minigrad import moved, random  # noqa: F401
+from minigrad import random  # noqa: F401
+from minigrad.pickles import publish as _publish
 from minigrad.ops import linalg
 from minigrad.ops.arithmetic import (
     absolute, add, arccos, arcsin, arctan, arctan2, clip, cos, cosh, divide, equal, exp, expm1, floor, floor_divide,
@@ -72,3 +73,5 @@ __all__ = [
     "avg_pool", "conv", "conv_transpose", "elu", "gelu", "leaky_relu", "log_softmax", "logsumexp", "max_pool",
     "one_hot", "relu", "sigmoid", "silu", "softmax", "softplus",
 ]  # fmt: skip
+
+_publish(__name__, [(name, globals()[name]) for name in [*__all__, *_NOT_STARRED]])

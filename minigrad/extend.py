@@ -8,9 +8,9 @@ from minigrad.compiler.memo import by_name
 from minigrad.core.graph import is_tracing
 from minigrad.core.tensor import assign, is_parameter
 from minigrad.debug.tally import tally
-from minigrad.moved import moved
 from minigrad.ops.convolution import as_margins, as_steps, as_window
 from minigrad.ops.pointwise import as_number, require
+from minigrad.pickles import publish
 from minigrad.transforms.marks import call_as
 from minigrad.transforms.state import evaluating, is_training, sandbox, set_training
 from minigrad.transforms.tracing import without_closure
@@ -39,10 +39,10 @@ __all__ = [
     "is_parameter",
     "is_tracing",
     "is_training",
-    "moved",
     "native",
     "prefetch",
     "program",
+    "publish",
     "require",
     "sandbox",
     "set_training",

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from minigrad.extend import moved as _moved
+from minigrad.extend import publish as _publish
 from models.nn.attention import Attention
 from models.nn.convolution import AvgPool, Conv, ConvTranspose, MaxPool
 from models.nn.layers import MLP, Dropout, Embedding, Flatten, Linear, Sequential
@@ -40,17 +40,7 @@ _LAZY = {
     "save": "files",
 }
 
-_moved(
-    "models",
-    {
-        "files": "estimators.files",
-        "kernel_regressor": "estimators.kernel",
-        "layers": "nn.layers nn.normalization",
-        "linear": "estimators.linear",
-        "module": "nn.module",
-        "neural": "estimators.neural",
-    },
-)
+_publish(__name__, [(name, value) for name, value in globals().items() if name in __all__])
 
 
 def __getattr__(name: str) -> Any:

@@ -3,7 +3,7 @@
 Describe a problem, pick a method or leave that open, and call `minimize`.
 """
 
-from minigrad.extend import moved as _moved
+from minigrad.extend import publish as _publish
 from optim import losses, schedules, theory
 from optim.argmin import argmin
 from optim.data.sources import Source
@@ -85,22 +85,4 @@ __all__ = [
     "theory",
 ]
 
-_moved(
-    "optim",
-    {
-        "bounds": "theory.bounds",
-        "comparison": "theory.comparison",
-        "driver": "minimize",
-        "intervals": "inference.intervals",
-        "objective": "problems.objective",
-        "smoothness": "problems.smoothness",
-    }
-    | {
-        f"methods.{name}": f"methods.first_order.{name}"
-        for name in ("adaptive", "base", "descent", "variance_reduction", "wrappers")
-    }
-    | {
-        f"methods.{name}": f"methods.search.{name}"
-        for name in ("active_set", "backtracking", "line_search", "newton", "proximal_newton", "quasi_newton")
-    },
-)
+_publish(__name__, [(name, globals()[name]) for name in __all__])

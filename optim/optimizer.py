@@ -21,6 +21,10 @@ from optim.schedules import Cosine, Schedule
 
 MOST_COMPILED = 500  # parameters; at some 40 ops each, more would pass the compiler's limit
 STEPS_PER_TRACE = 100  # that repay one more trace of the update, after the first few
+_OWN_ATTRIBUTES = {
+    "parameters", "_names", "_k", "_lr", "_version", "_method", "_bound", "_is_scheduled", "_traces", "_compiled",
+    "_rule_states",
+}  # fmt: skip
 
 
 class Optimizer(Stateful):
@@ -43,7 +47,10 @@ class Optimizer(Stateful):
         named = _named(parameters)
         if not named or not all(isinstance(p, Tensor) and p.requires_grad for _, p in named):
             raise ValueError("Optimizer needs Tensors with requires_grad=True, such as model.parameters()")
-        self._names, self.parameters = [name for name, _ in named], [p for _, p in named]
+        self._start([name for name, _ in named], [p for _, p in named], method)
+
+    def _start(self, names: list[Any], parameters: list[Tensor], method: Method) -> None:
+        self._names, self.parameters = names, parameters
         # All that a step changes is in cells, which a compiled step carries. Its trace holds for one `_version`.
         self._k, self._lr, self._version = mg.State(0.0), mg.State(0.0), 0
         self.method = method
@@ -112,11 +119,20 @@ class Optimizer(Stateful):
         for cell, value in zip([self._k, *cells], values):
             cell.value = value
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if "method" not in state:
-            return vars(self).update(state)
-        Optimizer.__init__(self, state["parameters"], state["method"])  # a pickle of the first release
-        self.state = {"k": state["_k"], "rule": flatten(state["_rule_states"])[0]}
+    def __getstate__(self) -> dict[str, Any]:
+        """The parts that docs/files.md states. `attributes` are those that a subclass or a user has added."""
+        attributes = {name: value for name, value in vars(self).items() if name not in _OWN_ATTRIBUTES}
+        lr = None if self._is_scheduled or isinstance(self._method.rule, Groups) else self.lr
+        parts = {"names": self._names, "parameters": self.parameters, "method": self._method, "lr": lr}
+        return parts | {"state": self.state, "attributes": attributes}
+
+    def __setstate__(self, pickled: dict[str, Any]) -> None:
+        parts = pickled if "names" in pickled else _from_old_pickle(pickled)
+        self._start(parts["names"], parts["parameters"], parts["method"])
+        self.state = parts["state"]
+        if parts["lr"] is not None:
+            self.lr = parts["lr"]
+        vars(self).update(parts["attributes"])
 
     def __setattr__(self, name: str, value: Any) -> None:
         is_new = name[0] != "_" and not hasattr(type(self), name) and "_method" in vars(self)
@@ -171,6 +187,22 @@ class Optimizer(Stateful):
         rule = self._method.rule
         lr = _scheduled(rule.lr, self._k.value) if self._is_scheduled else self._lr.value
         return [lr, *(_scheduled(rate, self._k.value) if callable(rate) else number(rate) for rate in rule.schedules)]
+
+
+def _from_old_pickle(old: dict[str, Any]) -> dict[str, Any]:
+    """The first two releases pickled an optimizer's attributes as such."""
+    inner = "parameters method _names _k _lr _version _method _bound _is_scheduled _traces _compiled _rule_states"
+    attributes = {name: value for name, value in old.items() if name not in inner.split()}
+    if "method" in old:  # the first release
+        names, method, lr = [None] * len(old["parameters"]), old["method"], None
+        state = {"k": old["_k"], "rule": flatten(old["_rule_states"])[0]}
+    else:
+        names, method = old["_names"], old["_method"]
+        lr = None if old["_is_scheduled"] or isinstance(method.rule, Groups) else old["_lr"].value.item()
+        arrays = [cell.value.numpy() for cells, _ in old["_rule_states"] for cell in cells]
+        state = {"k": old["_k"].value.item(), "rule": arrays}
+    parts = {"names": names, "parameters": old["parameters"], "method": method, "lr": lr}
+    return parts | {"state": state, "attributes": attributes}
 
 
 def _scheduled(schedule: Any, k: Tensor) -> Tensor:

@@ -15,7 +15,12 @@ from sklearn.base import BaseEstimator
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import check_random_state
 
+import models
 import optim
+from minigrad.extend import publish
+
+# What an estimator keeps in private: the name in a file or a pickle, which never changes, and the attribute, which may.
+MEMORY = {"seen": "_seen_", "x_units": "_x_units_", "y_units": "_y_units_", "progress": "_progress_"}
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -28,6 +33,26 @@ class Estimator(BaseEstimator):
 
     _reads_blocks = False  # whether `fit` takes Dask arrays and memory maps without loading them
     result_: optim.Result
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if cls.__name__ in models.__all__:  # these files load late, after the package has published its other names
+            publish("models", [(cls.__name__, cls)])
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The parts that docs/files.md states. Whatever a subclass or scikit-learn has added is an attribute."""
+        attributes = dict(vars(self))
+        fields = {name: attributes.pop(name) for name in arguments(self) if name in attributes}
+        memory = {name: attributes.pop(attribute) for name, attribute in MEMORY.items() if attribute in attributes}
+        return {"fields": fields, "attributes": attributes, "memory": memory}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state.keys() == {"fields", "attributes", "memory"}:  # the first two releases pickled the attributes as such
+            state = state["fields"] | state["attributes"] | {MEMORY[name]: x for name, x in state["memory"].items()}
+        vars(self).update(state)
+        seen = state.get("_seen_", {})
+        if "precision" in seen:  # the first release kept a network's default penalty times the weight of its rows
+            seen["l2"] = seen.pop("precision") / seen["weight"]
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         """The arguments of the constructor and, with `deep`, their fields, such as `solver__lr`."""

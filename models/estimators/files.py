@@ -17,14 +17,11 @@ import minigrad as mg
 import models
 import optim
 from models.estimators.base import Estimator, arguments, learned
-from models.estimators.minimizer import upgrade_tally
 from models.nn.layers import MLP
 from optim.schedules import cosine, power, warmup
 
 FORMAT, VERSION = "minigrad estimator", 2
 
-# What an estimator keeps in private: the name in a file, which never changes, and the attribute, which may.
-MEMORY = {"seen": "_seen_", "x_units": "_x_units_", "y_units": "_y_units_", "progress": "_progress_"}
 # The fields of a `Result` that are saved, each with its value where a file lacks it.
 RESULT: dict[str, Any] = {
     "x": None, "value": np.nan, "grad_norm": np.nan, "steps": 0, "epochs": 0.0, "status": "budget", "success": True,
@@ -54,11 +51,10 @@ def save(path: str | os.PathLike[str], estimator: Estimator) -> None:
             f"models.save(path, estimator) takes one of this package's estimators, not a {type(estimator).__name__}; "
             "use minigrad.save for a module, and joblib for a pipeline or a subclass"
         )
-    attributes = learned(estimator)
-    memory = {name: attributes.pop(attribute) for name, attribute in MEMORY.items() if attribute in attributes}
-    if private := [name for name in attributes if name.startswith("_")]:
+    parts = estimator.__getstate__()
+    parts["attributes"] = {name: x for name, x in parts["attributes"].items() if name in learned(estimator)}
+    if private := [name for name in parts["attributes"] if name.startswith("_")]:
         raise TypeError(f"cannot save {private}: a file has no name for these private attributes")
-    parts = {"fields": arguments(estimator), "attributes": attributes, "memory": memory}
     tree = {"type": _NAMES[type(estimator)]} | {name: _encode_all(part, "") for name, part in parts.items()}
     mg.save(path, {"format": FORMAT, "version": VERSION, "estimator": tree})
 
@@ -74,8 +70,9 @@ def load(path: str | os.PathLike[str]) -> Any:
     try:
         tree = _from_format_1(tree) if version == 1 else tree
         estimator = _decode(tree)
-        vars(estimator).update(_decode_all(tree.get("attributes", {})))
-        vars(estimator).update({MEMORY[name]: x for name, x in _decode_all(tree.get("memory", {})).items()})
+        if isinstance(estimator, Estimator):
+            learned_parts = {part: _decode_all(tree.get(part, {})) for part in ("attributes", "memory")}
+            estimator.__setstate__({"fields": {}} | learned_parts)
     except (KeyError, TypeError, AttributeError, ValueError) as error:
         raise ValueError(f"{path} is damaged, or was written by a newer minigrad: {error!r}") from error
     if not isinstance(estimator, Estimator):
@@ -155,5 +152,4 @@ def _from_format_1(x: Any) -> Any:
         return {"type": name.lower() if name in ("Power", "Cosine", "Warmup") else name, "fields": fields}
     memory = {key.strip("_"): fields.pop(key) for key in list(fields) if key.startswith("_")}
     attributes = {key: fields.pop(key) for key in list(fields) if key.endswith("_")}
-    upgrade_tally(memory.get("seen", {}).get("fields", {}))
     return {"type": name, "fields": fields, "attributes": attributes, "memory": memory}

@@ -24,10 +24,6 @@ class Minimizer(Estimator):
     _score_shape: Callable[[], tuple[int, ...]]  # for one row, once fitted
     _loss: Callable[[], Loss]
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        upgrade_tally(state.get("_seen_", {}))
-        super().__setstate__(state)
-
     def _count(self, data: Data) -> None:
         """Add these rows to the tally of all that were seen."""
         seen, n = {"rows": 0, "weight": 0.0} | getattr(self, "_seen_", {}), len(data.y)
@@ -67,12 +63,6 @@ class Regressor(MultiOutputMixin, RegressorMixin, Minimizer):
 
     def _loss(self) -> Loss:
         return optim.losses.squared
-
-
-def upgrade_tally(seen: dict[str, Any]) -> None:
-    """The first release kept a network's default penalty times the weight of its rows."""
-    if "precision" in seen:
-        seen["l2"] = seen.pop("precision") / seen["weight"]
 
 
 def _kinds(method: Any) -> list[type]:

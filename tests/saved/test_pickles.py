@@ -61,15 +61,6 @@ def test_a_pickle_of_the_first_release_goes_on(name):
     np.testing.assert_allclose(CASES[name][1](pickle.loads(pickled)), expected, atol=1e-5)
 
 
-def test_old_module_paths_give_todays_objects():
-    from models.layers import LayerNorm
-    from optim.driver import minimize
-
-    from optim.problems import LinearSum
-
-    assert (LayerNorm, minimize, LinearSum) == (models.LayerNorm, optim.minimize, optim.LinearSum)
-
-
 if __name__ == "__main__":
     with warnings.catch_warnings(action="ignore"):
         PATH.write_bytes(
