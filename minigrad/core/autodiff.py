@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.cells import COPYING, check_training, open_scopes
+from minigrad.core.cells import COPYING, check_training, open_scopes
 from minigrad.core.graph import BACKWARD, EAGER, MODE, Node, Tag, setting, using
 from minigrad.core.sweeps import forward, reverse, watch
 from minigrad.core.tensor import Tensor, as_node, as_tensor, release, wrap
 from minigrad.ops.base import register
 from minigrad.ops.pointwise import astype
 from minigrad.ops.shapes import or_zeros
-from minigrad.trees import Structure, flatten, substituted
+from minigrad.core.trees import Structure, flatten, substituted
 
 Argnums = int | Sequence[int]
 _SWEEPING = EAGER._replace(recording=False)  # the usual mode of `backward`, made once

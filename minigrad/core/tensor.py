@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.arrays import borrow, is_foreign, to_array
-from minigrad.cells import Gradient, Parameter, check_training
+from minigrad.core.arrays import borrow, is_foreign, to_array
+from minigrad.core.cells import Gradient, Parameter, check_training
 from minigrad.core.graph import (
     BACKWARD,
     IDENTITY,

@@ -14,7 +14,7 @@ from minigrad.core.graph import Node, using
 from minigrad.core.tensor import Tensor, as_tensor
 from minigrad.ops.pointwise import as_float
 from minigrad.transforms.state import sandbox
-from minigrad.trees import flatten
+from minigrad.core.trees import flatten
 
 
 def check_grads(f: Callable[..., Any], args: Sequence[Any], order: int = 2) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.arrays import is_foreign
+from minigrad.core.arrays import is_foreign
 from minigrad.core.graph import Node, TraceError, is_traced, live_tags
 from minigrad.core.tensor import FUNCTIONS, Tensor, as_tensor, is_differentiated
 from minigrad.ops.base import F, register

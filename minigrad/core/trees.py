@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minigrad.cells import COPYING, Cell, Stateful
+from minigrad.core.cells import COPYING, Cell, Stateful
 from minigrad.core.graph import MODE
 from minigrad.core.tensor import Tensor, as_tensor, is_parameter, release, wrap
 from minigrad.snapshots import snapshot
