@@ -3,13 +3,25 @@
 from __future__ import annotations
 
 import mmap
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
+from numpy.typing import DTypeLike
 
 SMALL = 1 << 20  # bytes; so much is cheap to copy or compare at every use
 DTYPES = frozenset(map(np.dtype, "?bBhHiIlLqQfd"))
+_LONG_SUM = 4096  # terms; up to here, adding float32 one by one loses about two digits at most
+
+
+class Shaped(Protocol):
+    """Anything with a shape and a dtype: an array, a Tensor, a node or a `Spec`."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> np.dtype: ...
 
 
 def check_dtype(dtype: Any) -> np.dtype:
@@ -88,3 +100,20 @@ def _copy_if_small(view: np.ndarray) -> np.ndarray:
     first = view[tuple(slice(-1, None) if stride < 0 else slice(1) for stride in view.strides)]
     stretch = np.lib.stride_tricks.as_strided(first.reshape(1).view(np.uint8), (high - low,), (1,)).copy()
     return np.ndarray(view.shape, view.dtype, stretch, view.ctypes.data - low, view.strides)
+
+
+def filled(shape: tuple[int, ...], value: float, dtype: DTypeLike) -> np.ndarray:
+    """A constant array that takes the memory of one element."""
+    return np.broadcast_to(np.array(value, dtype), shape)
+
+
+def or_zeros(derivative: Any, like: Shaped) -> Any:
+    """A derivative, with the zero that sweeps leave as None spelled out."""
+    return filled(like.shape, 0, like.dtype) if derivative is None else derivative
+
+
+def accurate_sum(x: np.ndarray, axes: tuple[int, ...], keepdims: bool = False) -> np.ndarray:
+    """The sum in x's dtype. NumPy adds pairwise only along the contiguous axis, so much float32 is added as float64."""
+    if x.size > _LONG_SUM and x.dtype == np.float32:
+        return np.add.reduce(x, axes, np.float64, keepdims=keepdims).astype(np.float32)
+    return np.add.reduce(x, axes, x.dtype, keepdims=keepdims)

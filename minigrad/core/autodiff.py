@@ -9,17 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.core.cells import COPYING, check_training, open_scopes
-from minigrad.core.graph import BACKWARD, EAGER, MODE, Node, Tag, setting, using
+from minigrad.core.arrays import or_zeros
+from minigrad.core.cells import check_training, open_scopes
+from minigrad.core.context import current, using
+from minigrad.core.graph import BACKWARD, Node, Tag
 from minigrad.core.sweeps import forward, reverse, watch
-from minigrad.core.tensor import Tensor, as_node, as_tensor, release, wrap
-from minigrad.ops.base import register
-from minigrad.ops.pointwise import astype
-from minigrad.ops.shapes import or_zeros
+from minigrad.core.tensor import FUNCTIONS, Tensor, as_node, as_tensor, release, wrap
 from minigrad.core.trees import Structure, flatten, substituted
 
 Argnums = int | Sequence[int]
-_SWEEPING = EAGER._replace(recording=False)  # the usual mode of `backward`, made once
 
 
 class Recording:
@@ -27,7 +25,7 @@ class Recording:
 
     def __init__(self, f: Callable[..., Any], args: tuple[Any, ...], has_aux: bool = False) -> None:
         leaves, self.arguments = flatten(args)
-        with Tag() as self.tag, setting(COPYING, "a derivative"):
+        with Tag() as self.tag, using(copying="a derivative"):
             self.starts = [watch(leaf, self.tag) for leaf in leaves]
             result = f(*self.arguments.build(map(wrap, self.starts)))
         if has_aux:
@@ -60,7 +58,7 @@ def _seed(x: Any, like: Node, what: str) -> Any:
     x = as_tensor(x)
     if x.shape != like.shape:
         raise ValueError(f"the {what} has shape {x.shape}, but its value has shape {like.shape}")
-    return release(astype(x, like.dtype) if like.dtype.kind == "f" else x)
+    return release(x.astype(like.dtype) if like.dtype.kind == "f" else x)
 
 
 def _seeds(tree: Any, structure: Structure, nodes: list[Node], what: str) -> list[Any]:
@@ -73,15 +71,14 @@ def parameter_gradients(y: Tensor, cotangent: Any = None, keep: bool = False) ->
         raise ValueError("this Tensor depends on no Tensor with requires_grad=True, or was computed under no_grad")
     if cotangent is None and y.size != 1:
         raise ValueError(f"backward() needs a scalar, not shape {y.shape}; sum it first, or pass a cotangent")
-    with setting(MODE, _SWEEPING) if MODE.get() is EAGER else using(recording=False):
+    with using(recording=False):
         seed = np.array(1, y.dtype, ndmin=y.ndim) if cotangent is None else _seed(cotangent, y.node, "cotangent")
         return reverse(BACKWARD, [y.node], [seed], keep=keep)
 
 
-@register()
 def backward(y: Tensor, cotangent: Any = None) -> None:
     check_training("backward()")
-    traced = MODE.get().stage is not None
+    traced = current().stage is not None
     for scope in open_scopes():
         scope.losses.append(y.node)
     for node, g in parameter_gradients(y, cotangent).items():
@@ -93,6 +90,9 @@ def backward(y: Tensor, cotangent: Any = None) -> None:
         else:
             g = np.array(g.numpy() if isinstance(g, Tensor) else g, order="C")
             parameter._grad = g if parameter._grad is None else np.add(parameter._grad, g, out=g)
+
+
+FUNCTIONS["backward"] = backward
 
 
 def record(f: Callable[..., Any], argnums: Argnums, args: Any, kwargs: Any, has_aux: bool = False) -> Recording:

@@ -7,9 +7,9 @@ read becomes a hidden input of the graph and each write a hidden output, so the 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextvars import ContextVar
 from typing import Any, Self, TypeVar
 
+from minigrad.core.context import current, using
 from minigrad.core.graph import Frozen, Node, TraceError, clock
 
 T = TypeVar("T")
@@ -45,11 +45,11 @@ class Cell(Stateful):
         raise NotImplementedError
 
     def read(self) -> Any:
-        scope = SCOPE.get()
+        scope = current().scope
         return self.stored() if scope is None else scope.read(self)
 
     def write(self, node: Node | None) -> None:
-        scope = SCOPE.get()
+        scope = current().scope
         self.store(node) if scope is None else scope.write(self, node)
 
 
@@ -57,7 +57,7 @@ class Scope:
     """What one trace has done to cells, and what else its graph rests on."""
 
     def __init__(self) -> None:
-        self.outer, self.began = SCOPE.get(), next(clock)
+        self.outer, self.began = current().scope, next(clock)
         self.inputs: dict[Cell, Node | None] = {}  # a placeholder for each cell that was read before it was written
         self.writes: dict[Cell, Node | None] = {}
         self.moved: dict[Cell, Any] = {}  # what the parameters held before the trace pointed them at traced values
@@ -84,20 +84,18 @@ class Scope:
             cell.store(node)
 
     def __enter__(self) -> Self:
-        self._token = SCOPE.set(self)
+        self._block = using(scope=self)
+        self._block.__enter__()
         return self
 
     def __exit__(self, *exception: object) -> None:
-        SCOPE.reset(self._token)
+        self._block.__exit__()
         for cell, node in self.moved.items():
             cell.tensor.node = node  # type: ignore[attr-defined]
 
 
-SCOPE: ContextVar[Scope | None] = ContextVar("minigrad_scope", default=None)
-
-
 def open_scopes() -> Iterator[Scope]:
-    scope = SCOPE.get()
+    scope = current().scope
     while scope is not None:
         yield scope
         scope = scope.outer
@@ -105,7 +103,7 @@ def open_scopes() -> Iterator[Scope]:
 
 def depends_on(probe: Callable[[], T]) -> T:
     """`probe()`, a plain Python value. A jitted function that asked for it is traced again when it has changed."""
-    value, scope = probe(), SCOPE.get()
+    value, scope = probe(), current().scope
     while scope is not None:
         scope.guards.append((probe, value))
         scope = scope.outer
@@ -166,7 +164,7 @@ class Gradient(_OfTensor):
         self.tensor._grad = node and node.value
 
     def is_none(self) -> bool:
-        return (self.tensor._grad if SCOPE.get() is None else self.read()) is None
+        return (self.tensor._grad if current().scope is None else self.read()) is None
 
     def array(self) -> Any:
         return self.tensor.stored_grad()
@@ -175,17 +173,13 @@ class Gradient(_OfTensor):
         self.tensor._grad = array
 
 
-# The innermost running transform that gave its function copies of the parameters, by name.
-COPYING: ContextVar[str | None] = ContextVar("minigrad_copying", default=None)
-
-
 class CannotTrain(TraceError):
     """A step of training was taken where it cannot reach the parameters."""
 
 
 def check_training(what: str) -> None:
     """Refuse `backward` or an optimizer's step under a derivative or `vmap`."""
-    if (transform := COPYING.get()) is not None:
+    if (transform := current().copying) is not None:
         raise CannotTrain(
             f"{what} cannot run under {transform}, since it changes parameters or their gradients in place. "
             "Use mg.grad, and return the new parameters."

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable
-from contextvars import ContextVar
 from dataclasses import dataclass
 from operator import attrgetter
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
+
+from minigrad.core.context import _CURRENT, EAGER, Context, current, is_tracing, using  # noqa: F401
 
 Shape = tuple[int, ...]
 
@@ -116,6 +117,13 @@ class Node:
     def spec(self) -> Spec:
         return Spec(self.shape, self.dtype, self.weak, self.owner is not None)
 
+    def tagged(self, tags: tuple[Tag, ...]) -> Node:
+        """A twin with other tags, to use in this node's place: a node's own never change."""
+        twin = Node(self.value, self.shape, self.dtype, self.weak, tags, self.op, self.inputs, self.params)
+        if (observer := current().observer) is not None and self.op is not None:
+            observer.made(twin)
+        return twin
+
 
 class Frozen(Node):
     """The value of a frozen parameter. It is a constant to every derivative, but may change before the next call."""
@@ -124,32 +132,25 @@ class Frozen(Node):
     handle: Callable[[], Any]  # a weak reference to its Tensor
 
 
-class Observer(Protocol):
-    """Sees each node as it is made, and each derivative as a sweep computes it."""
-
-    def made(self, node: Node) -> None: ...
-
-    def derived(self, node: Node, derivative: Any) -> None: ...
+MODE = _CURRENT  # BRIDGE: this, `Field` and `setting` go once their users have moved
 
 
-class Mode(NamedTuple):
-    """The state of the current thread. It changes only through `using`, so an exception leaves nothing behind."""
+class Field:
+    def __init__(self, name: str) -> None:
+        self.name = name
 
-    recording: bool = True  # false under `no_grad`
-    stage: Callable[[], None] | None = None  # set while tracing, and called for every op that is put off
-    observer: Observer | None = None
-    sweep: str | None = None  # "reverse" or "forward" while derivative rules run
-    redoing: Node | None = None  # for the observer: the node of a stored graph that is being replayed
+    def get(self) -> Any:
+        return getattr(current(), self.name)
 
 
-EAGER = Mode()
-MODE = ContextVar("minigrad_mode", default=EAGER)
+def setting(variable: Any, value: Any) -> Any:
+    if type(variable) is Field:
+        return using(**{variable.name: value})
+    return using(value) if variable is MODE else _setting(variable, value)
 
 
-class setting:
-    """Give a context variable a value for the length of a block."""
-
-    def __init__(self, variable: ContextVar[Any], value: Any) -> None:
+class _setting:
+    def __init__(self, variable: Any, value: Any) -> None:
         self.variable, self.value = variable, value
 
     def __enter__(self) -> None:
@@ -159,28 +160,18 @@ class setting:
         self.variable.reset(self.token)
 
 
-def using(**changes: Any) -> setting:
-    """Change the mode for the length of a block."""
-    return setting(MODE, MODE.get()._replace(**changes))
-
-
 def live_tags(nodes: Iterable[Node]) -> tuple[Tag, ...]:
     """The tags that track any of the nodes now."""
-    recording = MODE.get().recording
+    recording = current().recording
     tags = {tag: None for node in nodes for tag in node.tags if tag.live and (recording or tag is not BACKWARD)}
     return tuple(tags)
-
-
-def is_tracing() -> bool:
-    """Whether ops are being put off for `jit`, `vmap` or a compiled loop, so that Python cannot read their results."""
-    return MODE.get().stage is not None
 
 
 def is_traced(node: Node) -> bool:
     """Whether Python may not read the value. Under a trace that holds for parameters too: they change later."""
     if node.value is None:
         return True
-    return MODE.get().stage is not None and (type(node) is Frozen or any(tag.live for tag in node.tags))
+    return current().stage is not None and (type(node) is Frozen or any(tag.live for tag in node.tags))
 
 
 _LEAKED = "a Tensor traced by jit, vmap or scan was used after its trace ended; return it instead"
@@ -215,10 +206,10 @@ class Patch(NamedTuple):
 
 def apply(op: Op, inputs: tuple[Node, ...], params: dict[str, Any] = NO_PARAMS, weak: bool = False) -> Node:
     """Run an op, or put it off under a trace. The node remembers its inputs only if something tracks them."""
-    mode = MODE.get()
+    context = current()
     tags: tuple[Tag, ...] = ()
     values = []
-    ordinary = mode is EAGER or mode.stage is None  # worth a shortcut: known values, and one live tag at most
+    ordinary = context.stage is None  # worth a shortcut: known values, and one live tag at most
     for node in inputs:
         values.append(node.value)
         if node.value is None:
@@ -230,8 +221,8 @@ def apply(op: Op, inputs: tuple[Node, ...], params: dict[str, Any] = NO_PARAMS, 
     if not ordinary:
         tags = live_tags(inputs)
         if op.value is None or any(map(is_traced, inputs)):
-            return _put_off(op, inputs, params, weak, tags, mode)
-    elif mode is not EAGER and not mode.recording and BACKWARD in tags:
+            return _put_off(op, inputs, params, weak, tags, context)
+    elif not context.recording and BACKWARD in tags:
         tags = ()
 
     value = op.value(*values, **params) if params else op.value(*values)
@@ -242,20 +233,22 @@ def apply(op: Op, inputs: tuple[Node, ...], params: dict[str, Any] = NO_PARAMS, 
     node = (
         Node(value, shape, dtype, weak, tags, op, inputs, params) if tags else Node(value, shape, dtype, weak, (), op)
     )
-    if mode is not EAGER and mode.observer is not None:
-        mode.observer.made(node)
+    if context.observer is not None:
+        context.observer.made(node)
     return node
 
 
-def _put_off(op: Op, inputs: tuple[Node, ...], params: Any, weak: bool, tags: tuple[Tag, ...], mode: Mode) -> Node:
-    if mode.stage is None:
+def _put_off(
+    op: Op, inputs: tuple[Node, ...], params: Any, weak: bool, tags: tuple[Tag, ...], context: Context
+) -> Node:
+    if context.stage is None:
         raise TraceError(_LEAKED)
-    mode.stage()
+    context.stage()
     shape, dtype = op.infer(*inputs, **params)
     node = Node(None, shape, dtype, weak, _passing(tags, op, dtype), op, inputs, params)
-    if mode.observer is not None:
-        mode.observer.made(node)
-    if not mode.recording and op is not NO_BACKWARD and dtype is not BUNDLE:
+    if context.observer is not None:
+        context.observer.made(node)
+    if not context.recording and op is not NO_BACKWARD and dtype is not BUNDLE:
         return apply(NO_BACKWARD, (node,), weak=weak)  # a stored graph must remember where `no_grad` was on
     return node
 

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
-from contextvars import ContextVar
 from functools import lru_cache
 from heapq import heappop, heappush
 from operator import attrgetter
@@ -12,11 +10,13 @@ from typing import Any
 
 import numpy as np
 
+from minigrad.core.arrays import accurate_sum, filled, or_zeros
+from minigrad.core.context import current, using
 from minigrad.core.graph import (
     BUNDLE,
     IDENTITY,
-    MODE,
     NO_BACKWARD,
+    Field,
     Node,
     Parts,
     Patch,
@@ -25,31 +25,29 @@ from minigrad.core.graph import (
     ancestors,
     apply,
     live_tags,
-    setting,
-    using,
 )
-from minigrad.core.tensor import Tensor, as_node, bind, wrap
-from minigrad.ops.pointwise import as_float
-from minigrad.ops.reductions import SUM
-from minigrad.ops.shapes import filled, or_zeros
+from minigrad.core.tensor import Tensor, as_node, as_tensor, wrap
 
-SWEPT: ContextVar[Tag | None] = ContextVar("minigrad_swept", default=None)  # the tag whose rules are running
+SWEPT = Field("swept")  # BRIDGE
 
 
 def watch(x: Any, tag: Tag) -> Node:
     """A fresh start for a transform: the value of x, tracked by `tag` and by whatever tracked x before."""
-    node = as_float(x).node
+    node = as_node(x)
+    weak = node.weak
+    if node.dtype.kind != "f":
+        node = wrap(node).astype(np.float64).node
     if node.owner is not None:  # a parameter that is differentiated counts as its value
         node = apply(NO_BACKWARD, (node,))
-    start = apply(IDENTITY, (node,), weak=node.weak)
-    start.tags = (*start.tags, tag)
+    node = apply(IDENTITY, (node,), weak=weak)
+    start = node.tagged((*node.tags, tag))
     start.name = x.name if isinstance(x, Tensor) else None
     return start
 
 
 def _view_of(nodes: Sequence[Node]) -> Callable[[Node], Any]:
     """How the rules of a sweep see a node: as a Tensor if their work must be recorded, else as a bare array."""
-    mode = MODE.get()
+    mode = current()
     recorded = mode.stage or mode.observer or live_tags(nodes) or any(node.value is None for node in nodes)
     return wrap if recorded else attrgetter("value")
 
@@ -63,7 +61,7 @@ def sum_to(g: Any, node: Node) -> Any:
     """Undo broadcasting and promotion, so that no rule has to."""
     if g.shape != node.shape:
         axes = _broadcast_axes(g.shape, node.shape)
-        g = SUM.value(g, axes, False) if type(g) is np.ndarray else bind(SUM, g, axes=axes, keepdims=False)
+        g = accurate_sum(g, axes) if type(g) is np.ndarray else as_tensor(g).sum(axes)
         g = g if g.shape == node.shape else g.reshape(node.shape)
     return g if g.dtype == node.dtype else g.astype(node.dtype)
 
@@ -76,10 +74,10 @@ def reverse(
     reached: dict[Node, Any] = {}
     # Newest first: a node is visited after everything that used it, so its cotangent is complete.
     queue: list[tuple[int, Node]] = []
-    observer, node = MODE.get().observer, None
+    observer, node = current().observer, None
     see = _view_of(outputs)
     # Infinite partial derivatives are routine here, and the chain rule deals with them.
-    with np.errstate(all="ignore"), setting(SWEPT, tag), using(sweep="reverse") if observer else nullcontext():
+    with np.errstate(all="ignore"), using(sweep="reverse", swept=tag):
         parents, results = outputs, [wrap(as_node(g)) if see is wrap else g for g in cotangents]
         while True:
             for parent, g in zip(parents, results):
@@ -112,8 +110,8 @@ def reverse(
 
 def forward(tag: Tag, starts: Sequence[Node], tangents: Sequence[Any], outputs: Sequence[Node]) -> list[Any]:
     """Carry tangents from the starts to the outputs; None stands for zero."""
-    observer, see = MODE.get().observer, _view_of(outputs)
-    with np.errstate(all="ignore"), setting(SWEPT, tag), using(sweep="forward") if observer else nullcontext():
+    observer, see = current().observer, _view_of(outputs)
+    with np.errstate(all="ignore"), using(sweep="forward", swept=tag):
         known = {node: wrap(as_node(t)) if see is wrap else t for node, t in zip(starts, tangents)}
         for node in ancestors(outputs, lambda node: tag in node.tags and node not in known):
             incoming = [known.get(x) for x in node.inputs]

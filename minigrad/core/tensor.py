@@ -5,28 +5,37 @@ from __future__ import annotations
 import math
 import operator
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from minigrad.core.arrays import borrow, is_foreign, to_array
-from minigrad.core.cells import Gradient, Parameter, check_training
+from minigrad.core.cells import Gradient, Parameter, check_training, depends_on
+from minigrad.core.context import (  # noqa: F401
+    EAGER,
+    current,
+    is_tracing,
+    no_grad,  # BRIDGE
+    using,
+)
 from minigrad.core.graph import (
     BACKWARD,
     IDENTITY,
-    MODE,
+    NO_BACKWARD,
     STOP_GRADIENT,
     Frozen,
     Node,
     Op,
     Shape,
     TraceError,
+    ancestors,
     apply,
+    clock,
     is_traced,
     live_tags,
-    using,
 )
 
 # The ops enter themselves here under their NumPy names. Operators, methods and NumPy's dispatch all look them up.
@@ -77,7 +86,7 @@ def _in_place(name: str) -> Callable[[Any, Any], Tensor]:
         result = operate(x, y)
         if x.node.owner is None or _stands_in(x) or result is NotImplemented:
             return result
-        if MODE.get().recording or live_tags([result.node]):  # rebinding the name would train nothing, in silence
+        if current().recording or live_tags([result.node]):  # rebinding the name would train nothing, in silence
             raise ValueError("a parameter changes in place only under mg.no_grad(); otherwise write w = w + v")
         assign(x, result)  # `w -= lr * w.grad` under `no_grad` is a training step
         return x
@@ -144,7 +153,7 @@ class Tensor:
     @property
     def grad(self) -> Any:
         """What `backward` has added up for this parameter: None or an array, which under `jit` is a traced Tensor."""
-        if MODE.get().stage is None:
+        if current().stage is None:
             return self._grad
         if _stands_in(self):
             check_training(".grad")
@@ -153,7 +162,7 @@ class Tensor:
 
     @grad.setter
     def grad(self, g: Any) -> None:
-        if MODE.get().stage is None:
+        if current().stage is None:
             self._grad = g
             return
         check_training("an assignment to .grad")
@@ -274,7 +283,7 @@ class Tensor:
         return bool((self == value).any())
 
     def _known(self, what: str) -> Any:
-        value = FUNCTIONS["from_frozen"](self.node) if is_traced(self.node) else self.node.value
+        value = known_value(self.node)
         if value is None:
             raise TraceError(
                 f"Python asked a traced Tensor for {what}, but values are unknown under jit, vmap and a compiled scan. "
@@ -318,6 +327,12 @@ class Tensor:
         return f"Tensor({', '.join(parts)})"
 
 
+TensorLike: TypeAlias = Tensor | ArrayLike  # what a user may pass to an op
+Array: TypeAlias = Tensor | np.ndarray  # what a derivative rule sees
+Axis: TypeAlias = int | Sequence[int] | None
+ShapeLike: TypeAlias = int | Sequence[int]
+
+
 def wrap(node: Node) -> Tensor:
     """A new handle to a node."""
     tensor = object.__new__(Tensor)
@@ -343,7 +358,7 @@ def unchanged(x: Any) -> Tensor:
     It could for a parameter, whose handle will move on, for a Python number, and under `no_grad`.
     """
     x = as_tensor(x)
-    if x.node.owner is None and not x.node.weak and MODE.get().recording:
+    if x.node.owner is None and not x.node.weak and current().recording:
         return x
     return wrap(apply(IDENTITY, (x.node,)))
 
@@ -394,7 +409,7 @@ def release(x: Any) -> Any:
 def assign(parameter: Tensor, value: Any) -> None:
     """Point a Tensor at a new value of the same shape and dtype. Graphs built earlier keep the old one."""
     old = parameter.node
-    if handle_of(old) is parameter and MODE.get().stage is not None:
+    if handle_of(old) is parameter and current().stage is not None:
         check_training("an assignment to a parameter")
         return Parameter(parameter).write(_fitted(value, parameter, "value"))
     if old.inputs or old.value is None:
@@ -412,14 +427,55 @@ def _fitted(x: Any, like: Tensor, what: str) -> Node:
     return node
 
 
-@contextmanager
-def no_grad() -> Iterator[None]:
-    """A block, or a decorator, in which nothing is recorded for `backward`. `grad` and `jvp` still work inside.
+def copy_of(x: Tensor) -> Tensor:
+    """A Tensor with x's value that no write to x reaches, and whose writes leave x alone. It copies no memory.
 
-    >>> w = Tensor([1.0, 2.0], requires_grad=True)
-    >>> with no_grad():
-    ...     (2 * w).requires_grad
-    False
+    A copy of a parameter depends on it, but is no parameter itself.
     """
-    with using(recording=False):
-        yield
+    node = x.node
+    return wrap(node if handle_of(node) is None else apply(IDENTITY, (node,)))
+
+
+class boundary(using):
+    """A block, such as a loop's body or a trace, that may read the Tensors made before it, but not write to them."""
+
+    def __init__(self, **changes: object) -> None:
+        super().__init__(boundary=next(clock), **changes)
+
+
+def known_value(node: Node) -> np.ndarray | None:
+    """The value that Python may read, or None if it is unknown until a traced function is called.
+
+    What rests on frozen parameters and constants alone is computed here. The open traces then hold only while
+    those parameters stay as they are.
+    """
+    if not is_traced(node):
+        return node.value
+    nodes = ancestors([node], lambda x: x.value is None)
+    sources = [x for x in nodes if x.value is not None or x.op is None]
+    frozen = [x for x in sources if type(x) is Frozen and x.value is not None]
+    if not is_tracing() or sum(map(is_traced, sources)) > len(frozen):
+        return None
+    for x in frozen:
+        depends_on(partial(_is_current, x))
+    results = {x: wrap(x) for x in sources}
+    with using(EAGER):
+        for x in nodes:
+            if x not in results:
+                results[x] = redo(x, [results[parent] for parent in x.inputs])
+    return results[node].node.value
+
+
+def _is_current(node: Node) -> bool:
+    handle = handle_of(node)
+    return handle is not None and handle.node is node
+
+
+def redo(node: Node, inputs: Sequence[Any]) -> Any:
+    """Apply a node's op to other inputs. An op with several results may give a list of them."""
+    if node.op is NO_BACKWARD and current().for_backward:  # what was computed under `no_grad` is constant
+        return wrap(apply(STOP_GRADIENT, (as_node(inputs[0]),), weak=node.weak))
+    if node.op.replay is not None:
+        return node.op.replay(*inputs, **node.params)
+    weak = node.weak and not any(x.shape for x in inputs)  # a batch of Python numbers is an array
+    return wrap(apply(node.op, tuple(map(as_node, inputs)), node.params, weak))

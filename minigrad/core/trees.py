@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minigrad.core.cells import COPYING, Cell, Stateful
-from minigrad.core.graph import MODE
+from minigrad.core.cells import Cell, Stateful
+from minigrad.core.context import current
 from minigrad.core.tensor import Tensor, as_tensor, is_parameter, release, wrap
 from minigrad.snapshots import snapshot
 
@@ -132,7 +132,7 @@ def dotted(place: Path) -> str:
 
 
 def _in_transform() -> bool:
-    return COPYING.get() is not None or MODE.get().stage is not None
+    return current().copying is not None or current().stage is not None
 
 
 def is_copy(container: Container) -> bool:

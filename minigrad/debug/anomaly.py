@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.core.graph import BUNDLE, IDENTITY, MODE, NO_BACKWARD, Node, using
+from minigrad.core.context import current, using
+from minigrad.core.graph import BUNDLE, IDENTITY, NO_BACKWARD, Node
 from minigrad.core.tensor import as_node
 
 
@@ -21,7 +22,7 @@ class _AnomalyWatch:
         self.origins: dict[int, tuple[str | None, str]] = {}
 
     def made(self, node: Node) -> None:
-        mode = MODE.get()
+        mode = current()
         if mode.redoing is not None and mode.redoing.order in self.origins:
             self.check(node, *self.origins[mode.redoing.order])
         elif mode.sweep is not None:  # inside a rule a NaN may yet meet a zero, so only the rule's result counts

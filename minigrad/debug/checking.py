@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 
 from minigrad.core.autodiff import jvp, vjp
-from minigrad.core.graph import Node, using
+from minigrad.core.context import using
+from minigrad.core.graph import Node
 from minigrad.core.tensor import Tensor, as_tensor
+from minigrad.core.trees import flatten
 from minigrad.ops.pointwise import as_float
 from minigrad.transforms.state import sandbox
-from minigrad.core.trees import flatten
 
 
 def check_grads(f: Callable[..., Any], args: Sequence[Any], order: int = 2) -> None:

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from minigrad.core.graph import Node, Shape, using
+from minigrad.core.context import using
+from minigrad.core.graph import Node, Shape
 
 
 class _Shapes(list[Shape]):

@@ -12,7 +12,7 @@ import numpy as np
 
 from minigrad.core.arrays import is_foreign
 from minigrad.core.graph import Node, TraceError, is_traced, live_tags
-from minigrad.core.tensor import FUNCTIONS, Tensor, as_tensor, is_differentiated
+from minigrad.core.tensor import FUNCTIONS, Tensor, as_tensor, is_differentiated, known_value
 from minigrad.ops.base import F, register
 
 _UFUNC_METHODS = {
@@ -108,7 +108,7 @@ def _in_numpy(function: Any, name: str, args: Any, kwargs: dict[str, Any]) -> An
     def plain(x: Any) -> Any:
         if not isinstance(x, Tensor):
             return type(x)(map(plain, x)) if type(x) in (list, tuple) else x
-        if is_traced(x.node) and FUNCTIONS["from_frozen"](x.node) is None:
+        if known_value(x.node) is None:
             raise TraceError(
                 f"{lack}, and NumPy cannot take over: values are unknown under jit, vmap and a compiled scan. "
                 "Call it through mg.callback, or outside, or use supported ops such as mg.where, mg.max and mg.argmax."
@@ -154,7 +154,7 @@ def _advice() -> str | None:
 def as_array(tensor: Tensor, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
     if is_traced(tensor.node) or is_differentiated(tensor):
         advice = _advice()
-        if advice and is_traced(tensor.node) and FUNCTIONS["from_frozen"](tensor.node) is None:
+        if advice and known_value(tensor.node) is None:
             raise TraceError(f"values are unknown under jit, vmap and a compiled scan. {advice}")
         tensor._untracked(
             "conversion to a NumPy array",

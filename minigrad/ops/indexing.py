@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from minigrad.core.arrays import filled, or_zeros
 from minigrad.core.graph import Op, Patch, Shape, is_traced
 from minigrad.core.tensor import Tensor, as_tensor, bind, unchanged
 from minigrad.ops.base import linear, primitive, register
 from minigrad.ops.drafts import is_small_part, written
 from minigrad.ops.pointwise import astype, require, stored_as, where
-from minigrad.ops.shapes import broadcast_to, filled, moveaxis, or_zeros, reshape, with_batch
+from minigrad.ops.shapes import broadcast_to, moveaxis, reshape, with_batch
 
 Window = tuple[int | range, ...]  # what to keep of each of the last axes; unlike slices, ranges are hashable
 

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
+from minigrad.core.arrays import filled, or_zeros  # noqa: F401 BRIDGE
 from minigrad.core.graph import Op, Shape
 from minigrad.core.tensor import FUNCTIONS, Tensor, as_tensor, bind, unchanged, wrap
 from minigrad.ops.base import linear, primitive, register
@@ -94,16 +95,6 @@ CONCATENATE: Op = primitive(
 def along(x: Any, axis: int, index: Any) -> Any:
     """Index one axis."""
     return x[(slice(None),) * (axis % x.ndim) + (index,)]
-
-
-def filled(shape: Shape, value: Any, dtype: Any) -> np.ndarray:
-    """A constant array that takes the memory of one element."""
-    return np.broadcast_to(np.array(value, dtype), shape)
-
-
-def or_zeros(derivative: Any, like: Any) -> Any:
-    """A derivative, with the zero that sweeps leave as None spelled out."""
-    return filled(like.shape, 0, like.dtype) if derivative is None else derivative
 
 
 @register()

@@ -11,6 +11,7 @@ SCRIPT = """
 import sys, types
 sys.modules["minigrad"] = package = types.ModuleType("minigrad")
 package.__path__ = [sys.argv[1]]
+import minigrad.ops.arithmetic, minigrad.ops.reductions
 from minigrad.core.autodiff import grad, jvp
 cube = lambda x: x * x * x
 assert jvp(grad(cube), (2.0,), (1.0,)) == (12, 12)

@@ -1,0 +1,3 @@
+"""Moved to `minigrad.core.arrays`."""
+
+from minigrad.core.arrays import *  # noqa: F403
