@@ -9,6 +9,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any, Self, TypeVar
 
+import numpy as np
+
 from minigrad.core.context import current, using
 from minigrad.core.graph import Frozen, Node, TraceError, clock
 
@@ -82,6 +84,9 @@ class Scope:
         if type(cell) is Parameter:  # ops take its node straight from the handle, so the handle itself must move
             self.moved.setdefault(cell, cell.tensor.node)
             cell.store(node)
+
+    def copied(self, value: np.ndarray, source: np.ndarray) -> None:
+        """Hear that a constant's value is a copy of an array from outside."""
 
     def __enter__(self) -> Self:
         self._block = using(scope=self)

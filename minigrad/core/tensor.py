@@ -115,6 +115,7 @@ class Tensor:
         value = to_array(data, dtype)
         if requires_grad and dtype is None and value.dtype.kind != "f":
             value = value.astype(np.float64)
+        _report_copy(value, data)
         self.node = Node(value, value.shape, value.dtype)
         self._grad = None
         self.name = name
@@ -313,7 +314,12 @@ class Tensor:
     def __reduce__(self) -> tuple[Any, ...]:
         # Copies and pickles hold the value, not the graph behind it.
         state = (borrow(self.numpy()), self.node.owner is not None, self.name)
-        return Tensor, state, (None, {"_grad": self._grad})
+        return Tensor, state, {"grad": self._grad}
+
+    def __setstate__(self, state: dict[str, Any] | tuple[None, dict[str, Any]]) -> None:
+        if isinstance(state, tuple):  # as the first two releases wrote it
+            state = state[1]
+        self._grad = state.get("grad", state.get("_grad"))
 
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if spec else str(self)
@@ -345,7 +351,14 @@ def as_node(x: Any, copy: bool = True) -> Node:
     if isinstance(x, Tensor):
         return x.node
     value = to_array(x, copy=copy)
+    _report_copy(value, x)
     return Node(value, value.shape, value.dtype, weak=type(x) in NUMBERS)
+
+
+def _report_copy(value: np.ndarray, data: object) -> None:
+    scope = current().scope
+    if scope is not None and isinstance(data, np.ndarray) and value is not data:
+        scope.copied(value, data)
 
 
 def as_tensor(x: Any) -> Tensor:

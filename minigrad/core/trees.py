@@ -72,7 +72,7 @@ class _Static:
         return isinstance(other, _Static) and self.key == other.key
 
 
-def _children(tree: Any) -> dict[Any, Any] | None:
+def children_of(tree: Any) -> dict[Any, Any] | None:
     """What a branch holds, by key; None for anything else."""
     if not isinstance(tree, _BRANCHES):
         return None
@@ -174,7 +174,7 @@ def _match(part: Any, tree: Any, place: Path, inside: bool) -> Iterator[tuple[_L
     if type(part) is _Leaf:
         yield part, tree
     elif type(part) is _Branch and not (inside and not _has_leaves(part)):
-        children = _children(tree)
+        children = children_of(tree)
         inside = inside or issubclass(part.kind, Container)
         if children is None or (not inside and children.keys() != set(part.keys)):
             found = type(tree).__name__ + ("" if children is None else f" with {list(children)}")
@@ -190,7 +190,7 @@ def _match(part: Any, tree: Any, place: Path, inside: bool) -> Iterator[tuple[_L
 def _non_leaves(part: Any, tree: Any, place: Path) -> Iterator[tuple[Any, Any, Path]]:
     """Each State and each other attribute of a structure, with what a tree holds in its place, if anything."""
     if type(part) is _Branch:
-        children = _children(tree) or {}
+        children = children_of(tree) or {}
         for key, child in zip(part.keys, part.children):
             yield from _non_leaves(child, children.get(key), (*place, key))
     elif type(part) is not _Leaf:
@@ -216,7 +216,7 @@ class _Flattener:
         self.seen: dict[int, Any] = {}  # within one outermost container, so that tied weights stay tied
 
     def visit(self, tree: Any, place: Path, owner: tuple[Container, int, list[Any]] | None) -> Any:
-        children = _children(tree)
+        children = children_of(tree)
         if children is None:
             if isinstance(tree, Stateful):
                 return self.state(tree, place, owner is not None) if isinstance(tree, Cell) else _Static(tree)
@@ -277,12 +277,27 @@ def flatten(tree: Any, buffers: bool = False, states: bool = False) -> tuple[lis
     return walk.leaves, Structure(root, walk.places, walk.in_container, walk.states)
 
 
-def containers(tree: Any, place: Path = ()) -> Iterator[tuple[str, Container]]:
-    """Each container in a tree with its dotted name, the outer ones first."""
-    if isinstance(tree, Container):
-        yield dotted(place), tree
-    for key, child in (_children(tree) or {}).items():
-        yield from containers(child, (*place, key))
+def walk(tree: Any, children: Callable[[Any], dict[Any, Any] | None] = children_of) -> Iterator[tuple[Path, Any]]:
+    """All that a tree holds, with its place: each branch, and then what is in it. No branch is entered twice.
+
+    >>> list(walk({"a": [1.0]}))
+    [((), {'a': [1.0]}), (('a',), [1.0]), (('a', 0), 1.0)]
+    """
+    entered: dict[int, Any] = {}  # by id. It keeps them alive, so that no other takes that id
+    stack: list[tuple[Path, Any]] = [((), tree)]
+    while stack:
+        place, part = stack.pop()
+        if id(part) in entered:
+            continue
+        yield place, part
+        if (inside := children(part)) is not None and (inside or isinstance(part, Container)):
+            entered[id(part)] = part
+            stack += [((*place, key), child) for key, child in reversed(inside.items())]
+
+
+def containers(tree: Any) -> Iterator[tuple[str, Container]]:
+    """Each container in a tree, once, with its dotted name. The outer ones come first."""
+    return ((dotted(place), part) for place, part in walk(tree) if isinstance(part, Container))
 
 
 def substituted(items: Iterable[Any], positions: Iterable[Any], values: Iterable[Any]) -> list[Any]:
