@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from minigrad.compiler.ir import Kernel
-from minigrad.compiler.memory import ARENA, CONSTANTS, SCRATCH, Step, View
-from minigrad.compiler.pieces import Pieces
+from minigrad.compiler.cpu.ir import Kernel
+from minigrad.compiler.kernels.memory import ARENA, CONSTANTS, SCRATCH, Step, View
 from minigrad.compiler.program import Tape
+from minigrad.compiler.schedule.pieces import Pieces
 from minigrad.ops.base import OPS
 
 _PLACES = {ARENA: "arena", CONSTANTS: "constants", SCRATCH: "scratch"}

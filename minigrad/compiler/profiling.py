@@ -12,14 +12,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minigrad.compiler import ir
-from minigrad.compiler.cpu import cache, threads
-from minigrad.compiler.ir import Kernel
+from minigrad.compiler.cpu import cache, ir, threads
+from minigrad.compiler.cpu.ir import Kernel
 from minigrad.compiler.kernels.control import end_if, plumbing
+from minigrad.compiler.kernels.memory import FIRST, Step
 from minigrad.compiler.listing import all_steps, kernel_names, name_of, stored_shape
-from minigrad.compiler.memory import FIRST, Step
+from minigrad.compiler.passes.simplify import simplify
 from minigrad.compiler.program import Tape, plan_for
-from minigrad.compiler.simplify import simplify
 from minigrad.core.graph import MODE, Node, using
 from minigrad.debug.anomaly import users_line
 from minigrad.transforms.tracing import Graph

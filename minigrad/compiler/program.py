@@ -12,16 +12,26 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.compiler import pieces
 from minigrad.compiler.cpu import cache, threads
-from minigrad.compiler.ir import ARGS, SLOTS, Kernel, pointer
+from minigrad.compiler.cpu.ir import ARGS, SLOTS, Kernel, pointer
 from minigrad.compiler.kernels.control import plumbing
-from minigrad.compiler.lowering import lower
+from minigrad.compiler.kernels.memory import (
+    ARENA,
+    CONSTANTS,
+    FIRST,
+    POSITION,
+    THREADS,
+    Step,
+    View,
+    aligned_empty,
+    lay_out,
+)
 from minigrad.compiler.memo import remembered
-from minigrad.compiler.memory import ARENA, CONSTANTS, FIRST, POSITION, THREADS, Step, View, aligned_empty, lay_out
-from minigrad.compiler.pieces import Pieces
-from minigrad.compiler.plan import Plan
-from minigrad.compiler.simplify import simplify
+from minigrad.compiler.passes.simplify import simplify
+from minigrad.compiler.schedule import pieces
+from minigrad.compiler.schedule.lowering import lower
+from minigrad.compiler.schedule.pieces import Pieces
+from minigrad.compiler.schedule.plan import Plan
 from minigrad.transforms.tracing import Graph
 
 BYTE = np.dtype(np.uint8)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.compiler.ir import Value, call, function, instruction, where
+from minigrad.compiler.cpu.ir import Value, call, function, instruction, where
 
 FLOAT64 = np.dtype(np.float64)
 

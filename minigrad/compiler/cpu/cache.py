@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 
 from minigrad.compiler.cpu import symbols
 from minigrad.compiler.cpu.emit import emit
+from minigrad.compiler.cpu.ir import Kernel
 from minigrad.compiler.cpu.target import target
-from minigrad.compiler.ir import Kernel
 from minigrad.transforms.forks import lock
 
 _loaded: dict[str, int] = {}  # source -> the code's address
@@ -77,7 +77,7 @@ def _toolchain() -> _Toolchain:
     machine = llvm.Target.from_triple(triple).create_target_machine(cpu.name, cpu.features, 2, reloc, model)
     linker = llvm.create_lljit_compiler(use_jit_link=not is_windows, suppress_errors=True)
     here = Path(__file__).parent
-    sources = b"".join(path.read_bytes() for path in [here.with_name("ir.py"), *sorted(here.glob("*.py"))])
+    sources = b"".join(path.read_bytes() for path in sorted(here.glob("*.py")))
     versions = llvmlite.__version__, llvm.llvm_version_info, cpu
     return _Toolchain(machine, linker, hashlib.sha256(sources + repr(versions).encode()).hexdigest())
 

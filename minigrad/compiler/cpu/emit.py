@@ -14,9 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.compiler import ir
+from minigrad.compiler.cpu import ir
+from minigrad.compiler.cpu.ir import ARGS, BOOL, INT32, INT64, SLOTS, Kernel, Pointer, Statement, Value
 from minigrad.compiler.cpu.target import target
-from minigrad.compiler.ir import ARGS, BOOL, INT32, INT64, SLOTS, Kernel, Pointer, Statement, Value
 
 # LLVM's name for an operator on floats, signed integers, unsigned integers and booleans.
 _OPERATORS = {

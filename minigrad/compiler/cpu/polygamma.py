@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import cache
 
 from minigrad.compiler.cpu.arithmetic import FLOAT64, floor
-from minigrad.compiler.ir import Value, function, seldom, where
+from minigrad.compiler.cpu.ir import Value, function, seldom, where
 
 BERNOULLI = [1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510]  # B₂, B₄, …
 

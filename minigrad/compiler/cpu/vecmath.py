@@ -11,7 +11,7 @@ from fractions import Fraction
 import numpy as np
 
 from minigrad.compiler.cpu.arithmetic import absolute, copysign, floor, fma, library
-from minigrad.compiler.ir import Value, function, seldom, value, where
+from minigrad.compiler.cpu.ir import Value, function, seldom, value, where
 
 HALF_PI = Fraction("3.14159265358979323846264338327950288419716939937510582") / 2
 # ln 2 in two parts, the first so short that its product with any exponent is exact.

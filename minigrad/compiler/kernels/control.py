@@ -7,7 +7,7 @@ from functools import cache
 
 import numpy as np
 
-from minigrad.compiler.ir import ARGS, BOOL, INT64, JUMP, SLOTS, Kernel
+from minigrad.compiler.cpu.ir import ARGS, BOOL, INT64, JUMP, SLOTS, Kernel
 
 
 def plumbing(write: Callable[[Kernel], None]) -> Callable[[], Kernel]:

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 from numpy.linalg import LinAlgError
 
-from minigrad.compiler import ir
-from minigrad.compiler.ir import INT32, Kernel
+from minigrad.compiler.cpu import ir
+from minigrad.compiler.cpu.ir import INT32, Kernel
 from minigrad.compiler.kernels.loops import FusedLoop
-from minigrad.compiler.memory import View
+from minigrad.compiler.kernels.memory import View
 from minigrad.core.graph import Shape
 
 FLOAT64 = np.dtype(np.float64)

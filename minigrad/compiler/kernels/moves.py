@@ -6,11 +6,11 @@ from functools import cache, partial
 
 import numpy as np
 
-from minigrad.compiler import ir
+from minigrad.compiler.cpu import ir
+from minigrad.compiler.cpu.ir import INT64, SLOTS, Kernel, Pointer, Value
 from minigrad.compiler.cpu.target import target
-from minigrad.compiler.ir import INT64, SLOTS, Kernel, Pointer, Value
 from minigrad.compiler.kernels.loops import FusedLoop, merged_axes
-from minigrad.compiler.memory import ALIGNMENT, Cut, Step, View
+from minigrad.compiler.kernels.memory import ALIGNMENT, Cut, Step, View
 
 CACHED_TABLE = 1 << 19  # bytes; the rows of a larger table are worth prefetching
 

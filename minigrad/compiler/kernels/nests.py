@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minigrad.compiler import ir
+from minigrad.compiler.cpu import ir
 from minigrad.compiler.cpu.arithmetic import ACROSS_LANES, COMBINE
-from minigrad.compiler.ir import Kernel, Value
+from minigrad.compiler.cpu.ir import Kernel, Value
 from minigrad.compiler.kernels import vocabulary
 
 STILL, NEXT, FAR = 0, 1, 2  # an array's stride in a loop: 0, 1, or one that the kernel gets as an argument

@@ -6,9 +6,9 @@ from functools import cache
 
 import numpy as np
 
-from minigrad.compiler import ir
-from minigrad.compiler.ir import INT64, Kernel, Value
-from minigrad.compiler.memory import Cut, Step, View
+from minigrad.compiler.cpu import ir
+from minigrad.compiler.cpu.ir import INT64, Kernel, Value
+from minigrad.compiler.kernels.memory import Cut, Step, View
 
 
 def argsort(rows: View, out: View) -> Step:

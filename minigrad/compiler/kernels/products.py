@@ -14,14 +14,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minigrad.compiler import ir
+from minigrad.compiler.cpu import ir
 from minigrad.compiler.cpu.arithmetic import fma
+from minigrad.compiler.cpu.ir import INT64, Kernel
 from minigrad.compiler.cpu.target import target
-from minigrad.compiler.ir import INT64, Kernel
 from minigrad.compiler.kernels.loops import merged_axes
+from minigrad.compiler.kernels.memory import Cut, Step, View
 from minigrad.compiler.kernels.moves import copy
-from minigrad.compiler.memory import Cut, Step, View
-from minigrad.compiler.plan import Plan
+from minigrad.compiler.schedule.plan import Plan
 from minigrad.core.graph import Shape
 
 PANEL_BYTES = 1 << 15  # of the first cache. The sums go so deep at a time that a panel takes half of it,

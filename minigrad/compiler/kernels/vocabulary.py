@@ -14,9 +14,9 @@ from minigrad.compiler.cpu.arithmetic import (
     sign,
     sqrt,
 )  # fmt: skip
+from minigrad.compiler.cpu.ir import call, function, value, where
 from minigrad.compiler.cpu.polygamma import polygamma
 from minigrad.compiler.cpu.vecmath import arctan, cos, erf, exp, expm1, log, log1p, power, sin, tanh, tanh_slope
-from minigrad.compiler.ir import call, function, value, where
 
 __all__ = [
     "absolute", "arctan", "call", "copysign", "cos", "erf", "exp", "expm1", "floor", "floor_divide", "fma",

@@ -8,8 +8,7 @@ from pathlib import Path
 import pytest
 
 import minigrad
-from minigrad.compiler import ir
-from minigrad.compiler.cpu import cache
+from minigrad.compiler.cpu import cache, ir
 
 SCRIPT = """
 import numpy as np, minigrad as mg

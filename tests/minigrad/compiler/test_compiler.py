@@ -7,7 +7,9 @@ import pytest
 
 import minigrad as mg
 from minigrad import extend
-from minigrad.compiler import fusion, memo, pieces, simplify
+from minigrad.compiler import memo
+from minigrad.compiler.passes import simplify
+from minigrad.compiler.schedule import fusion, pieces
 from minigrad.extend import invoke, prefetch
 
 

@@ -12,7 +12,8 @@ import numpy as np
 import pytest
 
 import minigrad as mg
-from minigrad.compiler import memo, pieces
+from minigrad.compiler import memo
+from minigrad.compiler.schedule import pieces
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 

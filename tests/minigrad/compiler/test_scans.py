@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import minigrad as mg
-from minigrad.compiler import memo, scans
+from minigrad.compiler import memo
+from minigrad.compiler.passes import scans
 
 rng = np.random.default_rng(0)
 W, XS = rng.normal(size=(6, 6)) / 3, rng.normal(size=(9, 4, 6))

@@ -9,7 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.compiler.fusion import (
+from minigrad.compiler.kernels import moves, ordering, products
+from minigrad.compiler.kernels.lapack import Lapack
+from minigrad.compiler.kernels.loops import FusedLoop, fill
+from minigrad.compiler.kernels.memory import ARENA, Buffer, Lifetimes, Step, View
+from minigrad.compiler.kernels.nests import Literal, Name
+from minigrad.compiler.passes.simplify import literal
+from minigrad.compiler.schedule.fusion import (
     REDUCTIONS,
     VIEWS,
     fuse,
@@ -20,13 +26,7 @@ from minigrad.compiler.fusion import (
     same_elements,
     squeezed,
 )
-from minigrad.compiler.kernels import moves, ordering, products
-from minigrad.compiler.kernels.lapack import Lapack
-from minigrad.compiler.kernels.loops import FusedLoop, fill
-from minigrad.compiler.kernels.nests import Literal, Name
-from minigrad.compiler.memory import ARENA, Buffer, Lifetimes, Step, View
-from minigrad.compiler.plan import Plan
-from minigrad.compiler.simplify import literal
+from minigrad.compiler.schedule.plan import Plan
 from minigrad.core.graph import BUNDLE, Node, Shape
 from minigrad.ops.pointwise import REQUIRE
 from minigrad.ops.reductions import reduced_shape

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from minigrad.compiler.fusion import CHEAP, VIEWS
+from minigrad.compiler.schedule.fusion import CHEAP, VIEWS
 from minigrad.core.graph import BUNDLE, NO_PARAMS, Node, Op, Spec, ancestors
 from minigrad.ops.base import OPS, PICK
 from minigrad.ops.indexing import EMBED, SLICE
@@ -27,7 +27,7 @@ from minigrad.transforms.control import SCAN
 from minigrad.transforms.tracing import Graph, Simplified
 
 if TYPE_CHECKING:
-    from minigrad.compiler.simplify import Rewriter
+    from minigrad.compiler.passes.simplify import Rewriter
 
 KEPT_BYTES = 1 << 26  # for a loop, beyond its carries. A longer one computes its body again instead
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.compiler.scans import ROW, Scans
-from minigrad.compiler.sparse import as_mosaic, as_row_update
+from minigrad.compiler.passes.scans import ROW, Scans
+from minigrad.compiler.passes.sparse import as_mosaic, as_row_update
 from minigrad.core.graph import BUNDLE, MODE, NO_PARAMS, Node, Op, Spec, ancestors, using
 from minigrad.core.tensor import Tensor, bind
 from minigrad.ops.arithmetic import INTEGER_POWER

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from minigrad.compiler.kernels import control
+from minigrad.compiler.kernels.memory import CONSTANTS, FIRST, Buffer, Step, View
 from minigrad.compiler.kernels.moves import copy
-from minigrad.compiler.memory import CONSTANTS, FIRST, Buffer, Step, View
 from minigrad.core.graph import Shape
 
 POOLED_BYTES = 1 << 12  # smaller constants share one slot; larger ones are used where they are

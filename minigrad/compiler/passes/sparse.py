@@ -13,7 +13,7 @@ from minigrad.ops.indexing import EMBED, SCATTER, TAKE, Window
 from minigrad.ops.shapes import BROADCAST, concatenate
 
 if TYPE_CHECKING:
-    from minigrad.compiler.simplify import Rewriter
+    from minigrad.compiler.passes.simplify import Rewriter
 
 INT64 = np.dtype(np.int64)
 FEW_ROWS = 6  # times fewer than the table has. A row that is looked up costs about as much as six in a plain loop

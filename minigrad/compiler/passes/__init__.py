@@ -1,0 +1,1 @@
+"""Passes that rewrite a graph into an equivalent one that is cheaper to run."""
