@@ -1,0 +1,1 @@
+from minigrad.compiler.schedule.fusion import fuse  # noqa: F401

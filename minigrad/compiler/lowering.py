@@ -1,0 +1,1 @@
+from minigrad.compiler.schedule.lowering import lower  # noqa: F401

@@ -1,0 +1,1 @@
+from minigrad.compiler.schedule.plan import Plan  # noqa: F401

@@ -1,0 +1,1 @@
+from minigrad.compiler.passes.simplify import simplify  # noqa: F401
