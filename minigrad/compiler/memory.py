@@ -1,1 +1,2 @@
-from minigrad.compiler.kernels.memory import FIRST, aligned_empty  # noqa: F401
+from minigrad.compiler.cpu.ir import FIRST  # noqa: F401
+from minigrad.compiler.schedule.memory import aligned_empty  # noqa: F401

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minigrad.compiler.cpu import cache, ir, threads
-from minigrad.compiler.cpu.ir import Kernel
-from minigrad.compiler.kernels.control import end_if, plumbing
-from minigrad.compiler.kernels.memory import FIRST, Step
+from minigrad.compiler.cpu.ir import FIRST, Kernel, plumbing
+from minigrad.compiler.kernels.control import end_if
+from minigrad.compiler.kernels.steps import Step
 from minigrad.compiler.listing import all_steps, kernel_names, name_of, stored_shape
 from minigrad.compiler.passes.simplify import simplify
 from minigrad.compiler.program import Tape, plan_for

@@ -13,8 +13,7 @@ from typing import Any
 import numpy as np
 
 from minigrad.compiler.cpu import cache, threads
-from minigrad.compiler.cpu.ir import ARGS, SLOTS, Kernel, pointer
-from minigrad.compiler.kernels.control import plumbing
+from minigrad.compiler.cpu.ir import ARGS, SLOTS, Kernel, plumbing, pointer
 from minigrad.compiler.kernels.memory import (
     ARENA,
     CONSTANTS,

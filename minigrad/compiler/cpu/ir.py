@@ -18,13 +18,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import wraps
+from functools import cache, wraps
 from typing import Any, NamedTuple
 
 import numpy as np
 
 BOOL, INT32, INT64 = np.dtype(bool), np.dtype(np.int32), np.dtype(np.int64)
 JUMP = -1
+# The first slots: the addresses of the arena, of the small constants and of a thread's own memory; then the driver's
+# place on the tape, and how many threads it may use. Arguments, results and loops have the slots from FIRST on.
+ARENA, CONSTANTS, SCRATCH, POSITION, THREADS, FIRST = range(6)
 COMPARISONS = ("<", "<=", "==", "!=", ">", ">=")
 _BINDING = {"*": 5, "/": 5, "+": 4, "-": 4, "<<": 3, ">>": 3, "&": 2, "|": 2, "^": 2} | dict.fromkeys(COMPARISONS, 1)
 
@@ -250,6 +253,17 @@ class Kernel:
             parameters = [f"{x.detail}: {x.dtype}[]" for x in self.arrays] + [x.detail for x in self.numbers]
             self._text = "\n".join([f"def {self.name}({', '.join(parameters)}):", *_lines(self.body, "    ")])
         return self._text
+
+
+def plumbing(write: Callable[[Kernel], None]) -> Callable[[], Kernel]:
+    """Declare a kernel that is always the same. It is written at first need."""
+
+    @cache
+    def kernel() -> Kernel:
+        write(k := Kernel(write.__name__, plumbing=True))
+        return k
+
+    return kernel
 
 
 def _lines(block: Sequence[Statement], indent: str) -> Iterator[str]:

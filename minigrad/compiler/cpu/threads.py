@@ -18,10 +18,20 @@ from contextlib import suppress
 from functools import cache as memoized
 
 from minigrad.compiler.cpu import cache, ir
-from minigrad.compiler.cpu.ir import ARGS, JUMP, SLOTS, Kernel, Pointer, Value, atomic
+from minigrad.compiler.cpu.ir import (
+    ARGS,
+    JUMP,
+    POSITION,
+    SCRATCH,
+    SLOTS,
+    THREADS,
+    Kernel,
+    Pointer,
+    Value,
+    atomic,
+    plumbing,
+)
 from minigrad.compiler.cpu.native import numba_threads
-from minigrad.compiler.kernels.control import plumbing
-from minigrad.compiler.kernels.memory import POSITION, SCRATCH, THREADS
 
 HEADER, IN_PYTHON = 3, -1
 MOST_THREADS = 16

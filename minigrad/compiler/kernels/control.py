@@ -2,23 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import cache
-
 import numpy as np
 
-from minigrad.compiler.cpu.ir import ARGS, BOOL, INT64, JUMP, SLOTS, Kernel
-
-
-def plumbing(write: Callable[[Kernel], None]) -> Callable[[], Kernel]:
-    """Declare a kernel that is always the same. It is written at first need."""
-
-    @cache
-    def kernel() -> Kernel:
-        write(k := Kernel(write.__name__, plumbing=True))
-        return k
-
-    return kernel
+from minigrad.compiler.cpu.ir import ARGS, BOOL, INT64, JUMP, SLOTS, Kernel, plumbing
 
 
 @plumbing

@@ -15,7 +15,7 @@ from numpy.linalg import LinAlgError
 from minigrad.compiler.cpu import ir
 from minigrad.compiler.cpu.ir import INT32, Kernel
 from minigrad.compiler.kernels.loops import FusedLoop
-from minigrad.compiler.kernels.memory import View
+from minigrad.compiler.kernels.steps import View
 from minigrad.core.graph import Shape
 
 FLOAT64 = np.dtype(np.float64)

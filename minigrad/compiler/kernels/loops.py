@@ -10,8 +10,8 @@ import numpy as np
 
 from minigrad.compiler.cpu.target import target
 from minigrad.compiler.kernels import nests
-from minigrad.compiler.kernels.memory import Cut, Step, View
 from minigrad.compiler.kernels.nests import FAR, Array, Literal, Name, Nest, Operation
+from minigrad.compiler.kernels.steps import Cut, Step, View
 from minigrad.core.graph import Shape
 
 CACHED_BYTES = 1 << 18  # a matrix of this size can be walked down its columns without leaving the cache

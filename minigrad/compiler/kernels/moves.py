@@ -10,7 +10,7 @@ from minigrad.compiler.cpu import ir
 from minigrad.compiler.cpu.ir import INT64, SLOTS, Kernel, Pointer, Value
 from minigrad.compiler.cpu.target import target
 from minigrad.compiler.kernels.loops import FusedLoop, merged_axes
-from minigrad.compiler.kernels.memory import ALIGNMENT, Cut, Step, View
+from minigrad.compiler.kernels.steps import ALIGNMENT, Cut, Step, View
 
 CACHED_TABLE = 1 << 19  # bytes; the rows of a larger table are worth prefetching
 

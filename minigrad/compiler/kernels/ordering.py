@@ -8,7 +8,7 @@ import numpy as np
 
 from minigrad.compiler.cpu import ir
 from minigrad.compiler.cpu.ir import INT64, Kernel, Value
-from minigrad.compiler.kernels.memory import Cut, Step, View
+from minigrad.compiler.kernels.steps import Cut, Step, View
 
 
 def argsort(rows: View, out: View) -> Step:

@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -19,15 +19,24 @@ from minigrad.compiler.cpu.arithmetic import fma
 from minigrad.compiler.cpu.ir import INT64, Kernel
 from minigrad.compiler.cpu.target import target
 from minigrad.compiler.kernels.loops import merged_axes
-from minigrad.compiler.kernels.memory import Cut, Step, View
 from minigrad.compiler.kernels.moves import copy
-from minigrad.compiler.schedule.plan import Plan
+from minigrad.compiler.kernels.steps import Cut, Step, View
 from minigrad.core.graph import Shape
 
 PANEL_BYTES = 1 << 15  # of the first cache. The sums go so deep at a time that a panel takes half of it,
 LEAST_DEPTH = 128  # but not less than this, since a tile is stored and loaded again in between
 # Each piece of rows reads all of b. So the larger b is, in bytes, and the slower its cache, the more rows.
 PIECE_ROWS = [(1 << 16, 8), (1 << 20, 24), (math.inf, 72)]
+
+
+class Planner(Protocol):
+    """What a product asks of the plan that it joins."""
+
+    def offsets(self, shape: Shape, strides: Shape) -> View: ...
+
+    def packed(self, b: View, width: int) -> View: ...
+
+    def is_fixed(self, view: View) -> bool: ...
 
 
 class Windows(NamedTuple):
@@ -67,7 +76,7 @@ def as_stacks(lead: Shape, *views: View) -> list[View] | None:
     ]
 
 
-def product(plan: Plan, a: View | Windows, b: View, out: View) -> list[Step]:
+def product(plan: Planner, a: View | Windows, b: View, out: View) -> list[Step]:
     """The steps for out = a @ b, on stacks with two axes. The last panel, if it is narrower, has a step of its own."""
     lanes, n = target().lanes(b.dtype), b.shape[3]
     if isinstance(a, View):  # the transposed product, bᵀaᵀ, may fill the vectors better or need no copy of b
@@ -81,14 +90,14 @@ def product(plan: Plan, a: View | Windows, b: View, out: View) -> list[Step]:
     return [_panels(a, b.along(3, part), out.along(3, part), width, plan) for part in parts if part]
 
 
-def _cycles(plan: Plan, a: View, b: View) -> float:
+def _cycles(plan: Planner, a: View, b: View) -> float:
     n0, n1, m, k = a.shape
     vectors = -(-b.shape[3] // target().lanes(b.dtype))
-    is_copied = b.strides[3] != 1 and b.buffer not in plan.scopes[-1].fixed  # what no turn changes is copied once
+    is_copied = b.strides[3] != 1 and not plan.is_fixed(b)  # what no turn changes is copied once
     return n0 * n1 * k * max(m, 4) * max(vectors, 1.5) / 2 + is_copied * b.distinct.size / 2
 
 
-def _panels(a: View | Windows, b: View, out: View, width: int, plan: Plan) -> Step:
+def _panels(a: View | Windows, b: View, out: View, width: int, plan: Planner) -> Step:
     (n0, n1, m, k), n, size = a.shape, b.shape[3], b.dtype.itemsize
     lanes, panels = target().lanes(b.dtype), -(-n // width)
     vectors = -(-min(n, width) // lanes)

@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from minigrad.compiler.cpu.ir import ARENA
 from minigrad.compiler.kernels import moves, ordering, products
 from minigrad.compiler.kernels.lapack import Lapack
 from minigrad.compiler.kernels.loops import FusedLoop, fill
-from minigrad.compiler.kernels.memory import ARENA, Buffer, Lifetimes, Step, View
 from minigrad.compiler.kernels.nests import Literal, Name
+from minigrad.compiler.kernels.steps import Buffer, Step, View
 from minigrad.compiler.passes.simplify import literal
 from minigrad.compiler.schedule.fusion import (
     REDUCTIONS,
@@ -26,6 +27,7 @@ from minigrad.compiler.schedule.fusion import (
     same_elements,
     squeezed,
 )
+from minigrad.compiler.schedule.memory import Lifetimes
 from minigrad.compiler.schedule.plan import Plan
 from minigrad.core.graph import BUNDLE, Node, Shape
 from minigrad.ops.pointwise import REQUIRE

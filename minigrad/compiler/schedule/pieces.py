@@ -22,8 +22,10 @@ from typing import NamedTuple
 import numpy as np
 
 from minigrad.compiler.cpu import threads
+from minigrad.compiler.cpu.ir import ARENA, SCRATCH
 from minigrad.compiler.kernels.loops import FusedLoop
-from minigrad.compiler.kernels.memory import ALIGNMENT, ARENA, SCRATCH, Buffer, Cut, Step, View, lay_out
+from minigrad.compiler.kernels.steps import ALIGNMENT, Buffer, Cut, Step, View
+from minigrad.compiler.schedule.memory import lay_out
 
 SHARED_WORK = 40_000  # cycles. Below this, calling another thread does not pay
 CALL_WORK = 1500  # cycles that a piece should have for each of its steps, beside which calling them costs little

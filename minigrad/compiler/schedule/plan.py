@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from minigrad.compiler.cpu.ir import CONSTANTS, FIRST
 from minigrad.compiler.kernels import control
-from minigrad.compiler.kernels.memory import CONSTANTS, FIRST, Buffer, Step, View
 from minigrad.compiler.kernels.moves import copy
+from minigrad.compiler.kernels.steps import Buffer, Step, View
 from minigrad.core.graph import Shape
 
 POOLED_BYTES = 1 << 12  # smaller constants share one slot; larger ones are used where they are
@@ -90,6 +91,10 @@ class Plan:
             (self.steps if depth == len(self.scopes) - 1 else self.scopes[depth + 1].before).extend(copies)
             made[key] = to.broadcast(b.shape[:2] + to.shape[2:])
         return made[key]
+
+    def is_fixed(self, view: View) -> bool:
+        """Whether no iteration of the current loop changes the array."""
+        return view.buffer in self.scopes[-1].fixed
 
     def changed(self, views: Sequence[View]) -> None:
         """Copies of these arrays are out of date."""
