@@ -54,8 +54,6 @@ def name_of(step: Step | None, names: dict[str, str]) -> str:
     assert step is not None
     if isinstance(step.code, Kernel):
         return names.get(step.code.text, step.code.name)
-    if step.is_fence:
-        return f"python_{step.code.__name__}"
     return next((f"numpy_{name}" for name, op in OPS.items() if op is step.nodes[0].op), "numpy")
 
 

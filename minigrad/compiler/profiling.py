@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import ctypes
 import os
-import sys
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from minigrad.compiler.cpu import cache, ir, threads
+from minigrad.compiler.cpu import cache, ir, signals, threads
 from minigrad.compiler.cpu.ir import FIRST, Kernel, plumbing
 from minigrad.compiler.kernels.control import end_if
 from minigrad.compiler.kernels.steps import Step
@@ -69,7 +67,7 @@ class _Lines:
             self.lines[node.order] = users_line()
             self.unclaimed += [node.order] * (mode.sweep is not None)
 
-    def derived(self, node: Node, derivative: Any) -> None:
+    def derived(self, node: Node, derivative: object) -> None:
         if node.order in self.lines:
             self.lines.update(dict.fromkeys(self.unclaimed, self.lines[node.order]))
         self.unclaimed.clear()
@@ -79,40 +77,25 @@ class _Lines:
 def tick(k: Kernel) -> None:
     """Add the time since the last tick to a tally, and count the call."""
     last, tally = ir.pointer(k.number("last")), ir.pointer(k.number("tally"))
-    time = k.let("time", ir.pointer(k.number("time")))
-    if os.name == "nt":
-        k.do(ir.call("QueryPerformanceCounter", time, returns=None))
-    else:
-        k.do(ir.call("clock_gettime", ir.value(_CLOCK, ir.INT32), time, returns=None))
-        k.store(time, 0, time[0] * 10**9 + time[1])
-    k.store(tally, 0, tally[0] + time[0] - last[0])
+    now = signals.now(k)
+    k.store(tally, 0, tally[0] + now - last[0])
     k.store(tally, 1, tally[1] + 1)
-    k.store(last, 0, time[0])
+    k.store(last, 0, now)
 
 
-_CLOCK = getattr(time, "CLOCK_MONOTONIC_RAW" if sys.platform == "darwin" else "CLOCK_MONOTONIC", 0)
-
-
-def _ticks_a_second() -> int:
-    rate = ctypes.c_int64(10**9)
-    if sys.platform == "win32":
-        ctypes.windll.kernel32.QueryPerformanceFrequency(ctypes.byref(rate))
-    return rate.value
-
-
-def profile(traced: Callable[[], tuple[Graph, Sequence[Any]]]) -> Profile:
+def profile(traced: Callable[[], tuple[Graph, Sequence[np.ndarray]]]) -> Profile:
     """Time the graph that `traced()` makes, on the values that it gives. The results are dropped."""
     with using(observer=(watch := _Lines())):
         graph, values = traced()
         plan = plan_for(simplify(graph))
     # The first of some empty steps starts the clock, and the others show what reading it costs.
     plan.steps[:0] = idle = [Step(end_if(), [], [], is_fence=True) for _ in range(4)]
-    clock, tallies = np.zeros(3, np.int64), dict[Step, np.ndarray]()
+    clock, tallies = np.zeros(1, np.int64), dict[Step, np.ndarray]()
 
     def ticks(step: Step) -> list[int]:
         tally = tallies.setdefault(step, np.zeros(2, np.int64))
-        places = clock.ctypes.data, tally.ctypes.data, clock[1:].ctypes.data
-        return [cache.address(tick()), threads.HEADER + 3, 0, *places]
+        places = clock.ctypes.data, tally.ctypes.data
+        return [cache.address(tick()), threads.HEADER + 2, 0, *places]
 
     tape = Tape(plan, after=ticks)
     frame = tape.frame()
@@ -131,12 +114,12 @@ def profile(traced: Callable[[], tuple[Graph, Sequence[Any]]]) -> Profile:
             ops = "copy" if step.copies else _counted(node.op.name for node in step.nodes)
             lines = Counter(watch.lines[node.order] for node in step.nodes if node.order in watch.lines)
             line = lines.most_common(1)[0][0] if lines else ""
-            seconds = max(0, spent - calls * own_cost) / _ticks_a_second()
+            seconds = max(0, spent - calls * own_cost) / signals.ticks_a_second()
             rows.append(Row(seconds, calls, name_of(step, names), " -> ".join(shapes), ops, _short(line)))
     return rows
 
 
-def _counted(names: Any) -> str:
+def _counted(names: Iterable[str]) -> str:
     text = " ".join(name if count == 1 else f"{count}×{name}" for name, count in Counter(names).items())
     return text if len(text) <= 60 else text[:59] + "…"
 

@@ -12,29 +12,33 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.compiler.cpu import cache, threads
-from minigrad.compiler.cpu.ir import ARGS, SLOTS, Kernel, plumbing, pointer
-from minigrad.compiler.kernels.memory import (
+from minigrad.compiler.cpu import cache, signals, threads
+from minigrad.compiler.cpu.ir import (
     ARENA,
+    ARGS,
     CONSTANTS,
     FIRST,
     POSITION,
+    SIGNALS,
+    SLOTS,
     THREADS,
-    Step,
-    View,
-    aligned_empty,
-    lay_out,
+    Kernel,
+    plumbing,
+    pointer,
 )
+from minigrad.compiler.kernels.steps import Step, View
 from minigrad.compiler.memo import remembered
 from minigrad.compiler.passes.simplify import simplify
 from minigrad.compiler.schedule import pieces
 from minigrad.compiler.schedule.lowering import lower
+from minigrad.compiler.schedule.memory import aligned_empty, lay_out
 from minigrad.compiler.schedule.pieces import Pieces
 from minigrad.compiler.schedule.plan import Plan
 from minigrad.transforms.tracing import Graph
 
 BYTE = np.dtype(np.uint8)
 OWN_ARENA = 1 << 20  # bytes. Programs that need more share their arenas
+STEP_BYTES = 4000  # roughly, of the Python objects that describe a step and its nodes
 # Where Python's and NumPy's C interfaces put an object's fields, in words from its address.
 _HEADER = object.__basicsize__ // 8
 _TYPE, _LENGTH, _ITEMS = _HEADER - 1, _HEADER, tuple.__basicsize__ // 8
@@ -69,6 +73,9 @@ class Frame:
         self.arena = aligned_empty((arena_bytes,), BYTE)
         self.slots = (ctypes.c_int64 * plan.slots)()
         self.address = ctypes.addressof(self.slots)
+        self.signals = signals.Record()
+        self.slots[SIGNALS] = ctypes.addressof(self.signals)
+        self.slots[THREADS] = 1
         self.pool = aligned_empty((len(plan.pool),), BYTE)
         self.pool[:] = plan.pool
         for slot, array in [(ARENA, self.arena), (CONSTANTS, self.pool), *plan.constants.items()]:
@@ -168,6 +175,13 @@ class Tape:
         roll_call = [cache.address(threads.roll_call()), threads.HEADER + 1, 0, threads.BOARD]
         return [*roll_call, cache.address(threads.share()), threads.HEADER + len(args), 0, *args]
 
+    @property
+    def nbytes(self) -> int:
+        """The memory that it and one frame hold, but for an arena that is shared, and for machine code."""
+        constants = len(self.plan.pool) + sum(array.nbytes for array in self.plan.constants.values())
+        own_arena = self.arena_bytes if self.arena_bytes <= OWN_ARENA else 0
+        return self.words.nbytes + constants + own_arena + STEP_BYTES * len(self.plan.steps)
+
     def frame(self) -> Frame:
         return Frame(self.plan, self.arena_bytes)
 
@@ -177,6 +191,8 @@ class Tape:
         if self.is_shared:
             slots[THREADS] = min(most_threads, threads.allowed())
         while event := self._drive(self.address, frame.address):
+            if event >= signals.INTERRUPTED:
+                signals.reraise(frame.signals)
             self._events[event - 1](frame)
 
 
@@ -186,6 +202,22 @@ def plan_for(graph: Graph) -> Plan:
     inputs = [plan.external(x.shape, x.dtype) for x in graph.inputs]
     lower(plan, graph, inputs, [plan.external(y.shape, y.dtype) for y in graph.outputs])
     return plan
+
+
+def loop_tape(graph: Graph, carried: int, scanned: int) -> Tape:
+    """A loop that updates its carry in place. The graph goes from the carry, a row and the rest to the next carry.
+
+    The slots from `FIRST` on hold the number of iterations, the arrays of rows, the carry and the rest. One tape serves
+    any number of iterations, so a run gives the same bits however it is cut.
+    """
+    plan = Plan()
+    count = plan.external((), np.dtype(np.int64))
+    arrays = [plan.external((1, *x.shape), x.dtype) for x in graph.inputs[carried : carried + scanned]]
+    carry = [plan.external(x.shape, x.dtype) for x in graph.inputs[:carried]]
+    fixed = [plan.external(x.shape, x.dtype) for x in graph.inputs[carried + scanned :]]
+    with plan.loop(count, carry, arrays, fixed) as rows:
+        lower(plan, simplify(graph), carry + rows + fixed, carry)
+    return Tape(plan)
 
 
 def tape_for(graph: Graph) -> Tape:

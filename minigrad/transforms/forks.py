@@ -1,5 +1,9 @@
 """A forked child has only one thread, and would wait for ever on any lock that another held: LLVM's, or an import's."""
 
+# These take locks of their own before a fork, and the compiler may need those to finish its work. The handler that
+# was registered last runs first, so ours must come after theirs.
+import concurrent.futures.thread  # noqa: F401
+import logging  # noqa: F401
 import os
 import threading
 

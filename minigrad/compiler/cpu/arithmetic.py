@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from minigrad.compiler.cpu import symbols
 from minigrad.compiler.cpu.ir import Value, call, function, instruction, where
 
 FLOAT64 = np.dtype(np.float64)
@@ -57,6 +58,11 @@ def fma(x: Value, y: Value, z: Value) -> Value:
 def library(name: str, *args: Value) -> Value:
     """A function of the C library or of SciPy, lane by lane. It works in float64, which every system has them for."""
     return call(name, *(x.astype(FLOAT64) for x in args), returns=FLOAT64).astype(args[0].dtype)
+
+
+def foreign(address: int, *args: Value) -> Value:
+    """A C function of doubles that this process has loaded, lane by lane."""
+    return library(symbols.register(address), *args)
 
 
 def _divmod(x: Value, y: Value) -> tuple[Value, Value]:

@@ -11,6 +11,7 @@ import os
 import tempfile
 from collections.abc import Callable
 from functools import cache
+from importlib import resources
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -76,8 +77,8 @@ def _toolchain() -> _Toolchain:
     triple, reloc, model = (f"{cpu.triple}-elf", "static", "large") if is_windows else (cpu.triple, "pic", "small")
     machine = llvm.Target.from_triple(triple).create_target_machine(cpu.name, cpu.features, 2, reloc, model)
     linker = llvm.create_lljit_compiler(use_jit_link=not is_windows, suppress_errors=True)
-    here = Path(__file__).parent
-    sources = b"".join(path.read_bytes() for path in sorted(here.glob("*.py")))
+    files = sorted(resources.files(__package__).iterdir(), key=lambda file: file.name)  # they may lie in a zip
+    sources = b"".join(file.read_bytes() for file in files if file.is_file())
     versions = llvmlite.__version__, llvm.llvm_version_info, cpu
     return _Toolchain(machine, linker, hashlib.sha256(sources + repr(versions).encode()).hexdigest())
 

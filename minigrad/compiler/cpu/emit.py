@@ -320,6 +320,10 @@ class _Emitter:
     def on_pointer(self, x: Pointer, address: Value) -> str:
         return self.write(f"inttoptr {self.typed(address)} to ptr")
 
+    def on_local(self, x: Pointer, size: Value) -> str:
+        alignment = min(target().vector_bytes, 1 << (size.detail * x.dtype.itemsize).bit_length() - 1)
+        return self.allocate(f"[{size.detail} x {_type(_in_memory(x.dtype))}], align {alignment}")
+
     def on_address(self, x: Value, array: Pointer) -> str:
         return self.write(f"ptrtoint ptr {self.get(array)} to i64")
 

@@ -26,8 +26,9 @@ import numpy as np
 BOOL, INT32, INT64 = np.dtype(bool), np.dtype(np.int32), np.dtype(np.int64)
 JUMP = -1
 # The first slots: the addresses of the arena, of the small constants and of a thread's own memory; then the driver's
-# place on the tape, and how many threads it may use. Arguments, results and loops have the slots from FIRST on.
-ARENA, CONSTANTS, SCRATCH, POSITION, THREADS, FIRST = range(6)
+# place on the tape, how many threads it may use, and the address of the record of `signals.py`. Arguments, results and
+# loops have the slots from FIRST on.
+ARENA, CONSTANTS, SCRATCH, POSITION, THREADS, SIGNALS, FIRST = range(7)
 COMPARISONS = ("<", "<=", "==", "!=", ">", ">=")
 _BINDING = {"*": 5, "/": 5, "+": 4, "-": 4, "<<": 3, ">>": 3, "&": 2, "|": 2, "^": 2} | dict.fromkeys(COMPARISONS, 1)
 
@@ -216,6 +217,10 @@ class Kernel:
         self._block.append(Statement("variable", [named, x]))
         return named
 
+    def local(self, name: str, dtype: np.dtype, size: int) -> Pointer:
+        """An array on the stack. If every index into it is a constant, LLVM keeps it in registers."""
+        return self.let(name, Pointer("local", [value(size)], dtype))
+
     def set(self, variable: Value, x: Any) -> None:
         self._block.append(Statement("set", align(variable, x)))
 
@@ -313,6 +318,7 @@ def _show(x: Value, known: np.dtype | None = None, binding: int = 0) -> str:
         "cast": (x.dtype, []),
         "view": ("view", [x.dtype]),
         "pointer": ("pointer", [x.dtype]),
+        "local": ("local", [x.dtype]),
         "spread": ("spread", [x.lanes]),
         "first": ("first", [x.lanes]),
         "shuffle": ("shuffle", [x.detail]),

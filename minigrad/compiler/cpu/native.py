@@ -132,7 +132,12 @@ def _cfunc(function: Callable[..., Any], parameters: tuple[str, ...]) -> Any:
     _teach_numba()
     kinds = [getattr(numba.types, name.rstrip("*")) for name in parameters]
     kinds = [numba.types.CPointer(kind) if name.endswith("*") else kind for name, kind in zip(parameters, kinds)]
-    return numba.cfunc(numba.int64(*kinds), error_model="numpy")(function)
+    disabled = numba.config.DISABLE_JIT  # type: ignore[attr-defined]
+    numba.config.DISABLE_JIT = False  # type: ignore[attr-defined]  # pointers mean nothing to Python
+    try:
+        return numba.cfunc(numba.int64(*kinds), error_model="numpy")(function)
+    finally:
+        numba.config.DISABLE_JIT = disabled  # type: ignore[attr-defined]
 
 
 @memoized

@@ -13,11 +13,12 @@ from __future__ import annotations
 import ctypes
 import os
 import sys
+import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache as memoized
 
-from minigrad.compiler.cpu import cache, ir
+from minigrad.compiler.cpu import cache, ir, signals
 from minigrad.compiler.cpu.ir import (
     ARGS,
     JUMP,
@@ -32,10 +33,11 @@ from minigrad.compiler.cpu.ir import (
     plumbing,
 )
 from minigrad.compiler.cpu.native import numba_threads
+from minigrad.transforms.forks import lock
 
 HEADER, IN_PYTHON = 3, -1
 MOST_THREADS = 16
-PATIENCE = 4000  # looks at an empty board before a helper leaves; a millisecond or two
+PATIENCE = 0.002  # seconds for which a helper watches an empty board before it leaves
 KERNEL = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)  # a call releases the GIL
 
 # The board. OPEN, which every helper watches, has a cache line to itself: it is 256 × threads + the pieces left.
@@ -57,7 +59,10 @@ def drive(k: Kernel) -> None:
         k.set(position, position + entry[1])
         with k.when(status == JUMP):  # a branch, which the processor can guess, and not a choice that it must wait for
             k.set(position, position + entry[2])
-            k.store(SLOTS, POSITION, 0)
+            with k.when(entry[2] < 0):  # the end of a loop's body
+                interrupted = signals.poll(k)
+                with k.when(interrupted > 0):
+                    k.leave(interrupted)
     k.store(SLOTS, POSITION, 0)
 
 
@@ -76,6 +81,7 @@ def _run_piece(k: Kernel, job: Pointer, slots: Pointer, piece: Value, thread: Va
         k.store(own, i, slots[i])
     k.store(own, SCRATCH, own.address + slot_bytes)
     k.store(own, POSITION, 0)
+    k.store(own, THREADS, int(isinstance(thread, int)))  # only the caller's thread answers signals
     return ir.call(drive, job.at(10 + piece * tape_length), own)
 
 
@@ -107,6 +113,7 @@ def share(k: Kernel) -> None:
         claim = k.variable("claim", 1)
         with k.when(posted):
             k.set(claim, _claim(k, board, 0))
+        k.set(status, ir.instruction("smax", status, signals.poll(k)))
         with k.when(claim > 0):
             k.set(status, ir.instruction("smax", status, _run_piece(k, ARGS, SLOTS, mine, 0)))
             k.set(mine, mine + 1)
@@ -122,18 +129,20 @@ def share(k: Kernel) -> None:
 @plumbing
 def help_out(k: Kernel) -> None:
     """Its two arguments are the board and the number of this thread."""
-    board, thread, idle = ARGS, SLOTS.address, k.variable("idle", 0)
-    with k.as_long_as(idle < PATIENCE):
+    board, thread = ARGS, SLOTS.address
+    busy_at = k.variable("busy_at", signals.now(k))
+    idle = k.variable("idle", 0)
+    with k.as_long_as(idle < int(PATIENCE * signals.ticks_a_second())):
         claim = _claim(k, board, thread)
         with k.when(claim > 0):
             job, slots = k.let("job", ir.pointer(board[JOB])), k.let("frame", ir.pointer(board[FRAME]))
             piece = k.let("piece", atomic("add", board.at(LAST), -1))
             k.do(atomic("max", board.at(STATUS), _run_piece(k, job, slots, piece, thread)))
             k.do(atomic("add", board.at(DONE), 1))
-            k.set(idle, 0)
+            k.set(busy_at, signals.now(k))
         with k.when(claim < 0):
             k.do(ir.call("sched_yield", returns=None))
-            k.set(idle, idle + 1)
+            k.set(idle, signals.now(k) - busy_at)
 
 
 def _setting(name: str) -> int | None:
@@ -143,9 +152,13 @@ def _setting(name: str) -> int | None:
 
 @memoized
 def most() -> int:
-    """The threads that the environment allows."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(_setting("NUMBA_NUM_THREADS") or min(_setting("OMP_NUM_THREADS") or cores, cores), MOST_THREADS)
+    """The threads that the environment allows, within the process's affinity and its container's quota."""
+    if chosen := _setting("NUMBA_NUM_THREADS"):
+        return min(chosen, MOST_THREADS)
+    with lock:
+        import joblib
+
+    return min(joblib.cpu_count(), _setting("OMP_NUM_THREADS") or MOST_THREADS, MOST_THREADS)
 
 
 def allowed() -> int:
@@ -157,24 +170,29 @@ def allowed() -> int:
 
 def call_helpers(threads: int) -> None:
     """Start those of the `threads` − 1 helpers that are not at the board."""
-    _board[PRESENT] = threads
-    for number in range(1, threads):
-        if number not in _helpers or _helpers[number].done():
-            with suppress(RuntimeError):  # the interpreter is exiting, and starts no more work
-                _helpers[number] = _pool.submit(KERNEL(cache.address(help_out())), _board, number)
+    code = KERNEL(cache.address(help_out()))
+    # Two helpers of one number would share their scratch memory. An interpreter that is exiting starts none.
+    with _starting, suppress(RuntimeError):
+        _board[PRESENT] = threads
+        for number in range(1, threads):
+            if number not in _helpers or _helpers[number].done():
+                _helpers[number] = _pool.submit(code, _board, number)
                 _helpers[number].add_done_callback(lambda _: _board.__setitem__(PRESENT, 0))
 
 
 def _start_afresh() -> None:
     """Threads do not survive a fork, and one of them may have held the board."""
-    global _pool, _helpers
+    global _pool, _helpers, _starting
     most.cache_clear()
     _board[:] = [0] * len(_board)
-    _pool, _helpers = ThreadPoolExecutor(MOST_THREADS, "minigrad"), {}
+    _pool = ThreadPoolExecutor(MOST_THREADS, "minigrad")
+    _helpers = {}
+    _starting = threading.Lock()
 
 
 _pool: ThreadPoolExecutor
 _helpers: dict[int, Future[int]]
+_starting: threading.Lock
 _start_afresh()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_start_afresh)

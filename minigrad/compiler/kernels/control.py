@@ -53,12 +53,3 @@ def open_while(k: Kernel) -> None:
 @plumbing
 def close_while(k: Kernel) -> None:
     k.leave(JUMP)
-
-
-@plumbing
-def mostly_jump(k: Kernel) -> None:
-    """Jump, except in every 256th turn."""
-    counter = k.number("counter")
-    k.store(SLOTS, counter, SLOTS[counter] + 1)
-    with k.when(SLOTS[counter] & 255 != 0):
-        k.leave(JUMP)

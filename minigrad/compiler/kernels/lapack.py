@@ -14,6 +14,7 @@ from numpy.linalg import LinAlgError
 
 from minigrad.compiler.cpu import ir
 from minigrad.compiler.cpu.ir import INT32, Kernel
+from minigrad.compiler.cpu.symbols import lapack_integer
 from minigrad.compiler.kernels.loops import FusedLoop
 from minigrad.compiler.kernels.steps import View
 from minigrad.core.graph import Shape
@@ -35,6 +36,10 @@ def _each_matrix(routine: str, dtypes: tuple[np.dtype, ...], order: tuple[int, .
             with k.when(arrays[len(dtypes) - 1][0] != 0):
                 k.leave(1)
     return k
+
+
+def _fortran_dtype(x: View) -> np.dtype:
+    return FLOAT64 if x.dtype.kind == "f" else lapack_integer()
 
 
 def _transposed(x: View) -> View:
@@ -80,9 +85,9 @@ class Lapack:
     def lu(self) -> list[View]:
         """The transpose of L and U in one matrix, and the pivots. A singular matrix has them too."""
         n, factors = self.a.shape[-1], self._copy(_transposed(self.a))
-        pivots = self._new((n,), INT32)
+        pivots = self._new((n,), lapack_integer())
         self._call("lapack.dgetrf", n, n, factors, n, pivots, INFO)
-        return [x.reshaped(self.lead + x.shape[1:]) for x in (factors, pivots)]  # type: ignore[misc]
+        return [self._result(factors, FLOAT64), self._result(pivots, INT32)]
 
     def solve_lu(self, pivots: View, transposed: bool) -> View:
         """Here a holds the factors that `lu` gave."""
@@ -97,7 +102,7 @@ class Lapack:
 
         n, vectors = self.a.shape[-1], self._copy(self.a)
         values, (floats, integers, _) = self._new((n,)), dsyevd_lwork(n, lower=1)
-        work = *self._work(floats), *self._work(integers, INT32)
+        work = *self._work(floats), *self._work(integers, lapack_integer())
         self._call(
             "lapack.dsyevd", b"V", b"L", n, vectors, n, values, *work, INFO, error="Eigenvalues did not converge"
         )
@@ -109,7 +114,7 @@ class Lapack:
         (m, n), k = self.a.shape[-2:], min(self.a.shape[-2:])
         left, right = (m, n) if full else (k, k)
         a, u, s, vt = self._copy(_transposed(self.a)), self._new((left, m)), self._new((k,)), self._new((n, right))
-        work = *self._work(dgesdd_lwork(m, n, full_matrices=full)[0]), self._work(8 * k, INT32)[0]
+        work = *self._work(dgesdd_lwork(m, n, full_matrices=full)[0]), self._work(8 * k, lapack_integer())[0]
         job = b"A" if full else b"S"
         self._call("lapack.dgesdd", job, m, n, a, m, s, u, m, vt, right, *work, INFO, error="SVD did not converge")
         return [self._result(_transposed(u)), self._result(s), self._result(_transposed(vt))]
@@ -161,25 +166,29 @@ class Lapack:
 
     def _copy(self, x: View, rank: int = 2) -> View:
         shape = x.shape[-rank:]
-        copy = self._new(shape, FLOAT64 if x.dtype.kind == "f" else x.dtype)
+        copy = self._new(shape, _fortran_dtype(x))
         self._move(x.broadcast(self.lead + shape), copy.reshaped(self.lead + shape))  # type: ignore[arg-type]
         return copy
 
     def _read(self, x: View, rank: int = 2) -> View:
         """An argument that the routine leaves alone: x where it lies, if Fortran can read it there."""
         stack = x.broadcast(self.lead + x.shape[-rank:]).reshaped((self.count, *x.shape[-rank:]))
-        if stack is not None and stack.along(0, 0).is_contiguous and x.dtype != np.float32:
+        if stack is not None and stack.along(0, 0).is_contiguous and x.dtype == _fortran_dtype(x):
             return stack
         return self._copy(x, rank)
 
-    def _result(self, stack: View) -> View:
-        result: Any = stack.reshaped(self.lead + stack.shape[1:])
-        if self.dtype != FLOAT64:
-            self._move(result, result := self.to.new(result.shape, self.dtype))
+    def _result(self, stack: View, dtype: np.dtype | None = None) -> View:
+        dtype = self.dtype if dtype is None else dtype
+        result = self.to.reshaped(stack, self.lead + stack.shape[1:])
+        if result.dtype != dtype:
+            self._move(result, result := self.to.new(result.shape, dtype))
         return result
 
     def _call(self, routine: str, *args: Any, error: str | None = None) -> None:
-        views = [x if isinstance(x, View) else self._work(1, INT32)[0] if x is INFO else self._scalar(x) for x in args]
+        views = [
+            x if isinstance(x, View) else self._work(1, lapack_integer())[0] if x is INFO else self._scalar(x)
+            for x in args
+        ]
         reads = [i for i, x in enumerate(views) if x.buffer not in self.written]
         writes = [i for i, x in enumerate(views) if x.buffer in self.written]
         kernel = _each_matrix(routine, tuple(x.dtype for x in views), (*reads, *writes), error is not None)
@@ -188,6 +197,8 @@ class Lapack:
 
     def _scalar(self, x: bytes | int | float) -> View:
         value = (
-            np.frombuffer(x, np.uint8) if isinstance(x, bytes) else np.array([x], INT32 if type(x) is int else float)
+            np.frombuffer(x, np.uint8)
+            if isinstance(x, bytes)
+            else np.array([x], lapack_integer() if type(x) is int else float)
         )
         return self.to.plan.constant(value).broadcast((self.count,))

@@ -6,6 +6,7 @@ from minigrad.compiler.cpu.arithmetic import (
     floor,
     floor_divide,
     fma,
+    foreign,
     library,
     maximum,
     minimum,
@@ -20,6 +21,6 @@ from minigrad.compiler.cpu.vecmath import arctan, cos, erf, exp, expm1, log, log
 
 __all__ = [
     "absolute", "arctan", "call", "copysign", "cos", "erf", "exp", "expm1", "floor", "floor_divide", "fma",
-    "function", "library", "log", "log1p", "maximum", "minimum", "polygamma", "power", "remainder", "rint", "sign",
-    "sin", "sqrt", "tanh", "tanh_slope", "value", "where",
+    "foreign", "function", "library", "log", "log1p", "maximum", "minimum", "polygamma", "power", "remainder", "rint",
+    "sign", "sin", "sqrt", "tanh", "tanh_slope", "value", "where",
 ]  # fmt: skip

@@ -1,22 +1,23 @@
 """Rewrite scans, so that a backward pass does not run the forward one again.
 
-Each scan is first dissolved into the graph around it. Its body's nodes then stand for "the value in turn t", and refer
-to the arrays outside directly. So what no turn changes is outside already, and what two loops both compute is one node.
-The loops are then put together anew, each with just what is asked of it.
+Each scan is first dissolved into the graph around it. Its body's nodes then stand for "the value in iteration t", and
+refer to the arrays outside directly. So what no iteration changes is outside already, and what two loops both compute
+is one node. The loops are then put together anew, each with just what is asked of it.
 """
 
 from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from minigrad.compiler.passes.rewriter import Params, Rewriter, Rule
 from minigrad.compiler.schedule.fusion import CHEAP, VIEWS
-from minigrad.core.graph import BUNDLE, NO_PARAMS, Node, Op, Spec, ancestors
+from minigrad.core.graph import BUNDLE, NO_PARAMS, Node, Op, Shape, Spec, ancestors, using
 from minigrad.ops.base import OPS, PICK
 from minigrad.ops.indexing import EMBED, SLICE
 from minigrad.ops.pointwise import ASTYPE
@@ -26,17 +27,14 @@ from minigrad.ops.shapes import RESHAPE, TRANSPOSE
 from minigrad.transforms.control import SCAN
 from minigrad.transforms.tracing import Graph, Simplified
 
-if TYPE_CHECKING:
-    from minigrad.compiler.passes.simplify import Rewriter
-
 KEPT_BYTES = 1 << 26  # for a loop, beyond its carries. A longer one computes its body again instead
 
-# In a turn: a row of an array, and a carry. After a loop: a carry's last value, and a node's values in all turns.
+# In a loop: a row of an array, and a carry. After it: a carry's last value, and a node's values in all iterations.
 ROW, CARRY, LAST, STACK = (Op(name, None, None) for name in ("row", "carry", "last", "stack"))
 
 
 @dataclass(eq=False)
-class Loop:
+class Scan:
     number: int  # from 1; a loop uses only those before it
     length: int
     backwards: bool  # whether it starts at the last row
@@ -46,19 +44,39 @@ class Loop:
 
 @dataclass
 class _Facts:
-    varies: bool = False  # from turn to turn
+    varies: bool = False  # from one iteration to the next
     home: int = 0  # the last loop whose carries it depends on
     after: int = 0  # the last loop that must have ended
 
 
-class Scans:
-    """The loops of one graph, while it is rewritten."""
+class ScanRewriter(Rewriter):
+    """A rewriter that dissolves each scan that it meets, and puts the loops together at the end."""
 
-    def __init__(self, rewriter: Rewriter) -> None:
-        self.rewriter = rewriter
-        self.loops: list[Loop] = []
+    def __init__(self, rules: Sequence[Rule]) -> None:
+        super().__init__(rules)
+        self.loops: list[Scan] = []
         self.facts: dict[Node, _Facts] = defaultdict(_Facts)
-        self.inside: Loop | None = None
+        self.inside: Scan | None = None
+
+    def emit(self, op: Op, inputs: Sequence[Node], params: Params, shape: Shape, dtype: np.dtype) -> Any:
+        if op is SCAN and not isinstance(params["body"], Simplified):
+            return self.dissolve(list(inputs), self.rewrite_inner(params["body"]), params["counts"])
+        return super().emit(op, inputs, params, shape, dtype)
+
+    def constant(self, value: np.ndarray | np.generic, weak: bool = False) -> Node:
+        if np.ndim(value) and len(value) > 1 and value.strides[0] < 0:  # type: ignore[arg-type]
+            return self.flip(self.constant(np.flip(value, 0)))  # by this a backward pass finds the forward one's rows
+        return super().constant(value, weak)
+
+    def key(self, op: Op, inputs: Sequence[Node], params: Params, dtype: np.dtype) -> Hashable:
+        """An op with several results stays in its loop, so loops of other lengths cannot share it."""
+        length = self.inside.length if self.inside and dtype is BUNDLE else None
+        return super().key(op, inputs, params, dtype), length
+
+    def made(self, node: Node) -> None:
+        super().made(node)
+        if self.loops or node.op is ROW:
+            self.note(node)
 
     def note(self, node: Node) -> None:
         facts = [self.facts[x] for x in node.inputs]
@@ -73,26 +91,30 @@ class Scans:
 
     # Dissolving
 
-    def dissolve(self, inputs: list[Node], body: Graph, counts: tuple[int, int], specs: Any) -> list[Node]:
+    def dissolve(self, inputs: list[Node], body: Graph, counts: tuple[int, int]) -> list[Node]:
         """The results of a scan."""
         n, m = counts[0], sum(counts)
         telling = [x for x in inputs[n:m] if _is_history(x.inputs[0] if _is_flip(x) else x)] or inputs[n:m]
-        loop = Loop(len(self.loops) + 1, inputs[n].shape[0], _is_flip(telling[0]))
+        loop = Scan(len(self.loops) + 1, inputs[n].shape[0], _is_flip(telling[0]))
         in_order = self.flip if loop.backwards else lambda x: x
         arrays = [*map(in_order, inputs[n:m])]
         rows = [x.params["node"] if _is_history(x) else self.node(ROW, [x], x.shape[1:], x.dtype) for x in arrays]
 
-        def inline(loop: Loop) -> list[Node]:
+        def inline(loop: Scan) -> list[Node]:
             self.inside = loop
-            results = self.rewriter.inline(body, [*loop.starts, *rows, *inputs[m:]])
+            results = self.inline(body, [*loop.starts, *rows, *inputs[m:]])
             self.inside = None
             return results
 
-        for twin in self.loops:  # the same recurrence again, as a derivative runs it for its history
-            if (twin.length, twin.backwards, [*twin.starts.values()]) == (loop.length, loop.backwards, inputs[:n]):
-                results = inline(twin)
-                if results[:n] == [*twin.updates.values()] and all(self.fits(y, twin) for y in results[n:]):
-                    loop = twin
+        for earlier in self.loops:  # the same recurrence again, as a derivative runs it for its history
+            if (earlier.length, earlier.backwards, [*earlier.starts.values()]) == (
+                loop.length,
+                loop.backwards,
+                inputs[:n],
+            ):
+                results = inline(earlier)
+                if results[:n] == [*earlier.updates.values()] and all(self.fits(y, earlier) for y in results[n:]):
+                    loop = earlier
                     break
         else:
             self.loops.append(loop)
@@ -105,10 +127,10 @@ class Scans:
             lasts = self.with_sums_sunk(loop, lasts, body)
         return lasts + [in_order(self.stack(y, loop)) for y in results[n:]]
 
-    def node(self, op: Op, inputs: list[Node], shape: Any, dtype: np.dtype, **params: Any) -> Node:
-        return self.rewriter.shared(op, inputs, params, shape, dtype)
+    def node(self, op: Op, inputs: list[Node], shape: Shape, dtype: np.dtype, **params: object) -> Node:
+        return self.shared(op, inputs, params, shape, dtype)
 
-    def stack(self, x: Node, loop: Loop) -> Node:
+    def stack(self, x: Node, loop: Scan) -> Node:
         """A node's values in the order of the rows, from the first loop that can give them."""
         if x.op is ROW:
             return x.inputs[0]
@@ -116,33 +138,31 @@ class Scans:
         loop = home if self.facts[x].home and self.fits(x, home) else loop
         return self.node(STACK, [], (loop.length, *x.shape), x.dtype, loop=loop, node=x)
 
-    def fits(self, x: Node, loop: Loop) -> bool:
+    def fits(self, x: Node, loop: Scan) -> bool:
         """Whether that loop could compute x."""
         return self.facts[x].after < loop.number >= self.facts[x].home
 
     def flip(self, x: Node) -> Node:
         return x.inputs[0] if _is_flip(x) else self.node(SLICE, [x], x.shape, x.dtype, window=_flip(x))
 
-    def with_sums_sunk(self, loop: Loop, lasts: list[Node], body: Graph) -> list[Node]:
-        """A total to which each turn adds a product, such as a weight's gradient, is one product after the loop."""
+    def with_sums_sunk(self, loop: Scan, lasts: list[Node], body: Graph) -> list[Node]:
+        """A total to which each iteration adds a product, as a weight's gradient is, is one product after the loop."""
         uses = Counter(x for node in body.nodes for x in node.inputs) + Counter(body.outputs)
         sunk, stacked = list(lasts), set[Node]()
         for i, (carry, update) in enumerate(loop.updates.items()):
             is_total = update.op is OPS["add"] and update.inputs[0] is carry and uses[body.inputs[i]] == 1
             if is_total and uses[body.outputs[i]] == 1 and (total := self.summed(update.inputs[1], loop, stacked)):
-                sunk[i] = self.rewriter.emit(
-                    update.op, [loop.starts[carry], total], NO_PARAMS, carry.shape, carry.dtype
-                )
+                sunk[i] = self.emit(update.op, [loop.starts[carry], total], NO_PARAMS, carry.shape, carry.dtype)
         return sunk if _bytes(stacked) <= KEPT_BYTES else lasts
 
-    def summed(self, x: Node, loop: Loop, stacked: set[Node]) -> Node | None:
-        """The sum of x over all turns, if x is made of products and sums."""
+    def summed(self, x: Node, loop: Scan, stacked: set[Node]) -> Node | None:
+        """The sum of x over all iterations, if x is made of products and sums."""
         if x.op in (OPS["add"], OPS["negative"], ASTYPE, RESHAPE, TRANSPOSE, EMBED) and x.dtype.kind == "f":
             parts: list[Any] = [self.summed(part, loop, stacked) for part in x.inputs]
-            return self.rewriter.emit(x.op, parts, x.params, x.shape, x.dtype) if all(parts) else None
+            return self.emit(x.op, parts, x.params, x.shape, x.dtype) if all(parts) else None
         if x.op in (OPS["multiply"], OPS["chain"]) and sum(self.facts[y].varies for y in x.inputs) == 1:
             parts = [self.summed(y, loop, stacked) if self.facts[y].varies else y for y in x.inputs]
-            return self.rewriter.emit(x.op, parts, x.params, x.shape, x.dtype) if all(parts) else None
+            return self.emit(x.op, parts, x.params, x.shape, x.dtype) if all(parts) else None
         if x.op is MATMUL and len(x.shape) == 2 and x.inputs[0].op is TRANSPOSE:
             parts, rows = [x.inputs[0].inputs[0], x.inputs[1]], loop.length * x.inputs[1].shape[0]
             total = lambda a, b: a.reshape(rows, -1).T @ b.reshape(rows, -1)
@@ -154,13 +174,15 @@ class Scans:
             return None
         stacks = [self.stack(part, loop) for part in parts]
         stacked.update(stacks)
-        return self.rewriter.expand(total, *stacks)
+        return self.expand(total, *stacks)
 
     # Putting the loops together
 
     def assemble(self, inputs: list[Node], outputs: list[Node]) -> Graph:
+        if not self.loops:
+            return super().assemble(inputs, outputs)
         live: set[Node] = set()
-        asked: dict[Loop, list[Node]] = defaultdict(list)
+        asked: dict[Scan, list[Node]] = defaultdict(list)
 
         def need(roots: Iterable[Node]) -> None:
             for node in ancestors(roots, lambda node: node not in live):
@@ -191,10 +213,12 @@ class Scans:
     def copy(self, node: Node, new: dict[Node, Node]) -> Node:
         inputs = tuple(new.get(x, x) for x in node.inputs)
         new[node] = Node(None, node.shape, node.dtype, op=node.op, inputs=inputs, params=node.params)
-        self.rewriter.follows(node, new[node])
+        if self.observer is not None:
+            with using(redoing=node):
+                self.observer.made(new[node])
         return new[node]
 
-    def scan(self, loop: Loop, asked: list[Node]) -> tuple[Node, dict[Node, int]]:
+    def scan(self, loop: Scan, asked: list[Node]) -> tuple[Node, dict[Node, int]]:
         """The loop as a node, and the index of each result that is asked of it."""
         ys = [node.params["node"] for node in asked if node.op is STACK]
         roots = [*ys, *(node.params["node"] for node in asked if node.op is LAST)]
@@ -207,7 +231,7 @@ class Scans:
         reached = ancestors(roots, lambda x: inner(x) and x not in kept)
         rows = {x: self.stack(x, loop) for x in reached if x.op is ROW or x in kept}
         if not rows:  # a scan takes its length from an array
-            rows[Node(None, (), np.dtype(bool))] = self.rewriter.constant(np.broadcast_to(False, loop.length))
+            rows[Node(None, (), np.dtype(bool))] = self.constant(np.broadcast_to(False, loop.length))
         fixed = [x for x in reached if not self.facts[x].varies and (x.value is None or x.shape)]
 
         new = {x: Node(None, x.shape, x.dtype) for x in [*carries, *rows, *fixed]}
@@ -222,7 +246,7 @@ class Scans:
         scan = Node(None, (), BUNDLE, op=SCAN, inputs=inputs, params=params)
         return scan, {node: index(node.params["node"], node.op) for node in asked}
 
-    def kept(self, loop: Loop, roots: Sequence[Node], nodes: list[Node]) -> set[Node]:
+    def kept(self, loop: Scan, roots: Sequence[Node], nodes: list[Node]) -> set[Node]:
         """The nodes that earlier loops store for this one: their carries, and what it would cost more to compute."""
         is_earlier = lambda x: 0 < (home := self.facts[x].home) < loop.number and self.fits(x, self.loops[home - 1])
         histories = {x for x in nodes if x.op is CARRY and x not in loop.starts}
@@ -238,7 +262,8 @@ class Scans:
             elif node in wanted and node.dtype is not BUNDLE:
                 kept.add(node)
                 at_hand.add(node)
-        return kept if loop.length * _bytes(kept - histories) <= KEPT_BYTES else histories
+        tapped = {x for x in kept if x.op is PICK and x.inputs[0].op.name == "tap"}  # a tap must not run twice
+        return kept if loop.length * _bytes(kept - histories) <= KEPT_BYTES else histories | tapped
 
 
 def _bytes(nodes: Iterable[Node]) -> int:

@@ -15,7 +15,6 @@ from minigrad.compiler.kernels.lapack import Lapack
 from minigrad.compiler.kernels.loops import FusedLoop, fill
 from minigrad.compiler.kernels.nests import Literal, Name
 from minigrad.compiler.kernels.steps import Buffer, Step, View
-from minigrad.compiler.passes.simplify import literal
 from minigrad.compiler.schedule.fusion import (
     REDUCTIONS,
     VIEWS,
@@ -35,6 +34,14 @@ from minigrad.ops.reductions import reduced_shape
 from minigrad.transforms.tracing import Graph
 
 ELEMENTARY = {"exp", "expm1", "log", "log1p", "tanh", "sin", "cos", "arctan", "erf", "power"}
+
+
+def literal(node: Node) -> float | None:
+    """The value of a constant that is part of a formula, like the 1 of 1 - x. Other constants stay out of the source,
+    as data, so that a new step size compiles nothing."""
+    if node.weak and (value := node.value.item()) in (0, 1, -1, 2, -2, 0.5, math.inf, -math.inf):
+        return value
+    return None
 
 
 def lower(plan: Plan, graph: Graph, inputs: Sequence[View], targets: Sequence[View]) -> None:

@@ -156,9 +156,3 @@ class Plan:
         with self._scope(opening, closing, fixed):
             self.steps.append(Step(control.only_if(), [test], [], jumps_to=closing, is_fence=True))
             yield
-            pause = Step(see_to_ctrl_c, [], [], is_fence=True)
-            self.steps += [Step(control.mostly_jump(), [], [], [self.slot()], jumps_to=pause, is_fence=True), pause]
-
-
-def see_to_ctrl_c() -> None:
-    """Python answers signals whenever it runs, so a loop that may never end comes back for this now and then."""

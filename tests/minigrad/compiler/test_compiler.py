@@ -8,7 +8,7 @@ import pytest
 import minigrad as mg
 from minigrad import extend
 from minigrad.compiler import memo
-from minigrad.compiler.passes import simplify
+from minigrad.compiler.passes import for_cpu
 from minigrad.compiler.schedule import fusion, pieces
 from minigrad.extend import invoke, prefetch
 
@@ -251,7 +251,7 @@ def test_a_huge_irregular_graph_shares_short_kernels():
     assert sum(map(len, {tuple(node.op for node in group) for group in groups})) <= fusion.MAX_COMPILED
 
 
-@pytest.mark.parametrize("exponent", sorted(simplify.POWERS))
+@pytest.mark.parametrize("exponent", sorted(for_cpu.POWERS))
 def test_powers_that_are_written_out_keep_their_special_values(exponent):
     x = np.array([-np.inf, -2, -0.0, 0, 1e-200, 0.3, 1e200, np.inf, np.nan])
     with np.errstate(all="ignore"):
