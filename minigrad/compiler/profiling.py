@@ -17,7 +17,8 @@ from minigrad.compiler.kernels.steps import Step
 from minigrad.compiler.listing import all_steps, kernel_names, name_of, stored_shape
 from minigrad.compiler.passes.simplify import simplify
 from minigrad.compiler.program import Tape, plan_for
-from minigrad.core.graph import MODE, Node, using
+from minigrad.core.context import current, using
+from minigrad.core.graph import Node
 from minigrad.debug.anomaly import users_line
 from minigrad.transforms.tracing import Graph
 
@@ -60,7 +61,7 @@ class _Lines:
         self.unclaimed: list[int] = []
 
     def made(self, node: Node) -> None:
-        mode = MODE.get()
+        mode = current()
         if mode.redoing is not None and mode.redoing.order in self.lines:
             self.lines[node.order] = self.lines[mode.redoing.order]
         else:

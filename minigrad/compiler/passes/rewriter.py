@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.core.graph import BUNDLE, MODE, Node, Op, Shape, Spec, ancestors, using
+from minigrad.core.context import current, using
+from minigrad.core.graph import BUNDLE, Node, Op, Shape, Spec, ancestors
 from minigrad.ops.base import PICK
 from minigrad.ops.pointwise import Elementwise
 from minigrad.ops.shapes import BROADCAST, RESHAPE
@@ -30,7 +31,7 @@ class Rewriter:
     def __init__(self, rules: Sequence[Rule]) -> None:
         self.rules = rules
         self.known: dict[Hashable, Node] = {}  # what was computed already, by a key that describes it
-        self.observer = MODE.get().observer  # a profile follows each op back to the user's line
+        self.observer = current().observer  # a profile follows each op back to the user's line
 
     def rewrite(self, graph: Graph) -> Graph:
         if isinstance(graph, Simplified):

@@ -17,7 +17,8 @@ import numpy as np
 
 from minigrad.compiler.passes.rewriter import Params, Rewriter, Rule
 from minigrad.compiler.schedule.fusion import CHEAP, VIEWS
-from minigrad.core.graph import BUNDLE, NO_PARAMS, Node, Op, Shape, Spec, ancestors, using
+from minigrad.core.context import using
+from minigrad.core.graph import BUNDLE, NO_PARAMS, Node, Op, Shape, Spec, ancestors
 from minigrad.ops.base import OPS, PICK
 from minigrad.ops.indexing import EMBED, SLICE
 from minigrad.ops.pointwise import ASTYPE

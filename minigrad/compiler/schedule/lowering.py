@@ -256,6 +256,24 @@ class Block:
         """Compute an inner graph into the targets, as the body of `plan.loop`, `plan.only_if` or `plan.as_long_as`."""
         lower(self.plan, graph, inputs, targets)
 
+    def branch(self, tests: Sequence[View], graphs: Sequence[Graph], inputs: Sequence[View]) -> list[View]:
+        """The results of the one graph whose test is true.
+
+        A result that some graph passes on unchanged starts as that input, which the others then update in place.
+        """
+        inputs, results = list(inputs), list[View]()
+        for outputs in zip(*(graph.outputs for graph in graphs)):
+            passed = [inputs[graph.inputs.index(y)] for graph, y in zip(graphs, outputs) if y in graph.inputs]
+            if passed and passed[0].size and passed[0] not in results:
+                results.append(self.copied(passed[0]))
+                inputs = [results[-1] if x == passed[0] else x for x in inputs]
+            else:
+                results.append(self.new(outputs[0].shape, outputs[0].dtype))
+        for test, graph in zip(tests, graphs):
+            with self.plan.only_if(test):
+                self.run(graph, inputs, results)
+        return results
+
 
 def _add(k: Any, a: Any, b: Any) -> Any:
     return a + b
