@@ -16,6 +16,7 @@ from optim.methods.first_order.descent import GD, SGD, AcceleratedSGD, Nesterov
 from optim.methods.first_order.groups import Groups
 from optim.methods.first_order.variance_reduction import SAG, SAGA, SVRG
 from optim.methods.first_order.wrappers import Averaged, AveragedAccelerated, Clipped, LocalSGD, Richardson
+from optim.methods.search.backtracking import Backtracking
 from optim.methods.search.coordinate import CoordinateDescent
 from optim.methods.search.levenberg_marquardt import LevenbergMarquardt
 from optim.methods.search.newton import Newton
@@ -23,7 +24,7 @@ from optim.methods.search.proximal_newton import ProximalNewton
 from optim.methods.search.quasi_newton import LBFGS
 from optim.minimize import find_root, minimize
 from optim.optimizer import Optimizer
-from optim.penalties import L1, L2, Ball, Box, ElasticNet
+from optim.penalties import L1, L2, Ball, Box, ElasticNet, L1Ball, Penalty, Simplex
 from optim.problems.base import Problem
 from optim.problems.least_squares import LeastSquares
 from optim.problems.linear import LinearSum
@@ -48,7 +49,11 @@ __all__ = [
     "Adam",
     "Averaged",
     "AveragedAccelerated",
+    "Backtracking",
     "Ball",
+    "L1Ball",
+    "Penalty",
+    "Simplex",
     "Box",
     "Clipped",
     "ConvergenceWarning",

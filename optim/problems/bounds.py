@@ -8,7 +8,7 @@ import numpy as np
 
 from minigrad.extend import flatten
 from optim.leaves import Layout
-from optim.penalties import Ball, Bounds, Box, Penalty, as_limit
+from optim.penalties import Bounds, Box, Penalty, as_limit
 from optim.problems.base import Problem, as_problem
 
 _PAIRS = "For SciPy's one (low, high) for each variable, pass bounds=[list(side) for side in zip(*pairs)]"
@@ -19,10 +19,12 @@ def with_bounds(problem: Any, x0: Any, bounds: Any) -> Problem:
     problem, layout = as_problem(problem), Layout(x0)
     x, penalty = layout.build(layout.start), problem.penalty or Penalty()
     problem.check(x)
-    if isinstance(penalty, Ball):
-        raise ValueError("bounds cannot be combined with a Ball, since projecting on one may leave the other")
+    if not penalty.is_separable:
+        raise ValueError(
+            f"bounds cannot be combined with a {type(penalty).__name__}, since its proximal map may leave them"
+        )
     low, high = _as_pair(bounds, x)
-    low, high = _flat("low", low, -np.inf, problem, layout), _flat("high", high, np.inf, problem, layout)
+    low, high = _flat("low", low, -np.inf, layout), _flat("high", high, np.inf, layout)
     if own := problem.limits(layout):
         low, high = np.maximum(low, own[0]), np.minimum(high, own[1])
     if len(crossed := np.flatnonzero(~((low <= high) & (low < np.inf) & (high > -np.inf)))):
@@ -51,11 +53,10 @@ def _as_pair(bounds: Any, x: Any) -> Any:
     return bounds
 
 
-def _flat(name: str, side: Any, missing: float, problem: Problem, layout: Layout) -> np.ndarray:
+def _flat(name: str, side: Any, missing: float, layout: Layout) -> np.ndarray:
     """One side, with a number for each entry of x."""
     x = layout.build(layout.start)
-    # What is no tree covers the same leaves as a `Box`, and so not an intercept.
-    given = dict(_matched(name, side, x, problem.penalized(layout.start)))
+    given = dict(_matched(name, side, x))
     limits = []
     for path, leaf in zip(layout.structure.paths, layout.start):
         try:
@@ -89,8 +90,8 @@ def _branches(name: str, side: Any, x: Any) -> list[tuple[Any, Any]]:
     return list(zip(structure.leaves_of(side), leaves)) if type(side) is type(x) else []
 
 
-def _matched(name: str, side: Any, x: Any, covered: Any) -> list[tuple[int, Any]]:
-    """The identity of each leaf of x, with its bound. A side that is no tree holds for the leaves of `covered`."""
+def _matched(name: str, side: Any, x: Any) -> list[tuple[int, Any]]:
+    """The identity of each leaf of x, with its bound. A side that is no tree holds for all of them."""
     if branches := _branches(name, side, x):
-        return [pair for limit, part in branches for pair in _matched(name, limit, part, part)]
-    return [(id(leaf), side) for leaf in flatten(covered)[0]]
+        return [pair for limit, part in branches for pair in _matched(name, limit, part)]
+    return [(id(leaf), side) for leaf in flatten(x)[0]]

@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -42,7 +42,10 @@ class Objective:
         self.rows: int | None = None  # in a block, if that is fewer than the problem's own
         self.cells: Leaves | None = None
         # The penalized leaves come first, so they are a prefix of the vector.
-        self._penalized = slice(sum(leaf.size for leaf in self.problem.penalized(self.layout.start)))
+        penalized = self.problem.penalized(self.layout.start)
+        self._penalized = slice(sum(leaf.size for leaf in penalized))
+        if self.problem.penalty:
+            self.penalty.check(penalized)
         self.use_jit(jit)
 
     def try_loss(self, v: np.ndarray, head: Any = ()) -> None:
@@ -99,20 +102,38 @@ class Objective:
         return hessian
 
     def kink(self, v: np.ndarray) -> float:
-        """The value of the L1 penalty."""
-        return float(self.penalty.kink_value([v[self._penalized]]))
+        """The value of the part of the penalty that is not smooth."""
+        if self.penalty.is_separable:
+            return float(np.einsum("i,i", self.l1, np.abs(v))) if self.penalty.has_l1 else 0.0
+        with np.errstate(all="ignore"):
+            return float(self.penalty.value(self.problem.penalized(self.layout.split(v, np.float64)))) - self.ridge(v)
 
     def prox(self, v: np.ndarray, step: float) -> np.ndarray:
         if self.penalty.smooth:
             return v
         if self.penalty.is_box:
             return self.layout.inside(v)
-        moved = self.layout.join(self.penalty.prox(self.problem.constrained(self.layout.split(v, np.float64)), step))
+        with np.errstate(all="ignore"):
+            leaves = self.problem.constrained(self.layout.split(v, np.float64))
+            moved = self.layout.join(self.penalty.prox(leaves, step))
         return self.layout.inside(np.concatenate([moved, v[moved.size :]]))
 
-    def strengths(self, strength: float) -> np.ndarray:
+    def strengths(self, strength: float | np.ndarray) -> np.ndarray:
         """A penalty's strength for each entry of x. An intercept, which comes last, has none."""
-        return np.where(np.arange(self.size) < self._penalized.stop, float(strength), 0.0)
+        if isinstance(strength, np.ndarray):
+            leaves = self.problem.penalized(self.layout.start)
+            strength = self.layout.join([np.broadcast_to(strength, leaf.shape) for leaf in leaves])
+        flat = np.zeros(self.size)
+        flat[self._penalized] = strength
+        return flat
+
+    @cached_property
+    def l1(self) -> np.ndarray:
+        return self.strengths(self.penalty.l1)
+
+    @cached_property
+    def l2(self) -> np.ndarray:
+        return self.strengths(self.penalty.l2)
 
     def residual(self, v: np.ndarray, grad: np.ndarray, step: float = 1.0) -> np.ndarray:
         """∇f or, with a kink or a wall, (v − prox(v − step·∇f))/step. It is zero at an optimum."""

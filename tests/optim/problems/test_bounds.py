@@ -79,10 +79,15 @@ def test_bounds_join_the_penalty_and_a_tree_reaches_the_intercept(method, l1):
     assert result.problem((result.x[0], 1.6)) == np.inf
 
 
-def test_a_number_leaves_the_intercept_free_as_a_box_does():
-    problem = optim.LinearSum(losses.squared, X, Y, penalty=optim.Box(-0.5, 9), intercept=True)
-    w, b = minimize(problem, (np.zeros(3), 0.0), bounds=(-1, 0.5)).x
-    assert list(w[:2]) == [0.5, -0.5] and b > 2
+@pytest.mark.parametrize("bounds", [(0, None), optim.Box(0, None)], ids=str)
+def test_bounds_cover_the_intercept_and_the_penalty_box_leaves_it_free(bounds):
+    design, y, x0 = np.c_[X, np.ones(40)], Y - 8, (np.zeros(3), 0.0)
+    bounded = minimize(optim.LinearSum(losses.squared, X, y, intercept=True), x0, bounds=bounds)
+    assert_allclose(np.append(*bounded.x), scipy.optimize.nnls(design, y)[0], atol=1e-8)
+    boxed = minimize(optim.LinearSum(losses.squared, X, y, penalty=optim.Box(0, None), intercept=True), x0)
+    free = scipy.optimize.lsq_linear(design, y, ([0, 0, 0, -np.inf], np.inf), method="bvls").x
+    assert_allclose(np.append(*boxed.x), free, atol=1e-8)
+    assert bounded.x[1] == 0 > boxed.x[1]
 
 
 @pytest.mark.parametrize(
