@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.core.graph import STOP_GRADIENT, apply
+from minigrad.core.graph import STOP_GRADIENT, Node, apply
 from minigrad.core.tensor import FUNCTIONS, Tensor, as_node, as_tensor, bind, unchanged, wrap
 from minigrad.ops.base import OPS, register
-from minigrad.ops.pointwise import BOOL, Elementwise, as_float, astype, chain, declare, promote, where
+from minigrad.ops.pointwise import BOOL, Elementwise, apply_to_numbers, as_float, astype, chain, declare, promote, where
+from minigrad.ops.roots import ROOTS, Root, power_with_limits, product_with_limits
 from minigrad.trees import Container, tree_map
 
 
@@ -43,8 +44,8 @@ zero = lambda out, *inputs: 0
 add = declare("add", np.add, one, one, lower=lambda k, x, y: x + y, casts="same", doc="x + y.")
 subtract = declare("subtract", np.subtract, one, minus_one, lower=lambda k, x, y: x - y, casts="same", doc="x - y.")
 negative = declare("negative", np.negative, minus_one, lower=lambda k, x: -x, casts="same", doc="-x.")
-multiply = declare("multiply", np.multiply, lambda out, x, y: y, lambda out, x, y: x,
-                   lower=lambda k, x, y: x * y, casts="same", doc="x * y.")
+_multiply = declare("multiply", np.multiply, lambda out, x, y: y, lambda out, x, y: x,
+                    lower=lambda k, x, y: x * y, casts="same", doc="x * y.")
 divide = declare("divide", np.divide, lambda out, x, y: 1 / y, lambda out, x, y: -out / y,
                  lower=lambda k, x, y: x / y, doc="x / y.")
 floor_divide = declare("floor_divide", np.floor_divide, zero, zero,
@@ -55,8 +56,10 @@ remainder = declare("remainder", np.remainder, one, lambda out, x, y: -(x // y),
 float_power = declare("power", np.power,
                       lambda out, x, y: chain(y, x ** (y - 1)), lambda out, x, y: chain(out, np.log(x)),
                       lower=lambda k, x, y: k.power(x, y), doc="x ** y in floating point.")
-square = declare("square", np.square, lambda out, x: 2 * x, lower=lambda k, x: x * x, casts="number", doc="x².")
+_square = declare("square", np.square, lambda out, x: 2 * x, lower=lambda k, x: x * x, casts="number", doc="x².")
 sqrt = declare("sqrt", np.sqrt, lambda out, x: 0.5 / out, lower=lambda k, x: k.sqrt(x), doc="The square root.")
+cbrt = declare("cbrt", np.cbrt, lambda out, x: 1 / (3 * (out * out)),
+               lower=lambda k, x: k.library("cbrt", x), doc="The cube root.")
 
 exp = declare("exp", np.exp, lambda out, x: out, lower=lambda k, x: k.exp(x), doc="eˣ.")
 expm1 = declare("expm1", np.expm1, lambda out, x: np.exp(x),
@@ -131,15 +134,48 @@ declare("invert", np.invert, lower=lambda k, x: ~x, casts="same", doc="~x.")
 INTEGER_POWER = Elementwise("power", lambda x, y: np.power(np.asarray(x), np.asarray(y)), [])
 
 
+def _degree_of_power(node: Node) -> float:
+    exponent = node.inputs[1]
+    is_known = exponent.value is not None and not exponent.shape and not exponent.tags
+    return 1 / float(exponent.value) if is_known and exponent.value > 0 else 0
+
+
+ROOTS[OPS["sqrt"]] = Root(lambda node: 2, lambda x: x)
+ROOTS[OPS["cbrt"]] = Root(lambda node: 3, lambda x: x)
+ROOTS[OPS["power"]] = Root(_degree_of_power, lambda x, exponent: x)
+ROOTS[OPS["absolute"]] = Root(lambda node: 2 if node.dtype.kind == "f" else 0, lambda x: x * x)
+ROOTS[OPS["hypot"]] = Root(lambda node: 2, lambda x, y: x * x + y * y)
+
+
+@register()
+def multiply(x: Any, y: Any, /) -> Tensor:
+    """x * y."""
+    result = _multiply(x, y)
+    if type(x) is Tensor is type(y) and (x.node is y.node or x.node.op in ROOTS or y.node.op in ROOTS):
+        return product_with_limits(result, x.node, y.node) if x.dtype == y.dtype else result
+    return result
+
+
+@register()
+def square(x: Any, /) -> Tensor:
+    """x²."""
+    result = _square(x)
+    return power_with_limits(result, x.node, 2) if type(x) is Tensor and x.node.inputs else result
+
+
 @register()
 def power(x: Any, y: Any) -> Tensor:
     """x ** y."""
     if type(y) in (int, float) and y == 2 and getattr(x, "dtype", None) != BOOL:
         return square(x if type(y) is int else as_float(x))
     nodes, weak = promote([x, y], "number")
-    if nodes[0].dtype.kind == "f" or weak:  # Python's 2 ** -1 is a float too
-        return float_power(*map(wrap, nodes))
-    return wrap(apply(INTEGER_POWER, nodes, weak=weak))
+    exponent = nodes[1].value
+    may_be_fraction = weak and (exponent is None or exponent < 0)  # Python's 2 ** -1 is a float
+    if nodes[0].dtype.kind == "f" or may_be_fraction:
+        result = float_power(*map(wrap, nodes))
+        is_flat_at_zero = exponent is not None and not nodes[1].tags and not exponent.shape and exponent > 1
+        return power_with_limits(result, nodes[0], float(exponent)) if is_flat_at_zero else result
+    return apply_to_numbers(INTEGER_POWER, nodes) if weak else wrap(apply(INTEGER_POWER, nodes))
 
 
 @register()

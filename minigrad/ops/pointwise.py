@@ -12,11 +12,12 @@ import numpy as np
 
 from minigrad.arrays import check_dtype
 from minigrad.core.graph import IDENTITY, Node, Op, apply
-from minigrad.core.tensor import NUMBERS, Tensor, as_node, as_tensor, bind, unchanged, wrap
+from minigrad.core.tensor import FUNCTIONS, NUMBERS, Tensor, as_node, as_tensor, bind, unchanged, wrap
 from minigrad.ops.base import OPS, register
 
 BOOL, UINT64, FLOAT64 = np.dtype(bool), np.dtype(np.uint64), np.dtype(np.float64)
 _UNCHANGED_BY = {"float": "f", "number": "fiu", "same": "fiub", "compare": "fiub", "logic": "b"}  # kinds of dtype
+_MAY_OVERFLOW = {"add", "subtract", "multiply", "square", "power", "negative", "absolute", "floor_divide"}
 Partial = Callable[..., Any]
 
 
@@ -83,27 +84,55 @@ def declare(
 def lift(op: Op, arity: int, casts: str) -> Callable[..., Tensor]:
     """The function that converts and promotes its arguments, then applies the op."""
 
-    def function(*args: Any) -> Tensor:
+    def general(*args: Any) -> Tensor:
         if len(args) != arity:
             raise TypeError(f"{op.name} takes {arity} argument(s), but {len(args)} were given")
-        # The usual case needs no promotion: float Tensors of one dtype, and Python numbers.
-        x, y = args[0], args[-1]
-        if arity <= 2 and casts != "logic":
-            node = x.node if type(x) is Tensor else y.node if type(y) is Tensor else None
-            if node is not None and not node.weak and (dtype := node.dtype).kind == "f":
-                if arity == 1:
-                    return wrap(apply(op, (node,)))
-                if type(x) is type(y) and y.node.dtype is dtype:
-                    return wrap(apply(op, (node, y.node)))
-                if type(y) in NUMBERS:
-                    return wrap(apply(op, (node, number(y, dtype))))
-                if type(x) in NUMBERS:
-                    return wrap(apply(op, (number(x, dtype), node)))
         nodes, weak = promote(args, casts)
-        return wrap(apply(op, nodes, weak=weak))
+        return apply_to_numbers(op, nodes) if weak else wrap(apply(op, nodes))
 
+    # The usual cases need no promotion: float Tensors of one dtype, and Python numbers.
+    def unary(x: Any, /) -> Tensor:
+        if type(x) is Tensor and not (node := x.node).weak and node.dtype.kind == "f":
+            return wrap(apply(op, (node,)))
+        return general(x)
+
+    def binary(x: Any, y: Any, /) -> Tensor:
+        if type(x) is Tensor:
+            if not (node := x.node).weak and (dtype := node.dtype).kind == "f":
+                if type(y) is Tensor:
+                    if (other := y.node).dtype is dtype:
+                        return wrap(apply(op, (node, other)))
+                elif type(y) in NUMBERS:
+                    return wrap(apply(op, (node, number(y, dtype))))
+        elif type(y) is Tensor and type(x) in NUMBERS and not (node := y.node).weak and node.dtype.kind == "f":
+            return wrap(apply(op, (number(x, node.dtype), node)))
+        return general(x, y)
+
+    function: Callable[..., Tensor] = general
+    if casts != "logic" and arity <= 2:
+        function = unary if arity == 1 else binary
     function.__name__ = function.__qualname__ = op.name
     return function
+
+
+def apply_to_numbers(op: Op, nodes: tuple[Node, ...]) -> Tensor:
+    """An op on what stands for Python numbers. Python's integers never wrap round, so where int64 would, it raises."""
+    result = apply(op, nodes, weak=True)
+    if result.dtype.kind != "i":
+        return wrap(result)
+    if op.name in ("floor_divide", "remainder"):
+        result = _checked_number(result, wrap(nodes[1]) != 0, "integer division by zero", ZeroDivisionError)
+    if op.name in _MAY_OVERFLOW:
+        with np.errstate(all="ignore"):
+            in_floats = FUNCTIONS[op.name](*(wrap(cast(x, FLOAT64)) for x in nodes))
+            fits = abs(in_floats - wrap(result)) < 2.0**62  # wrapping round moves a number by at least 2**64
+        message = "a Python integer has 64 bits under a transform, and this result needs more; use a float"
+        result = _checked_number(result, fits, message, OverflowError)
+    return wrap(result)
+
+
+def _checked_number(x: Node, ok: Tensor, message: str, error: type[Exception]) -> Node:
+    return apply(REQUIRE, (ok.node, x), {"error": error, "message": message}, weak=True)
 
 
 @lru_cache(maxsize=256)

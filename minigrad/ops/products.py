@@ -11,7 +11,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from minigrad.core.graph import Shape, apply
-from minigrad.core.tensor import FUNCTIONS, Tensor, as_tensor, bind, unchanged, wrap
+from minigrad.core.tensor import Tensor, as_tensor, bind, unchanged, wrap
 from minigrad.ops.base import primitive, register
 from minigrad.ops.pointwise import promote
 from minigrad.ops.selection import diagonal
@@ -185,8 +185,11 @@ def _simplified(x: Tensor, names: list[Any], length: dict[Any, int]) -> Term:
     return x, names
 
 
-# Functions that are reached through NumPy alone.
-FUNCTIONS.update(
-    inner=lambda a, b: dot(a, moveaxis(b, -1, -2) if np.ndim(b) > 1 else b),
-    vdot=lambda a, b: matmul(reshape(a, -1), reshape(b, -1)),
-)
+@register()
+def inner(a: Any, b: Any) -> Tensor:
+    return dot(a, moveaxis(b, -1, -2) if np.ndim(a) and np.ndim(b) > 1 else b)
+
+
+@register()
+def vdot(a: Any, b: Any) -> Tensor:
+    return matmul(reshape(a, -1), reshape(b, -1))

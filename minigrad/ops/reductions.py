@@ -11,11 +11,12 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from minigrad.core.graph import Op, Shape, apply
-from minigrad.core.tensor import FUNCTIONS, Tensor, as_tensor, bind, unchanged, wrap
+from minigrad.core.tensor import Tensor, as_tensor, bind, unchanged, wrap
 from minigrad.ops.arithmetic import direction, isnan, maximum, minimum, sqrt, square
 from minigrad.ops.base import OPS, composite, linear, primitive, register
 from minigrad.ops.pointwise import FLOAT64, as_float, astype, chain, require, stored_as
 from minigrad.ops.pointwise import where as select
+from minigrad.ops.roots import ROOTS, Root
 from minigrad.ops.shapes import broadcast_to, concatenate, moveaxis, ones_like, reshape, transpose
 
 Axes = tuple[int, ...]  # counted from the end, so that a batch axis in front changes nothing
@@ -83,39 +84,47 @@ CUMSUM = linear(
 )
 
 
-def _norm(x: Any, axes: Axes, order: float, count: float) -> Any:
-    """(Σ|x|ᵖ / count)^(1/p), keeping the axes. Where the powers would leave the range of floats, x is scaled first."""
+def _norm(x: Any, axes: Axes, keepdims: bool, order: float, count: float) -> Any:
+    """(Σ|x|ᵖ / count)^(1/p). Where the powers would leave the range of floats, x is scaled first."""
     sizes = abs(x)
     peak = sizes.max(axes, keepdims=True, initial=0) if order > 0 else sizes.min(axes, keepdims=True, initial=math.inf)
     limit = float(np.finfo(x.dtype).max) ** (0.5 / builtins.max(abs(order), 1))
     scale = np.where(((peak > limit) & (peak < math.inf)) | ((peak < 1 / limit) & (peak > 0)), peak, 1)
-    return scale * (bind(SUM, (sizes / scale) ** order, axes=axes, keepdims=True) / count) ** (1 / order)
+    norms = scale * (bind(SUM, (sizes / scale) ** order, axes=axes, keepdims=True) / count) ** (1 / order)
+    return norms.reshape(reduced_shape(x.shape, axes, keepdims))
 
 
 def _norm_slopes(out: Any, x: Any, axes: Axes, order: float, count: float) -> Any:
+    out = _kept(out, x, axes)
     slopes = direction(x, out)
     if order != 2:
         slopes = np.where(out == 0, 0, chain(np.sign(x), abs(slopes) ** (order - 1)))
     return slopes if count == 1 else slopes / count
 
 
+def _norm_radicand(x: Tensor, axes: Axes, keepdims: bool, order: float, count: float) -> Tensor:
+    return (x * x if order == 2 else abs(x) ** order).sum(axes, keepdims=keepdims) / count
+
+
 # A primitive, since the chain rule through the powers would overflow where neither the norm nor its slopes do.
 NORM = primitive(
     "norm",
     value=_norm,
-    infer=lambda x, axes, order, count: _infer(x, axes, keepdims=True),
-    pull=lambda g, out, xs, wanted, **params: [chain(g, _norm_slopes(out, xs[0], **params))],
-    push=lambda t, out, xs, **params: chain(t[0], _norm_slopes(out, xs[0], **params)).sum(
-        params["axes"], keepdims=True
+    infer=lambda x, axes, keepdims, **params: _infer(x, axes, keepdims),
+    pull=lambda g, out, xs, wanted, axes, keepdims, **params: [
+        chain(_kept(g, xs[0], axes), _norm_slopes(out, xs[0], axes, **params))
+    ],
+    push=lambda t, out, xs, axes, keepdims, **params: chain(t[0], _norm_slopes(out, xs[0], axes, **params)).sum(
+        axes, keepdims=keepdims
     ),
     code=_norm,
 )
+ROOTS[NORM] = Root(lambda node: node.params["order"], _norm_radicand)
 
 
 def vector_norm(x: Tensor, axis: Any, keepdims: bool, order: float = 2, count: float = 1) -> Tensor:
     """(Σ|x|ᵖ / count)^(1/p) over the given axes, without overflow or underflow, and with slope 0 at 0."""
-    axes = _axes(x, axis)
-    return reshape(bind(NORM, x, axes=axes, order=order, count=count), reduced_shape(x.shape, axes, keepdims))
+    return bind(NORM, x, axes=_axes(x, axis), keepdims=bool(keepdims), order=order, count=count)
 
 
 def _axes(x: Tensor, axis: Any) -> Axes:
@@ -299,8 +308,11 @@ def argmin(a: Any, axis: int | None = None, *, keepdims: bool = False) -> Tensor
     return _first(min, a, axis, keepdims)
 
 
-# Functions that are reached through NumPy alone.
-FUNCTIONS.update(
-    any=lambda a, axis=None, *, keepdims=False: sum(a != 0, axis, keepdims=keepdims) > 0,
-    all=lambda a, axis=None, *, keepdims=False: sum(a == 0, axis, keepdims=keepdims) == 0,
-)
+@register("any")
+def any_true(a: Tensor, axis: Any = None, *, keepdims: bool = False, where: Any = True) -> Tensor:
+    return sum(a != 0, axis, keepdims=keepdims, where=where) > 0
+
+
+@register("all")
+def all_true(a: Tensor, axis: Any = None, *, keepdims: bool = False, where: Any = True) -> Tensor:
+    return sum(a == 0, axis, keepdims=keepdims, where=where) == 0

@@ -7,6 +7,7 @@ its data: a compiled function needs only its first key as an input, and draws wh
 
 from __future__ import annotations
 
+import os
 import threading
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -48,6 +49,7 @@ class Stream:
         self._find = find
         self.key: Tensor | None = None  # the first one, as soon as something has drawn
         self.taken = 0
+        self.is_seeded = False
 
     def first(self) -> Tensor:
         if self.key is None:
@@ -65,8 +67,10 @@ class Stream:
             if self.taken == position.offset + count:
                 self.taken = position.offset
 
-    def restart(self, seed: int | None) -> None:
-        self.key, self.taken = _key_of(seed), 0
+    def restart(self, seed: int) -> None:
+        self.key = _key_of(seed)
+        self.taken = 0
+        self.is_seeded = True
 
     def __enter__(self) -> Self:
         self._token = STREAM.set(self)
@@ -82,6 +86,18 @@ def _key_of(seed: int | None) -> Tensor:
 
 GLOBAL = Stream(lambda: _key_of(None))
 STREAM = ContextVar("minigrad_stream", default=GLOBAL)
+
+
+def _after_fork() -> None:
+    """Workers that nobody seeded must not all draw their parent's numbers."""
+    global _COUNTING
+    _COUNTING = threading.Lock()  # a thread that the child lacks may have held it
+    if not GLOBAL.is_seeded:
+        GLOBAL.key = None
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 def take() -> Position:

@@ -1,6 +1,10 @@
 """`mg.random`: the generator against its published answers, the laws of the draws, and the rules of the stream."""
 
+import os
+import subprocess
+import sys
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -209,6 +213,28 @@ def test_threads_never_get_the_same_draw():
     [thread.start() for thread in threads]
     [thread.join() for thread in threads]
     assert len(set(found)) == 800
+
+
+FORKS = """
+import os
+import minigrad as mg
+def in_workers():
+    for _ in range(2):
+        if not os.fork():
+            os.write(1, f"{mg.random.integers(2**62).item()} ".encode())
+            os._exit(0)
+        os.wait()
+mg.random.uniform()
+in_workers()
+mg.random.seed(0)
+in_workers()
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_forked_workers_draw_apart_unless_seeded():
+    found = subprocess.check_output([sys.executable, "-c", FORKS], cwd=Path(mg.__file__).parents[1]).split()
+    assert found[0] != found[1] and found[2] == found[3]
 
 
 def test_a_key_decides_the_draws_of_a_sandbox(run, same):

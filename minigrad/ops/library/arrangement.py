@@ -14,7 +14,6 @@ from minigrad.ops.dispatch import all_on_need, on_need
 from minigrad.ops.shapes import (
     as_shape,
     broadcast_to,
-    concatenate,
     expand_dims,
     flip,
     moveaxis,
@@ -22,7 +21,6 @@ from minigrad.ops.shapes import (
     split,
     stack,
     swapaxes,
-    zeros_like,
 )
 
 
@@ -115,10 +113,16 @@ def cross(a: Any, b: Any, axisa: int = -1, axisb: int = -1, axisc: int = -1, axi
     a, b = moveaxis(a, axisa, -1), moveaxis(b, axisb, -1)
     if not {a.shape[-1], b.shape[-1]} <= {2, 3}:
         raise ValueError(f"cross needs vectors of length 2 or 3, not {a.shape[-1]} and {b.shape[-1]}")
-    component = lambda i, j: a[..., i] * b[..., j] - a[..., j] * b[..., i]
+
+    def component(i: int, j: int) -> Tensor:
+        """aᵢbⱼ - aⱼbᵢ, without the terms of a missing third coordinate: 0 · ∞ would be NaN."""
+        first, second = (
+            a[..., m] * b[..., n] if m < a.shape[-1] and n < b.shape[-1] else 0 for m, n in [(i, j), (j, i)]
+        )
+        return as_tensor(first - second)
+
     if a.shape[-1] == b.shape[-1] == 2:
         return component(0, 1)
-    a, b = (concatenate([x, zeros_like(x[..., :1])], -1) if x.shape[-1] == 2 else x for x in (a, b))
     return stack([component(1, 2), component(2, 0), component(0, 1)], axisc)
 
 

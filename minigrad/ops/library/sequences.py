@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from minigrad.core.graph import Op
+from minigrad.core.graph import Node, Op, Shape
 from minigrad.core.tensor import Tensor, as_tensor, bind, unchanged, wrap
 from minigrad.ops.base import OPS, primitive
 from minigrad.ops.dispatch import on_need
@@ -52,32 +52,44 @@ def cumprod(a: Any, axis: int | None = None, dtype: Any = None) -> Tensor:
     return moveaxis(bind(CUMPROD, moveaxis(a, axis, -1)), -1, axis)
 
 
-def _correlate(x: Any, w: Any) -> np.ndarray:
+def _correlate(x: Any, w: Any, before: int, after: int) -> np.ndarray:
+    n = w.shape[-1]
+    if (before or after) and not np.isfinite(w).all():  # the zeros of a margin must not meet it
+        whole = np.vectorize(lambda x, w: np.correlate(x, w, "full"), [x.dtype], signature="(m),(n)->(k)")(x, w)
+        return whole[..., n - 1 - before : x.shape[-1] + after]
+    x = _padded(x, before, after) if before or after else x
     if x.ndim == w.ndim == 1:
         return np.correlate(x, w)
-    return np.einsum("...ij,...j->...i", np.lib.stride_tricks.sliding_window_view(x, w.shape[-1], -1), w)
+    return np.einsum("...ij,...j->...i", np.lib.stride_tricks.sliding_window_view(x, n, -1), w)
 
 
-def _pull_correlate(g: Any, out: Any, inputs: Any, wanted: Any) -> list[Any]:
+def _correlate_in_one_loop(x: Tensor, w: Tensor, before: int, after: int) -> Tensor:
+    products = windows(_padded(x, before, after), w.shape[-1]) * w[..., None, :]
+    if (before or after) and x.dtype.kind == "f":
+        is_inside = as_tensor(np.pad(np.ones(x.shape[-1], x.dtype), (before, after)))
+        products = where(windows(is_inside, w.shape[-1]) > 0, products, 0)
+    return products.sum(-1, x.dtype)
+
+
+def _correlated_shape(x: Node, w: Node, before: int, after: int) -> tuple[Shape, np.dtype]:
+    length = before + x.shape[-1] + after - w.shape[-1] + 1
+    return (*np.broadcast_shapes(x.shape[:-1], w.shape[:-1]), length), x.dtype
+
+
+def _pull_correlate(g: Any, out: Any, inputs: Any, wanted: Any, before: int, after: int) -> list[Any]:
     x, w = inputs
-    return [_convolve(g, w) if wanted[0] else None, bind(CORRELATE, x, g) if wanted[1] else None]
+    reach = w.shape[-1] - 1
+    return [
+        bind(CORRELATE, g, w[..., ::-1], before=reach - before, after=reach - after) if wanted[0] else None,
+        bind(CORRELATE, x, g, before=before, after=after) if wanted[1] else None,
+    ]
 
 
+# outᵢ = Σⱼ x[i + j - before] wⱼ along the last axis, where w may overhang x by `before` and `after` places.
 # A primitive, since a matrix of the windows would take memory for every product.
 CORRELATE: Op = primitive(
-    "correlate",  # outᵢ = Σⱼ xᵢ₊ⱼ wⱼ along the last axis, wherever all of w fits
-    value=_correlate,
-    infer=lambda x, w: ((*np.broadcast_shapes(x.shape[:-1], w.shape[:-1]), x.shape[-1] - w.shape[-1] + 1), x.dtype),
-    pull=_pull_correlate,
-    code=lambda x, w: (windows(x, w.shape[-1]) * w[..., None, :]).sum(-1, x.dtype),  # one loop, which stores no product
+    "correlate", value=_correlate, infer=_correlated_shape, pull=_pull_correlate, code=_correlate_in_one_loop
 )
-
-
-def _convolve(a: Any, v: Any, mode: str = "full") -> Any:
-    long, short = (a, v) if a.shape[-1] >= v.shape[-1] else (v, a)
-    n = short.shape[-1]
-    margins = {"full": (n - 1, n - 1), "same": (n // 2, (n - 1) // 2), "valid": (0, 0)}[mode]
-    return bind(CORRELATE, _padded(long, *margins), short[..., ::-1])
 
 
 @on_need()
@@ -88,11 +100,22 @@ def convolve(a: Any, v: Any, mode: str = "full") -> Tensor:
     Tensor([1, 3, 5, 3])
     """
     a, v = (np.atleast_1d(wrap(node)) for node in promote([unchanged(a), unchanged(v)])[0])
-    if mode not in ("full", "same", "valid"):
-        raise ValueError(f"mode must be 'full', 'same' or 'valid', not {mode!r}")
     if a.ndim != 1 or v.ndim != 1 or not a.size or not v.size:
-        raise ValueError(f"convolve needs two vectors that are not empty, but the shapes are {a.shape} and {v.shape}")
-    return _convolve(a, v, mode)
+        raise ValueError(f"expected two vectors that are not empty, but the shapes are {a.shape} and {v.shape}")
+    long, short = (a, v) if len(a) >= len(v) else (v, a)
+    n = len(short)
+    margins = {"full": (n - 1, n - 1), "same": (n // 2, (n - 1) // 2), "valid": (0, 0)}
+    if mode not in margins:
+        raise ValueError(f"mode must be 'full', 'same' or 'valid', not {mode!r}")
+    return bind(CORRELATE, long, short[::-1], before=margins[mode][0], after=margins[mode][1])
+
+
+@on_need()
+def correlate(a: Any, v: Any, mode: str = "valid") -> Tensor:
+    a, v = as_tensor(a), as_tensor(v)
+    if a.ndim != 1 or v.ndim != 1:
+        raise ValueError(f"correlate needs two vectors, but the shapes are {a.shape} and {v.shape}")
+    return convolve(a, v[::-1], mode) if len(a) >= len(v) else convolve(v, a[::-1], mode)[::-1]
 
 
 @on_need()

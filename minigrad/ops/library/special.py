@@ -20,6 +20,9 @@ __all__ = [
     "polygamma", "xlog1py", "xlogy",
 ]  # fmt: skip
 
+_GAUSS_POINTS = 0.5 - math.sqrt(3) / 6, 0.5 + math.sqrt(3) / 6  # on [0, 1]
+_SHORT_STEP = 2e-3  # the rule's relative error is its fourth power over 36, about what the difference would lose
+
 
 def _scipy() -> Any:
     import scipy.special  # at first use: it takes longer to import than all of minigrad
@@ -33,6 +36,16 @@ def _bell(x: Any) -> Any:
 
 def _psi(x: Any) -> Any:
     return bind(OPS["digamma"], x)
+
+
+def _digamma_rise(a: Any, b: Any) -> Any:
+    """ψ(a + b) - ψ(a). Where b is so small beside a that this would cancel, Gauss's two-point rule integrates ψ′."""
+    dtype = a.dtype
+    a, b = a.astype(np.float64), b.astype(np.float64)
+    is_short = abs(b) < _SHORT_STEP * a
+    places = [np.where(is_short, a + t * b, 1.0) for t in _GAUSS_POINTS]
+    integral = b / 2 * (bind(_polygamma(1), places[0]) + bind(_polygamma(1), places[1]))
+    return np.where(is_short, integral, _psi(a + b) - _psi(a)).astype(dtype)
 
 
 def _hazard_slope(out: Any, x: Any) -> Any:
@@ -98,7 +111,7 @@ digamma = declare("digamma", lambda x: _scipy().psi(x), lambda out, x: bind(_pol
                   lower=_in_scipy("psi"), doc="ψ(x), the derivative of `gammaln`.")
 register("psi")(digamma)
 betaln = declare("betaln", lambda a, b: _scipy().betaln(a, b),
-                 lambda out, a, b: _psi(a) - _psi(a + b), lambda out, a, b: _psi(b) - _psi(a + b),
+                 lambda out, a, b: -_digamma_rise(a, b), lambda out, a, b: -_digamma_rise(b, a),
                  lower=_in_scipy("betaln"), doc="log |Γ(a) Γ(b) / Γ(a + b)|.")
 
 xlogy = declare("xlogy", lambda x, y: _scipy().xlogy(x, y),

@@ -1,7 +1,7 @@
 """The decompositions with orthogonal factors: eigenvalues of symmetric matrices, singular values, and QR.
 
 Where eigenvalues or singular values are equal, their vectors are not determined, and have no derivative. The rules
-then give NaN, but only if the vectors are used.
+then give NaN, but only if those very vectors are used.
 """
 
 from __future__ import annotations
@@ -19,7 +19,9 @@ from minigrad.ops.base import infer_bundle, primitive, unbundle
 from minigrad.ops.dispatch import on_need
 from minigrad.ops.linalg.systems import SOLVE_LOWER, finite, square_matrices
 from minigrad.ops.pointwise import as_float, chain, where
-from minigrad.ops.shapes import or_zeros
+from minigrad.ops.shapes import filled, or_zeros
+
+_RESOLUTION = 0.75  # values count as equal within this power of the precision, relative to the largest
 
 
 def matrices(a: Any) -> Tensor:
@@ -67,26 +69,52 @@ def _decomposition(
     return factors
 
 
-def _if_determined(vectors: Any, divisors: Any, scale: Any) -> Any:
-    """The vectors; or NaN, for a matrix with a divisor so small that it would only magnify rounding errors.
+# A cotangent times marks that are NaN for undetermined vectors and 1 for the others. In reverse mode a cotangent of 0,
+# which means that the vector is not used, stays 0. Forward mode, which is the transpose, spoils the whole vector.
+UNLESS_USED = primitive(
+    "unless_used",
+    value=lambda g, marks: np.where(g == 0, 0, g * marks),
+    infer=lambda g, marks: (np.broadcast_shapes(g.shape, marks.shape), g.dtype),
+    pull=lambda t, out, inputs, wanted: [t * inputs[1], None],
+    code=lambda g, marks: np.where(g == 0, 0, g * marks),
+)
 
-    All of them become NaN. One alone could be multiplied by an exact 0, and would vanish from the chain rule.
+
+def _nan_where(condition: Any, like: Any) -> Any:
+    return np.where(condition, math.nan, 1).astype(like.dtype)
+
+
+def _spoiled(g: Any, is_undetermined: Any) -> Any:
+    """The cotangent of some vectors, with NaN where it uses one that has no derivative."""
+    return bind(UNLESS_USED, g, _nan_where(is_undetermined, g))
+
+
+def _is_negligible(divisor: Any, scale: Any) -> Any:
+    """Whether a divisor is so small that it would only magnify rounding errors."""
+    return abs(divisor) <= np.finfo(divisor.dtype).eps ** _RESOLUTION * scale
+
+
+def _ties(values: Any, g_values: Any) -> tuple[Any, Any, Any]:
+    """For eigenvalues or singular values: which pairs are equal, which values have an equal, and a factor for the rule.
+
+    The factor is NaN if the function treats equal values differently. It can then depend on their vectors in spite of
+    a cotangent of 0, as V log(w) Vᵀ does at w = 1.
     """
-    is_small = abs(divisors) <= np.finfo(vectors.dtype).eps ** 0.75 * scale
-    return vectors * np.where(is_small.any(-1), math.nan, 1).astype(vectors.dtype)[..., None, None]
-
-
-def _over(x: Any, gaps: Any) -> Any:
-    """x / gaps off the diagonal, and 0 on it."""
-    return x / np.where(np.eye(x.shape[-1], dtype=bool), math.inf, gaps)
+    scale = abs(values).max(-1, keepdims=True, initial=0)[..., None]
+    are_equal = _is_negligible(values[..., None, :] - values[..., None], scale)
+    g_scale = abs(g_values).max(-1, keepdims=True, initial=0)[..., None]
+    differ = ~_is_negligible(g_values[..., None, :] - g_values[..., None], g_scale)
+    return are_equal, are_equal.sum(-1) > 1, _nan_where((are_equal & differ).any((-2, -1), keepdims=True), values)
 
 
 def _pull_eigh(g: Parts, w: Any, v: Any) -> Any:
     # With dA seen in the basis V, its diagonal moves the eigenvalues, and entry ij turns vⱼ toward vᵢ by 1/(wⱼ - wᵢ).
-    left = v * or_zeros(g.get(0), w)[..., None, :]
+    gw = or_zeros(g.get(0), w)
+    left = v * gw[..., None, :]
     if 1 in g:
-        basis = _if_determined(v, np.diff(w), abs(w).max(-1, keepdims=True, initial=0))
-        left = left + v @ _over(basis.mT @ g[1], w[..., None, :] - w[..., None])
+        are_equal, is_tied, factor = _ties(w, gw)
+        gaps = np.where(are_equal, math.inf, w[..., None, :] - w[..., None])
+        left = factor * (left + v @ (v.mT @ _spoiled(g[1], is_tied[..., None, :]) / gaps))
     return left @ v.mT
 
 
@@ -104,36 +132,50 @@ def _first_columns(g: Any, q: Any, k: int) -> Any:
 
 def _pull_svd(g: Parts, u: Any, s: Any, vt: Any) -> Any:
     # As for eigh, but U and V turn both together, by differences of singular values, and apart, by their sums.
-    k = s.shape[-1]
+    k, gs = s.shape[-1], or_zeros(g.get(1), s)
     gu, gv = _first_columns(g.get(0), u, k), _first_columns(g[2].mT if 2 in g else None, vt.mT, k)
-    u, v, row, column = u[..., :k], vt.mT[..., :k], s[..., None, :], s[..., None]
-    result = (u * or_zeros(g.get(1), s)[..., None, :]) @ v.mT
-    divisors = np.diff(s) if u.shape == v.shape else np.concatenate([np.diff(s), s], -1)
+    u, v = u[..., :k], vt.mT[..., :k]
+    result = (u * gs[..., None, :]) @ v.mT
+    if gu is None and gv is None:
+        return result
+    are_equal, is_tied, factor = _ties(s, gs)
+    is_zero = _is_negligible(s, s[..., :1])
+    # The vectors of a singular value of 0 are free to turn if there are several, or if the matrix is not square.
+    is_free = is_zero & (is_tied | (u.shape != v.shape))
+    is_used = ~_is_negligible(gs, abs(gs).max(-1, keepdims=True, initial=0))
+    factor = factor * _nan_where((is_free & is_used).any(-1), s)[..., None, None]
+    row, column = s[..., None, :], s[..., None]
+    differences, sums = (np.where(are_equal, math.inf, gaps) for gaps in (row - column, row + column))
     for side, (own, other, cotangent) in enumerate([(u, v, gu), (v, u, gv)]):
         if cotangent is not None:
-            within = _if_determined(own, divisors, s[..., :1]).mT @ cotangent
+            cotangent = _spoiled(cotangent, (is_tied | is_free)[..., None, :])
+            within = own.mT @ cotangent
             turn = (within - within.mT) / 2
-            term = own @ (_over(turn, row - column) + _over(turn, row + column))
+            term = own @ (turn / differences + turn / sums)
             if own.shape[-2] > k:  # the vectors can also leave the space that they span
-                term = term + (cotangent - own @ within) / row
+                term = term + (cotangent - own @ within) / np.where(is_zero, math.inf, s)[..., None, :]
             result = result + (other @ term.mT if side else term @ other.mT)
-    return result
+    return factor * result
 
 
 def _pull_qr(g: Parts, q: Any, r: Any) -> Any:
     # For a square R, it is (gQ + Q S) R⁻ᵀ, where S mirrors the lower triangle of R gRᵀ - gQᵀ Q (Seeger et al., 2017).
-    k = min(r.shape[-2:])
-    gq, gr = _first_columns(or_zeros(g.get(0), q), q, k), or_zeros(g.get(1), r)[..., :k, :]
+    k, n = min(r.shape[-2:]), r.shape[-1]
+    gq, gr = _first_columns(or_zeros(g.get(0), q), q, k), np.triu(or_zeros(g.get(1), r)[..., :k, :])
     q, r = q[..., :k], r[..., :k, :]
-    is_wide = r.shape[-1] > k
-    if is_wide:  # the further columns Y of the matrix give those of R as Qᵀ Y
-        gq = gq + q @ (r[..., k:] @ gr[..., k:].mT)
-    square = r[..., :k]
-    m = square @ gr[..., :k].mT - gq.mT @ q
+    # The columns before the first dependent one determine as many columns of Q, and rows of R.
+    is_dependent = _is_negligible(np.diagonal(r, 0, -2, -1), abs(r[..., :k]).sum(-2))
+    is_lost = is_dependent.cumsum(-1) > 0
+    gq, gr = _spoiled(gq, is_lost[..., None, :]), _spoiled(gr, is_lost[..., None])
+    # Every further column y of the matrix gives that of R as Qᵀ y.
+    is_further = np.concatenate([is_lost, filled((*is_lost.shape[:-1], n - k), True, bool)], -1)[..., None, :]
+    g_further, g_square = np.where(is_further, gr, 0), np.where(is_further, 0, gr)[..., :k]
+    gq = gq + q @ (r @ g_further.mT)
+    square = np.where(is_lost[..., None, :], np.eye(k, dtype=r.dtype), r[..., :k])
+    m = square @ g_square.mT - gq.mT @ q
     numerator = gq + q @ np.where(np.tri(k, dtype=bool), m, m.mT)
-    square = _if_determined(square, np.diagonal(square, 0, -2, -1), abs(square).sum(-2))
     result = bind(SOLVE_LOWER, square.mT, numerator.mT, transposed=True).mT
-    return np.concatenate([result, q @ gr[..., k:]], -1) if is_wide else result
+    return np.concatenate([result, filled((*result.shape[:-1], n - k), 0, r.dtype)], -1) + q @ g_further
 
 
 _eigh = _decomposition(
@@ -212,7 +254,7 @@ def svd(a: Any, full_matrices: bool = True, compute_uv: bool = True, hermitian: 
 def qr(a: Any, mode: str = "reduced") -> Any:
     """Q with orthonormal columns and an upper triangular R, with a = Q R. "complete" makes Q square; "r" gives R only.
 
-    If the first min(m, n) columns of a are dependent, the factors are not determined, and the derivative is NaN.
+    From the first column of a that depends on those before it, Q's columns and R's rows have the derivative NaN.
     """
     if mode not in ("reduced", "complete", "r"):
         raise ValueError(f"qr has the modes reduced, complete and r, not mode={mode!r}")

@@ -90,7 +90,9 @@ def lstsq(a: Any, b: Any, rcond: float | None = None) -> tuple[Tensor, Tensor, T
             f"lstsq needs a matrix, and a vector or matrix with as many rows, not {a.shape} and {b.shape}"
         )
     (m, n), dtype, eps = a.shape, a.dtype, np.finfo(np.float64).eps
-    rcond = max(m, n) * eps if rcond is None else eps / 2 if rcond < 0 else float(rcond)
+    rcond = max(m, n) * eps if rcond is None else float(rcond)
+    if not 0 < rcond < 1:  # LAPACK then takes its own precision
+        rcond = eps / 2
     a, b = astype(a, np.float64), astype(b, np.float64)  # as NumPy does; the cut-off assumes it
     x, s = pinv(a, rcond) @ b, svd(a, compute_uv=False)
     rank = _counts(s, rcond).sum(dtype=np.int32)

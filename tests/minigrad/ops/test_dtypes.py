@@ -24,12 +24,14 @@ np.var(m, mean=np.mean(m, keepdims=True)); np.std(m, where=v > 0); np.average(m,
 np.average(m, 0, returned=True)
 np.average(m[None], (2, 1), np.arange(12).reshape(4, 3), True); np.average(q, weights=q, keepdims=True)
 np.max(m, 0); np.amax(m); np.min(m, 1); np.amin(m, initial=1); np.argmax(m, 1); np.argmin(m); np.any(m, 0); np.all(m)
+np.any(m, 1, where=v > 1); np.all(m, where=v > 0); np.inner(m, v[0])
 np.add.reduce(m); np.maximum.reduce(m); np.add.accumulate(v); np.multiply.outer(v, v); np.diff(m)
 np.clip(m, -5, 300); np.clip(m, 1, 2.5); np.clip(m, v, None); np.where(m, v, 1); np.where(v, m, 0.5)
 np.where(v, m, True)
 m**2; m**3; m**0.5; m**2.0; 2**(m > 1); m // 2; m % 3; m / 2; m + True; m * 1.5; abs(m); -m; +m; ~m
 m > -1; m == 300; m < 2**63; m >= -(2**70); m != 0.5
-q @ m; np.dot(m, v); np.dot(v, 2); np.inner(v, v); np.vdot(m, m); np.outer(v, v); np.tensordot(q, m, 1)
+q @ m; np.dot(m, v); np.dot(v, 2); np.inner(v, v); np.inner(2, m)
+np.vdot(m, m); np.outer(v, v); np.tensordot(q, m, 1)
 np.einsum("ij,j", m, v); np.einsum("ij->", m); np.einsum("ii", q); np.trace(m); np.diagonal(m); np.diag(v, 1)
 np.tril(m); np.triu(m, 1); np.tril(v); np.where(np.logical_not(np.tril(m)), 0, m)
 np.linalg.norm(m); np.linalg.norm(v, 1); np.linalg.norm(v, 3); np.linalg.norm(v, 0); np.linalg.norm(m, np.inf)
@@ -153,6 +155,18 @@ def test_random_programs(seeds, run):
 def test_a_python_int_that_does_not_fit_is_refused(f, run):
     with pytest.raises(OverflowError, match="out of bounds for uint8"):
         run(f)(mg.Tensor(np.uint8([10])), 300)
+
+
+def test_python_integers_never_wrap_round():
+    top = 2**63 - 1
+    cases = [(lambda n: n * n, 2**40), (lambda n: n**3, 2**21), (lambda n: n + 1, top), (lambda n: -(-n - 1), top)]
+    for f, n in cases:
+        with pytest.raises(OverflowError):
+            mg.jit(f)(n)
+        assert mg.jit(f)(3).item() == f(3) and mg.jit(f)(3).dtype == np.int64
+    assert mg.jit(lambda n: n + 1)(top - 1) == top
+    with pytest.raises(ZeroDivisionError):
+        mg.jit(lambda n: 7 // n)(0)
 
 
 def test_python_numbers_as_arguments(run, same):

@@ -34,7 +34,7 @@ np.meshgrid(u, v), np.meshgrid(u, v, s, indexing="ij"), np.meshgrid(u, [1, 2], m
 np.lib.stride_tricks.sliding_window_view(w, 3), np.lib.stride_tricks.sliding_window_view(m, (2, 3))
 np.lib.stride_tricks.sliding_window_view(t, (2, 2, 2), (-1, 1, 2))
 np.kron(m, q), np.kron(u, t), np.kron(m, u), np.kron(s, u), np.kron(np.eye(2, dtype=u.dtype), u)
-np.cross(u, q), np.cross(t, u, axisa=1, axisc=0), np.cross(q, q.T, axis=0), np.cross(q[:, :2], u), np.cross(u[1:], v[2:])
+np.cross(u, q), np.cross(t, u, axisa=1, axisc=0), np.cross(q, q.T, axis=0)
 np.sort(w), np.sort(t, 1), np.sort(m, None), np.sort(m, kind="stable"), np.sort(m[:0]), np.sort(m[:, :0])
 np.argsort(m, 0, stable=True), m.argsort(None, "stable"), np.argsort(s), np.partition(w, 3)[3], w[w.argpartition(2)[2]]
 np.partition(m, (0, 2), 0), np.take_along_axis(m, np.argpartition(m, 1, 0), 0)
@@ -47,6 +47,7 @@ np.interp(m, np.sort(u), u**2), np.interp(w, [0.7, 1, 1.2], u, -1, s), np.interp
 np.interp(9 * w, 9 * v, v, period=2.5), np.interp([0.9, 1.1], np.sort(w), np.arange(7))
 np.cumprod(w), np.cumprod(t, 1), m.cumprod(), np.cumprod(s), np.cumprod(m[:0], 0), np.cumprod(m[:1], 0)
 [(np.convolve(w, v, mode), np.convolve(u, w, mode), np.convolve(v, v**2, mode)) for mode in ("full", "same", "valid")]
+[(np.correlate(w, v, mode), np.correlate(v, w, mode), np.correlate(u, v, mode)) for mode in ("full", "same", "valid")]
 np.convolve(s, u), np.convolve(w, [1, -1]), np.cov(m), np.cov(v), np.cov(v, v**2, bias=True), np.cov(m, rowvar=False)
 np.cov(m, v, ddof=2), np.cov(m, fweights=[1, 0, 2, 3]), np.cov(m, aweights=v), np.cov(m, None, 1, 0, 1, [1, 1, 2, 3], v)
 np.cov(m[:1], rowvar=False, ddof=0), np.cov(m.T, q[:1].T[[0, 1, 2, 0]], False), np.cov(m, dtype=m.dtype)

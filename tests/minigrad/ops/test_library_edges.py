@@ -196,3 +196,26 @@ def test_what_a_callback_gets_wrong_is_reported(run):
     for jacobian in (mg.jacfwd, mg.jacrev):
         with pytest.raises(TypeError, match="custom_vjp"):
             run(jacobian(lambda x: mg.callback(np.cbrt, x, x)))(x)
+
+
+@pytest.mark.parametrize("mode", ["full", "same"])
+def test_the_margins_of_a_convolution_meet_no_infinity(mode, run, same):
+    a, v = np.array([1.0, 2, 3, 4]), np.array([np.inf, 1, 2])
+    same(run(lambda a, v: mg.convolve(a, v, mode))(a, v), np.convolve(a, v, mode))
+    rows = np.stack([v, v[::-1]])
+    same(mg.vmap(lambda v: mg.convolve(v, a, mode))(rows), np.array([np.convolve(v, a, mode) for v in rows]))
+
+
+def test_cross_of_plane_vectors(equals):
+    a, b = mg.Tensor([1.0, 2.0], requires_grad=True), np.array([np.inf, 4.0, 5.0])
+    equals(np.cross(a, [3.0, 4.0]), -2)
+    equals(np.cross(a, b), [10, -5, -np.inf])
+    equals(np.cross(b, a), [-10, 5, np.inf])
+
+
+@pytest.mark.parametrize("dtype, rtol", [(np.float64, 1e-11), (np.float32, 1e-6)])
+def test_the_slopes_of_betaln_do_not_cancel(dtype, rtol, run):
+    a = np.geomspace(0.1, 1e15, 33).astype(dtype)
+    slopes = [run(each(lambda a: special.betaln(a, dtype(2)), order))(a) for order in (1, 2)]
+    a = a.astype(float)  # B(a, 2) is 1 / (a (a + 1))
+    np.testing.assert_allclose(slopes, [-1 / a - 1 / (a + 1), 1 / a**2 + 1 / (a + 1) ** 2], rtol)

@@ -146,3 +146,29 @@ def test_a_line_search_backs_off_from_a_failed_factorization(method, jit):
     result = optim.minimize(f, np.zeros(1), method, jit=jit)
     assert result.status == "converged"
     np.testing.assert_allclose(result.x, [(1 - np.hypot(1, 50)) / 50], rtol=1e-6)
+
+
+@MODES
+def test_unused_vectors_may_be_undetermined(jacobian, run):
+    t = np.linspace(0, 1, 30)
+    leading = lambda length: np.linalg.eigh(np.exp(-((t[:, None] - t) ** 2) / length))[1][0, -1] ** 2
+    np.testing.assert_allclose(run(jacobian(leading))(0.5), 0.0153097, atol=1e-7)
+
+
+@MODES
+@pytest.mark.parametrize("shape", [(4, 4), (6, 4), (4, 6)])
+def test_the_determined_factors_of_a_matrix_of_low_rank(jacobian, shape):
+    def f(a):
+        (u, s, vt), (q, r) = np.linalg.svd(a), np.linalg.qr(a)
+        return s[1] * u[0, 1] * vt[1, 2] + u[1, 0] ** 2 + q[2, 1] * r[1, 3] + r[0, 1] ** 2
+
+    a = with_spectrum([3, 1, 0, 0], *shape)
+    np.testing.assert_allclose(jacobian(f)(a), differences(f, a), atol=1e-6)
+    for undetermined in lambda a: np.linalg.svd(a).U[0, 3], lambda a: np.linalg.qr(a).Q[0, 3]:
+        assert np.isnan(jacobian(undetermined)(a)).any()
+
+
+@pytest.mark.parametrize("rcond", [0, -1, 1, 5, 1e-30])
+def test_lstsq_reads_rcond_as_lapack_does(rcond, same):
+    a, b = np.diag([1, 0.5, 1e-20]), np.ones(3)
+    same(mg.linalg.lstsq(a, b, rcond), np.linalg.lstsq(a, b, rcond))

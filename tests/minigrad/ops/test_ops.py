@@ -56,6 +56,7 @@ EXAMPLES = {
     "eigh": (lambda a: mg.linalg.eigh(a)[1] * mg.linalg.eigh(a)[0][:, None], (2, 3, 3)),
     "svd": (lambda a: mg.concatenate(mg.linalg.svd(a), None), (2, 3, 2)),
     "qr": (lambda a: mg.concatenate(mg.linalg.qr(a), None), (2, 3, 2)),
+    "unless_used": (lambda g: bind(OPS["unless_used"], g, np.ones(3, g.dtype)), (2, 3)),
     "pinv": (mg.linalg.pinv, (2, 3, 2)),
     "argsort": (lambda x: mg.sort(x, 0), (3, 2)),
     "searchsorted": (lambda a, v: v * mg.searchsorted(mg.sort(a), v).astype(v.dtype), (4,), (2, 3)),
@@ -68,7 +69,7 @@ DECLARED = sorted(OPS.keys() - EXAMPLES.keys())
 BITWISE = {"bitwise_and", "bitwise_or", "bitwise_xor", "invert"}
 FLOATING = sorted(OPS.keys() - BITWISE)
 FLOATS_ONLY = {"tanh_slope", "solve", "cholesky", "logdet", "det_sign", "det", "cofactors", "cofactor_slope"}
-FLOATS_ONLY |= {"solve_triangular", "eigh", "svd", "qr", "pinv", "normal_hazard"}
+FLOATS_ONLY |= {"solve_triangular", "eigh", "svd", "qr", "pinv", "normal_hazard", "unless_used"}
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 3.0, 1e-30, 1e30, -1e30, 800.0, -800.0, np.inf, -np.inf, np.nan]
 
 
