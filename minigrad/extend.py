@@ -1,22 +1,36 @@
 """For libraries built on the engine, such as `optim` and `models`. Programs that only use them need none of this."""
 
-from minigrad.arrays import borrow
-from minigrad.cells import Stateful, check_training, depends_on
 from minigrad.compiler.cpu.native import invoke, native, prefetch
 from minigrad.compiler.embedding import Loop, Outline, export, program, why_not_compilable
 from minigrad.compiler.memo import by_name
-from minigrad.core.graph import is_tracing
+from minigrad.core.arrays import borrow
+from minigrad.core.cells import Stateful, check_training, depends_on
+from minigrad.core.context import is_tracing
+from minigrad.core.graph import Node, Spec
 from minigrad.core.tensor import assign, is_parameter
+from minigrad.core.trees import Container, containers, flatten, is_copy, walk
 from minigrad.debug.tally import tally
 from minigrad.ops.convolution import as_margins, as_steps, as_window
 from minigrad.ops.pointwise import as_number, require
 from minigrad.pickles import publish
+from minigrad.transforms.graphs import Graph
 from minigrad.transforms.marks import call_as
+from minigrad.transforms.rows import FEW_ROWS, RowAnalysis, RowUse, analyze_rows, treats_rows_apart
 from minigrad.transforms.state import evaluating, is_training, sandbox, set_training
-from minigrad.transforms.tracing import without_closure
-from minigrad.trees import Container, flatten, is_copy
+from minigrad.transforms.tracing import trace, without_closure
 
 __all__ = [
+    "Node",
+    "Spec",
+    "containers",
+    "walk",
+    "Graph",
+    "trace",
+    "FEW_ROWS",
+    "RowAnalysis",
+    "RowUse",
+    "analyze_rows",
+    "treats_rows_apart",
     "Container",
     "Loop",
     "Outline",

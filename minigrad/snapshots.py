@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.arrays import SMALL
-from minigrad.cells import Stateful
+from minigrad.core.arrays import SMALL
+from minigrad.core.cells import Stateful
 from minigrad.core.tensor import Tensor, is_parameter
 
 

@@ -8,18 +8,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from minigrad.compiler.cpu.ir import FIRST
 from minigrad.compiler.listing import source
-from minigrad.compiler.lowering import lower
 from minigrad.compiler.memo import by_name, remembered
-from minigrad.compiler.memory import FIRST, aligned_empty
-from minigrad.compiler.plan import Plan
+from minigrad.compiler.passes.simplify import simplify
 from minigrad.compiler.program import Program, Tape, tape_for
-from minigrad.compiler.simplify import simplify
+from minigrad.compiler.schedule.lowering import lower
+from minigrad.compiler.schedule.memory import aligned_empty
+from minigrad.compiler.schedule.plan import Plan
 from minigrad.core.graph import Spec, TraceError
 from minigrad.core.tensor import Tensor, as_node
+from minigrad.core.trees import flatten
 from minigrad.transforms.control import common_length, same_kind
 from minigrad.transforms.tracing import Trace, trace
-from minigrad.trees import flatten
 
 
 def _trace_call(f: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Trace, list[Any]]:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from minigrad.core.graph import BACKWARD, MODE, Node, Op, Parts, Spec, Tag, apply, live_tags
-from minigrad.core.sweeps import SWEPT
+from minigrad.core.context import current
+from minigrad.core.graph import BACKWARD, Node, Op, Parts, Spec, Tag, apply, live_tags
 from minigrad.core.tensor import as_node, as_tensor, release, wrap
 from minigrad.ops.base import infer_bundle, unbundle
 from minigrad.transforms import forks
@@ -37,7 +37,7 @@ class Compiled:
 
     def __call__(self, inputs: Sequence[Node]) -> list[Any]:
         """Run the graph: as machine code if possible, and as one recorded node if something tracks the inputs."""
-        mode, tags = MODE.get(), live_tags(inputs)
+        mode, tags = current(), live_tags(inputs)
         # Inside another trace the ops join that graph. `backward` alone stops at `no_grad`, so one node cannot serve
         # both it and another derivative.
         if mode.stage or mode.observer or (BACKWARD in tags and len(tags) > 1) or any(x.value is None for x in inputs):
@@ -71,7 +71,7 @@ class Compiled:
 
 def _pull(g: Parts, out: Any, inputs: Any, wanted: Any, compiled: Compiled, specs: Any) -> list[Any]:
     n, seeded, moving = len(inputs), sorted(g), [i for i, want in enumerate(wanted) if want]
-    key = "pull", SWEPT.get() is BACKWARD, tuple(moving), tuple(seeded)
+    key = "pull", current().swept is BACKWARD, tuple(moving), tuple(seeded)
     pull = lambda *flat: compiled.graph.pull(flat[:n], moving, seeded, flat[n:])
     found = dict(zip(moving, compiled.derivative(key, pull, [*inputs, *(g[i] for i in seeded)])))
     return [*map(found.get, range(n))]

@@ -9,10 +9,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from minigrad.cells import Cell
+from minigrad.core.arrays import filled
+from minigrad.core.cells import Cell
 from minigrad.core.graph import Node, TraceError
 from minigrad.core.tensor import Tensor, as_tensor, detached, wrap
-from minigrad.ops.shapes import filled
 from minigrad.transforms.graphs import Graph
 from minigrad.transforms.tracing import Trace, commit
 

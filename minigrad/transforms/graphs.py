@@ -6,20 +6,18 @@ import itertools
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from minigrad.core.autodiff import record
-from minigrad.core.graph import BACKWARD, MODE, NO_BACKWARD, STOP_GRADIENT, Node, Parts, apply, setting, using
-from minigrad.core.sweeps import SWEPT
+from minigrad.core.context import current, using
+from minigrad.core.graph import BACKWARD, NO_BACKWARD, STOP_GRADIENT, Node, Parts, apply
 from minigrad.core.tensor import Tensor, as_node, wrap
 
 T = TypeVar("T")
 Value = Tensor | np.ndarray
-_FOR_BACKWARD = ContextVar("minigrad_for_backward", default=False)  # whether a replay is to be swept by `backward`
 
 
 class Derivative(NamedTuple, Generic[T]):
@@ -46,7 +44,7 @@ class Graph:
         redo = redo or redo_op
         values: dict[Node, Any] = dict(zip(self.inputs, args, strict=True))
         uses = Counter(x for node in self.nodes for x in node.inputs) + Counter(self.outputs)
-        observed = MODE.get().observer is not None
+        observed = current().observer is not None
         fetch = lambda x: values[x] if x in values else wrap(x)
         for node in self.nodes:
             with using(redoing=node) if observed else nullcontext():
@@ -61,7 +59,7 @@ class Graph:
         """Replay the graph, and carry the cotangents of the `seeded` outputs back to the `moving` inputs."""
 
         def results(*args: Any) -> list[Any]:
-            with setting(_FOR_BACKWARD, SWEPT.get() is BACKWARD):
+            with using(for_backward=current().swept is BACKWARD):
                 outputs = self.replay(args)
             return [outputs[i] for i in seeded]
 
@@ -125,7 +123,7 @@ class Simplified(Graph):
 
 def redo_op(node: Node, inputs: list[Any]) -> Any:
     """Apply a node's op to other inputs."""
-    if node.op is NO_BACKWARD and _FOR_BACKWARD.get():  # what was computed under `no_grad` is constant
+    if node.op is NO_BACKWARD and current().for_backward:  # what was computed under `no_grad` is constant
         return wrap(apply(STOP_GRADIENT, (as_node(inputs[0]),), weak=node.weak))
     if node.op.replay is not None:
         return node.op.replay(*inputs, **node.params)

@@ -11,17 +11,18 @@ from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 
-from minigrad.cells import COPYING, SCOPE, CannotTrain, Gradient, Parameter
 from minigrad.core.autodiff import Argnums
-from minigrad.core.graph import BACKWARD, MODE, Node, is_tracing, live_tags, setting, value_of
+from minigrad.core.cells import CannotTrain, Gradient, Parameter
+from minigrad.core.context import current, is_tracing, using
+from minigrad.core.graph import BACKWARD, Node, live_tags, value_of
 from minigrad.core.tensor import Tensor, as_node, as_tensor, detached, is_parameter, release
+from minigrad.core.trees import Structure, flatten, substituted
 from minigrad.snapshots import snapshot
 from minigrad.transforms.compiled import Compiled
 from minigrad.transforms.shortcuts import Glance, Unusual
-from minigrad.transforms.state import EVALUATING, State, set_training
+from minigrad.transforms.state import State, set_training
 from minigrad.transforms.streams import STREAM
 from minigrad.transforms.tracing import Graph, Trace, commit, is_differentiable, trace
-from minigrad.trees import Structure, flatten, substituted
 
 if TYPE_CHECKING:  # the compiler loads at first use: it would be half the time of `import minigrad`
     from minigrad.compiler.profiling import Profile
@@ -49,7 +50,7 @@ class Call:
             self.leaves, self.structure = flatten((args, kwargs), buffers=True)
         self.arrays: dict[int, Node] = {}
         self.states: dict[int, State] = {}
-        key = [Tensor._thaws, EVALUATING.get(), self.structure and self.structure.root]
+        key = [Tensor._thaws, current().evaluating, self.structure and self.structure.root]
         try:
             for i, x in enumerate(self.leaves):
                 if originals and (isinstance(x, State) or is_parameter(x)):
@@ -83,7 +84,7 @@ class Variant:
     def __init__(self, f: Callable[..., Any], call: Call) -> None:
         self.stand_ins = [state.stand_in() for state in call.states.values()]
         specs = [x.spec for x in call.arrays.values()]
-        with setting(COPYING, COPYING.get() or ("jit" if any(spec.parameter for spec in specs) else None)):
+        with using(copying=current().copying or ("jit" if any(spec.parameter for spec in specs) else None)):
             of_arrays = lambda *arrays: call.apply(f, arrays, self.stand_ins)
             self.traced = trace(of_arrays, specs, limited=True, buffers=True, effects=True)
         self.compiled = Compiled(self.traced.graph)
@@ -166,14 +167,14 @@ class Jitted:
         self._originals = False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        mode = MODE.get()
+        mode = current()
         if mode.observer is not None:  # so that it sees every op, and the user's lines
             call = self._bind(args, kwargs)
             result = call.apply(self._f, [as_tensor(call.leaves[i]) for i in call.arrays], call.states.values())
             leaves, structure = flatten(result, buffers=True)
             return structure.build(x if isinstance(x, State) else release(x) for x in leaves)
         # The usual call is worth a shortcut: arguments like those of an earlier one, outside any transform.
-        if SCOPE.get() or COPYING.get() or not (glance := self._glance(args, kwargs)):
+        if current().scope or current().copying or not (glance := self._glance(args, kwargs)):
             variant, call = self._select(args, kwargs)
             return variant(call)
         known = self._shortcuts.get(key := tuple(glance.key), {})
@@ -190,7 +191,7 @@ class Jitted:
     def _glance(self, args: Any, kwargs: Any) -> Glance | None:
         if self._static or self._names:
             return None
-        glance = Glance([Tensor._thaws, EVALUATING.get(), self._originals], self._originals)
+        glance = Glance([Tensor._thaws, current().evaluating, self._originals], self._originals)
         try:
             glance.look(args)
             if kwargs:
@@ -218,8 +219,8 @@ class Jitted:
 
     def kernels(self, *args: Any, **kwargs: Any) -> tuple[Graph, list[list[Node]]]:
         """For `draw`: the simplified graph, and its nodes in the groups that each become one call."""
-        from minigrad.compiler.fusion import fuse
-        from minigrad.compiler.simplify import simplify
+        from minigrad.compiler.passes.simplify import simplify
+        from minigrad.compiler.schedule.fusion import fuse
 
         graph = simplify(self._prepare(args, kwargs)[1].graph)
         return graph, fuse(graph)
@@ -253,7 +254,7 @@ class Jitted:
                 if not call.states or variant.touched.isdisjoint(call.states.values()):
                     return variant, call
             except CannotTrain:
-                if COPYING.get() is not None or not any(map(is_parameter, call.leaves)):
+                if current().copying is not None or not any(map(is_parameter, call.leaves)):
                     raise
         call = self._bind(args, kwargs, originals=True)
         variant, self._originals = self._variant(call), True

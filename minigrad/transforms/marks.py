@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import wraps
 from typing import Any, TypeVar, cast
 
-from minigrad.core.graph import setting
+from minigrad.core.context import current, using
+from minigrad.core.graph import Field
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -24,16 +24,16 @@ class Box:
 
 
 Place = tuple[Box, ...]  # outermost first
-RUNNING: ContextVar[Place | None] = ContextVar("minigrad_place", default=None)  # None unless a picture is being made
+RUNNING = Field("place")  # delete once nobody imports it
 
 
 def call_as(part: Any, f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """`f(*args, **kwargs)`, whose ops `draw` puts in one box. `part` is the box's title, or the module that runs."""
-    place = RUNNING.get()
+    place = current().place
     if place is None:
         return f(*args, **kwargs)
     box = Box("function", part) if isinstance(part, str) else Box("module", type(part).__name__, part)
-    with setting(RUNNING, (*place, box)):
+    with using(place=(*place, box)):
         return f(*args, **kwargs)
 
 
@@ -43,10 +43,10 @@ def marked(kind: str) -> Callable[[F], F]:
     def decorate(f: F) -> F:
         @wraps(f)
         def call(*args: Any, **kwargs: Any) -> Any:
-            place = RUNNING.get()
+            place = current().place
             if place is None:
                 return f(*args, **kwargs)
-            with setting(RUNNING, (*place, Box(kind, f.__name__))):
+            with using(place=(*place, Box(kind, f.__name__))):
                 return f(*args, **kwargs)
 
         return cast(F, call)

@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.cells import Parameter, Stateful
+from minigrad.core.cells import Parameter, Stateful
 from minigrad.core.graph import BACKWARD, Node
 from minigrad.core.tensor import NUMBERS, Tensor
+from minigrad.core.trees import PLACES, Container
 from minigrad.snapshots import snapshot
 from minigrad.transforms.state import State
-from minigrad.trees import PLACES, Container
 
 _PARAMETER = (BACKWARD,)
 

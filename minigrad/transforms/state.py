@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from contextvars import ContextVar
 from functools import reduce
 from typing import Any, Self
 
 import numpy as np
 
-from minigrad.cells import Cell, Scope, open_scopes
-from minigrad.core.graph import Node, Shape, clock, setting, value_of
+from minigrad.core.cells import Cell, Scope, open_scopes
+from minigrad.core.context import current, using
+from minigrad.core.graph import Node, Shape, clock, value_of
 from minigrad.core.tensor import Tensor, as_tensor, detached, wrap
 from minigrad.ops.pointwise import stored_as
 from minigrad.transforms.streams import STREAM, Position, Stream, mixed
@@ -178,19 +178,16 @@ class sandbox(Scope):
         self._stream.__exit__()
 
 
-EVALUATING = ContextVar("minigrad_evaluating", default=False)
-
-
 @contextmanager
 def evaluating() -> Iterator[None]:
     """A block in which every module is in evaluation mode, for this thread alone."""
-    with setting(EVALUATING, True):
+    with using(evaluating=True):
         yield
 
 
 def is_training(module: Any) -> bool:
     """Whether a module is in training mode, outside `evaluating`. `jit` keeps a trace for each answer."""
-    if EVALUATING.get():
+    if current().evaluating:
         return False
     probe = lambda: module._training
     for scope in open_scopes():

@@ -10,29 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.cells import SCOPE, Cell, Gradient, Parameter, Scope, check_training, depends_on, open_scopes
-from minigrad.core.graph import (
-    BACKWARD,
-    EAGER,
-    MODE,
-    Frozen,
-    Node,
-    Spec,
-    TraceError,
-    ancestors,
-    apply,
-    is_traced,
-    is_tracing,
-    setting,
-    using,
-)
+from minigrad.core.cells import Cell, Gradient, Parameter, Scope, check_training, depends_on, open_scopes
+from minigrad.core.context import EAGER, current, is_tracing, using
+from minigrad.core.graph import BACKWARD, Frozen, Node, Spec, TraceError, ancestors, apply, is_traced
 from minigrad.core.tensor import Tensor, as_node, detached, handle_of, wrap
+from minigrad.core.trees import Structure, flatten
 from minigrad.ops.base import PICK, register
 from minigrad.ops.pointwise import UINT64
 from minigrad.transforms.graphs import Graph, Simplified, redo_op  # noqa: F401
 from minigrad.transforms.state import State
 from minigrad.transforms.streams import Stream
-from minigrad.trees import Structure, flatten
 
 MAX_OPS = 30_000  # in a graph that is to be compiled
 
@@ -118,7 +105,7 @@ class Trace:
 
 def commit(cells: Iterable[Cell], values: Iterable[Any], cleared: Iterable[Cell] = ()) -> None:
     """Carry out the writes of a graph that has run."""
-    is_final = SCOPE.get() is None
+    is_final = current().scope is None
     for cell, value in zip(cells, values):
         if is_final and type(value) is np.ndarray:
             cell.keep(value)
@@ -194,7 +181,7 @@ def from_frozen(node: Node) -> Any:
     for x in sources:
         if type(x) is Frozen:
             depends_on(partial(_is_current, x))
-    with setting(MODE, EAGER), setting(SCOPE, None):
+    with using(EAGER):
         return Graph([], [x for x in nodes if x.value is None], [node]).replay([])[0].node.value
 
 
@@ -217,7 +204,7 @@ def is_differentiable(node: Node) -> bool:
 
 def _counter(limited: bool) -> Callable[[], None]:
     """What a trace calls for each op that it puts off."""
-    count, outer = itertools.count(1), MODE.get().stage
+    count, outer = itertools.count(1), current().stage
 
     def stage() -> None:
         if outer is not None:

@@ -13,7 +13,7 @@ import pytest
 from scipy import optimize
 
 import minigrad as mg
-from minigrad.core.graph import EAGER, MODE, using
+from minigrad.core.context import EAGER, current, using
 from minigrad.extend import Container, assign, flatten
 
 Point = namedtuple("Point", "x y")
@@ -168,7 +168,7 @@ NEEDS_VALUES = [lambda x: x if x.sum() > 0 else -x, lambda x: x[x > 0], lambda x
 def test_a_trace_cannot_branch_on_values(tracer, f):
     with pytest.raises(mg.TraceError, match="mg.where"):
         TRACERS[tracer](f)(np.ones((1, 1)))
-    assert MODE.get() is EAGER
+    assert current() is EAGER
 
 
 def test_an_exception_leaves_nothing_behind(run, equals):
@@ -185,7 +185,7 @@ def test_an_exception_leaves_nothing_behind(run, equals):
         leaked[0] + 1
     with pytest.raises(KeyError):
         mg.grad(fail)(2.0)
-    assert MODE.get() is EAGER and float(leaked[1] * 2) == 4
+    assert current() is EAGER and float(leaked[1] * 2) == 4
     equals(mg.grad(lambda x: x * leaked[1])(1.0), 2)
 
 
