@@ -20,8 +20,8 @@ from typing import IO, Any
 import numpy as np
 
 from minigrad.core.tensor import Tensor
+from minigrad.core.trees import Container, dotted, flatten
 from minigrad.transforms.state import State
-from minigrad.trees import Container, dotted, flatten
 
 if os.name == "posix":
     import fcntl

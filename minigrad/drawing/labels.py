@@ -11,9 +11,9 @@ import numpy as np
 
 from minigrad.core.graph import BUNDLE, Node
 from minigrad.core.tensor import Tensor, as_node
+from minigrad.core.trees import flatten
 from minigrad.drawing.scene import Scene, sweep_of
 from minigrad.transforms.marks import Box, Place
-from minigrad.trees import flatten
 
 INK, FAINT, RED, PLUM = "#1f2933", "#66717e", "#b3261e", "#a21caf"
 _MAX_VALUES = 6

@@ -6,12 +6,12 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from minigrad.cells import Cell, Gradient
+from minigrad.core.cells import Cell, Gradient
 from minigrad.core.graph import Node
 from minigrad.core.tensor import Tensor, is_parameter
+from minigrad.core.trees import Structure, containers, flatten
 from minigrad.drawing.scene import Scene
 from minigrad.transforms.state import State
-from minigrad.trees import Structure, containers, flatten
 
 
 def name_leaves(

@@ -8,11 +8,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from minigrad.core.graph import IDENTITY, MODE, NO_BACKWARD, Node, Tag, ancestors, setting, using
+from minigrad.core.context import current, using
+from minigrad.core.graph import IDENTITY, NO_BACKWARD, Node, Tag, ancestors
 from minigrad.core.tensor import Tensor, as_node
 from minigrad.ops.indexing import SLICE
 from minigrad.ops.pointwise import REQUIRE
-from minigrad.transforms.marks import RUNNING, Box, Place
+from minigrad.transforms.marks import Box, Place
 
 SWEEPS = {"reverse": Box("reverse", "backward pass"), "forward": Box("forward", "tangents (forward mode)")}
 Link = tuple[Node, str]  # where an edge comes from, and its label
@@ -52,12 +53,12 @@ class Scene:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        self._stage = MODE.get().stage
-        with self.tag, using(observer=self, recording=True), setting(RUNNING, ()):
+        self._stage = current().stage
+        with self.tag, using(observer=self, recording=True), using(place=()):
             yield
 
     def made(self, node: Node) -> None:
-        mode, place = MODE.get(), RUNNING.get() or ()
+        mode, place = current(), current().place or ()
         if place and place[-1] not in self.boxes:
             self.boxes |= {box: place[:i] for i, box in enumerate(place)}
         for x in node.inputs if mode.stage is None else ():
@@ -82,7 +83,7 @@ class Scene:
             self.context.append(node)
         # What a rule has computed belongs to the same modules as its op.
         self._serving = self.places.get(node, ())
-        place = joined((*(RUNNING.get() or ()), SWEEPS[MODE.get().sweep or "reverse"]), _calls(self._serving))
+        place = joined((*(current().place or ()), SWEEPS[current().sweep or "reverse"]), _calls(self._serving))
         parts = derivative.values() if isinstance(derivative, dict) else [derivative]
         results = [as_node(x, copy=False) for x in parts]
         for x in self._unclaimed.intersection(ancestors(results, self._unclaimed.__contains__)):

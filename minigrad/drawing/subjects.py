@@ -8,10 +8,12 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from minigrad.cells import Cell
 from minigrad.core.autodiff import parameter_gradients
-from minigrad.core.graph import BACKWARD, BUNDLE, Node, TraceError, ancestors, using
+from minigrad.core.cells import Cell
+from minigrad.core.context import using
+from minigrad.core.graph import BACKWARD, BUNDLE, Node, TraceError, ancestors
 from minigrad.core.tensor import Tensor, as_node, as_tensor, is_parameter, wrap
+from minigrad.core.trees import flatten, substituted
 from minigrad.drawing.bodies import open_bodies
 from minigrad.drawing.names import name_leaves
 from minigrad.drawing.scene import Scene
@@ -20,7 +22,6 @@ from minigrad.transforms.marks import Box
 from minigrad.transforms.state import State, sandbox
 from minigrad.transforms.streams import take
 from minigrad.transforms.tracing import Graph, Trace, redo_op, trace
-from minigrad.trees import flatten, substituted
 
 _READABLE_KERNEL_OPS = 60
 

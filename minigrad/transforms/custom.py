@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.arrays import check_dtype
+from minigrad.core.arrays import check_dtype, or_zeros
 from minigrad.core.graph import Op, Parts, Spec
 from minigrad.core.sweeps import sum_to
 from minigrad.core.tensor import NUMBERS, Tensor, as_tensor, bind
+from minigrad.core.trees import flatten, substituted
 from minigrad.ops.arithmetic import stop_gradient
 from minigrad.ops.base import infer_bundle, unbundle
 from minigrad.ops.pointwise import Elementwise, lift
-from minigrad.ops.shapes import or_zeros, with_batch
+from minigrad.ops.shapes import with_batch
 from minigrad.transforms.vmap import mapping
-from minigrad.trees import flatten, substituted
 
 
 def elementwise(value: Callable[..., Any], *partials: Callable[..., Any]) -> Callable[..., Tensor]:

@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from minigrad.cells import COPYING
-from minigrad.core.graph import BUNDLE, Node, Spec, setting
+from minigrad.core.context import using
+from minigrad.core.graph import BUNDLE, Node, Spec
 from minigrad.core.tensor import Tensor, as_tensor, is_parameter, release
+from minigrad.core.trees import flatten, substituted
 from minigrad.ops.shapes import moveaxis, with_batch, with_rank
 from minigrad.transforms.state import State
 from minigrad.transforms.streams import STREAM
 from minigrad.transforms.tracing import Graph, commit, redo_op, trace
-from minigrad.trees import flatten, substituted
 
 
 def replay_batched(graph: Graph, args: Sequence[Any], batched: Sequence[bool], size: int) -> list[tuple[Tensor, bool]]:
@@ -113,7 +113,7 @@ def mapping(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0, effects:
             return result, {i: row.value for i, row in rows.items() if row.writes}
 
         specs = [Spec(x.shape[1:], x.dtype, parameter=is_parameter(leaves[i])) for i, x in mapped.items()]
-        with setting(COPYING, "vmap"):
+        with using(copying="vmap"):
             traced = trace(one_example, specs, effects=effects)
         position = STREAM.get().take(effects)
         keys = [position.child(np.arange(size))] if traced.draws else []

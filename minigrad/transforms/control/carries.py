@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.cells import Cell
+from minigrad.core.arrays import filled
+from minigrad.core.cells import Cell
 from minigrad.core.graph import Spec
 from minigrad.core.tensor import NUMBERS, Tensor, as_tensor, detached, release, wrap
+from minigrad.core.trees import flatten, substituted
 from minigrad.ops.pointwise import astype, stored_as
-from minigrad.ops.shapes import filled
 from minigrad.transforms.state import State
 from minigrad.transforms.tracing import Graph, Trace, trace
 from minigrad.transforms.vmap import batched_outputs
-from minigrad.trees import flatten, substituted
 
 
 class Carry:

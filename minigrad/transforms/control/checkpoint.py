@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import Any
 
+from minigrad.core.context import current, is_tracing
 from minigrad.core.graph import (
     BACKWARD,
     BUNDLE,
-    MODE,
     NO_BACKWARD,
     Node,
     Op,
@@ -18,14 +18,13 @@ from minigrad.core.graph import (
     ancestors,
     clock,
     is_traced,
-    is_tracing,
     live_tags,
 )
 from minigrad.core.tensor import Tensor, as_node, as_tensor, bind, wrap
+from minigrad.core.trees import flatten, substituted
 from minigrad.ops.base import infer_bundle, unbundle
 from minigrad.transforms.tracing import Graph
 from minigrad.transforms.vmap import replay_batched
-from minigrad.trees import flatten, substituted
 
 
 def checkpoint(f: Callable[..., Any]) -> Callable[..., Any]:
@@ -47,7 +46,7 @@ def checkpoint(f: Callable[..., Any]) -> Callable[..., Any]:
         is_inside = lambda node: node.order > began and bool(node.inputs)
         leaves, structure = flatten(result, buffers=True)
         made = [i for i, y in enumerate(leaves) if isinstance(y, Tensor) and is_inside(y.node)]
-        if not made or (MODE.get().observer is not None and not is_tracing()):  # an observer wants to see every op
+        if not made or (current().observer is not None and not is_tracing()):  # an observer wants to see every op
             return result
         return structure.build(substituted(leaves, made, _as_one_op([leaves[i].node for i in made], is_inside)))
 

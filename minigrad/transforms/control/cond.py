@@ -6,18 +6,19 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from minigrad.cells import Cell
+from minigrad.core.arrays import filled
+from minigrad.core.cells import Cell
 from minigrad.core.graph import IDENTITY, Node, Op, Parts, Spec, TraceError, apply, is_traced
 from minigrad.core.tensor import Tensor, as_tensor, bind, release, wrap
+from minigrad.core.trees import flatten, substituted
 from minigrad.ops.base import infer_bundle, unbundle
 from minigrad.ops.pointwise import astype, promote, where
-from minigrad.ops.shapes import filled, with_rank
+from minigrad.ops.shapes import with_rank
 from minigrad.transforms.control.carries import as_truth, is_numeric, start_of
 from minigrad.transforms.marks import marked
 from minigrad.transforms.streams import Stream, take
 from minigrad.transforms.tracing import Graph, Trace, commit, trace
 from minigrad.transforms.vmap import batched_outputs, run_batched
-from minigrad.trees import flatten, substituted
 
 Branch = Callable[[list[Tensor]], list[Any]]
 

@@ -9,17 +9,19 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.core.graph import IDENTITY, MODE, Op, Parts, Spec
+from minigrad.core.arrays import filled, or_zeros
+from minigrad.core.context import current
+from minigrad.core.graph import IDENTITY, Op, Parts, Spec
 from minigrad.core.tensor import Tensor, as_tensor, bind, release
+from minigrad.core.trees import Structure, flatten, substituted
 from minigrad.ops.base import infer_bundle, unbundle
-from minigrad.ops.shapes import concatenate, filled, moveaxis, or_zeros, stack, with_batch
+from minigrad.ops.shapes import concatenate, moveaxis, stack, with_batch
 from minigrad.transforms.control.carries import Carry, batched_carry, same_kind, start_of, trace_turn
 from minigrad.transforms.marks import marked
 from minigrad.transforms.state import State
 from minigrad.transforms.streams import Position, Stream, take
 from minigrad.transforms.tracing import Graph, Trace, commit
 from minigrad.transforms.vmap import run_batched
-from minigrad.trees import Structure, flatten, substituted
 
 
 @marked("control")
@@ -57,7 +59,7 @@ def scan(
     done: list[list[Tensor]] = []
     traced = None
     while len(done) < length or not length:
-        if MODE.get().stage is not None or not length:
+        if current().stage is not None or not length:
             settled, traced = trace_turn(turn, carried, [Spec(x.shape[1:], x.dtype) for x in scanned], effects=True)
             if traced.repeats() or not length:
                 break
@@ -159,7 +161,7 @@ def scan_flat(step: Callable[[list[Any]], list[Any]], carried: Sequence[Any], sc
         results = step(list(flat))
         return same_kind(results[:n], flat, [""] * n) + results[n:]
 
-    if MODE.get().stage is not None:
+    if current().stage is not None:
         carried, traced = trace_turn(turn, carried, [Spec(x.shape[1:], x.dtype) for x in scanned])
         return _bind(traced, carried, scanned)
     ys = []

@@ -9,11 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.core.graph import Op, Parts, Spec, TraceError, is_tracing
+from minigrad.core.arrays import filled, or_zeros
+from minigrad.core.context import is_tracing
+from minigrad.core.graph import Op, Parts, Spec, TraceError
 from minigrad.core.tensor import Tensor, as_tensor, bind
 from minigrad.ops.base import infer_bundle, unbundle
 from minigrad.ops.pointwise import require
-from minigrad.ops.shapes import filled, or_zeros, with_batch
+from minigrad.ops.shapes import with_batch
 from minigrad.transforms.control.carries import Carry, as_truth, batched_carry, same_kind, start_of, trace_turn
 from minigrad.transforms.control.cond import cond_flat
 from minigrad.transforms.control.scan import scan_flat
