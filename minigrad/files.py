@@ -85,15 +85,17 @@ def _replacing(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
         raise OSError(f"cannot save to {path}: it is a folder or a device")
     prefix = f".{target.name[:50]}."
     _remove_leftovers(target.parent, prefix)
-    with _temporary(target.parent, prefix) as temporary:
-        with open(temporary, "wb") as file:
-            if target.exists():
+    with _temporary(target.parent, prefix) as (temporary, file):
+        if target.exists():
+            with suppress(PermissionError):  # a network share may have no modes to set
                 shutil.copymode(target, temporary)
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
+        if os.name != "posix":  # Windows cannot rename an open file
+            file.close()
         os.replace(temporary, target)
-    if os.name == "posix":  # the rename must reach the disk too
+    with suppress(OSError):  # the rename must reach the disk too, where a folder can be opened and flushed
         folder = os.open(target.parent, os.O_RDONLY)
         try:
             os.fsync(folder)
@@ -102,22 +104,24 @@ def _replacing(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
 
 
 @contextmanager
-def _temporary(folder: Path, prefix: str) -> Iterator[Path]:
-    """A new empty file, locked while it is in use. The system drops the lock of a process that is killed."""
+def _temporary(folder: Path, prefix: str) -> Iterator[tuple[Path, IO[bytes]]]:
+    """A new open file, locked while it is in use. The system drops the lock of a process that is killed.
+
+    On a CIFS share only the descriptor that holds the lock can write. Windows needs none: it removes no open file.
+    """
     while True:
         path = folder / f"{prefix}{secrets.token_hex(4)}.tmp"
-        with open(path, "xb") as holder:
-            try:
+        try:
+            with open(path, "xb") as file:
                 if os.name == "posix":
                     with suppress(OSError):  # a file system without locks, where no save can remove it either
-                        fcntl.flock(holder, fcntl.LOCK_EX)
-                else:  # Windows cannot rename an open file, but neither can it remove one while it is being written
-                    holder.close()
+                        fcntl.flock(file, fcntl.LOCK_EX)
                 if path.exists():  # or another save took it for a leftover, just before it was locked
-                    yield path
+                    yield path, file
                     return
-            finally:
-                path.unlink(missing_ok=True)
+        except BaseException:
+            path.unlink(missing_ok=True)
+            raise
 
 
 def _remove_leftovers(folder: Path, prefix: str) -> None:

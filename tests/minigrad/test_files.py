@@ -234,6 +234,21 @@ def test_a_save_removes_what_a_killed_one_left_and_spares_a_live_one(tmp_path):
     assert set(tmp_path.iterdir()) == {path, other} and mg.load(path) == 3
 
 
+def test_a_save_writes_through_the_descriptor_that_it_locked(path, monkeypatch):
+    """A CIFS share refuses writes to a locked file through any other, and may flush no folder."""
+    locked, flushed = [], []
+
+    def fsync(descriptor):
+        if flushed:
+            raise OSError("invalid argument")
+        flushed.append(descriptor)
+
+    monkeypatch.setattr(pytest.importorskip("fcntl"), "flock", lambda file, kind: locked.append(file.fileno()))
+    monkeypatch.setattr(os, "fsync", fsync)
+    mg.save(path, 1)
+    assert locked == flushed and mg.load(path) == 1
+
+
 def test_threads_may_save_to_one_path(tmp_path):
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda k: mg.save(tmp_path / "x", k), range(60)))
