@@ -56,6 +56,17 @@ def _scan(scene: Scene, place: Place, inputs: list[Node], params: dict[str, Any]
     return [("last carry" if i < n else "stack of all turns", [(y, "")]) for i, y in enumerate(body.outputs)]
 
 
+def _bounded_scan(scene: Scene, place: Place, inputs: list[Node], params: dict[str, Any]) -> Results:
+    body, (n, m) = params["body"], params["counts"]
+    count, *others = inputs
+    _enter(scene, body, others, place, n + m)
+    _carry(scene, body, others, ["carry"] * n)
+    for row, rows in zip(body.inputs[n : n + m], others[n:]):
+        scene.rewired[row] = "one row", [(rows, "")]
+    titles = ["last carry"] * n + ["stack of all turns"] * (len(body.outputs) - n)
+    return [(title, [(y, ""), (count, "so many")]) for title, y in zip(titles, body.outputs)]
+
+
 def _while_loop(scene: Scene, place: Place, inputs: list[Node], params: dict[str, Any]) -> Results:
     body = params["body"]
     _enter(scene, body, inputs, place, len(body.outputs))
@@ -76,4 +87,4 @@ def _call(scene: Scene, place: Place, inputs: list[Node], params: dict[str, Any]
     return [("result", [(y, "")]) for y in params["body"].outputs]
 
 
-_OPENERS = {"scan": _scan, "while_loop": _while_loop, "cond": _cond}
+_OPENERS = {"scan": _scan, "bounded_scan": _bounded_scan, "while_loop": _while_loop, "cond": _cond}

@@ -4,20 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import wraps
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
 from minigrad.core.arrays import check_dtype, or_zeros
 from minigrad.core.graph import Op, Parts, Spec
 from minigrad.core.sweeps import sum_to
-from minigrad.core.tensor import NUMBERS, Tensor, as_tensor, bind
+from minigrad.core.tensor import NUMBERS, Array, Tensor, as_tensor, bind, copy_of
 from minigrad.core.trees import flatten, substituted
 from minigrad.ops.arithmetic import stop_gradient
 from minigrad.ops.base import infer_bundle, unbundle
 from minigrad.ops.pointwise import Elementwise, lift
 from minigrad.ops.shapes import with_batch
 from minigrad.transforms.vmap import mapping
+
+Specs = tuple[Spec, ...]
+# From the cotangents of the results, the results and the arguments, to the cotangents of the arguments.
+Rule = Callable[[list[Tensor], list[Tensor], list[Tensor]], list[Tensor | None]]
 
 
 def elementwise(value: Callable[..., Any], *partials: Callable[..., Any]) -> Callable[..., Tensor]:
@@ -46,8 +50,8 @@ def elementwise(value: Callable[..., Any], *partials: Callable[..., Any]) -> Cal
         return result.astype(xs[0].dtype)
 
     def on_tensors(partial: Callable[..., Any]) -> Callable[..., Any]:
-        def rule(*args: Any) -> Any:
-            result = partial(*map(as_tensor, args))
+        def rule(*args: Array) -> Any:
+            result = partial(*map(_own, args))
             return result if type(result) in NUMBERS else as_tensor(result)
 
         return rule
@@ -56,12 +60,19 @@ def elementwise(value: Callable[..., Any], *partials: Callable[..., Any]) -> Cal
     return lift(Elementwise(name, checked_value, [on_tensors(p) for p in partials]), len(partials), "float")
 
 
-def _attach(*inputs: Any, rule: Callable[..., Any], specs: tuple[Spec, ...]) -> list[Any]:
+def _own(x: Array) -> Tensor:
+    """A value for a user's rule, which may write to it."""
+    return copy_of(as_tensor(x))
+
+
+def _attach(*inputs: Array, rule: Rule, specs: Specs) -> list[Tensor]:
     """The results of a function, which come first in `inputs`, tied to its arguments by a reverse rule."""
     return unbundle(bind(CUSTOM, *inputs, rule=rule, specs=specs), specs)
 
 
-def _pull(g: Parts, out: Any, inputs: Any, wanted: Any, rule: Any, specs: Any) -> list[Any]:
+def _pull(
+    g: Parts, out: Array, inputs: list[Array], wanted: list[bool], rule: Rule, specs: Specs
+) -> list[Tensor | None]:
     cotangents = [as_tensor(or_zeros(g.get(i), spec)) for i, spec in enumerate(specs)]
     args = [as_tensor(x) for x in inputs[len(specs) :]]
     to_args = rule(cotangents, [*map(as_tensor, unbundle(out, specs))], args) if any(wanted[len(specs) :]) else []
@@ -72,14 +83,14 @@ def _pull(g: Parts, out: Any, inputs: Any, wanted: Any, rule: Any, specs: Any) -
     return [*cotangents, *to_args]
 
 
-def _refuse_mixed_derivative(*ignored: Any) -> None:
+def _refuse_mixed_derivative(*ignored: object) -> NoReturn:
     raise TypeError(
         "custom_vjp has no second derivative in both a value that f closes over and an argument of f; "
         "make that value an argument too"
     )
 
 
-def _batch(inputs: Any, batched: Any, size: int, rule: Any, specs: Any) -> list[Any]:
+def _batch(inputs: list[Tensor], batched: list[bool], size: int, rule: Rule, specs: Specs) -> list[Tensor]:
     specs = tuple(Spec((size, *spec.shape), spec.dtype) for spec in specs)
     return _attach(*with_batch(inputs, batched, size), rule=mapping(rule), specs=specs)
 
@@ -118,7 +129,7 @@ def custom_vjp(f: Callable[..., Any], pullback: Callable[..., Any]) -> Callable[
         outputs = [as_tensor(y) for y in outputs]
 
         def rule(gs: list[Tensor], ys: list[Tensor], xs: list[Tensor]) -> list[Any]:
-            trees = pullback(result.build(gs), result.build(ys), *rebuilt(xs))
+            trees = pullback(result.build(map(_own, gs)), result.build(map(_own, ys)), *rebuilt(map(_own, xs)))
             if not isinstance(trees, (tuple, list)) or len(trees) != len(args):
                 raise TypeError(f"the pullback must return a tuple with one entry for each of {len(args)} argument(s)")
             found: list[Any] = []

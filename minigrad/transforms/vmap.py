@@ -13,32 +13,36 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from minigrad.core.context import using
 from minigrad.core.graph import BUNDLE, Node, Spec
-from minigrad.core.tensor import Tensor, as_tensor, is_parameter, release
+from minigrad.core.tensor import Array, Tensor, as_tensor, copy_of, is_parameter, redo, release
 from minigrad.core.trees import flatten, substituted
 from minigrad.ops.shapes import moveaxis, with_batch, with_rank
+from minigrad.transforms.effects import bind
+from minigrad.transforms.graphs import Graph
 from minigrad.transforms.state import State
 from minigrad.transforms.streams import STREAM
-from minigrad.transforms.tracing import Graph, commit, redo_op, trace
+from minigrad.transforms.tracing import Trace, commit, trace
 
 
-def replay_batched(graph: Graph, args: Sequence[Any], batched: Sequence[bool], size: int) -> list[tuple[Tensor, bool]]:
+def replay_batched(
+    graph: Graph, args: Sequence[Array], batched: Sequence[bool], size: int
+) -> list[tuple[Tensor, bool]]:
     """Run a graph on arguments of which some have a leading batch axis. Says of each result whether it has one."""
     has_axis = set(itertools.compress(graph.inputs, batched))
 
-    def redo(node: Node, inputs: list[Any]) -> Any:
+    def redo_batched(node: Node, inputs: list[Tensor]) -> Any:
         flags = [x in has_axis for x in node.inputs]
         if not any(flags):
-            return redo_op(node, inputs)
+            return redo(node, inputs)
         if node.op.batch is not None:
             result = node.op.batch(inputs, flags, size, **node.params)
         else:  # most ops broadcast over leading axes already; the batch axes need only line up
             rank = max(len(x.shape) for x in node.inputs)
-            result = redo_op(node, [with_rank(x, rank) if flag else x for x, flag in zip(inputs, flags)])
+            result = redo(node, [with_rank(x, rank) if flag else x for x, flag in zip(inputs, flags)])
         if node.dtype is BUNDLE or result.ndim > len(node.shape):  # some results of a loop may have none
             has_axis.add(node)
         return result
 
-    outputs = graph.replay(args, redo)
+    outputs = graph.replay(args, redo_batched)
     return [(y, node in has_axis) for y, node in zip(outputs, graph.outputs)]
 
 
@@ -49,7 +53,9 @@ def batched_outputs(graph: Graph, batched: Sequence[bool]) -> list[bool]:
     return [len(y.shape) > len(one.shape) for y, one in zip(outputs, graph.outputs)]
 
 
-def run_batched(graph: Graph, args: Any, batched: Sequence[bool], size: int, wanted: Iterable[bool]) -> list[Tensor]:
+def run_batched(
+    graph: Graph, args: Sequence[Array], batched: Sequence[bool], size: int, wanted: Iterable[bool]
+) -> list[Tensor]:
     """`replay_batched`, where the wanted results get a batch axis even if all examples share them."""
     results = replay_batched(graph, args, batched, size)
     return with_batch([y for y, _ in results], [has or not want for (_, has), want in zip(results, wanted)], size)
@@ -116,32 +122,45 @@ def mapping(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0, effects:
         with using(copying="vmap"):
             traced = trace(one_example, specs, effects=effects)
         position = STREAM.get().take(effects)
-        keys = [position.child(np.arange(size))] if traced.draws else []
-        flags = [True] * len(mapped) + [False] * len(traced.captured) + [True] * len(keys)
-        outputs = replay_batched(traced.graph, [*mapped.values(), *traced.captured, *keys], flags, size)
-        results, writes = outputs[: len(traced.results)], outputs[len(traced.results) :]
-        if any(has_axis for _, has_axis in writes):
-            raise ValueError(
-                "vmap: a State that all examples share was assigned a value that differs between them. Reduce over "
-                "the batch outside vmap, put the module in evaluation mode, or give each example a State: map over "
-                "one as an argument, or stack a module's with tree_map(..., states=True)."
-            )
+        key = position.child(np.arange(size)) if traced.draws else None
+        results = _run_on_batch(traced, list(mapped.values()), key, size)
         result, changed = traced.build(y for y, _ in results)
         places = _axis_of_each_leaf(out_axes, result, "out_axes") + [axes[i] for i in changed]
         places = [None if i in traced.states and not results[i][1] else axis for i, axis in enumerate(places)]
         result, changed = traced.build(_placed(y, flag, axis, size) for (y, flag), axis in zip(results, places))
-        commit([*traced.written, *(leaves[i] for i in changed)], [*(y for y, _ in writes), *changed.values()])
+        commit([leaves[i] for i in changed], changed.values())
         return result
 
     return batched_f
 
 
-def _shared(x: Any) -> Any:
-    """A shared array becomes a Tensor, so that a mapped one can index it."""
+def _run_on_batch(traced: Trace, args: list[Tensor], key: Tensor | None, size: int) -> list[tuple[Tensor, bool]]:
+    """Run the trace of one example on batched arguments, and write the States that all examples share."""
+    has_axes: list[bool] = []
+
+    def replay(graph: Graph, inputs: Sequence[Tensor]) -> list[Tensor]:
+        flags = [i < len(args) or x is key for i, x in enumerate(inputs)]
+        outputs = replay_batched(graph, inputs, flags, size)
+        has_axes.extend(has_axis for _, has_axis in outputs)
+        if any(has_axes[len(traced.results) :]):
+            raise ValueError(
+                "vmap: a State that all examples share was assigned a value that differs between them. Reduce over "
+                "the batch outside vmap, put the module in evaluation mode, or give each example a State: map over "
+                "one as an argument, or stack a module's with tree_map(..., states=True)."
+            )
+        return [y for y, _ in outputs]
+
+    return list(zip(bind([traced], lambda bodies, cells: bodies[0](args, cells, key, replay)), has_axes))
+
+
+def _shared(x: object) -> object:
+    """A shared array becomes a Tensor, so that a mapped one can index it. A write to it stays inside."""
+    if isinstance(x, Tensor) and not is_parameter(x):
+        return copy_of(x)
     return as_tensor(x) if isinstance(x, np.ndarray) and x.dtype.kind in "biuf" else x
 
 
-def _placed(y: Tensor, batched: bool, axis: int | None, size: int) -> Any:
+def _placed(y: Tensor, batched: bool, axis: int | None, size: int) -> Array:
     if axis is None:
         if batched:
             raise ValueError("vmap: out_axes is None for a result that differs between examples")

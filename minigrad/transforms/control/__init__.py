@@ -1,7 +1,7 @@
 """Ops that hold a graph: loops, branches and `checkpoint`.
 
 Each has two layers. The public function deals with trees, cells and random keys. Under it a pure one works on flat
-lists, and the op's own derivative and batching rules are written with that.
+lists, and the op's own derivative and batching rules are written with that. The loops share theirs, in `loops.py`.
 """
 
 from minigrad.transforms.control.carries import same_kind

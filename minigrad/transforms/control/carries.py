@@ -1,4 +1,4 @@
-"""What the loops and `cond` share: the values that go into a body, and from one turn to the next."""
+"""The values that go into a loop's body or a branch, and from one iteration to the next."""
 
 from __future__ import annotations
 
@@ -8,21 +8,24 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.core.arrays import filled
-from minigrad.core.cells import Cell
 from minigrad.core.graph import Spec
-from minigrad.core.tensor import NUMBERS, Tensor, as_tensor, detached, release, wrap
+from minigrad.core.tensor import Array, Tensor, TensorLike, as_tensor, copy_of, release
 from minigrad.core.trees import flatten, substituted
-from minigrad.ops.pointwise import astype, stored_as
+from minigrad.ops.arithmetic import stop_gradient
+from minigrad.ops.pointwise import astype, stored_as, where
+from minigrad.ops.shapes import with_rank
 from minigrad.transforms.state import State
-from minigrad.transforms.tracing import Graph, Trace, trace
-from minigrad.transforms.vmap import batched_outputs
+from minigrad.transforms.tracing import Trace, trace
+
+Step = Callable[[list[Tensor]], Sequence[Array]]  # a pure function from one flat list to another
+# What a branch or a body may raise while it is traced, on constants that it closes over, such as a singular matrix.
+VALUE_ERRORS = np.linalg.LinAlgError, ArithmeticError, IndexError
 
 
 class Carry:
     """A loop's carry as a flat list of Tensors. Its States stay cells, which the loop carries like any others.
 
-    A turn may return another State than it got, as `tree_map` makes it do. The cell then takes that one's value for
+    The body may return another State than it got, as `tree_map` makes it do. The cell then takes that one's value for
     the length of the loop; the result gets a copy, and the caller's State its old value.
     """
 
@@ -34,31 +37,33 @@ class Carry:
         self._paths = [self._structure.paths[i] for i in self._plain]
         self.values = [as_tensor(self._leaves[i]) for i in self._plain]
 
-    def build(self, values: Sequence[Any]) -> Any:
-        return self._structure.build(substituted(self._leaves, self._plain, values))
+    def argument(self, values: Sequence[Tensor]) -> Any:
+        """The carry as a tree that the user's function may write to."""
+        return self._build([copy_of(x) for x in values])
 
     def next(self, tree: Any, old: Sequence[Tensor]) -> list[Tensor]:
-        """The values of the carry that a turn returned."""
+        """The values of the carry that the body returned."""
         leaves = self._structure.leaves_of(tree)
         if not all(isinstance(leaves[i], State) for i in self._before):
-            raise TypeError("where the carry holds a State, a turn must return a State")
-        for i, value in [(i, leaves[i].value) for i in self._before if leaves[i] is not self._leaves[i]]:
+            raise TypeError("where the carry holds a State, the loop's body must return a State")
+        replacements = {i: leaves[i].value for i in self._before if leaves[i] is not self._leaves[i]}
+        for i, value in replacements.items():
             self._leaves[i].value = value
-            self._replaced.add(i)
+        self._replaced.update(replacements)
         return same_kind([leaves[i] for i in self._plain], old, self._paths)
 
-    def result(self, values: Sequence[Any]) -> Any:
+    def result(self, values: Sequence[Tensor]) -> Any:
         for i in self._replaced:
             cell = self._leaves[i]
-            self._leaves[i], cell.value = copy.copy(cell), self._before[i]
-        return self.build([release(x) for x in values])
+            self._leaves[i] = copy.copy(cell)
+            cell.value = self._before[i]
+        return self._build([release(copy_of(x)) for x in values])
+
+    def _build(self, values: Sequence[Array]) -> Any:
+        return self._structure.build(substituted(self._leaves, self._plain, values))
 
 
-def is_numeric(x: Any) -> bool:
-    return type(x) in NUMBERS or (isinstance(x, (np.ndarray, np.generic)) and x.dtype.kind in "biuf")
-
-
-def as_truth(x: Any, what: str) -> Tensor:
+def as_truth(x: TensorLike | None, what: str) -> Tensor:
     """A scalar as a boolean: whether it is not zero."""
     if x is None:
         raise TypeError(f"{what} must be a scalar, but is None")
@@ -67,11 +72,11 @@ def as_truth(x: Any, what: str) -> Tensor:
     return astype(x, bool)
 
 
-def same_kind(new: Sequence[Any], old: Sequence[Tensor], paths: Sequence[str]) -> list[Tensor]:
+def same_kind(new: Sequence[TensorLike], old: Sequence[Tensor], paths: Sequence[str]) -> list[Tensor]:
     """The next carry, checked against the last. Only a Python number may yet settle on a dtype."""
     checked = []
     for y, x, path in zip(map(as_tensor, new), old, paths):
-        if y.node.weak and np.result_type(x.dtype, y.dtype.type(0).item()) == x.dtype and not x.node.weak:
+        if y.node.weak and not x.node.weak and np.result_type(x.dtype, y.dtype.type(0).item()) == x.dtype:
             y = stored_as(y, x.dtype)
         if y.shape != x.shape or (y.dtype != x.dtype and not x.node.weak):
             raise TypeError(
@@ -82,36 +87,39 @@ def same_kind(new: Sequence[Any], old: Sequence[Tensor], paths: Sequence[str]) -
     return checked
 
 
-def trace_turn(
-    turn: Callable[..., Any], carried: list[Tensor], rows: Sequence[Spec] = (), effects: bool = False
+def keeping_kinds(step: Step, count: int) -> Callable[..., list[Tensor]]:
+    """A step as a loop's body, whose first `count` results are the next carry."""
+
+    def body(*flat: Tensor) -> list[Tensor]:
+        results = step(list(flat))
+        return same_kind(results[:count], flat, [""] * count) + [as_tensor(y) for y in results[count:]]
+
+    return body
+
+
+def trace_body(
+    body: Callable[..., Any], carried: list[Tensor], scanned: Sequence[Tensor] = (), effects: bool = False
 ) -> tuple[list[Tensor], Trace]:
-    """Trace a turn, again and again while a Python number in the carry takes the dtype of its successor."""
+    """Trace `body(*carry, *row)`, again and again while a Python number in the carry takes its successor's dtype."""
+    rows = [Spec(x.shape[1:], x.dtype) for x in scanned]
     while True:
-        traced = trace(turn, [*(Spec(x.shape, x.dtype, x.node.weak) for x in carried), *rows], effects=effects)
-        changed = [(x.dtype, x.node.weak) != (y.dtype, y.weak) for x, y in zip(carried, traced.results)]
-        if not any(changed):
+        traced = trace(body, [*(Spec(x.shape, x.dtype, x.node.weak) for x in carried), *rows], effects=effects)
+        changes = [(x.dtype, x.node.weak) != (y.dtype, y.weak) for x, y in zip(carried, traced.results)]
+        if not any(changes):
             return carried, traced
-        carried = [astype(x, y.dtype) if c else x for x, y, c in zip(carried, traced.results, changed)]
+        carried = [astype(x, y.dtype) if changed else x for x, y, changed in zip(carried, traced.results, changes)]
 
 
-def start_of(cells: Sequence[Cell], *traces: Trace, may_skip: bool = False) -> list[Tensor]:
-    """The values with which written cells enter a loop or a branch. A gradient that is None enters as zeros."""
-    likes = {cell: y for one in traces for cell, y in zip(one.written, one.graph.outputs[len(one.results) :])}
-    values = []
-    for cell in cells:
-        # A cell that is never read, as a gradient after `zero_grad`, need not be looked at.
-        is_needed = may_skip or any(cell in one.cells or cell not in one.written for one in traces)
-        node = cell.read() if is_needed else None
-        values.append(wrap(detached(node)) if node else as_tensor(filled(likes[cell].shape, 0, likes[cell].dtype)))
-    return values
+def chosen(takes: Tensor, if_true: Sequence[Tensor], if_false: Sequence[Tensor]) -> list[Tensor]:
+    """`where` between two lists of batched values, example by example."""
+    return [where(with_rank(takes, a.ndim - 1), a, b) for a, b in zip(if_true, if_false)]
 
 
-def batched_carry(body: Graph, batched: Sequence[bool], n: int) -> tuple[list[bool], list[bool]]:
-    """Which inputs and outputs of a loop's body have a batch axis, once it has spread through the n carried values."""
-    flags = list(batched)
-    while True:
-        outputs = batched_outputs(body, flags)
-        spread = [before or after for before, after in zip(flags[:n], outputs)]
-        if spread == flags[:n]:
-            return flags, spread + outputs[n:]
-        flags[:n] = spread
+def borrowed(args: Sequence[Tensor], batched: Sequence[bool], takes: Tensor) -> list[Tensor]:
+    """Batched arguments for a branch or an iteration that only some examples take, and at least one.
+
+    The others get the arguments of the first that does. On their own they might raise, never end, or make a NaN.
+    """
+    first = takes.argmax()
+    lent = lambda x: where(with_rank(takes, x.ndim - 1), x, stop_gradient(x[first]))
+    return [lent(x) if has_axis else x for x, has_axis in zip(args, batched)]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import wraps
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from minigrad.core.context import current, is_tracing
 from minigrad.core.graph import (
@@ -20,11 +20,15 @@ from minigrad.core.graph import (
     is_traced,
     live_tags,
 )
-from minigrad.core.tensor import Tensor, as_node, as_tensor, bind, wrap
+from minigrad.core.tensor import Array, Tensor, as_node, as_tensor, bind, wrap
 from minigrad.core.trees import flatten, substituted
 from minigrad.ops.base import infer_bundle, unbundle
-from minigrad.transforms.tracing import Graph
+from minigrad.transforms.graphs import Graph
 from minigrad.transforms.vmap import replay_batched
+
+if TYPE_CHECKING:
+    from minigrad.compiler.schedule.lowering import Block
+    from minigrad.compiler.schedule.memory import View
 
 
 def checkpoint(f: Callable[..., Any]) -> Callable[..., Any]:
@@ -63,9 +67,11 @@ def _as_one_op(outputs: list[Node], is_inside: Callable[[Node], bool]) -> list[T
     else:
         values, params = tuple(y.value for y in outputs), {"body": _without_values(body), "specs": specs}
         bundle = wrap(Node(values, (), BUNDLE, False, live_tags(inputs), CHECKPOINT, tuple(inputs), params))
-    results = unbundle(bundle, specs)
-    for y, old in zip(results, outputs):
-        y.node.tags, y.node.weak = tuple(tag for tag in y.node.tags if tag in old.tags), old.weak
+    results = []
+    for y, old in zip(unbundle(bundle, specs), outputs):  # each is tracked as it was, not by all that any input is
+        node = y.node.tagged(tuple(tag for tag in y.node.tags if tag in old.tags))
+        node.weak = old.weak
+        results.append(wrap(node))
     return results
 
 
@@ -82,26 +88,24 @@ def _without_values(graph: Graph) -> Graph:
     return Graph([twins[x] for x in graph.inputs], nodes, [twins[y] for y in graph.outputs])
 
 
-def _borrowed(values: Sequence[Any]) -> list[Tensor]:
+def _borrowed(values: Sequence[Array]) -> list[Tensor]:
     return [wrap(as_node(x, copy=False)) for x in values]
 
 
-def _pull(g: Parts, out: Any, inputs: Any, wanted: Any, body: Graph, specs: Any) -> list[Any]:
-    n, seeded = len(inputs), sorted(g)
-    flat = _borrowed([*inputs, *(g[i] for i in seeded)])
-    flat = _after_all(*flat) if is_tracing() else flat
-    moving = [i for i, x in enumerate(inputs) if wanted[i] and x.dtype.kind == "f"]
-    found = dict(zip(moving, body.pull(flat[:n], moving, seeded, flat[n:])))
-    return [*map(found.get, range(n))]
+def _pull(
+    g: Parts, out: Array, inputs: list[Array], wanted: list[bool], body: Graph, specs: object
+) -> list[Array | None]:
+    pullback = body.vjp(g, wanted)
+    flat = _borrowed([*inputs, *pullback.given])
+    return pullback.spread(pullback.f(_after_all(*flat) if is_tracing() else flat))
 
 
-def _push(tangents: Any, out: Any, inputs: Any, body: Graph, specs: Any) -> Parts:
-    floats = [i for i, spec in enumerate(specs) if spec.dtype.kind == "f"]
-    moving = {i: t for i, t in enumerate(tangents) if t is not None}
-    return Parts(zip(floats, checkpoint(lambda: body.push(_borrowed(inputs), moving, floats)[1])()))
+def _push(tangents: list[Array | None], out: Array, inputs: list[Array], body: Graph, specs: object) -> Parts:
+    forward = body.jvp(tangents)
+    return forward.spread(checkpoint(forward.f)([*_borrowed(inputs), *forward.given]))
 
 
-def _batch(inputs: Any, batched: Any, size: int, body: Graph, specs: Any) -> list[Tensor]:
+def _batch(inputs: list[Tensor], batched: list[bool], size: int, body: Graph, specs: object) -> list[Tensor]:
     return checkpoint(lambda: [y for y, _ in replay_batched(body, inputs, batched, size)])()
 
 
@@ -117,7 +121,7 @@ CHECKPOINT = Op(
 )
 
 
-def _after_all(*values: Any, specs: Any = None) -> list[Tensor]:
+def _after_all(*values: Array, specs: object = None) -> list[Tensor]:
     """The same values, which the compiler takes for new ones that exist only once all of them do.
 
     Without that it would merge the second computation with the first, or start it before the cotangent has come.
@@ -127,7 +131,7 @@ def _after_all(*values: Any, specs: Any = None) -> list[Tensor]:
     return unbundle(bind(BARRIER, *tensors, specs=specs), specs)
 
 
-def _lower_barrier(to: Any, *views: Any, specs: Any) -> list[Any]:
+def _lower_barrier(to: Block, *views: View, specs: object) -> list[View]:
     to.plan.fence()
     return list(views)
 

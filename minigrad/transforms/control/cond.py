@@ -4,31 +4,47 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from minigrad.core.arrays import filled
-from minigrad.core.cells import Cell
-from minigrad.core.graph import IDENTITY, Node, Op, Parts, Spec, TraceError, apply, is_traced
-from minigrad.core.tensor import Tensor, as_tensor, bind, release, wrap
+from minigrad.core.graph import IDENTITY, Node, Op, Parts, Spec, apply, is_traced
+from minigrad.core.tensor import (
+    NUMBERS,
+    Array,
+    Tensor,
+    TensorLike,
+    as_tensor,
+    bind,
+    boundary,
+    copy_of,
+    is_parameter,
+    release,
+    wrap,
+)
 from minigrad.core.trees import flatten, substituted
 from minigrad.ops.base import infer_bundle, unbundle
-from minigrad.ops.pointwise import astype, promote, where
-from minigrad.ops.shapes import with_rank
-from minigrad.transforms.control.carries import as_truth, is_numeric, start_of
+from minigrad.ops.pointwise import astype, promote, require
+from minigrad.transforms import effects
+from minigrad.transforms.control.carries import VALUE_ERRORS, Step, as_truth, borrowed, chosen
+from minigrad.transforms.graphs import Graph
 from minigrad.transforms.marks import marked
 from minigrad.transforms.streams import Stream, take
-from minigrad.transforms.tracing import Graph, Trace, commit, trace
+from minigrad.transforms.tracing import Trace, trace
 from minigrad.transforms.vmap import batched_outputs, run_batched
 
-Branch = Callable[[list[Tensor]], list[Any]]
+if TYPE_CHECKING:
+    from minigrad.compiler.schedule.lowering import Block
+    from minigrad.compiler.schedule.memory import View
 
 
 @marked("control")
-def cond(pred: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], *args: Any) -> Any:
+def cond(pred: TensorLike, if_true: Callable[..., Any], if_false: Callable[..., Any], *args: Any) -> Any:
     """`if_true(*args) if pred else if_false(*args)`, for a scalar that may be traced. Only one of them runs.
 
     Both must return trees of the same structure, shapes and dtypes. Under `vmap` with a predicate that differs
-    between examples, both run and `where` chooses; they may then not assign a State.
+    between examples, each branch runs on the examples that take it; they may then not assign a State.
 
     >>> from minigrad import jit
     >>> jit(lambda x: cond(x > 0, lambda x: x**0.5, lambda x: -x, x))(-4.0)
@@ -36,47 +52,72 @@ def cond(pred: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], *
     """
     if not callable(if_true) or not callable(if_false):
         raise TypeError("cond takes a predicate, two functions and their arguments; for two values, use mg.where")
-    pred, position = as_truth(pred, "the predicate of cond"), take()
+    test, position = as_truth(pred, "the predicate of cond"), take()
     leaves, structure = flatten(args)
-    leaves = [as_tensor(x) if is_numeric(x) else x for x in leaves]
-    if not is_traced(pred.node):
-        with Stream(partial(position.child, int(not pred))):
-            results, returned = flatten((if_true if pred else if_false)(*structure.build(leaves)), buffers=True)
-        return returned.build(_released(as_tensor(x)) if isinstance(x, Tensor) or is_numeric(x) else x for x in results)
+    leaves = [as_tensor(x) if _is_numeric(x) else x for x in leaves]
+    if not is_traced(test.node):
+        with Stream(partial(position.child, int(not test))), boundary():
+            result = (if_true if test else if_false)(*structure.build(map(_as_argument, leaves)))
+        results, returned = flatten(result, buffers=True)
+        return returned.build(_released(y) if isinstance(y, Tensor) or _is_numeric(y) else y for y in results)
 
     # The branches close over what is traced. Constants get placeholders, or their ops would run here and now.
     constant = [i for i, x in enumerate(leaves) if isinstance(x, Tensor) and not is_traced(x.node)]
     operands = [leaves[i] for i in constant]
 
     def traced(f: Callable[..., Any]) -> Trace:
-        call = lambda *values: f(*structure.build(substituted(leaves, constant, values)))
+        call = lambda *values: f(*structure.build(map(_as_argument, substituted(leaves, constant, values))))
         return trace(call, [x.node.spec for x in operands], buffers=True, effects=True)
 
-    first, second = traces = traced(if_true), traced(if_false)
+    test, first, second = _both_traces(test, partial(traced, if_true), partial(traced, if_false))
     order = _matching(first, second)
     specs = [_common(a, second.results[j], path) for a, j, path in zip(first.results, order, first.structure.paths)]
-    cells, cleared = _written(first, second)
+    keys = [position.child(number) if one.draws else None for number, one in enumerate([first, second])]
 
-    def branch(number: int, places: Sequence[int], flat: list[Tensor]) -> list[Tensor]:
-        values = dict(zip(cells, flat[len(operands) :]))
-        results = traces[number].run(flat[: len(operands)], values, keys[number])
-        return [*(astype(results[j], spec.dtype) for j, spec in zip(places, specs)), *values.values()]
+    def run(bodies: list[effects.Body], cells: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        def branch(number: int, places: Sequence[int], flat: list[Tensor]) -> list[Tensor]:
+            results, values = bodies[number](flat[: len(operands)], flat[len(operands) :], keys[number])
+            return [*(astype(results[j], spec.dtype) for j, spec in zip(places, specs)), *values]
 
-    keys = [position.child(number) if one.draws else None for number, one in enumerate(traces)]
-    for one in traces:
-        one.check_arguments([x.node for x in operands])
-    branches = partial(branch, 0, range(len(order))), partial(branch, 1, order)
-    outputs = cond_flat(pred, *branches, operands + start_of(cells, *traces))
-    commit(cells, outputs[len(specs) :], cleared)
+        outputs = cond_flat(test, partial(branch, 0, range(len(order))), partial(branch, 1, order), operands + cells)
+        return outputs[: len(specs)], outputs[len(specs) :]
+
+    outputs = effects.bind([first, second], run, [[x.node for x in operands]])
     results = [wrap(apply(IDENTITY, (y.node,), weak=True)) if spec.weak else y for y, spec in zip(outputs, specs)]
     for i, state in first.states.items():
         results[i] = state if state is second.states[order[i]] else state.holding(results[i])
     return first.structure.build(results)
 
 
-def _released(y: Tensor) -> Any:
+def _is_numeric(x: object) -> bool:
+    return type(x) in NUMBERS or (isinstance(x, (np.ndarray, np.generic)) and x.dtype.kind in "biuf")
+
+
+def _as_argument(x: object) -> object:
+    """A branch may write to its arguments. A parameter stays itself, so that a branch can train it."""
+    return copy_of(x) if isinstance(x, Tensor) and not is_parameter(x) else x
+
+
+def _released(y: TensorLike) -> Array:
     """A Python number stays one to the ops that meet it, as it cannot know the other branch's dtype."""
-    return y if y.node.weak else release(y)
+    tensor = as_tensor(y)
+    tensor = tensor if is_parameter(tensor) else copy_of(tensor)
+    return tensor if tensor.node.weak else release(tensor)
+
+
+def _both_traces(
+    test: Tensor, if_true: Callable[[], Trace], if_false: Callable[[], Trace]
+) -> tuple[Tensor, Trace, Trace]:
+    """The traces of both branches. If one fails on its values, the error waits for a call that takes that branch."""
+    try:
+        first = if_true()
+    except VALUE_ERRORS as error:
+        second = if_false()
+        return require(test, ~test, str(error), type(error)), second, second
+    try:
+        return test, first, if_false()
+    except VALUE_ERRORS as error:
+        return require(test, test, str(error), type(error)), first, first
 
 
 def _matching(first: Trace, second: Trace) -> list[int]:
@@ -103,85 +144,70 @@ def _common(a: Node, b: Node, path: str) -> Spec:
     return Spec(a.shape, x.dtype, weak)
 
 
-def _written(first: Trace, second: Trace) -> tuple[list[Cell], list[Cell]]:
-    """The cells that either branch assigns, and the gradients that they leave as None. On these they must agree."""
-    cells = list(dict.fromkeys(first.written + second.written))
-    cleared = list(dict.fromkeys(first.cleared + second.cleared))
-    is_none = lambda cell, one: cell in one.cleared or (cell not in one.written and cell.read() is None)
-    if any(is_none(cell, first) != is_none(cell, second) for cell in cells + cleared):
-        raise TraceError(
-            "one branch of cond leaves a parameter's .grad as None and the other does not, which compiled code cannot "
-            "decide as it runs; set it to mg.zeros_like(p) in place of None"
-        )
-    return cells, cleared
-
-
-def cond_flat(pred: Tensor, if_true: Branch, if_false: Branch, args: Sequence[Any]) -> list[Tensor]:
+def cond_flat(pred: Tensor, if_true: Step, if_false: Step, args: Sequence[Array]) -> list[Tensor]:
     """The branch itself, for pure functions from one list to lists that are alike."""
-    args = [as_tensor(x) for x in args]
+    tensors = [as_tensor(x) for x in args]
     if not is_traced(pred.node):
-        return [as_tensor(y) for y in (if_true if pred else if_false)(args)]
-    specs = [Spec(x.shape, x.dtype) for x in args]
-    first, second = (trace(lambda *flat, f=f: f(list(flat)), specs) for f in (if_true, if_false))
+        return [as_tensor(y) for y in (if_true if pred else if_false)(tensors)]
+    specs = [Spec(x.shape, x.dtype) for x in tensors]
+    first = trace(lambda *flat: if_true(list(flat)), specs)
+    second = trace(lambda *flat: if_false(list(flat)), specs)
     # Both graphs get the same inputs: the arguments, what the first captured, and what the second did.
-    n, (a, b) = len(args), (first.graph, second.graph)
+    n, a, b = len(tensors), first.graph, second.graph
     unused = lambda nodes: [Node(None, x.shape, x.dtype) for x in nodes]
     graphs = {
         "if_true": Graph(a.inputs + unused(b.inputs[n:]), a.nodes, a.outputs),
         "if_false": Graph(b.inputs[:n] + unused(a.inputs[n:]) + b.inputs[n:], b.nodes, b.outputs),
     }
     results = tuple(Spec(y.shape, y.dtype) for y in a.outputs)
-    inputs = [pred, ~pred, *args, *first.captured, *second.captured]
+    inputs = [pred, ~pred, *tensors, *first.captured, *second.captured]
     return unbundle(bind(COND, *inputs, **graphs, specs=results), results)
 
 
-def _replay(pred: Any, opposite: Any, *args: Any, if_true: Graph, if_false: Graph, specs: Any) -> list[Tensor]:
+def _replay(pred: Array, opposite: Array, *args: Array, if_true: Graph, if_false: Graph, specs: object) -> list[Tensor]:
     return cond_flat(as_tensor(pred), if_true.replay, if_false.replay, args)
 
 
-def _pull(g: Parts, out: Any, inputs: Any, wanted: Any, if_true: Graph, if_false: Graph, specs: Any) -> list[Any]:
+def _pull(
+    g: Parts, out: Tensor, inputs: list[Tensor], wanted: list[bool], if_true: Graph, if_false: Graph, specs: object
+) -> list[Array | None]:
     pred, _, *args = inputs
-    n, seeded = len(args), sorted(g)
-    moving = [i for i, x in enumerate(args) if wanted[i + 2] and x.dtype.kind == "f"]
-    pull = lambda graph: lambda flat: graph.pull(flat[:n], moving, seeded, flat[n:])
-    found = dict(zip(moving, cond_flat(pred, pull(if_true), pull(if_false), args + [g[i] for i in seeded])))
-    return [None, None, *map(found.get, range(n))]
+    first, second = if_true.vjp(g, wanted[2:]), if_false.vjp(g, wanted[2:])
+    return [None, None, *first.spread(cond_flat(pred, first.f, second.f, [*args, *first.given]))]
 
 
-def _push(tangents: Any, out: Any, inputs: Any, if_true: Graph, if_false: Graph, specs: Any) -> Parts:
+def _push(
+    tangents: list[Array | None], out: Tensor, inputs: list[Tensor], if_true: Graph, if_false: Graph, specs: object
+) -> Parts:
     pred, _, *args = inputs
-    n, moving = len(args), {i: t for i, t in enumerate(tangents[2:]) if t is not None}
-    floats = [i for i, spec in enumerate(specs) if spec.dtype.kind == "f"]
-    push = lambda graph: lambda flat: graph.push(flat[:n], dict(zip(moving, flat[n:])), floats)[1]
-    return Parts(zip(floats, cond_flat(pred, push(if_true), push(if_false), [*args, *moving.values()])))
+    first, second = if_true.jvp(tangents[2:]), if_false.jvp(tangents[2:])
+    return first.spread(cond_flat(pred, first.f, second.f, [*args, *first.given]))
 
 
-def _batch(inputs: Any, batched: Any, size: int, if_true: Graph, if_false: Graph, specs: Any) -> list[Tensor]:
-    (pred, opposite, *args), flags = inputs, batched[2:]
+def _batch(
+    inputs: list[Tensor], batched: list[bool], size: int, if_true: Graph, if_false: Graph, specs: Sequence[Spec]
+) -> list[Tensor]:
+    pred, opposite, *args = inputs
+    flags = batched[2:]
     if not batched[0]:
         wanted = [a or b for a, b in zip(batched_outputs(if_true, flags), batched_outputs(if_false, flags))]
         run = lambda graph: lambda flat: run_batched(graph, flat, flags, size, wanted)
         return cond_flat(pred, run(if_true), run(if_false), args)
 
+    def skip(flat: list[Tensor]) -> list[Array]:
+        return [filled((size, *y.shape), 0, y.dtype) for y in specs]
+
     def side(graph: Graph, takes: Tensor) -> list[Tensor]:
-        # An example that takes the other side may hold an index that is out of bounds on this one. It borrows its
-        # integers from an example that takes this side; and if none does, this side is skipped.
-        def run(flat: list[Tensor]) -> list[Tensor]:
-            is_index = [has and x.ndim == 1 and x.dtype.kind in "iu" and size for x, has in zip(flat, flags)]
-            safe = [where(takes, x, x[takes.argmax()]) if index else x for x, index in zip(flat, is_index)]
-            return run_batched(graph, safe, flags, size, [True] * len(specs))
+        run = lambda flat: run_batched(graph, borrowed(flat, flags, takes), flags, size, [True] * len(specs))
+        return cond_flat(takes.any(), run if size else skip, skip, args)
 
-        return cond_flat(takes.any(), run, lambda flat: [filled((size, *y.shape), 0, y.dtype) for y in specs], args)
-
-    return [where(with_rank(pred, a.ndim - 1), a, b) for a, b in zip(side(if_true, pred), side(if_false, opposite))]
+    return chosen(pred, side(if_true, pred), side(if_false, opposite))
 
 
-def _lower(to: Any, pred: Any, opposite: Any, *args: Any, if_true: Graph, if_false: Graph, specs: Any) -> list[Any]:
-    results = [to.new(y.shape, y.dtype) for y in specs]
-    for test, graph in (pred, if_true), (opposite, if_false):
-        with to.plan.only_if(test):
-            to.run(graph, args, results)
-    return results
+def _lower(
+    to: Block, pred: View, opposite: View, *args: View, if_true: Graph, if_false: Graph, specs: Sequence[Spec]
+) -> list[View]:
+    return to.branch([pred, opposite], [if_true, if_false], args)
 
 
 # Its inputs are the predicate, its opposite, and those of both graphs.

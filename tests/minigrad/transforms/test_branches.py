@@ -263,3 +263,69 @@ def test_a_pullback_in_a_branch(run, equals):
 
     equals(run(f)(2.0), 12)
     equals(mg.grad(run(f))(2.0), 12)
+
+
+def newton_root(a):
+    return mg.while_loop(lambda x: abs(x * x - a) > 1e-12, lambda x: (x + a / x) / 2, a, max_steps=50)
+
+
+@pytest.mark.parametrize("compiled", [lambda f: f, mg.jit])
+def test_an_example_never_runs_a_branch_that_it_did_not_take(compiled):
+    signed_root = lambda a: mg.cond(a > 0, newton_root, lambda a: -newton_root(-a), a)
+    np.testing.assert_allclose(compiled(mg.vmap(signed_root))(np.array([-9.0, 4.0])), [-3, 2])
+    slopes = compiled(mg.grad(lambda a: mg.vmap(signed_root)(a).sum()))(np.array([-9.0, 4.0]))
+    np.testing.assert_allclose(slopes, [1 / 6, 1 / 4])
+
+    f = mg.vmap(lambda x: mg.cond(x.min() > 0, lambda x: np.sqrt(x) @ np.sqrt(x), np.sum, x))
+    np.testing.assert_allclose(compiled(mg.grad(lambda x: f(x).sum()))(np.array([[1.0, 1], [-1, 1]])), np.ones((2, 2)))
+
+    inverse = mg.vmap(lambda A: mg.cond(np.linalg.det(A) != 0, np.linalg.inv, np.zeros_like, A))
+    np.testing.assert_allclose(compiled(inverse)(np.array([np.ones((2, 2)), 2 * np.eye(2)]))[:, 0, 0], [0, 0.5])
+
+
+@pytest.mark.parametrize("compiled", [lambda f: f, mg.jit])
+def test_an_example_that_has_ended_runs_no_further_iteration(compiled):
+    def total(x, n):  # one more iteration would read past the end, and take the root of a negative number
+        step = lambda c: (c[0] + 1, c[1] + np.sqrt((n - c[0] - 0.5) * x) @ np.sqrt(x) * x[c[0]] / x[c[0]])
+        return mg.while_loop(lambda c: c[0] < n, step, (0, 0.0), max_steps=3)[1]
+
+    x, n = np.arange(1.0, 10).reshape(3, 3), np.array([3, 0, 2])
+    expected = [np.sqrt(np.arange(k) + 0.5).sum() for k in n]
+    slopes = compiled(mg.grad(lambda x: mg.vmap(total)(x, n).sum()))(x)
+    np.testing.assert_allclose(slopes, np.outer(expected, np.ones(3)), atol=1e-12)
+    np.testing.assert_allclose(compiled(mg.vmap(mg.grad(total)))(x, n), slopes, atol=1e-12)
+
+
+@pytest.mark.parametrize("inv", [np.linalg.inv, mg.linalg.inv])
+def test_an_error_on_constants_waits_until_its_branch_runs(inv):
+    singular = np.ones((2, 2))
+    fails, works = lambda x: inv(singular) @ x, lambda x: 2 * x
+    for f in (
+        lambda x: mg.cond(x[0] > 0, fails, works, x),
+        lambda x: mg.cond(x[0] <= 0, works, fails, x),
+        lambda x: works(mg.while_loop(lambda x: x[0] > 0, fails, x)),
+    ):
+        np.testing.assert_array_equal(mg.jit(f)(-np.ones(2)), [-2, -2])
+        with pytest.raises(np.linalg.LinAlgError):
+            mg.jit(f)(np.ones(2))
+
+
+@pytest.mark.parametrize("max_steps", [9, 10**4, 10**9])
+def test_every_derivative_of_a_loop_of_unknown_length(max_steps):
+    def power(x, n):
+        return mg.while_loop(lambda c: c[0] < n, lambda c: (c[0] + 1, c[1] * x), (0, x), max_steps)[1]
+
+    x, n = np.array([0.9, 1.1, 1.2]), np.array([0, 9, 4])
+    first = mg.grad(power)
+    np.testing.assert_allclose(mg.jit(first)(1.1, 9), 10 * 1.1**9)
+    np.testing.assert_allclose(mg.jit(mg.vmap(first))(x, n), (n + 1) * x**n)
+    if max_steps != 10**4:
+        np.testing.assert_allclose(mg.vmap(mg.grad(first))(x, n), (n + 1) * n * x ** (n - 1))
+        np.testing.assert_allclose(mg.jit(mg.grad(first))(1.1, 9), 90 * 1.1**8)
+        np.testing.assert_allclose(mg.jit(mg.jacfwd(first))(1.1, 9), 90 * 1.1**8)
+
+
+def test_reverse_mode_through_many_chunks_of_iterations():
+    grow = lambda x, n: mg.while_loop(lambda c: c[0] < n, lambda c: (c[0] + 1, c[1] * x), (0, x), 10**6)[1]
+    for n in 1000, 1001, 1002, 5000:
+        np.testing.assert_allclose(mg.jit(mg.grad(grow))(1.0001, n), (n + 1) * 1.0001**n)

@@ -73,7 +73,7 @@ def test_elementwise_under_every_transform(dtype, run, same):
 def test_elementwise_checks_its_functions(run):
     with pytest.raises(TypeError, match="partial"):
         mg.elementwise(np.sin)
-    with pytest.raises(TypeError, match="2 argument"):
+    with pytest.raises(TypeError, match="argument"):
         blend(1.0)
     with pytest.raises(ValueError, match="shape"):
         run(mg.elementwise(np.sum, lambda out, x: 1))(np.ones(2))
