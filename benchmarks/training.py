@@ -9,16 +9,23 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
 from statistics import geometric_mean
 from typing import Any
 
 import numpy as np
 
-from benchmarks import dialects
-from benchmarks.harness import OURS, Race, installed
-from benchmarks.kinds import KINDS, Model
+from benchmarks import dialects, kinds, more_kinds
+from benchmarks.harness import OURS, Race, installed, with_flag
+from benchmarks.kinds import Model
 
+GROUPS = {
+    "kinds": kinds.KINDS,
+    "weak": more_kinds.WEAK,
+    "profiled": more_kinds.PROFILED,
+    "unseen": more_kinds.SET_ASIDE,
+}
+KINDS = {name: kind for group in GROUPS.values() for name, kind in group.items()}
 RATES = {"Adam": 1e-3, "SGD": 0.1}
 SECONDS = 0.3  # of a timed run; each entrant does as many steps as fill it
 # torch.compile takes no second derivatives and no built-in GRU, and would unroll the loop of RK4 for minutes.
@@ -104,19 +111,30 @@ def _steps_in(seconds: float, run_of: Callable[[int], Run]) -> int:
     return max(2, round(steps * seconds / spent))
 
 
-def race(kind: str, shape: int, names: tuple[str, ...] = (OURS, "JAX scan", "PyTorch")) -> Race:
+@cache
+def _jax_runs(kind: str, shape: int) -> Callable[[int], Run]:
+    _, build, shapes = KINDS[kind]
+    return with_jax(build(*shapes[shape]))
+
+
+def _run_jax(kind: str, shape: int, steps: int) -> np.ndarray:
+    return _jax_runs(kind, shape)(steps)()
+
+
+def race(kind: str, shape: int, names: tuple[str, ...] = (OURS, "JAX scan", "JAX flag", "PyTorch")) -> Race:
     target, build, shapes = KINDS[kind]
     model = build(*shapes[shape])
-    runs = {name: ENTRANTS[name](model) for name in names if installed(name)}
+    entrants = ENTRANTS | {"JAX flag": lambda _: partial(with_flag, _run_jax, kind, shape)}
+    runs = {name: entrants[name](model) for name in names if installed(name)}
     after = {name: run_of(5)() for name, run_of in runs.items()}  # rounding differences grow along a run
     for name, weights in after.items():
         moved = np.linalg.norm(after[OURS] - model.weights[0])
         assert np.linalg.norm(weights - after[OURS]) < 0.02 * moved, f"{name} trained to other weights"
     steps = {name: _steps_in(SECONDS, run_of) for name, run_of in runs.items()}
     steps[OURS] = _steps_in(3 * SECONDS, runs[OURS])  # our time includes tracing and the history's two passes
-    entrants = {name: lambda name=name: runs[name](steps[name]) for name in names}
+    timed = {name: lambda name=name: runs[name](steps[name]) for name in names}
     targets, kind = (dict.fromkeys(names[1:], target), kind) if len(names) > 2 else ({}, "")
-    return Race(model.title, entrants, lambda _: None, targets, steps, 3, kind, model.multiplications)
+    return Race(model.title, timed, lambda _: None, targets, steps, 3, kind, model.multiplications)
 
 
 def first_calls() -> Iterator[tuple[str, str]]:
@@ -124,7 +142,7 @@ def first_calls() -> Iterator[tuple[str, str]]:
     if not installed("JAX"):
         return
     ratios = []
-    for kind in KINDS:
+    for kind in kinds.KINDS:
         with tempfile.TemporaryDirectory() as folder:
             command, environment = [sys.executable, "-m", __name__, kind], {**os.environ, "MINIGRAD_CACHE_DIR": folder}
             seconds = lambda name: float(subprocess.check_output([*command, name], env=environment))  # noqa: B023
