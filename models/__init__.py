@@ -4,11 +4,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from minigrad.extend import publish as _publish
-from models.nn.attention import Attention
-from models.nn.convolution import AvgPool, Conv, ConvTranspose, MaxPool
+from models.nn.attention import Attention, TransformerBlock
+from models.nn.convolution import AvgPool, Conv, ConvTranspose, MaxPool, Upsample
 from models.nn.layers import MLP, Dropout, Embedding, Flatten, Linear, Sequential
 from models.nn.module import Module
-from models.nn.normalization import BatchNorm, LayerNorm
+from models.nn.normalization import BatchNorm, GroupNorm, LayerNorm, RMSNorm
 from models.nn.recurrent import GRU, LSTM
 
 if TYPE_CHECKING:
@@ -22,7 +22,8 @@ if TYPE_CHECKING:
 
 __all__ = [
     "GRU", "LSTM", "MLP", "Attention", "AvgPool", "BatchNorm", "Conv", "ConvTranspose", "Dropout", "Embedding",
-    "Flatten", "LayerNorm", "Linear", "MaxPool", "Module", "Sequential",
+    "Flatten", "GroupNorm", "LayerNorm", "Linear", "MaxPool", "Module", "RMSNorm", "Sequential", "TransformerBlock",
+    "Upsample",
     "GLM", "KernelRegressor", "LinearRegression", "LogisticRegression", "MLPClassifier", "MLPRegressor", "PenaltyPath",
     "kernels", "load", "save",
 ]  # fmt: skip

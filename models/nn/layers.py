@@ -3,15 +3,16 @@
 import math
 from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 import minigrad as mg
 from minigrad.extend import is_training, require
 from models.checks import check_share
 from models.nn.module import Module
-from models.nn.parts import Seed, as_features, as_input, check_sizes, parameter, weight_and_bias
+from models.nn.parts import Input, Seed, as_features, as_generator, as_input, check_sizes, parameter, weight_and_bias
 
 Activation = str | Callable[[mg.Tensor], mg.Tensor]
 
@@ -29,6 +30,15 @@ ACTIVATIONS: dict[str, Callable[[mg.Tensor], mg.Tensor]] = {
 }
 
 
+def activation_of(activation: Activation) -> Callable[[mg.Tensor], mg.Tensor]:
+    """The function, which may be given by its name."""
+    if callable(activation):
+        return activation
+    if activation not in list(ACTIVATIONS):
+        raise ValueError(f"activation must be one of {list(ACTIVATIONS)} or a function, not {activation!r}")
+    return ACTIVATIONS[activation]
+
+
 class Linear(Module):
     """x @ weight + bias, over the last axis of x. `weight` has shape (n_in, n_out).
 
@@ -38,16 +48,21 @@ class Linear(Module):
     (5, 2)
     """
 
-    def __init__(self, n_in: int, n_out: int, bias: bool = True, seed: Seed = None, dtype: Any = np.float32) -> None:
+    _ranks: ClassVar = {"weight": 2, "bias": 1}
+    _holds_tables = False
+
+    def __init__(
+        self, n_in: int, n_out: int, bias: bool = True, seed: Seed = None, dtype: DTypeLike = np.float32
+    ) -> None:
         check_sizes(n_in=n_in, n_out=n_out)
         self.weight, self.bias = weight_and_bias((n_in, n_out), (n_in, n_out), n_out, bias, seed, dtype)
 
-    def forward(self, x: Any) -> mg.Tensor:
+    def forward(self, x: Input) -> mg.Tensor:
         product = as_features(x, self, self.weight) @ self.weight
         return product if self.bias is None else product + self.bias
 
     def __repr__(self) -> str:
-        n_in, n_out = self.weight.shape
+        n_in, n_out = self.weight.shape[-2:]
         return f"Linear({n_in}, {n_out}{', bias=False' if self.bias is None else ''})"
 
 
@@ -58,11 +73,14 @@ class Embedding(Module):
     (1, 3, 4)
     """
 
-    def __init__(self, n_ids: int, n_features: int, seed: Seed = None, dtype: Any = np.float32) -> None:
-        check_sizes(n_ids=n_ids, n_features=n_features)
-        self.weight = parameter(np.random.default_rng(seed).standard_normal((n_ids, n_features)), "weight", dtype)
+    _ranks: ClassVar = {"weight": 2}
+    _holds_tables = True
 
-    def forward(self, ids: Any) -> mg.Tensor:
+    def __init__(self, n_ids: int, n_features: int, seed: Seed = None, dtype: DTypeLike = np.float32) -> None:
+        check_sizes(n_ids=n_ids, n_features=n_features)
+        self.weight = parameter(as_generator(seed).standard_normal((n_ids, n_features)), "weight", dtype)
+
+    def forward(self, ids: Input) -> mg.Tensor:
         ids = ids if isinstance(ids, mg.Tensor) else mg.Tensor(ids)
         if ids.dtype.kind == "f":  # a column of ids in a table of floats
             ids = require(ids, ids == mg.floor(ids), f"the ids given to {self!r} must be whole numbers")
@@ -74,7 +92,7 @@ class Embedding(Module):
         return table[ids.astype(np.int64)]
 
     def __repr__(self) -> str:
-        return f"Embedding{self.weight.shape}"
+        return f"Embedding{self.weight.shape[-2:]}"
 
 
 class Dropout(Module):
@@ -90,14 +108,19 @@ class Dropout(Module):
         check_share("the probability p of Dropout", p)
         self.p = float(p)
 
-    def forward(self, x: Any) -> mg.Tensor:
-        x, kept = as_input(x, self, finite=False), 1 - self.p
-        if kept == 1 or not is_training(self):
-            return x
-        return mg.where(mg.random.bernoulli(kept, x.shape), x * (1 / kept if kept else 0.0), 0)
+    def forward(self, x: Input) -> mg.Tensor:
+        return dropped(as_input(x, self, finite=False), self.p, self)
 
     def __repr__(self) -> str:
         return f"Dropout({self.p})"
+
+
+def dropped(x: mg.Tensor, p: float, layer: Module) -> mg.Tensor:
+    """x after dropout, if the layer is in training."""
+    kept = 1 - p
+    if kept == 1 or not is_training(layer):
+        return x
+    return mg.where(mg.random.bernoulli(kept, x.shape), x * (1 / kept if kept else 0.0), 0)
 
 
 class Flatten(Module):
@@ -107,7 +130,7 @@ class Flatten(Module):
     (5, 48)
     """
 
-    def forward(self, x: Any) -> mg.Tensor:
+    def forward(self, x: Input) -> mg.Tensor:
         x = as_input(x, self, finite=False)
         if not x.ndim:
             raise ValueError("Flatten() needs an input with a batch axis, not a single number")
@@ -131,7 +154,7 @@ class Sequential(Module):
             if not callable(layer) or isinstance(layer, type):
                 raise TypeError(f"layer {position} must be a module or a function such as mg.relu, not {layer!r}")
 
-    def forward(self, x: Any) -> Any:
+    def forward(self, x: Input) -> Any:
         for layer in self.layers:
             x = layer(x)
         return x
@@ -160,19 +183,18 @@ class MLP(Module):
     """
 
     def __init__(
-        self, sizes: Sequence[int], activation: Activation = "relu", seed: Seed = None, dtype: Any = np.float32
+        self, sizes: Sequence[int], activation: Activation = "relu", seed: Seed = None, dtype: DTypeLike = np.float32
     ) -> None:
         if np.ndim(sizes) != 1 or len(sizes) < 2:
             raise ValueError(f"sizes must list the widths from input to output, such as [4, 16, 3], not {sizes!r}")
         check_sizes(**{f"sizes[{i}]": size for i, size in enumerate(sizes)})
-        if not callable(activation) and activation not in list(ACTIVATIONS):
-            raise ValueError(f"activation must be one of {list(ACTIVATIONS)} or a function, not {activation!r}")
-        rng = np.random.default_rng(seed)
+        activation_of(activation)
+        rng = as_generator(seed)
         self.layers = [Linear(n_in, n_out, seed=rng, dtype=dtype) for n_in, n_out in pairwise(sizes)]
         self.activation = activation
 
-    def forward(self, x: Any) -> mg.Tensor:
-        activation = ACTIVATIONS[self.activation] if isinstance(self.activation, str) else self.activation
+    def forward(self, x: Input) -> mg.Tensor:
+        activation = activation_of(self.activation)
         for layer in self.layers[:-1]:
             x = activation(layer(x))
         return self.layers[-1](x)

@@ -1,9 +1,9 @@
 """The base class of networks."""
 
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextvars import ContextVar
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -15,6 +15,15 @@ from models.nn.parts import require_finite
 
 # While a module runs: the States of the modules called so far, each with the value that it had before.
 _JOURNAL: ContextVar[list[tuple[mg.State, mg.Tensor]] | None] = ContextVar("models_journal", default=None)
+
+
+class Listed(list):
+    """Parameters, with or without their names. It keeps their `module`, which knows what each is to its layer."""
+
+    module: "Module | None" = None
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return list, (list(self),)
 
 
 class Module(Container):
@@ -42,6 +51,10 @@ class Module(Container):
     # their own ends, so nothing here calls a public method of a submodule.
     _training = True
     _constants: frozenset[str] = frozenset()  # the attributes that were given a Tensor that was no parameter
+    # For update rules: the axes that each parameter was made with, to which an ensemble adds its own; and whether the
+    # parameters are tables whose rows are looked up, if that is known.
+    _ranks: ClassVar[Mapping[str, int]] = {}
+    _holds_tables: ClassVar[bool | None] = None
 
     def __setattr__(self, name: str, value: Any) -> None:
         old: Any = vars(self).get(name)
@@ -63,6 +76,8 @@ class Module(Container):
             value = mg.Tensor(value, requires_grad=True, name=old.name, dtype=old.dtype)
         elif isinstance(value, mg.Tensor) and not value.requires_grad and name not in vars(self):
             vars(self)["_constants"] = self._constants | {name}
+        if ranks := {path: rank for path, rank in _ranks_in(value, name) if path not in self._ranks}:
+            vars(self)["_ranks"] = {**self._ranks, **ranks}
         super().__setattr__(name, value)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -115,12 +130,12 @@ class Module(Container):
 
     def parameters(self) -> list[mg.Tensor]:
         """The trainable Tensors. One that is shared between layers appears once."""
-        return flatten(self)[0]
+        return _listed(self, flatten(self)[0])
 
     def named_parameters(self) -> list[tuple[str, mg.Tensor]]:
         """Pairs of a dotted name, such as "layers.0.weight", and a parameter."""
         leaves, structure = flatten(self)
-        return list(zip(structure.paths, leaves))
+        return _listed(self, zip(structure.paths, leaves))
 
     def state_dict(self) -> dict[str, np.ndarray]:
         """Copies of the parameters, frozen arrays and states, by the dotted names that `mg.save` gives them."""
@@ -135,6 +150,21 @@ class Module(Container):
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} with {sum(p.size for p in Module.parameters(self)):,} parameters>"
+
+
+def _listed(module: Module, entries: Iterable[object]) -> Listed:
+    listed = Listed(entries)
+    listed.module = module
+    return listed
+
+
+def _ranks_in(value: object, name: str) -> Iterator[tuple[str, int]]:
+    """The dotted name and the number of axes of each parameter that an attribute holds outside any module."""
+    if isinstance(value, mg.Tensor) and value.requires_grad:
+        yield name, value.ndim
+    elif isinstance(value, (list, tuple, dict)):
+        for key, part in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _ranks_in(part, f"{name}.{key}")
 
 
 def _submodules(part: Any, place: tuple[Any, ...], seen: set[int]) -> Iterator[tuple[str, Module]]:

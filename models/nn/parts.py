@@ -1,33 +1,46 @@
 """What the layers are made from: new parameters, and checked inputs."""
 
 import math
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 import minigrad as mg
+from minigrad.extend import is_tracing, require
 from models.checks import check_count
 
+Input = mg.Tensor | ArrayLike
 Seed = int | np.random.Generator | None
 
 
-def check_sizes(**sizes: Any) -> None:
+def as_generator(seed: Seed) -> np.random.Generator:
+    """The source of a layer's first weights. Without a seed it comes from `mg.random`, so that one seed fixes all."""
+    if seed is not None:
+        return np.random.default_rng(seed)
+    if is_tracing():
+        raise mg.TraceError("a layer made under jit, vmap or scan gets its weights only once, so it needs a seed")
+    return np.random.default_rng(mg.random.integers(2**63 - 1).item())
+
+
+def check_sizes(**sizes: object) -> None:
     for name, size in sizes.items():
         check_count(name, size)
 
 
-def parameter(value: np.ndarray, name: str, dtype: Any) -> mg.Tensor:
+def parameter(value: np.ndarray, name: str, dtype: DTypeLike) -> mg.Tensor:
     return mg.Tensor(value, requires_grad=True, name=name, dtype=dtype)
 
 
-def weight_and_bias(shape: Any, fans: tuple[int, int], n_out: int, bias: bool, seed: Seed, dtype: Any) -> Any:
+def weight_and_bias(
+    shape: tuple[int, ...], fans: tuple[int, int], n_out: int, bias: bool, seed: Seed, dtype: DTypeLike
+) -> tuple[mg.Tensor, mg.Tensor | None]:
     """A weight within ±√(6 / (fan in + fan out)) (Glorot and Bengio, 2010), and a bias within ±1/√(fan in) or None."""
-    rng = np.random.default_rng(seed)
+    rng = as_generator(seed)
     weight = parameter(rng.uniform(-1, 1, shape) * math.sqrt(6 / sum(fans)), "weight", dtype)
     return weight, parameter(rng.uniform(-1, 1, n_out) / math.sqrt(fans[0]), "bias", dtype) if bias else None
 
 
-def as_input(x: Any, layer: Any, dtype: Any = None, finite: bool = True) -> mg.Tensor:
+def as_input(x: Input, layer: object, dtype: DTypeLike | None = None, finite: bool = True) -> mg.Tensor:
     """A layer's input as a Tensor, in the layer's dtype if it has one."""
     if isinstance(x, mg.Tensor):
         # Only data is checked. A NaN in a computed Tensor means divergence, which is the optimizer's to report.
@@ -44,7 +57,7 @@ def as_input(x: Any, layer: Any, dtype: Any = None, finite: bool = True) -> mg.T
     return x
 
 
-def as_features(x: Any, layer: Any, weight: mg.Tensor, finite: bool = True) -> mg.Tensor:
+def as_features(x: Input, layer: object, weight: mg.Tensor, finite: bool = True) -> mg.Tensor:
     """A layer's input, in the dtype of its weight, whose first axis it must match."""
     x, n = as_input(x, layer, weight.dtype, finite), len(weight)
     if x.shape[-1:] != (n,):
@@ -53,7 +66,7 @@ def as_features(x: Any, layer: Any, weight: mg.Tensor, finite: bool = True) -> m
     return x
 
 
-def as_sequences(x: Any, layer: Any, weight: mg.Tensor, finite: bool = True) -> mg.Tensor:
+def as_sequences(x: Input, layer: object, weight: mg.Tensor, finite: bool = True) -> mg.Tensor:
     """The same, for an input that must be (batch, time, features)."""
     x = as_input(x, layer, weight.dtype, finite)
     if x.ndim != 3:
@@ -61,7 +74,23 @@ def as_sequences(x: Any, layer: Any, weight: mg.Tensor, finite: bool = True) -> 
     return as_features(x, layer, weight)
 
 
-def require_finite(x: np.ndarray, layer: Any) -> None:
+def as_running(lengths: Input, layer: object, batch: int, time: int) -> mg.Tensor:
+    """Whether each position, (batch, time), lies within the length of its sequence."""
+    lengths = as_input(lengths, layer, finite=False)
+    if lengths.shape != (batch,):
+        raise ValueError(f"{layer!r} needs lengths of shape ({batch},), one for each sequence, not {lengths.shape}")
+    is_valid = (lengths >= 0) & (lengths <= time) & (lengths % 1 == 0)
+    lengths = require(lengths, is_valid, f"the lengths given to {layer!r} must be whole numbers from 0 to {time}")
+    return lengths[:, None] > np.arange(time)
+
+
+def changed_settings(layer: object, **defaults: object) -> str:
+    """The settings that differ from their defaults, as further arguments in a `repr`."""
+    settings = {name: getattr(layer, name) for name in defaults}
+    return "".join(f", {name}={value!r}" for name, value in settings.items() if value != defaults[name])
+
+
+def require_finite(x: np.ndarray, layer: object) -> None:
     """Refuse an input with NaN or infinity, and say where the first one is."""
     finite = np.isfinite(x)
     if np.count_nonzero(finite) < finite.size:  # for small arrays, several times as fast as `all`
