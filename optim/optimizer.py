@@ -1,7 +1,8 @@
 """The update rules, for a training loop that you write yourself."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,30 +10,48 @@ import numpy as np
 import minigrad as mg
 from minigrad import Tensor
 from minigrad.extend import Container, Stateful, assign, check_training, depends_on, flatten, is_tracing, require
-from optim import methods
+from minigrad.gradients import unused_flags
 from optim.data.checks import check_number
 from optim.leaves import number
-from optim.methods.first_order.base import Clock, Method, Oracle
+from optim.methods.first_order.adaptive import ScheduleFree
+from optim.methods.first_order.base import Clock, Method, Oracle, State
 from optim.methods.first_order.groups import Groups
-from optim.methods.first_order.wrappers import Clipped, layers
+from optim.methods.first_order.roles import Role, roles_of
+from optim.methods.first_order.wrappers import Averaged, Clipped, layers
 from optim.run.states import FORMAT, check_format
 from optim.run.step import as_buffer, conform
-from optim.schedules import Cosine, Schedule
+from optim.schedules import Schedule
 
 MOST_COMPILED = 500  # parameters; at some 40 ops each, more would pass the compiler's limit
-STEPS_PER_TRACE = 100  # that repay one more trace of the update, after the first few
-_OWN_ATTRIBUTES = {
-    "parameters", "_names", "_k", "_lr", "_version", "_method", "_bound", "_is_scheduled", "_traces", "_compiled",
-    "_rule_states",
-}  # fmt: skip
+FREE_TRACES = 8  # of the update, one for each set of parameters that have gradients
+STEPS_PER_TRACE = 100  # that repay each further one
+
+
+class Slot:
+    """A parameter, and in States what the method remembers of it: the rule's state, and its mean under `Averaged`."""
+
+    def __init__(self, parameter: Tensor, memory: object) -> None:
+        self.parameter = parameter
+        leaves, self.structure = flatten(memory)
+        # Zeros take no room until they are written, so a frozen parameter costs nothing.
+        self.cells = [mg.State(leaf if isinstance(leaf, Tensor) else as_buffer(leaf)) for leaf in leaves]
+
+    def read(self) -> Any:
+        return self.structure.build(cell.value for cell in self.cells)
+
+    def write(self, memory: object) -> None:
+        for cell, value in zip(self.cells, self.structure.leaves_of(memory)):
+            cell.value = value
 
 
 class Optimizer(Stateful):
-    """Applies a rule, which may be `Clipped`, to the gradients that `backward` has left in `parameters`.
+    """Applies a rule, which may be `Clipped` or `Averaged`, to the gradients that `backward` has left in `parameters`.
 
-    A parameter without a gradient is left alone. If there are matrices among the parameters, weight decay skips
-    the vectors, as in a module. Under Nesterov's rules the parameters hold the look-ahead point.
-    `lr` and `state` can be read and assigned. `Groups` needs names, so give it the module or its `named_parameters()`.
+    Those are a module, a dict or a list. A module's frozen parameters train once they are thawed. A parameter without
+    a gradient is left alone, and the rule counts only the steps that it took. Weight decay skips a module's vectors,
+    and those of a dict or a list that has matrices too. Under Nesterov's rules and `ScheduleFree` the parameters hold
+    the point at which gradients are taken, and `average()` gives the one to evaluate.
+
     `zero_grad` and `step` work under `mg.jit`, which then compiles the whole step of training.
 
     >>> from optim import SGD
@@ -43,102 +62,116 @@ class Optimizer(Stateful):
     0.5
     """
 
-    def __init__(self, parameters: Iterable[Any] | Container, method: Method) -> None:
-        named = _named(parameters)
-        if not named or not all(isinstance(p, Tensor) and p.requires_grad for _, p in named):
+    def __init__(self, parameters: Iterable[Tensor | tuple[str, Tensor]] | Container, method: Method) -> None:
+        is_tree = isinstance(parameters, (Container, dict))
+        tensors, roles = _of_tree(parameters) if is_tree else _of_list(parameters)
+        if all(role.is_frozen for role in roles):
             raise ValueError("Optimizer needs Tensors with requires_grad=True, such as model.parameters()")
-        self._start([name for name, _ in named], [p for _, p in named], method)
+        self._start(tensors, roles, method, parameters if is_tree else None)
 
-    def _start(self, names: list[Any], parameters: list[Tensor], method: Method) -> None:
-        self._names, self.parameters = names, parameters
-        # All that a step changes is in cells, which a compiled step carries. Its trace holds for one `_version`.
-        self._k, self._lr, self._version = mg.State(0.0), mg.State(0.0), 0
+    def _start(self, tensors: list[Tensor], roles: list[Role], method: Method, tree: object) -> None:
+        self._roles, self._tree, self._slots = roles, tree, []
+        # All that a step changes is in cells, which a compiled step carries.
+        self._k, self._counts = mg.State(0.0), mg.State(np.zeros(len(tensors)))
+        self._lr = mg.State(math.nan)  # a number that was assigned in place of the method's
+        self._weight = mg.State(0.0)  # of an average
         self.method = method
         with mg.no_grad():
-            first = self._bound.initial_state([p.detach() for p in self.parameters])["rule"]
-        self._rule_states = [flatten(mg.tree_map(lambda x: mg.State(as_buffer(x)), x), states=True) for x in first]
+            first = self._stepper.initial_state([p.detach() for p in tensors])["rule"]
+        mean = lambda x: mg.zeros_like(x, np.float64) if self._averaged else None
+        self._slots = [Slot(p, (state, mean(p))) for p, state in zip(tensors, first)]
+        # Running statistics must suit the averaged weights, so they are averaged with them.
+        states = flatten(tree)[1].states if self._averaged else []
+        self._statistics = {s: mg.State(s.value.astype(np.float64)) for s in states if s.dtype.kind == "f"}
+
+    @property
+    def parameters(self) -> list[Tensor]:
+        """The Tensors that it trains, with any that were frozen only after they were given."""
+        return [slot.parameter for slot, is_active in zip(self._slots, self._active()) if is_active]
+
+    def _trains(self) -> list[bool]:
+        return depends_on(lambda: [slot.parameter.requires_grad for slot in self._slots])
+
+    def _active(self) -> list[bool]:
+        return [trains or not role.is_frozen for trains, role in zip(self._trains(), self._roles)]
 
     @property
     def method(self) -> Method:
         """The rule. Another that keeps the same kind of state can be assigned."""
-        return self._method
+        is_assigned = not is_tracing() and not math.isnan(self._lr.value.item())
+        return self._method.with_lr(self.lr) if is_assigned else self._method
 
     @method.setter
     def method(self, method: Method) -> None:
-        is_rule = isinstance(method, Method) and not method.rule.remembers
-        if not is_rule or not all(isinstance(m, Clipped) or m is method.rule for m in layers(method)):
-            raise TypeError(f"Optimizer takes an update rule such as SGD or Adam; run {method!r} with minimize")
-        if method.rule.lr is None:
-            raise ValueError("Optimizer does not see the problem, so it cannot derive a step size; give an lr")
-        if isinstance(method.rule, Groups) and None in self._names:
+        averaged, stepper = _split(method)
+        if isinstance(method.rule, Groups) and not all(role.name for role in self._roles):
             raise ValueError("Groups goes by name: give Optimizer the module itself, or model.named_parameters()")
-        self._method, self._bound = method, method.for_leaves(self._names)
-        self._is_scheduled = callable(method.rule.lr)
-        self._version += 1
+        stepper = stepper.for_leaves(self._roles)
+        if self._slots and (averaged is None) != (self._averaged is None):
+            raise ValueError("an Optimizer averages from its first step or not at all; make a new one")
+        self._method, self._stepper, self._averaged = method, stepper, averaged
+        self._lr.value = math.nan
         self._traces = 0
-        compiles = _is_ours(method) and len(self.parameters) <= MOST_COMPILED
+        compiles = _is_ours(method) and len(self._roles) <= MOST_COMPILED
         self._compiled = mg.jit(self._counted_update) if compiles else None
-        if not callable(method.rule.lr):
-            self._lr.value = float(method.rule.lr)
 
     @property
     def lr(self) -> Any:
-        """The size of the next step. Assign a number, which may be 0, or a schedule; the rule's state is kept."""
-        if isinstance(self._method.rule, Groups):
-            raise AttributeError("each group has its own step size, in method.groups")
-        return self._rates()[0] if is_tracing() else self._rates()[0].item()
+        """The size of the next step; under `Groups`, a factor on those of all groups, which starts at 1.
+
+        Assign a number, which may be 0, or a schedule. The rule's state is kept.
+        """
+        lr = self._step_size(self._k.value)
+        return lr if is_tracing() else lr.item()
 
     @lr.setter
     def lr(self, lr: float | Tensor | Schedule) -> None:
         if callable(lr):
             self.method = self._method.with_lr(lr)
-            return
-        if isinstance(lr, Tensor) and is_tracing():
-            lr = require(lr, (lr >= 0) & (lr < math.inf), "the step size lr must be non-negative and finite")
+        elif isinstance(lr, Tensor) and is_tracing():
+            message = "the step size lr must be non-negative and finite"
+            self._lr.value = require(lr, (lr >= 0) & (lr < math.inf), message)
         else:
             check_number("the step size lr", lr := lr.item() if isinstance(lr, Tensor) else lr)
-            # A method refuses the number 0 as a mistake, but takes a schedule that reaches it.
-            self._method = self._bound = self._method.with_lr(lr or Cosine(0.0, 1, 0.0))
-        self._version += self._is_scheduled  # a new number is only a new value of the cell
-        self._lr.value, self._is_scheduled = lr if isinstance(lr, Tensor) else float(lr), False
+            self._lr.value = float(lr)
 
     @property
-    def state(self) -> dict[str, Any]:
-        """The step count and the rule's arrays, as a tree for `mg.save`. Assign it to continue from there."""
-        arrays = [as_buffer(cell.value) for cells, _ in self._rule_states for cell in cells]
-        return {"format": FORMAT, "k": int(self._k.value), "rule": arrays, "keeps": self.method.rule.keeps}
+    def state(self) -> State:
+        """The step count, the rule's arrays and an assigned `lr`, as a tree for `mg.save`. Assign it to go on."""
+        k, lr, counts = int(self._k.value), self._lr.value.item(), self._counts.value.numpy().astype(int)
+        counts[(counts == 0) & ~np.array(self._active())] = -1
+        return {
+            "format": FORMAT,
+            "k": k,
+            "rule": [as_buffer(cell.value) for cell in self._cells(counts)],
+            "keeps": self._method.rule.keeps,
+            "lr": None if math.isnan(lr) else lr,
+            "counts": None if np.array_equal(counts, self._usual_counts(k)) else counts,
+        }
 
     @state.setter
-    def state(self, state: dict[str, Any]) -> None:
+    def state(self, state: State) -> None:
         check_format(state, "this state")
-        cells = [cell for cells, _ in self._rule_states for cell in cells]
-        is_foreign = cells and state.get("keeps", self.method.rule.keeps) != self.method.rule.keeps
-        if is_foreign or [np.shape(leaf) for leaf in state["rule"]] != [cell.shape for cell in cells]:
+        k, lr = int(state["k"]), state.get("lr")
+        counts = self._usual_counts(k) if state.get("counts") is None else np.asarray(state["counts"])
+        cells = self._cells(counts) if len(counts) == len(self._slots) else None
+        is_foreign = cells and state.get("keeps", self._method.rule.keeps) != self._method.rule.keeps
+        if cells is None or is_foreign or list(map(np.shape, state["rule"])) != [cell.shape for cell in cells]:
             raise ValueError("this state belongs to another rule, or to parameters of other shapes")
-        values = [int(state["k"]), *(np.array(new, cell.dtype) for new, cell in zip(state["rule"], cells))]
-        for cell, value in zip([self._k, *cells], values):
+        values = [np.array(new, cell.dtype) for new, cell in zip(state["rule"], cells)]
+        if lr is not None:
+            self.lr = lr
+        self._k.value, self._counts.value = k, np.maximum(counts, 0)
+        for cell, value in zip(cells, values):
             cell.value = value
 
-    def __getstate__(self) -> dict[str, Any]:
-        """The parts that docs/files.md states. `attributes` are those that a subclass or a user has added."""
-        attributes = {name: value for name, value in vars(self).items() if name not in _OWN_ATTRIBUTES}
-        lr = None if self._is_scheduled or isinstance(self._method.rule, Groups) else self.lr
-        parts = {"names": self._names, "parameters": self.parameters, "method": self._method, "lr": lr}
-        return parts | {"state": self.state, "attributes": attributes}
+    def _usual_counts(self, k: int) -> np.ndarray:
+        """The steps of each parameter if none was missed and none was thawed. -1 stands for no state at all."""
+        return np.array([-1 if role.is_frozen else k for role in self._roles])
 
-    def __setstate__(self, pickled: dict[str, Any]) -> None:
-        parts = pickled if "names" in pickled else _from_old_pickle(pickled)
-        self._start(parts["names"], parts["parameters"], parts["method"])
-        self.state = parts["state"]
-        if parts["lr"] is not None:
-            self.lr = parts["lr"]
-        vars(self).update(parts["attributes"])
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        is_new = name[0] != "_" and not hasattr(type(self), name) and "_method" in vars(self)
-        if is_new and any(name in vars(m) for m in layers(self.method)):
-            raise AttributeError(f"{name} belongs to the method, which is frozen; assign another to `method`")
-        super().__setattr__(name, value)
+    def _cells(self, counts: np.ndarray) -> list[mg.State]:
+        of_average = [self._weight, *self._statistics.values()] if self._averaged else []
+        return [cell for slot, count in zip(self._slots, counts) if count >= 0 for cell in slot.cells] + of_average
 
     def zero_grad(self) -> None:
         """Set each parameter's `.grad` to None."""
@@ -151,82 +184,211 @@ class Optimizer(Stateful):
         if self._compiled is None or is_tracing():
             return self._update()
         self._compiled()
-        if self._traces > 8 and self._traces > 8 + self._k.value.item() / STEPS_PER_TRACE:
+        if self._traces > FREE_TRACES and self._traces > FREE_TRACES + self._k.value.item() / STEPS_PER_TRACE:
             self._compiled = None  # other parameters have gradients at each step
+
+    def average(self) -> Any:
+        """The point to evaluate: the mean under `Averaged` or `ScheduleFree`. The parameters stay as they are.
+
+        It is a new module, or else a dict or a list of arrays. Under `Averaged` a module's States are averaged too.
+        """
+        if not _has_average(self._method):
+            raise ValueError(f"{self._method!r} keeps no average; wrap it, as in Averaged(method, decay=0.99)")
+        places = np.flatnonzero(self._trains() & (self._counts.value.numpy() > 0)).tolist()
+        means = [self._slots[i].read()[1] for i in places] if self._averaged else self._answer(places)
+        new = {slot.parameter: slot.parameter.numpy().copy() for slot in self._slots}
+        for i, mean in zip(places, means):
+            new[self._slots[i].parameter][...] = mean.numpy()
+        if self._tree is None:
+            return list(new.values())
+
+        def replaced(leaf: Any, in_module: bool) -> Any:
+            if isinstance(leaf, mg.State):
+                is_averaged = leaf in self._statistics and self._k.value > 0
+                return leaf.holding(self._statistics[leaf].value.astype(leaf.dtype) if is_averaged else leaf.value)
+            if not isinstance(leaf, Tensor):
+                return leaf
+            value = new.get(leaf, leaf.numpy())
+            return Tensor(value, leaf.requires_grad, leaf.name) if in_module else value
+
+        leaves, structure = flatten(self._tree, buffers=True)
+        return structure.build(map(replaced, leaves, structure.in_container))
+
+    def _state_of(self, places: Iterable[int]) -> State:
+        slots = [self._slots[i] for i in places]
+        return {"x": [slot.parameter.detach() for slot in slots], "rule": [slot.read()[0] for slot in slots]}
+
+    def _answer(self, places: Sequence[int]) -> list[Tensor]:
+        return self._stepper.among(places).answer(self._state_of(places))
 
     def _counted_update(self) -> None:
         self._traces += is_tracing()
         self._update()
 
     def _update(self) -> None:
-        moving = [i for i, p in enumerate(self.parameters) if p.grad is not None and p.requires_grad]
+        training = [i for i, trains in enumerate(self._trains()) if trains]
+        moving = [i for i in training if self._slots[i].parameter.grad is not None]
         if not moving:
             raise RuntimeError("no parameter has a gradient; call backward() before step()")
-        parameters, states = [self.parameters[i] for i in moving], [self._rule_states[i] for i in moving]
-        has_matrices = any(p.ndim > 1 for p in self.parameters)
-        oracle = Oracle(
-            gradient=lambda x: [p.grad if is_tracing() else Tensor(p.stored_grad()) for p in parameters],
-            prox=lambda x, lr: x,
-            decays=[p.ndim > 1 or not has_matrices for p in parameters],
-        )
-        old = {
-            "x": [p.detach() for p in parameters],
-            "rule": [structure.build(cell.value for cell in cells) for cells, structure in states],
+        slots, counts, clock = [self._slots[i] for i in moving], self._counts.value, self._clock()
+        g = [slot.parameter.grad if is_tracing() else Tensor(slot.parameter.stored_grad()) for slot in slots]
+        before = self._answer(training) if self._averaged else []
+        old, own_clock = self._state_of(moving), clock._replace(counts=[number(counts[i]) for i in moving])
+        new = conform(self._stepper.among(moving).next_state(old, Oracle(lambda x: g, lambda x, lr: x), own_clock), old)
+
+        steps_taken: Any = np.isin(np.arange(len(self._slots)), moving).astype(float)
+        for j, (slot, is_unused) in enumerate(zip(slots, unused_flags(g))):
+            x, state = new["x"][j], new["rule"][j]
+            if is_unused is not None:  # eagerly it would have had no gradient
+                x, state = _chosen(is_unused, (old["x"][j], old["rule"][j]), (x, state))
+                steps_taken = mg.where(is_unused & (np.arange(len(self._slots)) == moving[j]), 0, steps_taken)
+            assign(slot.parameter, x)
+            slot.write((state, slot.read()[1]))
+        if self._averaged:
+            self._update_average(self._averaged, training, before, clock)
+        self._k.value, self._counts.value = self._k.value + 1, counts + steps_taken
+
+    def _update_average(self, averaged: Averaged, places: list[int], before: list[Tensor], clock: Clock) -> None:
+        share, self._weight.value = averaged.share(self._weight.value, clock)
+        for i, start, x in zip(places, before, self._answer(places)):
+            state, mean = self._slots[i].read()
+            mean = mg.where(self._counts.value[i] == 0, start, mean)  # it may have been loaded, or thawed, since
+            self._slots[i].write((state, mean + share * (x - mean)))
+        for state, cell in self._statistics.items():
+            mean = mg.where(clock.k == 0, state.value, cell.value)
+            cell.value = mean + share * (state.value - mean)
+
+    def _clock(self) -> Clock:
+        k = self._k.value
+        lr = self._step_size(k)
+        next_lr = self._step_size(k + 1) if self._method.needs_next_lr else lr
+        return Clock(k, lr, next_lr, [_step_size(rate, k, math.nan) for rate in self._method.rule.schedules])
+
+    def _step_size(self, k: Tensor) -> Tensor:
+        return _step_size(depends_on(lambda: self._method).rule.lr, k, self._lr.value)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        is_new = name[0] != "_" and not hasattr(type(self), name) and "_method" in vars(self)
+        if is_new and any(name in vars(m) for m in layers(self._method)):
+            raise AttributeError(f"{name} belongs to the method, which is frozen; assign another to `method`")
+        super().__setattr__(name, value)
+
+    def __getstate__(self) -> State:
+        """The parts that docs/files.md states. `attributes` are those that a subclass or a user has added."""
+        return {
+            "parameters": [slot.parameter for slot in self._slots],
+            "roles": [role._asdict() for role in self._roles],
+            "method": self._method,
+            "tree": self._tree if _has_average(self._method) else None,
+            "state": self.state,
+            "attributes": {name: value for name, value in vars(self).items() if name not in _OWN_ATTRIBUTES},
         }
-        lr, *rates = self._rates()
-        new = conform(self._bound.among(moving).next_state(old, oracle, Clock(self._k.value, lr, lr, rates)), old)
-        for parameter, x, (cells, _), rule_state in zip(parameters, new["x"], states, new["rule"]):
-            assign(parameter, x)
-            for cell, value in zip(cells, flatten(rule_state)[0]):
-                cell.value = value
-        self._k.value += 1
 
-    def _rates(self) -> list[Tensor]:
-        """The step size, and those of any groups. A schedule is Python, so compiled code calls back for it."""
-        depends_on(lambda: self._version)
-        rule = self._method.rule
-        lr = _scheduled(rule.lr, self._k.value) if self._is_scheduled else self._lr.value
-        return [lr, *(_scheduled(rate, self._k.value) if callable(rate) else number(rate) for rate in rule.schedules)]
+    def __setstate__(self, pickled: State) -> None:
+        parts = pickled if "roles" in pickled else _from_old_pickle(pickled)
+        self._start(parts["parameters"], [Role(**role) for role in parts["roles"]], parts["method"], parts["tree"])
+        self.state = parts["state"]
+        vars(self).update(parts["attributes"])
 
 
-def _from_old_pickle(old: dict[str, Any]) -> dict[str, Any]:
+_OWN_ATTRIBUTES = {
+    "_roles", "_tree", "_slots", "_k", "_counts", "_lr", "_weight", "_method", "_stepper", "_averaged", "_traces",
+    "_compiled", "_statistics",
+}  # fmt: skip
+
+
+def _from_old_pickle(old: State) -> State:
     """The first two releases pickled an optimizer's attributes as such."""
     inner = "parameters method _names _k _lr _version _method _bound _is_scheduled _traces _compiled _rule_states"
-    attributes = {name: value for name, value in old.items() if name not in inner.split()}
+    parameters = old["parameters"]
     if "method" in old:  # the first release
-        names, method, lr = [None] * len(old["parameters"]), old["method"], None
+        names, method = [None] * len(parameters), old["method"]
         state = {"k": old["_k"], "rule": flatten(old["_rule_states"])[0]}
     else:
         names, method = old["_names"], old["_method"]
-        lr = None if old["_is_scheduled"] or isinstance(method.rule, Groups) else old["_lr"].value.item()
         arrays = [cell.value.numpy() for cells, _ in old["_rule_states"] for cell in cells]
         state = {"k": old["_k"].value.item(), "rule": arrays}
-    parts = {"names": names, "parameters": old["parameters"], "method": method, "lr": lr}
+        if not old["_is_scheduled"] and not isinstance(method.rule, Groups):
+            state["lr"] = old["_lr"].value.item()
+            method = method.with_lr(state["lr"])
+    roles = [role._asdict() for role in _loose_roles(names, parameters)]
+    attributes = {name: value for name, value in old.items() if name not in inner.split()}
+    parts = {"parameters": parameters, "roles": roles, "method": method, "tree": None}
     return parts | {"state": state, "attributes": attributes}
 
 
-def _scheduled(schedule: Any, k: Tensor) -> Tensor:
-    def checked(k: np.ndarray) -> float:
-        check_number("the step size lr", lr := float(schedule(int(k))))
-        return lr
+def _split(method: Method) -> tuple[Averaged | None, Method]:
+    """The average that a method takes, if any, and the method without it."""
+    *wrappers, rule = layers(method)
+    averages = [wrapper for wrapper in wrappers if isinstance(wrapper, Averaged)]
+    clips = [wrapper for wrapper in wrappers if isinstance(wrapper, Clipped)]
+    is_rule = isinstance(rule, Method) and rule is rule.rule and not rule.rule.remembers
+    if not is_rule or len(averages) > 1 or len(averages + clips) < len(wrappers):
+        raise TypeError(f"Optimizer takes an update rule such as SGD or Adam; run {method!r} with minimize")
+    if method.rule.lr is None:
+        raise ValueError("Optimizer does not see the problem, so it cannot derive a step size; give an lr")
+    for clip in reversed(clips):
+        rule = replace(clip, method=rule)
+    return averages[0] if averages else None, rule
 
-    return number(mg.callback(checked, np.float64(0), k))
+
+def _has_average(method: Method) -> bool:
+    """Whether the point to evaluate is another than the one that the parameters hold."""
+    rules = method.rule.groups.values() if isinstance(method.rule, Groups) else []
+    kinds = Averaged, ScheduleFree
+    return any(isinstance(layer, kinds) for layer in layers(method)) or any(map(_has_average, rules))
 
 
-def _named(parameters: Any) -> list[tuple[Any, Any]]:
-    """Each parameter once, with its dotted name or None."""
-    if isinstance(parameters, (Container, dict)):
-        leaves, structure = flatten(parameters)
-        parameters = zip(structure.paths, leaves)
-    listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-    pairs = [p if isinstance(p, tuple) and len(p) == 2 and isinstance(p[0], str) else (None, p) for p in listed]
-    first: dict[int, Any] = {}
-    for pair in pairs:
-        first.setdefault(id(pair[1]), pair)
-    return list(first.values())
+def _chosen(condition: Tensor, first: object, second: object) -> Any:
+    return mg.tree_map(lambda a, b: mg.where(condition, a, b), first, second)
+
+
+def _step_size(lr: float | Schedule, k: Tensor, assigned: Tensor | float) -> Tensor:
+    """The size of step k, unless another is `assigned`. A schedule is Python, so compiled code calls back for it."""
+
+    def scheduled(k: np.ndarray, assigned: np.ndarray) -> float:
+        check_number("the step size lr", size := float(lr(int(k)) if math.isnan(assigned) else assigned))
+        return size
+
+    if callable(lr):
+        return number(mg.callback(scheduled, np.float64(0), k, assigned))
+    return number(mg.where(mg.isnan(assigned), number(lr), assigned))
+
+
+def _of_tree(tree: object) -> tuple[list[Tensor], list[Role]]:
+    """Each parameter of a module or a dict once, frozen or not, and its role."""
+    leaves, structure = flatten(tree, buffers=True)
+    has_matrices = any(isinstance(leaf, Tensor) and leaf.requires_grad and leaf.ndim > 1 for leaf in leaves)
+    found: dict[int, tuple[Tensor, Role]] = {}
+    for leaf, role, in_module in zip(leaves, roles_of(tree, buffers=True), structure.in_container):
+        if isinstance(leaf, Tensor) and leaf.dtype.kind == "f":
+            role = role._replace(decays=role.rank > 1 or not has_matrices, is_frozen=not leaf.requires_grad)
+            found.setdefault(id(leaf), (leaf, role))
+        elif not in_module and not isinstance(leaf, mg.State):
+            raise ValueError(f"Optimizer needs Tensors with requires_grad=True, but {role.name!r} is none")
+    return [leaf for leaf, _ in found.values()], [role for _, role in found.values()]
+
+
+def _of_list(parameters: Any) -> tuple[list[Tensor], list[Role]]:
+    """The same for a list, which may have names, and may know the module that it came from."""
+    names: dict[Tensor, str | None] = {}
+    for entry in [parameters] if isinstance(parameters, Tensor) else parameters:
+        is_named = isinstance(entry, tuple) and len(entry) == 2 and isinstance(entry[0], str)
+        name, p = entry if is_named else (None, entry)
+        if not isinstance(p, Tensor) or not p.requires_grad:
+            raise ValueError("Optimizer needs Tensors with requires_grad=True, such as model.parameters()")
+        names.setdefault(p, name)
+    known = dict(zip(*_of_tree(getattr(parameters, "module", None))))
+    roles = _loose_roles(list(names.values()), list(names))
+    return list(names), [known.get(p, role)._replace(name=role.name) for p, role in zip(names, roles)]
+
+
+def _loose_roles(names: list[str | None], parameters: list[Tensor]) -> list[Role]:
+    has_matrices = any(p.ndim > 1 for p in parameters)
+    return [Role(name or "", p.ndim, decays=p.ndim > 1 or not has_matrices) for name, p in zip(names, parameters)]
 
 
 def _is_ours(method: Method) -> bool:
     """Whether the update is known to be pure tensor code. A user's rule may branch, or read what changes."""
     inner = method.rule.groups.values() if isinstance(method.rule, Groups) else ()
-    return all(type(m) in vars(methods).values() for m in layers(method)) and all(map(_is_ours, inner))
+    return all(type(m).__module__.startswith("optim") for m in layers(method)) and all(map(_is_ours, inner))

@@ -104,7 +104,7 @@ def test_lr_is_read_at_each_call(run):
         step(x, y)
         factor[0] /= 1 + (k == 3)
     assert_at(model, descend([(lr, lr) for lr in (0.01, 0, 0.03, 0.006, 0.004, 0.02)]))
-    assert len(traces) in (3, 6)
+    assert len(traces) in (2, 6)
 
 
 def test_lr_can_change_inside_the_step(run):

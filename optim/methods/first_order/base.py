@@ -8,12 +8,14 @@ same lines run eagerly, in a compiled loop and in `Optimizer`.
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from itertools import repeat
 from typing import Any, ClassVar, NamedTuple, Self
 
 import minigrad as mg
 from minigrad import Tensor
 from optim.data.checks import check_number
 from optim.leaves import Leaves
+from optim.methods.first_order.roles import Role
 from optim.penalties import Penalty
 from optim.schedules import Schedule
 
@@ -28,6 +30,7 @@ class Clock(NamedTuple):
     lr: Tensor
     next_lr: Tensor
     rates: Any = None  # the present value of each of the rule's `schedules`
+    counts: Sequence[Tensor] | None = None  # the steps that each leaf has taken, if some have missed a few
 
 
 class Oracle(NamedTuple):
@@ -35,7 +38,7 @@ class Oracle(NamedTuple):
 
     gradient: Callable[[Leaves], Leaves]
     prox: Callable[[Leaves, Tensor], Leaves]
-    decays: list[bool]  # for each leaf, whether weight decay applies to it
+    decays: list[bool] | None = None
 
 
 class Rows:
@@ -103,8 +106,8 @@ class Method(ABC):
         """Refuse a call in which the method would go wrong."""
         self.rule.check(objective, batch_size, sampling)
 
-    def for_leaves(self, names: Sequence[str]) -> Self:
-        """The method for an x whose leaves have these dotted names."""
+    def for_leaves(self, roles: Sequence[Role]) -> Self:
+        """The method for an x whose leaves have these roles."""
         return self
 
     def among(self, places: Sequence[int]) -> Self:
@@ -146,6 +149,7 @@ class Rule(Method):
     reduces_variance: ClassVar[bool] = False  # whether a constant step on sampled rows reaches the optimum
     gradients_per_row: ClassVar[int] = 1  # that `estimate` asks for
     keeps_table: ClassVar[bool] = False  # then memory["stored"] has an entry like `row_gradients` for each drawn row
+    by_leaf: tuple["Rule", ...] = ()  # the rule of each leaf of x, unless all follow this one
 
     def __post_init__(self) -> None:
         if not hasattr(self, "lr"):
@@ -208,31 +212,53 @@ class Rule(Method):
         """The rule for a leaf that weight decay skips."""
         return self
 
+    def for_leaf(self, role: Role) -> "Rule":
+        """The rule that a leaf of this role follows. It takes its step size from this one."""
+        return self if role.decays else self.without_decay()
+
+    def for_leaves(self, roles: Sequence[Role]) -> Self:
+        roles = [Role(role, 1) if isinstance(role, str) else role for role in roles]
+        unbound = self.changed(by_leaf=()) if self.by_leaf else self
+        rules = tuple(map(unbound.for_leaf, roles))
+        return unbound if all(rule is unbound for rule in rules) else unbound.changed(by_leaf=rules)
+
+    def among(self, places: Sequence[int]) -> Self:
+        return self.changed(by_leaf=tuple(self.by_leaf[place] for place in places)) if self.by_leaf else self
+
+    def changed(self, **attributes: object) -> Self:
+        """A copy with other attributes, which need be no fields."""
+        changed = copy.copy(self)
+        for name, value in attributes.items():
+            object.__setattr__(changed, name, value)
+        return changed
+
     @property
     def rule(self) -> "Rule":
         return self
 
     def with_lr(self, lr: LearningRate) -> Self:
-        changed = copy.copy(self)
-        object.__setattr__(changed, "lr", lr)
-        return changed
+        return self.changed(lr=lr)
 
     def honours(self, penalty: Penalty) -> bool:
         # A rule may scale each coordinate in its own way, and only a box is indifferent to that.
         return penalty.is_box
 
     def initial_state(self, x: Leaves) -> State:
-        return {"x": x, "rule": [self.init(leaf) for leaf in x]}
+        return {"x": x, "rule": [rule.init(leaf) for rule, leaf in zip(self.by_leaf or repeat(self), x)]}
 
     def next_state(self, state: State, oracle: Oracle, clock: Clock) -> State:
+        rules = self.by_leaf or [self] * len(state["x"])
+        rules = [r if d else r.without_decay() for r, d in zip(rules, oracle.decays or repeat(True))]
+        counts = clock.counts or [clock.k] * len(rules)
         x, states = [], []
-        for leaf, g, old, decays in zip(state["x"], oracle.gradient(state["x"]), state["rule"], oracle.decays):
-            updated = (self if decays else self.without_decay()).update(leaf, g, old, clock.lr, clock.k)
+        for rule, leaf, g, old, k in zip(rules, state["x"], oracle.gradient(state["x"]), state["rule"], counts):
+            updated = rule.update(leaf, g, old, clock.lr, k)
             if not isinstance(updated, tuple) or len(updated) != 2:
                 raise TypeError(f"{type(self).__name__}.update must return the pair (x, state)")
             x.append(updated[0])
             states.append(updated[1])
-        ahead = [self.look_ahead(leaf, new, clock.lr, clock.k) for leaf, new in zip(oracle.prox(x, clock.lr), states)]
+        x = oracle.prox(x, clock.lr)
+        ahead = [rule.look_ahead(leaf, new, clock.lr, k) for rule, leaf, new, k in zip(rules, x, states, counts)]
         return {"x": [leaf for leaf, _ in ahead], "rule": [new for _, new in ahead]}
 
     def iterate(self, state: State) -> Leaves:

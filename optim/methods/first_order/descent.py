@@ -1,6 +1,6 @@
 """Steps along the gradient, with and without inertia. `lr=None` derives the step from the problem's smoothness."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import minigrad as mg
@@ -8,7 +8,7 @@ from minigrad import Tensor
 from optim.data.checks import check_number
 from optim.leaves import Leaves, number
 from optim.methods.first_order.base import Clock, LearningRate, Oracle, Rule, State
-from optim.penalties import Penalty
+from optim.penalties import Constraint, Penalty
 from optim.schedules import Schedule, power
 
 
@@ -50,37 +50,50 @@ class GD(Descent):
 class SGD(Descent):
     """Stochastic gradient descent, x ← x − γG (Robbins and Monro, 1951).
 
-    With `momentum` m it is the heavy ball (Polyak, 1964): v ← mv + G, x ← x − γv.
+    With `momentum` m it is the heavy ball (Polyak, 1964): v ← mv + G, x ← x − γv. With `nesterov` the step is along
+    G + mv instead (Sutskever et al., 2013). `weight_decay` λ adds λx to G, but not for a module's vectors.
     """
 
     lr: LearningRate = None
     momentum: float = 0
+    nesterov: bool = False
+    weight_decay: float = 0
     keeps = "a velocity"
     default_batch: ClassVar[int | None] = 1
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_number("momentum", self.momentum, below=1)
+        check_number("weight_decay", self.weight_decay)
+        if self.nesterov not in (True, False):
+            raise TypeError(f"nesterov must be True or False, not {self.nesterov!r}")
+        if self.nesterov and not self.momentum:
+            raise ValueError("nesterov=True looks ahead along the momentum, so give one, such as momentum=0.9")
 
     def safe_step(self, smoothness: Any) -> float:
-        return (1 - self.momentum) / (4 * smoothness.of_batch())
+        return (1 - self.momentum) / (4 * (smoothness.of_batch() + self.weight_decay))
+
+    def without_decay(self) -> Rule:
+        return replace(self, weight_decay=0) if self.weight_decay else self
 
     def sparse_form(self) -> float | None:
         """See run/sparse.py."""
-        return None if self.momentum else 1.0
+        return None if self.momentum or self.weight_decay else 1.0
 
     def init(self, x: Tensor) -> Any:
         return mg.zeros_like(x) if self.momentum else ()
 
     def update(self, x: Tensor, g: Tensor, state: Any, lr: Tensor, k: Tensor) -> tuple[Tensor, Any]:
+        if self.weight_decay:
+            g = g + number(self.weight_decay) * x
         if not self.momentum:
             return x - lr * g, state
         velocity = flush(number(self.momentum) * state + g)
-        return x - lr * velocity, velocity
+        return x - lr * (g + number(self.momentum) * velocity if self.nesterov else velocity), velocity
 
     def honours(self, penalty: Penalty) -> bool:
-        # The velocity settles at G/(1 − m), against which an L1 penalty would be too weak.
-        return not (self.momentum and penalty.l1)
+        # The velocity settles at G/(1 − m), against which any penalty but a constraint would be too weak.
+        return not self.momentum or (isinstance(penalty, Constraint) and not penalty.has_l1)
 
 
 class Inertial(Descent):

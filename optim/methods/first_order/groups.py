@@ -1,15 +1,15 @@
 """A rule for each group of parameters."""
 
-import copy
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any, Self
 
 from optim.leaves import Leaves, number
-from optim.methods.first_order.base import Clock, LearningRate, Method, Oracle, Rule, State
+from optim.methods.first_order.base import Clock, Method, Oracle, Rule, State
+from optim.methods.first_order.roles import Role
 from optim.methods.first_order.wrappers import Clipped, layers
-from optim.penalties import Ball, Penalty
+from optim.penalties import Penalty
 
 
 @dataclass(frozen=True)
@@ -27,8 +27,8 @@ class Groups(Rule):
     """
 
     groups: Mapping[str, Method]
-    owners: tuple[int, ...] = field(default=(), init=False, repr=False, compare=False)  # the group of each leaf
-    lr = 1.0  # a factor on the groups' own step sizes, which is how `Richardson` doubles them
+    owners: tuple[int | None, ...] = field(default=(), init=False, repr=False, compare=False)  # the group of each leaf
+    lr = 1.0  # a factor on the groups' own step sizes, which `Richardson` and `Optimizer.lr` change
 
     def __post_init__(self) -> None:
         if not isinstance(self.groups, Mapping) or not self.groups or not all(type(p) is str for p in self.groups):
@@ -54,31 +54,32 @@ class Groups(Rule):
     def keeps(self) -> str:
         return "; ".join(f"{pattern}: {method.rule.keeps}" for pattern, method in self.groups.items())
 
-    def with_lr(self, lr: LearningRate) -> Self:
-        raise ValueError("each group has its own step size; make new Groups with the step sizes that you want")
-
     def honours(self, penalty: Penalty) -> bool:
-        # A ball ties all groups together, so it needs one step size.
-        return not isinstance(penalty, Ball) and all(method.honours(penalty) for method in self.groups.values())
+        # A penalty that ties the groups together, as a ball does, needs one step size.
+        return penalty.is_separable and all(method.honours(penalty) for method in self.groups.values())
 
-    def for_leaves(self, names: Sequence[str]) -> Self:
-        matches = [[fnmatchcase(name, pattern) for pattern in self.groups] for name in names]
-        known = ", ".join(map(repr, names[:12])) + (", …" if len(names) > 12 else "")
+    def for_leaves(self, roles: Sequence[Role]) -> Self:
+        roles = [Role(role, 1) if isinstance(role, str) else role for role in roles]
+        matches = [[fnmatchcase(role.name, pattern) for pattern in self.groups] for role in roles]
+        known = ", ".join(repr(role.name) for role in roles[:12]) + (", …" if len(roles) > 12 else "")
         for pattern, hits in zip(self.groups, zip(*matches)):
             if not any(hits):
                 raise ValueError(f"the pattern {pattern!r} matches no parameter; those that train are named {known}")
-        for name, row in zip(names, matches):
-            if not any(row):
-                raise ValueError(f'no pattern matches the parameter {name!r}; add the pattern "*", or freeze it')
-        return self._owned_by([row.index(True) for row in matches])
+        for role, row in zip(roles, matches):
+            if not any(row) and not role.is_frozen:
+                raise ValueError(f'no pattern matches the parameter {role.name!r}; add the pattern "*", or freeze it')
+        owners = tuple(row.index(True) if any(row) else None for row in matches)
+        groups = {
+            pattern: method.for_leaves([role for role, owner in zip(roles, owners) if owner == group])
+            for group, (pattern, method) in enumerate(self.groups.items())
+        }
+        return self.changed(groups=groups, owners=owners)
 
     def among(self, places: Sequence[int]) -> Self:
-        return self._owned_by([self.owners[place] for place in places])
-
-    def _owned_by(self, owners: list[int]) -> Self:
-        bound = copy.copy(self)
-        object.__setattr__(bound, "owners", tuple(owners))
-        return bound
+        groups, patterns = dict(self.groups), list(self.groups)
+        for group, method, own in self._members():
+            groups[patterns[group]] = method.among([i for i, place in enumerate(own) if place in places])
+        return self.changed(groups=groups, owners=tuple(self.owners[place] for place in places))
 
     def _members(self) -> Iterator[tuple[int, Method, list[int]]]:
         """The number and the method of each group that has leaves, and the places of those."""
@@ -87,30 +88,46 @@ class Groups(Rule):
                 yield group, method, places
 
     def initial_state(self, x: Leaves) -> State:
-        methods = list(self.groups.values())
-        return {"x": x, "rule": [methods[owner].rule.init(leaf) for owner, leaf in zip(self.owners, x)]}
+        states: list[Any] = [()] * len(x)
+        for _, method, places in self._members():
+            states = _placed(states, places, method.initial_state(_picked(x, places))["rule"])
+        return {"x": x, "rule": states}
 
     def next_state(self, state: State, oracle: Oracle, clock: Clock) -> State:
+        if None in self.owners:
+            raise ValueError('a parameter that no pattern matches has been thawed; add the pattern "*"')
         g, new = oracle.gradient(state["x"]), {name: list(leaves) for name, leaves in state.items()}
         for group, method, places in self._members():
             lr = number(clock.lr * clock.rates[group])
-            own = _restricted(oracle, state["x"], g, places)
-            for name, leaves in method.next_state(_part(state, places), own, Clock(clock.k, lr, lr)).items():
+            own_clock = Clock(clock.k, lr, lr, counts=clock.counts and _picked(clock.counts, places))
+            own_oracle = _restricted(oracle, state["x"], g, places)
+            for name, leaves in method.next_state(_part(state, places), own_oracle, own_clock).items():
                 new[name] = _placed(new[name], places, leaves)
         return new
 
     def iterate(self, state: State) -> Leaves:
+        return self._joined(state, lambda method, part: method.iterate(part))
+
+    def answer(self, state: State) -> Leaves:
+        return self._joined(state, lambda method, part: method.answer(part))
+
+    def _joined(self, state: State, point: Callable[[Method, State], Leaves]) -> Leaves:
+        """A point of which each group gives its own leaves."""
         x = state["x"]
         for _, method, places in self._members():
-            x = _placed(x, places, method.iterate(_part(state, places)))
+            x = _placed(x, places, point(method, _part(state, places)))
         return x
 
     def update(self, *args: Any) -> Any:  # type: ignore[override]
         raise TypeError("Groups has no update of its own: each group's rule has")
 
 
+def _picked(leaves: Sequence[Any], places: list[int]) -> Leaves:
+    return [leaves[place] for place in places]
+
+
 def _part(state: State, places: list[int]) -> State:
-    return {name: [leaves[place] for place in places] for name, leaves in state.items()}
+    return {name: _picked(leaves, places) for name, leaves in state.items()}
 
 
 def _placed(leaves: Leaves, places: list[int], part: Leaves) -> Leaves:
@@ -120,7 +137,5 @@ def _placed(leaves: Leaves, places: list[int], part: Leaves) -> Leaves:
 
 def _restricted(oracle: Oracle, x: Leaves, g: Leaves, places: list[int]) -> Oracle:
     """The problem as one group sees it, with the gradient already taken."""
-    pick = lambda leaves: [leaves[place] for place in places]
-    return Oracle(
-        lambda _: pick(g), lambda part, lr: pick(oracle.prox(_placed(x, places, part), lr)), pick(oracle.decays)
-    )
+    prox = lambda part, lr: _picked(oracle.prox(_placed(x, places, part), lr), places)
+    return Oracle(lambda _: _picked(g, places), prox, oracle.decays and _picked(oracle.decays, places))

@@ -12,6 +12,7 @@ from optim.data.checks import as_count, check_number
 from optim.leaves import Leaves, length, number, to_numpy
 from optim.methods.first_order.base import Clock, LearningRate, Method, Oracle, Rule, State
 from optim.methods.first_order.descent import SGD, Inertial
+from optim.methods.first_order.roles import Role
 from optim.penalties import Penalty
 
 _SCALING_SIZE = 4096  # beyond this many parameters, an average does not pay for the variance of its intervals
@@ -49,8 +50,8 @@ class Wrapper(Method):
     def derived_lr(self, smoothness: Any) -> Any:
         return self.method.derived_lr(smoothness)
 
-    def for_leaves(self, names: Sequence[str]) -> Self:
-        return self._around(self.method.for_leaves(names))
+    def for_leaves(self, roles: Sequence[Role]) -> Self:
+        return self._around(self.method.for_leaves(roles))
 
     def among(self, places: Sequence[int]) -> Self:
         return self._around(self.method.among(places))
@@ -140,18 +141,28 @@ class Averaged(Wrapper):
 
     def next_state(self, state: State, oracle: Oracle, clock: Clock) -> State:
         new: State = {"inner": self.method.next_state(state["inner"], oracle, clock)}
-        count = mg.maximum(clock.k + 2 - number(self.start), 1)  # of the iterates in the mean, the new one included
-        if self.weights == "lr":
-            new["weight"] = mg.where(count <= 2, clock.lr, state["weight"]) + clock.next_lr
-            share = mg.where(count == 1, 1, clock.next_lr / mg.maximum(new["weight"], 1e-300))
-        elif self.decay is not None:
-            share = mg.where(count == 1, 1, number(1 - self.decay))
-        else:
-            share = 1 / count if self.weights == "uniform" else 2 / (count + 1)
+        share, weight = self.share(state.get("weight"), clock)
+        if "weight" in state:
+            new["weight"] = weight
         new["mean"] = [mean + share * (x - mean) for mean, x in zip(state["mean"], self.method.answer(new["inner"]))]
         if "spread" in state:
+            count = self._count(clock)
             new["spread"] = [_note_spread(old, mean, count) for old, mean in zip(state["spread"], new["mean"])]
         return new
+
+    def share(self, weight: Any, clock: Clock) -> tuple[Tensor, Any]:
+        """How far this step moves the mean to the new iterate; and, for weights="lr", their new sum."""
+        count = self._count(clock)
+        if self.weights == "lr":
+            weight = mg.where(count <= 2, clock.lr, weight) + clock.next_lr
+            return mg.where(count == 1, 1, clock.next_lr / mg.maximum(weight, 1e-300)), weight
+        if self.decay is not None:
+            return mg.where(count == 1, 1, number(1 - self.decay)), weight
+        return 1 / count if self.weights == "uniform" else 2 / (count + 1), weight
+
+    def _count(self, clock: Clock) -> Tensor:
+        """The iterates in the mean, the new one included."""
+        return mg.maximum(clock.k + 2 - number(self.start), 1)
 
     def iterate(self, state: State) -> Leaves:
         return self.method.iterate(state["inner"])
