@@ -39,14 +39,14 @@ def is_foreign(kind: type, protocol: str) -> bool:
     return hasattr(kind, protocol) and not hasattr(kind, "__array__")
 
 
-def to_array(data: Any, dtype: Any = None, copy: bool = True) -> np.ndarray:
-    """User data as an array. With `copy`, one that nobody changes later: only a read-only array may be borrowed."""
+def to_array(data: object, dtype: DTypeLike | None = None, copy: bool = True) -> np.ndarray:
+    """User data as an array. With `copy`, one that nobody can change later."""
     if type(data) is np.ndarray:
         if dtype is None and data.dtype in DTYPES and (not copy or data.flags.writeable):  # the usual case first
             return data.copy("K") if copy else data
     elif not isinstance(data, (np.generic, float, int)):
         if hasattr(data, "tocsr"):
-            raise TypeError("a Tensor is dense: call .toarray() on the sparse matrix, or give it to optim.LinearSum")
+            raise TypeError("a Tensor is dense: wrap the sparse matrix in mg.Sparse, or call .toarray()")
         if np.ma.is_masked(data):
             raise TypeError("a masked array would lose its mask: call .filled(value) or .compressed() first")
     array = np.asarray(data)
@@ -55,8 +55,8 @@ def to_array(data: Any, dtype: Any = None, copy: bool = True) -> np.ndarray:
     if dtype is None or array.dtype.kind not in "biuf":
         check_dtype(array.dtype)
     dtype = check_dtype(array.dtype if dtype is None else dtype)
-    if copy and isinstance(data, np.ndarray) and not data.flags.writeable and dtype == array.dtype:
-        return _copy_if_small(array) if _may_change(array) else array
+    if copy and dtype == array.dtype and not array.flags.writeable:
+        return array if _never_changes(array) else _compact_copy(array)
     return array.astype(dtype, copy=copy)
 
 
@@ -78,27 +78,29 @@ def borrow(array: np.ndarray) -> np.ndarray:
     return np.asarray(_Loan(array))
 
 
-def _may_change(view: np.ndarray) -> bool:
-    """Whether a read-only array shows memory that can be written through another object."""
-    owner: Any = view
+def _never_changes(view: np.ndarray) -> bool:
+    """Whether a read-only array shows a loan, bytes, or a file that is mapped for reading.
+
+    Its own flag proves nothing, nor does its owner's: another view of the memory may be writable.
+    """
+    owner: object = view
     while (base := owner.obj if isinstance(owner, memoryview) else getattr(owner, "base", None)) is not None:
         owner = base
-    return owner.flags.writeable if isinstance(owner, np.ndarray) else not isinstance(owner, (_Loan, bytes, mmap.mmap))
+    if isinstance(owner, mmap.mmap):
+        return memoryview(owner).readonly
+    return isinstance(owner, (_Loan, bytes))
 
 
-def _copy_if_small(view: np.ndarray) -> np.ndarray:
-    """The view, over a copy of its distinct elements if they are few."""
-    if view.nbytes <= SMALL and all(view.strides):
+def _compact_copy(view: np.ndarray) -> np.ndarray:
+    """A copy in which elements that shared memory, as those of a broadcast or of sliding windows do, still do."""
+    if view.flags.forc:
         return view.copy("K")
     distinct = view[tuple(slice(None) if stride else slice(1) for stride in view.strides)]
-    if distinct.nbytes <= SMALL:
-        return np.broadcast_to(distinct.copy("K"), view.shape)
     low, high = byte_bounds(view)
-    if high - low > SMALL:
-        return view
-    # The elements overlap, as sliding windows do: copy the stretch of memory that they lie in.
-    first = view[tuple(slice(-1, None) if stride < 0 else slice(1) for stride in view.strides)]
-    stretch = np.lib.stride_tricks.as_strided(first.reshape(1).view(np.uint8), (high - low,), (1,)).copy()
+    if distinct.nbytes <= high - low:
+        return np.broadcast_to(distinct.copy("K"), view.shape)
+    lowest = view[tuple(slice(-1, None) if stride < 0 else slice(1) for stride in view.strides)]
+    stretch = np.lib.stride_tricks.as_strided(lowest.reshape(1).view(np.uint8), (high - low,), (1,)).copy()
     return np.ndarray(view.shape, view.dtype, stretch, view.ctypes.data - low, view.strides)
 
 

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from minigrad.core.arrays import borrow, is_foreign, to_array
+from minigrad.core.arrays import SMALL, borrow, is_foreign, to_array
 from minigrad.core.cells import Gradient, Parameter, check_training, depends_on
 from minigrad.core.context import (  # noqa: F401
     EAGER,
@@ -208,7 +208,10 @@ class Tensor:
 
     def numpy(self) -> np.ndarray:
         """The value as a read-only array, cut off from any derivative."""
-        view = self._known("its value as an array").view()
+        value = self._known("its value as an array")
+        if value.nbytes > SMALL:
+            return borrow(value)  # so that an op takes it back without a copy
+        view = value.view()
         view.flags.writeable = False
         return view
 

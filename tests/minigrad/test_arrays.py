@@ -14,12 +14,16 @@ VIEWS = {
     "a column of a large array": lambda a: np.broadcast_to(a[:, 0], len(a)),
     "windows": lambda a: sliding_window_view(a[:9].ravel()[::-1], 100),
     "pandas": lambda a: pd.DataFrame(a[:3], copy=False).to_numpy(),
+    "a large broadcast": lambda a: np.broadcast_to(a, (2, *a.shape)),
+    "many windows": lambda a: sliding_window_view(a.ravel(), 3),
+    "a large frame": lambda a: pd.DataFrame(a, copy=False).to_numpy(),
+    "locked too late": lambda a: [a.base, a.base.setflags(write=False)][0],
     "a buffer": lambda a: np.frombuffer(memoryview(a[0]).toreadonly()),
 }
 
 
 @pytest.mark.parametrize("name", VIEWS)
-def test_a_small_view_of_writable_memory_is_copied(name, run, equals):
+def test_a_view_of_writable_memory_is_copied(name, run, equals):
     a = np.arange(250_000.0).reshape(500, 500)
     view, w = VIEWS[name](a), mg.Tensor(1.0, requires_grad=True)
     y, expected = run(lambda w, view: np.sum(w * view))(w, view), view.sum()
@@ -28,11 +32,20 @@ def test_a_small_view_of_writable_memory_is_copied(name, run, equals):
     equals(w.grad, expected)
 
 
-def test_large_views_memory_maps_and_loans_are_borrowed(tmp_path):
+def test_a_copy_of_overlapping_elements_takes_no_more_memory_than_they_do():
+    line = np.ones(100_000)
+    for x in np.broadcast_to(line, (10**7, len(line))), sliding_window_view(line, 50_000):
+        low, high = np.lib.array_utils.byte_bounds(mg.Tensor(x).numpy())
+        assert high - low == line.nbytes
+
+
+def test_only_memory_that_cannot_change_is_borrowed(tmp_path):
     np.save(tmp_path / "x.npy", np.ones(3))
-    large = np.broadcast_to(np.ones(200_000), (2, 200_000))
-    for x in (large, np.load(tmp_path / "x.npy", mmap_mode="r")[1:], borrow(np.ones((3, 2)))[1:].T):
+    value = mg.Tensor(np.ones(200_000)).numpy()
+    for x in (value, np.load(tmp_path / "x.npy", mmap_mode="r")[1:], borrow(np.ones((3, 2)))[1:].T):
         assert np.shares_memory(mg.Tensor(x).numpy(), x) and not x.flags.writeable
+    writable = np.load(tmp_path / "x.npy", mmap_mode="r+")
+    assert not np.shares_memory(mg.Tensor(np.broadcast_to(writable, (2, 3))).numpy(), writable)
 
 
 def train(x):

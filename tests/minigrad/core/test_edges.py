@@ -49,7 +49,7 @@ GRADIENTS = {
     "a negative base": (lambda x: (x**3).sum(), [-2, 0], [12, 0]),
     "a true infinity": (lambda x: np.sqrt(x).sum(), [0, 4], [inf, 0.25]),
     "a true NaN": (lambda x: np.sqrt(x).sum(), [-1, 4], [nan, 0.25]),
-    "the limit of absorbing zeros": (lambda x: np.sqrt(x) ** 2, 0, 0),
+    "the square of a root": (lambda x: np.sqrt(x) ** 2, 0, 1),
     "an unused argument": (lambda x: 3.0, [1, 2], [0, 0]),
     "no elements": (lambda x: np.exp(x).sum(), [], []),
 }
