@@ -10,10 +10,11 @@ from optim.data.sources import Source
 from optim.inference.intervals import confidence_interval
 from optim.inference.summary import summary
 from optim.inference.table import Summary
-from optim.methods.first_order.adaptive import AdaGrad, Adam, RMSProp
+from optim.methods.first_order.adaptive import AdaGrad, Adam, Lion, RMSProp, ScheduleFree
 from optim.methods.first_order.base import Rule
 from optim.methods.first_order.descent import GD, SGD, AcceleratedSGD, Nesterov
 from optim.methods.first_order.groups import Groups
+from optim.methods.first_order.matrices import SOAP, Muon
 from optim.methods.first_order.variance_reduction import SAG, SAGA, SVRG
 from optim.methods.first_order.wrappers import Averaged, AveragedAccelerated, Clipped, LocalSGD, Richardson
 from optim.methods.search.backtracking import Backtracking
@@ -47,6 +48,10 @@ __all__ = [
     "AcceleratedSGD",
     "AdaGrad",
     "Adam",
+    "Lion",
+    "Muon",
+    "SOAP",
+    "ScheduleFree",
     "Averaged",
     "AveragedAccelerated",
     "Backtracking",
