@@ -27,7 +27,9 @@ RACES = {
     "tiny": [networks.tiny],
     "small": [networks.small],
     "wide": [networks.wide],
-    "fused": [partial(engine.fused, np.float32), partial(engine.fused, np.float64)],
+    "fused": [
+        partial(engine.fused, dtype, formula) for dtype in (np.float32, np.float64) for formula in engine.FORMULAS
+    ],
     "eager": [engine.eager],
     "by-hand": steps.RACES,
     "saga": [solvers.saga],

@@ -31,8 +31,26 @@ def _composed(xp: Any, softmax: Any, sigmoid: Any, scan: Any) -> dict[str, Any]:
 
         return scan(turn, np.zeros((len(x), n), np.float32), x.swapaxes(0, 1))[0]
 
-    linear, rows = lambda x, w, b: x @ w + b, lambda table, i: table[i]
-    return {"layer_norm": layer_norm, "attend": attend, "gru": gru, "linear": linear, "rows": rows, "scan": scan}
+    def lstm(x: Any, w_in: Any, b_in: Any, w: Any, b: Any) -> Any:
+        n = len(w)
+
+        def turn(state: Any, x: Any) -> Any:
+            z = x @ w_in + b_in + state[0] @ w + b
+            enter, keep, new, show = (z[:, i * n : (i + 1) * n] for i in range(4))
+            cell = sigmoid(keep) * state[1] + sigmoid(enter) * xp.tanh(new)
+            return (sigmoid(show) * xp.tanh(cell), cell), None
+
+        return scan(turn, (np.zeros((len(x), n), np.float32),) * 2, x.swapaxes(0, 1))[0][0]
+
+    return {
+        **{"layer_norm": layer_norm, "attend": attend, "gru": gru, "lstm": lstm},
+        **{"scan": scan, "softmax": softmax, "sigmoid": sigmoid, "exp": xp.exp, "sqrt": xp.sqrt, "max": xp.max},
+        "linear": lambda x, w, b: x @ w + b,
+        "rows": lambda table, i: table[i],
+        "take": lambda table, i: table[i],
+        "add_rows": lambda x, i, rows: x.at[i].add(rows),
+        "constant": lambda x: x,
+    }
 
 
 def minigrad() -> SimpleNamespace:
@@ -41,8 +59,10 @@ def minigrad() -> SimpleNamespace:
 
     return SimpleNamespace(
         **_composed(np, mg.softmax, mg.sigmoid, mg.scan),
-        **{name: getattr(mg, name) for name in ("relu", "gelu", "tanh", "sin", "vmap", "grad")},
-        conv=lambda x, w, b: mg.conv(x, w, padding="same") + b,
+        **{
+            name: getattr(mg, name) for name in ("relu", "gelu", "tanh", "sin", "vmap", "grad", "softplus", "logsumexp")
+        },
+        conv=lambda x, w, b, groups=1: mg.conv(x, w, padding="same", groups=groups) + b,
         pool=lambda x: mg.max_pool(x, (2, 2)),
         cross_entropy=optim.losses.cross_entropy,
     )
@@ -63,7 +83,9 @@ def jax() -> SimpleNamespace:
         **{"relu": jax.nn.relu, "gelu": jax.nn.gelu, "tanh": jnp.tanh, "sin": jnp.sin},
         vmap=jax.vmap,
         grad=jax.grad,
-        conv=lambda x, w, b: convolve(x, w, (1, 1), "SAME") + b,
+        conv=lambda x, w, b, groups=1: convolve(x, w, (1, 1), "SAME", feature_group_count=groups) + b,
+        softplus=jax.nn.softplus,
+        logsumexp=jax.nn.logsumexp,
         pool=pool,
         cross_entropy=optax.softmax_cross_entropy_with_integer_labels,
     )
@@ -82,6 +104,10 @@ def torch() -> SimpleNamespace:
         start = x.new_zeros(1, len(x), len(w))
         return torch.gru(x, start, [w_in.T, w.T, b_in, b], True, 1, 0.0, True, False, True)[1][0]
 
+    def lstm(x: Any, w_in: Any, b_in: Any, w: Any, b: Any) -> Any:
+        start = x.new_zeros(1, len(x), len(w))
+        return torch.lstm(x, (start, start), [w_in.T, w.T, b_in, b], True, 1, 0.0, True, False, True)[1][0]
+
     def channels_last(f: Any) -> Any:
         return lambda x, *args: f(x.permute(0, 3, 1, 2), *args).permute(0, 2, 3, 1)
 
@@ -91,11 +117,18 @@ def torch() -> SimpleNamespace:
         grad=torch.func.grad,
         scan=scan,
         gru=gru,
+        lstm=lstm,
+        **{name: getattr(torch, name) for name in ("exp", "sqrt", "sigmoid", "softmax", "logsumexp")},
+        softplus=F.softplus,
+        max=torch.amax,
+        take=lambda table, i: table.index_select(0, i),
+        add_rows=lambda x, i, rows: x.index_add(0, i, rows),
+        constant=torch.from_numpy,
         linear=lambda x, w, b: F.linear(x, w.T, b),
         rows=lambda table, i: F.embedding(i, table, sparse=table.numel() > 10_000),
         layer_norm=lambda x, scale, shift: F.layer_norm(x, scale.shape, scale, shift),
         attend=partial(F.scaled_dot_product_attention, is_causal=True),
-        conv=channels_last(lambda x, w, b: F.conv2d(x, w.permute(3, 2, 0, 1), b, padding="same")),
+        conv=channels_last(lambda x, w, b, groups=1: F.conv2d(x, w.permute(3, 2, 0, 1), b, 1, "same", 1, groups)),
         pool=channels_last(lambda x: F.max_pool2d(x, 2)),
         cross_entropy=partial(F.cross_entropy, reduction="none"),
     )

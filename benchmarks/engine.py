@@ -10,6 +10,12 @@ import numpy as np
 import minigrad as mg
 from benchmarks.harness import OURS, Race
 
+FORMULAS = {
+    "tanh(x)·exp(−x²) + log1p(x²)": lambda xp, x: xp.tanh(x) * xp.exp(-(x**2)) + xp.log1p(x**2),
+    "log(1 + x²)·tanh(x) + √(1 + exp(x))": lambda xp, x: xp.log(1 + x * x) * xp.tanh(x) + xp.sqrt(1 + xp.exp(x)),
+    "exp(−√(1 + x²)) / log(3 + tanh(x))": lambda xp, x: xp.exp(-xp.sqrt(1 + x * x)) / xp.log(3 + xp.tanh(x)),
+}
+
 
 def agree(rtol: float, atol: float) -> Callable[[dict[str, Any]], None]:
     def check(answers: dict[str, Any]) -> None:
@@ -20,43 +26,44 @@ def agree(rtol: float, atol: float) -> Callable[[dict[str, Any]], None]:
     return check
 
 
-def fused(dtype: type, size: int = 2_000_000, calls: int = 20) -> Race:
+def repeated(call: Callable[[], Any], calls: int) -> Callable[[], Any]:
+    def run() -> Any:
+        for _ in range(calls):
+            answer = call()
+        return answer
+
+    return run
+
+
+def fused(dtype: type, formula: str, size: int = 2_000_000, calls: int = 20) -> Race:
     x = np.random.default_rng(0).standard_normal(size).astype(dtype)
 
     def f(x: Any, xp: Any = np) -> Any:
-        return xp.sum(xp.tanh(x) * xp.exp(-(x**2)) + xp.log1p(x**2))
-
-    def repeated(call: Callable[[], Any]) -> Callable[[], Any]:
-        def run() -> Any:
-            for _ in range(calls):
-                answer = call()
-            return answer
-
-        return run
+        return xp.sum(FORMULAS[formula](xp, x))
 
     def ours() -> Callable[[], Any]:
         compiled = mg.jit(mg.value_and_grad(f))
-        return repeated(lambda: compiled(x))
+        return repeated(lambda: compiled(x), calls)
 
     def with_torch() -> Callable[[], Any]:
         import torch
 
         tensor = torch.tensor(x, requires_grad=True)
-        return repeated(lambda: ((y := f(tensor, torch)).item(), torch.autograd.grad(y, tensor)[0]))
+        return repeated(lambda: ((y := f(tensor, torch)).item(), torch.autograd.grad(y, tensor)[0]), calls)
 
     def with_jax() -> Callable[[], Any]:
         import jax
 
         jax.config.update("jax_enable_x64", dtype == np.float64)
         compiled, array = jax.jit(jax.value_and_grad(lambda x: f(x, jax.numpy))), jax.numpy.asarray(x)
-        return repeated(lambda: jax.block_until_ready(compiled(array)))
+        return repeated(lambda: jax.block_until_ready(compiled(array)), calls)
 
     tolerance = 1e-4 if dtype == np.float32 else 1e-12
     return Race(
-        f"Value and gradient of Σ tanh(x)·exp(−x²) + log1p(x²), {size:,} {dtype.__name__}",
+        f"Value and gradient of Σ {formula}, {size:,} {dtype.__name__}",
         {OURS: ours, "PyTorch": with_torch, "JAX jit": with_jax},
         agree(tolerance, tolerance / 10),
-        {"JAX jit": 3 if dtype == np.float32 else 1},
+        {"JAX jit": 2 if dtype == np.float32 else 1},
         units=calls,
     )
 

@@ -4,16 +4,22 @@ from __future__ import annotations
 
 import gc
 import importlib.util
+import multiprocessing
+import os
 import statistics
 import time
 import tracemalloc
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 OURS = "minigrad"
 MODULES = {"PyTorch": "torch", "scikit-learn": "sklearn"}  # the others go by their names
 SETTLE = 0.25  # seconds between runs: the last library's worker threads spin for a while before they sleep
+# With this flag XLA compiles a loop as one function, which is quicker for a small loop and slower for a large one.
+SMALL_LOOPS = "--xla_backend_extra_options=xla_cpu_small_while_loop_byte_threshold=10000000"
 
 
 @dataclass
@@ -33,6 +39,20 @@ class Race:
 def installed(entrant: str) -> bool:
     library = entrant.split()[0]
     return entrant == OURS or importlib.util.find_spec(MODULES.get(library, library.lower())) is not None
+
+
+def _set_flag() -> None:
+    os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {SMALL_LOOPS}"
+
+
+@cache
+def _flagged_process() -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _set_flag)
+
+
+def with_flag(run: Callable[..., Any], *args: Any) -> Callable[[], Any]:
+    """`run(*args)` in a process where JAX has SMALL_LOOPS, since it reads its flags once. `run` caches its set-up."""
+    return lambda: _flagged_process().submit(run, *args).result()
 
 
 def seconds(run: Callable[[], Any]) -> float:

@@ -69,7 +69,7 @@ def kinds(results: list[dict[str, Any]]) -> str:
         cells += f"{target}×" + ", **missed**" * (means[-1] < target), ", ".join(shares)
         lines.append(f"| {' | '.join(cells)} |")
     overall = geometric_mean(min(mean, 5) for mean in means)
-    return "\n".join([*lines, f"| All, none counted above 5× | | {overall:.2f}× | 2× | |", ""])
+    return "\n".join([*lines, f"| All, none counted above 5× | | {overall:.2f}× | 3× | |", ""])
 
 
 def _arithmetic_rate(n: int = 2000) -> float:
