@@ -1,6 +1,7 @@
 """minigrad: a tensor DAG with forward and reverse mode, batching, a compiler and pictures."""
 
 # ruff: noqa: I001  (the sorter would give each op a line)
+from minigrad.core.context import no_grad
 from minigrad.debug.anomaly import detect_anomaly
 from minigrad.core.autodiff import grad, hvp, jvp, value_and_grad, vjp
 from minigrad.transforms.jacobians import hessian, jacfwd, jacrev
@@ -39,8 +40,8 @@ from minigrad.ops.selection import diag, take_along_axis
 from minigrad.ops.shapes import (
     broadcast_to, concatenate, expand_dims, ones_like, pad, reshape, roll, squeeze, stack, transpose, zeros_like,
 )  # fmt: skip
-from minigrad.core.tensor import Tensor, no_grad
-from minigrad.trees import tree_map
+from minigrad.core.tensor import Tensor
+from minigrad.core.trees import tree_map
 
 abs = absolute
 

@@ -16,7 +16,8 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.core.graph import MODE, Shape, TraceError
+from minigrad.core.context import current
+from minigrad.core.graph import Shape, TraceError
 from minigrad.core.tensor import Tensor, as_node, as_tensor, bind, wrap
 from minigrad.ops.arithmetic import stop_gradient
 from minigrad.ops.pointwise import FLOAT64, UINT64, require
@@ -24,7 +25,7 @@ from minigrad.ops.shapes import as_shape
 from minigrad.ops.threefry import THREEFRY
 from minigrad.transforms.jit import jit
 from minigrad.transforms.marks import marked
-from minigrad.transforms.streams import GLOBAL, STREAM, take
+from minigrad.transforms.streams import GLOBAL, current_stream, take
 
 __all__ = ["bernoulli", "categorical", "integers", "normal", "seed", "uniform"]
 
@@ -33,7 +34,7 @@ _LONG_ROW = 256  # elements; a loop over so many fills the processor's vectors w
 
 def seed(n: int) -> None:
     """Start the global stream anew from an integer n ≥ 0. Until then it starts from the system's entropy."""
-    if MODE.get().stage is not None or STREAM.get() is not GLOBAL:
+    if current().stage is not None or current_stream() is not GLOBAL:
         raise TraceError(
             "mg.random.seed cannot run under jit, vmap, scan, cond, while_loop or minimize, which draw from streams "
             "of their own; call it before"
@@ -93,7 +94,7 @@ def categorical(logits: Any) -> Tensor:
 
 def _draw(key: Tensor, shape: Shape, dtype: np.dtype, first: int = 0) -> Tensor:
     """Random bits, or uniform floats. The elements' counters go up from `first`, in C order."""
-    size, mode = math.prod(shape), MODE.get()
+    size, mode = math.prod(shape), current()
     if size <= 1 or mode.stage or mode.observer:
         return _threefry(key, shape, dtype, first)
     # NumPy would pass over the array a hundred times. The kernel's lengths are powers of 2, so that a few serve all.

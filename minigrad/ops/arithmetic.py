@@ -9,10 +9,10 @@ import numpy as np
 
 from minigrad.core.graph import STOP_GRADIENT, Node, apply
 from minigrad.core.tensor import FUNCTIONS, Tensor, as_node, as_tensor, bind, unchanged, wrap
+from minigrad.core.trees import Container, tree_map
 from minigrad.ops.base import OPS, register
 from minigrad.ops.pointwise import BOOL, Elementwise, apply_to_numbers, as_float, astype, chain, declare, promote, where
 from minigrad.ops.roots import ROOTS, Root, power_with_limits, product_with_limits
-from minigrad.trees import Container, tree_map
 
 
 def direction(x: Any, length: Any) -> Any:

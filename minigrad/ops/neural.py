@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from minigrad.core.graph import MODE
+from minigrad.core.context import current
 from minigrad.core.tensor import Tensor, as_tensor, bind
 from minigrad.ops.arithmetic import exp, expm1, isfinite, log, stop_gradient
 from minigrad.ops.base import OPS, composite, primitive
@@ -138,7 +138,7 @@ def softmax(x: Any, axis: Any = -1) -> Tensor:
 def log_softmax(x: Any, axis: Any = -1) -> Tensor:
     """x - logsumexp(x), along the last axis by default."""
     x = as_float(x)
-    if MODE.get().stage or MODE.get().observer or type(axis) is not int or not x.size or not x.ndim:
+    if current().stage or current().observer or type(axis) is not int or not x.size or not x.ndim:
         return _log_softmax(x, axis)
     return bind(LOG_SOFTMAX, x, axis=normalize_axis_index(axis, x.ndim) - x.ndim)
 

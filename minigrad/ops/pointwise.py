@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.arrays import check_dtype
+from minigrad.core.arrays import check_dtype
 from minigrad.core.graph import IDENTITY, Node, Op, apply
 from minigrad.core.tensor import FUNCTIONS, NUMBERS, Tensor, as_node, as_tensor, bind, unchanged, wrap
 from minigrad.ops.base import OPS, register

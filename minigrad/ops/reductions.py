@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
+from minigrad.core.arrays import accurate_sum
 from minigrad.core.graph import Op, Shape, apply
 from minigrad.core.tensor import Tensor, as_tensor, bind, unchanged, wrap
 from minigrad.ops.arithmetic import direction, isnan, maximum, minimum, sqrt, square
@@ -37,12 +38,6 @@ def _kept(reduced: Any, x: Any, axes: Axes) -> Any:
     return reduced.reshape(reduced_shape(x.shape, axes)) if reduced.ndim else reduced
 
 
-def _sum(x: Any, axes: Axes, keepdims: Any) -> Any:
-    if x.size > 4096 and x.dtype == np.float32:  # NumPy sums pairwise only along the contiguous axis
-        return np.add.reduce(x, axes, np.float64, keepdims=keepdims).astype(np.float32)
-    return np.add.reduce(x, axes, x.dtype, keepdims=keepdims)
-
-
 def _spread(g: Any, shape: Shape) -> Any:
     """`np.broadcast_to`, which takes longer than filling a small array does."""
     if isinstance(g, Tensor) or math.prod(shape) > 4096:
@@ -54,7 +49,7 @@ def _spread(g: Any, shape: Shape) -> Any:
 
 SUM = linear(
     "sum",
-    value=_sum,
+    value=accurate_sum,
     infer=_infer,
     transpose=lambda g, x, axes, keepdims: _spread(_kept(g, x, axes), x.shape),
 )

@@ -10,12 +10,13 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Callable
-from contextvars import ContextVar
-from typing import Any, NamedTuple, Self
+from types import SimpleNamespace
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from minigrad.core.tensor import Tensor, as_tensor, bind
+from minigrad.core.context import current, using
+from minigrad.core.tensor import Tensor, TensorLike, as_tensor, bind
 from minigrad.ops.pointwise import UINT64, astype
 from minigrad.ops.threefry import THREEFRY
 
@@ -31,12 +32,12 @@ class Position(NamedTuple):
     def key(self) -> Tensor:
         return self.first() + self.offset if self.offset else self.first()
 
-    def child(self, number: Any) -> Tensor:
-        """The first key of the stream for one turn, branch or row; or for an array of them."""
+    def child(self, number: TensorLike) -> Tensor:
+        """The first key of the stream for one iteration, branch or row; or for an array of them."""
         return mixed(self.key(), number)
 
 
-def mixed(key: Any, number: Any) -> Tensor:
+def mixed(key: TensorLike, number: TensorLike) -> Tensor:
     """A new key, made of a key and an integer."""
     number = np.uint64(number % 2**64) if type(number) is int else number
     return bind(THREEFRY, as_tensor(key), astype(number, UINT64), np.uint64(0), dtype=UINT64)
@@ -73,11 +74,12 @@ class Stream:
         self.is_seeded = True
 
     def __enter__(self) -> Self:
-        self._token = STREAM.set(self)
+        self._block = using(stream=self)
+        self._block.__enter__()
         return self
 
     def __exit__(self, *exception: object) -> None:
-        STREAM.reset(self._token)
+        self._block.__exit__(*exception)
 
 
 def _key_of(seed: int | None) -> Tensor:
@@ -85,7 +87,13 @@ def _key_of(seed: int | None) -> Tensor:
 
 
 GLOBAL = Stream(lambda: _key_of(None))
-STREAM = ContextVar("minigrad_stream", default=GLOBAL)
+
+
+def current_stream() -> Stream:
+    return current().stream or GLOBAL
+
+
+STREAM = SimpleNamespace(get=current_stream)  # until its users call `current_stream`
 
 
 def _after_fork() -> None:
@@ -102,4 +110,4 @@ if hasattr(os, "register_at_fork"):
 
 def take() -> Position:
     """The next position in the current stream."""
-    return STREAM.get().take()
+    return current_stream().take()

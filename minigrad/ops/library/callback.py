@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.arrays import check_dtype
-from minigrad.core.graph import EAGER, MODE, Op, Spec
+from minigrad.core.arrays import check_dtype
+from minigrad.core.context import EAGER, using
+from minigrad.core.graph import Op, Spec
 from minigrad.core.tensor import Tensor, as_tensor, bind
+from minigrad.core.trees import flatten
 from minigrad.ops.base import infer_bundle, unbundle
-from minigrad.trees import flatten
 
 
 def _call(*inputs: Any, host: Callable[..., Any], specs: tuple[Spec, ...]) -> list[Any]:
@@ -79,11 +80,8 @@ def callback(f: Callable[..., Any], like: Any, *args: Any) -> Any:
 
     def host(*arrays: Any) -> tuple[np.ndarray, ...]:
         replaced = dict(zip(moving, map(np.array, arrays)))  # copies, since compiled code reuses its memory
-        token = MODE.set(EAGER)  # f may use minigrad itself, apart from any trace that is running
-        try:
+        with using(EAGER):  # f may use minigrad itself, apart from any trace that is running
             returned = f(*arguments.build(replaced.get(i, x) for i, x in enumerate(fixed)))
-        finally:
-            MODE.reset(token)
         return tuple(map(_fitted, result.leaves_of(returned), specs))
 
     return result.build(map(as_tensor, _call(*(leaves[i] for i in moving), host=host, specs=specs)))

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from minigrad.core.arrays import filled
 from minigrad.core.graph import Node, Op, Shape
 from minigrad.core.tensor import Tensor, as_tensor, bind, unchanged, wrap
 from minigrad.ops.base import OPS, primitive
@@ -16,7 +17,7 @@ from minigrad.ops.dispatch import on_need
 from minigrad.ops.library.arrangement import windows
 from minigrad.ops.pointwise import as_float, astype, chain, promote, require, where
 from minigrad.ops.reductions import _accumulable, average
-from minigrad.ops.shapes import broadcast_to, concatenate, filled, moveaxis, reshape, squeeze
+from minigrad.ops.shapes import broadcast_to, concatenate, moveaxis, reshape, squeeze
 
 
 def _padded(x: Any, before: int, after: int, value: float = 0) -> Any:

@@ -13,13 +13,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.linalg import LinAlgError
 
+from minigrad.core.arrays import filled, or_zeros
 from minigrad.core.graph import Parts, Shape, Spec, is_traced
 from minigrad.core.tensor import Tensor, bind
 from minigrad.ops.base import infer_bundle, primitive, unbundle
 from minigrad.ops.dispatch import on_need
 from minigrad.ops.linalg.systems import SOLVE_LOWER, finite, square_matrices
 from minigrad.ops.pointwise import as_float, chain, where
-from minigrad.ops.shapes import filled, or_zeros
 
 _RESOLUTION = 0.75  # values count as equal within this power of the precision, relative to the largest
 
