@@ -12,6 +12,7 @@ import minigrad as mg
 from minigrad import Tensor
 from minigrad.extend import as_number, evaluating, flatten, sandbox
 
+Tree = Any  # a user's x: an array, a number, a module, or any nest of them
 Leaves = list[Any]  # arrays or Tensors
 
 FIXED = -1  # in the key of a draw, in place of the step: the one draw by which the objective is measured
@@ -69,6 +70,12 @@ class Layout:
         self.eps = max(float(np.finfo(leaf.dtype).eps) for leaf in self.start)
         self.states = [copy.copy(state) for state in self.structure.states]  # assigned only in `isolated`
         self.is_network = any(self.structure.in_container)
+
+    @classmethod
+    def like(cls, x: Tree) -> "Layout":
+        """Of a point whose values may be traced, or not finite."""
+        leaves, structure = flatten(x)
+        return cls(structure.build([np.ones(np.shape(leaf), as_tensor(leaf).dtype) for leaf in leaves]))
 
     @property
     def kind(self) -> Hashable:
@@ -135,9 +142,8 @@ class Layout:
         step = np.where(self.inside(v + step) == v, -step, step)
         return (v + self.inside(v + step)) / 2  # a function is often singular on its bounds
 
-    def trial_points(self, v: np.ndarray) -> Iterator[Any]:
+    def trial_points(self, v: np.ndarray) -> Iterator[Any]:  # BRIDGE
         yield self.build(list(map(Tensor, self.split(v))))
-        yield self.build(list(map(Tensor, self.split(self.nearby(v)))))
 
     def join(self, leaves: Leaves) -> np.ndarray:
         return np.concatenate([to_numpy(leaf).ravel() for leaf in leaves], dtype=np.float64)

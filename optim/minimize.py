@@ -121,16 +121,17 @@ def _start(objective: Objective, plan: Plan, state: Any) -> Run:
     """The method at its first point, with its source of rows and its step size."""
     problem, layout = objective.problem, objective.layout
     objective.seed, x = plan.seed, layout.join(layout.start)
-    x = x if objective.penalty.l1 else objective.prox(x, 0.0)  # into the constraint
-    if plan.batch_size is None or local_steps(plan.method):
-        source = problem.whole_source()
-    else:
-        source = problem.source(layout.start, plan.batch_size, plan.sampling, plan.seed)
-    head, source.joins_last = source.head(), bool(layout.states)
+    x = x if objective.penalty.has_l1 else objective.prox(x, 0.0)  # into the constraint
+    is_whole = plan.batch_size is None or local_steps(plan.method)
+    source = None if is_whole else problem.source(layout.start, plan.batch_size, plan.sampling, plan.seed)
+    head = source.head() if source else ()
     layout.refusal = why_states_are_lost(plan, problem)
-    if layout.states and problem.probe(lambda part: part.writes_state(layout, head)) and source.in_blocks:
-        source = problem.whole_source(undivided=True)  # statistics of a batch are those of all its rows
-    objective.try_loss(x, head)
+    objective.try_loss(x, head)  # BRIDGE
+    objective.load = problem.survey(layout, head)
+    is_sampled = plan.batch_size is not None and not plan.method.rule.remembers
+    objective.problem = problem = problem.in_blocks(layout, objective.load, is_sampled)
+    source = source or problem.whole_source()
+    source.serves_states = bool(layout.states)
     with sandbox((plan.seed, FIXED)):
         plan = with_step_size(plan, objective, x, head)
 

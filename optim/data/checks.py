@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 
 _SCAN = 2**20  # numbers looked at in one go, so that checking needs no memory to speak of
+_SMALL = 2**12  # numbers; so few are quickest to look at one by one
+_PLAIN = frozenset(map(np.dtype, "?bBhHiIlLqQfd"))
 
 
 def check_number(name: str, value: Any, *, positive: bool = False, below: float = math.inf) -> None:
@@ -24,13 +26,15 @@ def check_number(name: str, value: Any, *, positive: bool = False, below: float 
 
 def as_count(name: str, value: Any, least: int = 1) -> int:
     """A whole number of at least `least`, which may be written as a float, like 1e6."""
+    if type(value) is int and value >= least:  # the test for `Integral` is slow
+        return value
     whole = isinstance(value, Integral) or (isinstance(value, Real) and float(value).is_integer())
     if not whole or isinstance(value, bool) or value < least:
         raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")
     return int(value)
 
 
-def is_sparse(data: Any) -> bool:
+def is_sparse(data: object) -> bool:
     """Whether this is a SciPy sparse matrix. Whoever has one has imported SciPy, so we need not."""
     sparse = sys.modules.get("scipy.sparse")
     return sparse is not None and sparse.issparse(data)
@@ -61,10 +65,24 @@ def as_rows(name: str, data: Any, first_row: int = 0) -> Any:
     if is_sparse(data):
         return _as_csr(name, data)
     if getattr(data, "rows_on_demand", False):  # it has a shape and a dtype, and computes the rows that are indexed
-        _check_finite(name, data, first_row)
+        if not is_sparse(getattr(data, "matrix", None)):  # which has been checked as it is
+            _check_finite(name, data, first_row)
         return data
+    array = data if is_plain(data) and data.ndim else _as_numbers(name, data)
+    _check_finite(name, array, first_row, getattr(data, "columns", None))
+    view = np.asarray(array).view()
+    view.setflags(write=False)  # the engine borrows what is read-only, and copies the rest
+    return view
+
+
+def _as_numbers(name: str, data: Any) -> np.ndarray:
     if np.ma.is_masked(data):
         raise ValueError(f"{name} has masked entries; fill them in or drop their rows")
+    if _is_frame(data) and (columns := [column for column, kind in data.dtypes.items() if str(kind) == "category"]):
+        raise ValueError(
+            f"the column {columns[0]!r} of {name} is categorical; encode it, as with pandas.get_dummies, "
+            "or convert it with .astype(float) if it holds quantities"
+        )
     array = np.asarray(data)
     if array.dtype.kind == "O" and not any(isinstance(entry, str | bytes) for entry in array.flat):
         try:
@@ -76,16 +94,13 @@ def as_rows(name: str, data: Any, first_row: int = 0) -> Any:
         raise ValueError(f"{name} must hold real numbers, not {array.dtype}; encode text and labels as numbers")
     if array.ndim == 0:
         raise ValueError(f"{name} must have one entry or row for each example, but it is a single number")
-    if not _is_mapped(array):
-        array = as_plain(array)
-    _check_finite(name, array, first_row, getattr(data, "columns", None))
-    view = array.view()
-    view.flags.writeable = False  # the engine borrows what is read-only, and copies the rest
-    return view
+    return array if is_mapped(array) else as_plain(array)
 
 
 def as_plain(array: np.ndarray) -> np.ndarray:
     """The array as kernels read it: C order, aligned, native bytes, no exotic float. A copy only if need be."""
+    if is_plain(array):
+        return array
     dtype = array.dtype.newbyteorder("=")
     if dtype.kind == "f":
         dtype = np.dtype(np.float32 if dtype.itemsize <= 4 else np.float64)
@@ -94,24 +109,25 @@ def as_plain(array: np.ndarray) -> np.ndarray:
     return plain if plain.flags.aligned else plain.copy()
 
 
-def is_plain(array: Any) -> bool:
+def is_plain(array: object) -> bool:
     """Whether kernels can read this array where it lies."""
-    is_laid_out = isinstance(array, np.ndarray) and array.flags.c_contiguous and array.flags.aligned
-    return is_laid_out and as_plain(array[:1]).dtype == array.dtype
+    return type(array) is np.ndarray and array.dtype in _PLAIN and (flags := array.flags).c_contiguous and flags.aligned
 
 
-def _is_frame(data: Any) -> bool:
+def _is_frame(data: object) -> bool:
     return hasattr(data, "columns") and hasattr(data, "isna")
 
 
-def _is_mapped(array: Any) -> bool:
+def is_mapped(array: object) -> bool:
     while isinstance(array, np.ndarray) and not isinstance(array, np.memmap):
         array = array.base
     return isinstance(array, np.memmap)
 
 
 def _check_finite(name: str, array: np.ndarray, first_row: int, columns: Any = None) -> None:
-    if array.dtype.kind != "f" or array.size == 0:
+    if array.dtype.kind != "f":
+        return
+    if array.size <= _SMALL and np.count_nonzero(np.isfinite(array[:])) == array.size:
         return
     rows = max(1, _SCAN * len(array) // array.size)
     for start in range(0, len(array), rows):

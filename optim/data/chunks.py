@@ -36,7 +36,7 @@ def as_chunks(arrays: dict[str, Any]) -> tuple[Any, ...]:
 
     table = {name: _as_dask(name, a) if is_chunked(a) else as_rows(name, a) for name, a in arrays.items()}
     check_lengths(table)
-    if any(map(is_sparse, table.values())):
+    if not all(is_chunked(array) or isinstance(array, np.ndarray) for array in table.values()):
         raise TypeError("a sparse matrix cannot be used beside Dask arrays; compute those, if they fit in memory")
     cuts = _row_cuts(max(filter(is_chunked, table.values()), key=lambda array: array.nbytes))
     aligned = []

@@ -5,12 +5,14 @@ sees is then a function of k alone, whatever the backend and wherever the run wa
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
+import minigrad as mg
 from optim.schedules import Schedule
 
 Batch = tuple[Any, ...]  # rows of each array, followed by their weights if there are any
@@ -18,6 +20,7 @@ Draws = dict[str, Any]  # trees of arrays with one entry a step
 
 BLOCK = 2**15  # row numbers in a block. Changing a block size changes every seeded run.
 BLOCK_NUMBERS = 2**19  # numbers in a block of rows, which then stays in the processor's cache
+RECENT = 32  # batches, from which running statistics are estimated anew
 
 
 class Source:
@@ -31,8 +34,10 @@ class Source:
     expected_steps = math.inf  # until the data ends
     in_order = False  # whether it starts at the top of its data, also in a run that continues another
     in_blocks = False  # whether each step takes a full pass instead, block by block
-    joins_last = False  # whether a last row that is left alone joins the batch before it, as batch norm needs
-    columns: Any = ()  # their names, where only the first rows tell
+    serves_states = False  # whether x has States, as batch norm does, which takes no lone row and needs `recent`
+    epochs = 1  # how often an iterable is read
+    is_cut_short = False  # whether it has given a last batch that a longer run would not
+    columns: Sequence[list[Any] | None] = ()  # their names, where only the first rows tell
 
     def __init__(self, batch_size: int, fixed: Batch = ()) -> None:
         self.batch_size, self.fixed = batch_size, fixed  # the steps read `fixed` in place
@@ -44,6 +49,16 @@ class Source:
     def head(self) -> Batch:
         """The first rows of a stream."""
         return ()
+
+    def recent(self, stop: int) -> list[Batch]:
+        """The batches of the last few steps before this one."""
+        draws = [self.draw(step, 1, compiled=True)[1] for step in range(max(stop - RECENT, 0), stop)]
+        batches = [self.batch(mg.tree_map(itemgetter(0), draw), self.fixed) for draw in draws]
+        return batches if draws and draws[0].keys() & {"rows", "batch"} else batches[:1]
+
+    def epochs_at(self, steps: int) -> float:
+        """How often an iterable has been read through after so many steps."""
+        return 0.0
 
     def batch(self, draw: Draws, fixed: Batch) -> Batch:
         """The batch of one step, from its entry of the draws."""

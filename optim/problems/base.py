@@ -1,19 +1,17 @@
 """The base of all problems, and the simplest one: a plain function.
 
-All have one shape. A batch is a tuple of arrays, `problem.total(x, batch)` is the sum of its rows'
-losses, and `problem.reduce` adds anything up over the data, one block of rows at a time. A plain
-function is the case of one row that holds no arrays.
-
-Rows in Dask arrays never come here. Whatever reads rows is a function that `problem.fold` takes to each chunk.
+A problem is a loss and its rows. A batch is a tuple of arrays, `problem.total(x, batch)` is the sum of its rows'
+losses, and `problem.reduce` adds anything up over the rows, one block at a time. A plain function has no rows, and
+its one batch is empty.
 """
 
 import math
 import operator
 import zlib
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
 
@@ -21,21 +19,20 @@ import minigrad as mg
 from minigrad import Tensor
 from minigrad.extend import flatten, sandbox, why_not_compilable
 from optim import methods
-from optim.data import chunks
 from optim.data.checks import checksum, is_plain
-from optim.data.sources import Batch, Source, join
-from optim.leaves import FIXED, Layout, Leaves, lists_as_arrays, number
+from optim.data.rows import OnDask, Streamed, Table
+from optim.data.sources import Batch, Source
+from optim.leaves import FIXED, Layout, Leaves, Tree, lists_as_arrays, number
 from optim.penalties import Bounds, Box, Constraint, Penalty
-from optim.problems.terms import Terms
+from optim.problems.survey import Survey, survey_function
+from optim.problems.terms import Terms, Wrap
 
-Key = tuple[Any, Any]  # the seed and the step, which with the chunk and the block decide what `mg.random` draws
+if TYPE_CHECKING:
+    from optim.problems.objective import Objective
+    from optim.problems.smoothness import Constants
 
-
-class Load(NamedTuple):
-    """The work of one evaluation of a loss, where it is known."""
-
-    ops: int = 0
-    numbers: float = 0  # that they compute for each row
+T = TypeVar("T")
+Key = tuple[int, int]  # the seed and the step, which with the chunk and the block decide what `mg.random` draws
 
 
 def _add(sums: Leaves, parts: Leaves) -> Leaves:
@@ -48,42 +45,67 @@ class Problem:
     One with data gives `n` and `blocks`; one that can be sampled, `batch_size` and `source`.
     """
 
-    total: Callable[[Any, Batch], Any]  # holds no data, so it can be sent to wherever the rows are
+    total: Callable[[Tree, Batch], Any]  # holds no data, so it can be sent to wherever the rows are
+    rows: Table | Streamed | None = None
     n = 1
     penalty: Penalty | None = None
     columns: Sequence[list[Any] | None] = ()  # the names of the columns of each array that came as a data frame
-
     is_exact = True  # whether a method may see the exact value and gradient
-    has_rows = False  # whether it is a mean over n fixed rows, which make an epoch
-    is_endless = False  # whether rows come once each, so that there is no full pass
-    runs_dry = False  # and whether they come to an end nonetheless, which may then be the budget
-    has_objective = True  # an equation has none
-    is_linear = False  # whether it is a `LinearSum`, with all that this offers
-    has_residuals = False  # or a `LeastSquares`
-    sparse = False
-    chunked = False  # whether the rows are in Dask arrays
-    parts = 1  # and in how many chunks
-    first_row = 0  # of a part, in the whole
-    is_piece = False  # whether it is one of a series of problems that differ in their rows; see `FiniteSum.as_piece`
-    loss_name: Hashable = None  # equal for problems whose `total` is the same pure function, if that is known
+
+    # BRIDGE
+    is_piece = False
+    has_rows = property(lambda self: isinstance(self.rows, Table))
+    is_endless = property(lambda self: isinstance(self.rows, Streamed))
+    runs_dry = property(lambda self: self.is_endless and self.rows.ends)
+    chunked = property(lambda self: isinstance(self.rows, OnDask))
+    parts = property(lambda self: getattr(self.rows, "chunks", 1))
+    first_row = property(lambda self: getattr(self.rows, "first_row", 0))
+    has_objective, is_linear, has_residuals, sparse = True, False, False, False
+
+    def name_on(self, layout: Layout) -> None:
+        return None
+
+    def try_loss(self, points: Any, head: Batch) -> Survey:
+        return Survey()
+
+    def why_not_compilable(self, layout: Layout, head: Batch) -> str | None:
+        rows = next(self.first_blocks(head, 256))  # enough that two random masks will differ
+        total = layout.isolated((0, FIXED))(lambda x, rows: self.total(layout.build(x), rows))
+        return why_not_compilable(total, layout.start, rows)
+
+    # END BRIDGE
 
     # Full passes
 
     def blocks(self, rows: int | None = None) -> Iterator[Batch]:
-        """All the data as consecutive batches, of at most `rows` rows if that is given. Not for a chunked problem."""
+        """All the data as consecutive batches, of at most `rows` rows if that is given. Not for rows on Dask."""
         yield ()
 
-    def fold(self, f: Callable[[Any], Any], combine: Callable[[Any, Any], Any] = _add) -> Any:
+    def whole(self) -> Batch | None:
+        """All the data as one batch, if it makes one block that kernels can read."""
+        blocks = list(islice(self.blocks(), 2))
+        return blocks[0] if len(blocks) == 1 and all(map(is_plain, blocks[0])) else None
+
+    def fold(self, f: Callable[[Self], T], combine: Callable[[Any, Any], Any] = _add) -> T:
         """f(part) for each part of the problem, combined. A part is a chunk of rows, or else the whole problem."""
-        return chunks.fold(self, f, combine) if self.chunked else f(self)
+        return self.rows.fold(self, f, combine) if isinstance(self.rows, Table) else f(self)
 
-    def probe(self, f: Callable[[Any], Any]) -> Any:
+    def probe(self, f: Callable[[Self], T]) -> T:
         """f(part) for one part, to try something out on a few rows."""
-        return chunks.fold(self, f, None) if self.chunked else f(self)
+        return self.rows.fold(self, f, None) if isinstance(self.rows, Table) else f(self)
 
-    def reduce(self, term: Callable[..., Any], *args: Any, rows: int | None = None, key: Key = (0, FIXED)) -> Leaves:
+    def reduce(self, term: Callable[..., Any], *args: object, rows: int | None = None, key: Key = (0, FIXED)) -> Leaves:
         """Σ term(block, *args) over the blocks, for a term that returns a sequence of arrays."""
         return self.fold(partial(_sum_blocks, term, args, rows, key))
+
+    def survey(self, layout: Layout, head: Batch = ()) -> Survey:
+        """Try the loss out, and refuse one that would give a wrong optimum silently. A stream gives its `head`."""
+        total = self.total
+        return survey_function(lambda x, *batch: total(x, batch), layout, next(self.first_blocks(head, 32)))
+
+    def in_blocks(self, layout: Layout, survey: Survey, is_sampled: bool = False) -> Self:
+        """The problem with the blocks that this loss allows. If it `is_sampled`, its full passes only report."""
+        return self
 
     def penalized(self, x: Leaves) -> Leaves:
         """The leading leaves of x, to which the penalty applies."""
@@ -103,31 +125,29 @@ class Problem:
         low, high = map(spread, zip(*sides))
         return low, high
 
-    def terms(self, layout: Layout, wrap: Callable[..., Any]) -> Terms:
-        return Terms(self.total, layout, wrap, self.name_on(layout))
-
-    def name_on(self, layout: Layout) -> Hashable:
-        """What determines the loss as a function of the leaves of x and a batch. None if only a trace can tell."""
-        return None if self.loss_name is None or layout.states else (self.loss_name, layout.kind, layout.evaluates)
+    def terms(self, layout: Layout, wrap: Wrap) -> Terms:
+        return Terms(self.total, layout, wrap)
 
     def pass_cost(self, size: int) -> tuple[int, float]:
         """The blocks in a pass, and the seconds of arithmetic on its data, for x of this size."""
         return 1, 0.0
 
-    def __call__(self, x: Any) -> Any:
+    def __call__(self, x: Tree) -> Any:
         """The objective at x, penalty included: a number, also for a module, but a Tensor for a Tensor."""
         x = lists_as_arrays(x)
         self.check(x)
-        if self.chunked and isinstance(_evaluate(lambda x: sum(map(mg.sum, flatten(x)[0])), x), Tensor):
-            raise TypeError("a derivative cannot be traced through Dask workers; give the problem itself to minimize")
-        value = self.fold(partial(self._share, x), operator.add)
-        return value if self.penalty is None else value + _evaluate(partial(self._penalty_value, self.penalty), x)
+        value = self._for_point(x).fold(partial(self._share, x), operator.add)
+        return value if self.penalty is None else value + at_point(partial(self._penalty_value, self.penalty), x)
 
-    def _share(self, x: Any, part: "Problem") -> Any:
+    def _for_point(self, x: Tree) -> Self:
+        """The problem with the blocks in which `__call__` takes it at x."""
+        return self
+
+    def _share(self, x: Tree, part: "Problem") -> Any:
         mean_part = lambda block, x: self.total(x, block) / self.n
-        return sum(_evaluate(partial(mean_part, block), x) for block in part.blocks())
+        return sum(at_point(partial(mean_part, block), x) for block in part.blocks())
 
-    def _penalty_value(self, penalty: Penalty, x: Any) -> Any:
+    def _penalty_value(self, penalty: Penalty, x: Tree) -> Any:
         leaves = flatten(x)[0]
         value = penalty.value(self.penalized(leaves))
         if isinstance(penalty, Constraint):
@@ -136,7 +156,7 @@ class Problem:
 
     # Sampling
 
-    def default_method(self, objective: Any, batch_size: int | None) -> Any:
+    def default_method(self, objective: "Objective", batch_size: int | None) -> methods.Method | methods.Search:
         """What `method=None` stands for."""
         if not self.is_exact:
             return methods.Averaged(methods.SGD())
@@ -154,12 +174,11 @@ class Problem:
         """Where the batches of a sampling method come from."""
         return Source(batch_size)
 
-    def whole_source(self, undivided: bool = False) -> Source:
-        """For steps on all the rows: one batch, if they make one block that kernels can read or must be `undivided`."""
-        blocks = [] if self.chunked else [join(list(self.blocks()))] if undivided else list(islice(self.blocks(), 2))
-        is_one = len(blocks) == 1 and all(map(is_plain, blocks[0]))
-        source = Source(self.n, blocks[0] if is_one else ())
-        source.in_blocks = not is_one
+    def whole_source(self) -> Source:
+        """For steps on all the rows."""
+        whole = self.whole()
+        source = Source(self.n, whole or ())
+        source.in_blocks = whole is None
         return source
 
     def gradient(self, layout: Layout, x: Leaves, batch: Batch) -> tuple[Any, Leaves]:
@@ -174,17 +193,17 @@ class Problem:
         """A problem with the same curvature, and with full passes to measure it by. `head` is a stream's first rows."""
         return self
 
-    def origin(self) -> Any:
+    def origin(self) -> Tree:
         """The point at which to measure, where none is given."""
         raise ValueError("this problem's curvature is only known at a point: call constants(problem, x)")
 
-    def global_constants(self, x: Any = None) -> Any:
+    def global_constants(self, x: Tree = None) -> "Constants | None":
         """The `Constants` that hold everywhere, if any are known. Given an x, the loss may be measured for them."""
 
-    def row_curvature(self, objective: Any, v: np.ndarray) -> float | None:
+    def row_curvature(self, objective: "Objective", v: np.ndarray) -> float | None:
         """The greatest curvature of any one row at v, if there are rows."""
 
-    def diagonal(self, objective: Any, v: np.ndarray, grad: np.ndarray) -> np.ndarray:
+    def diagonal(self, objective: "Objective", v: np.ndarray, grad: np.ndarray) -> np.ndarray:
         """The Hessian's diagonal or, where that would be dear, its curvature along the gradient for all entries."""
         if v.size <= 200 and self.n * v.size**2 <= 1e7:
             return np.diag(objective.hessian(v))
@@ -193,27 +212,12 @@ class Problem:
 
     # Checks, and the fingerprint
 
-    def check(self, x: Any) -> None:
+    def check(self, x: Tree) -> None:
         """Refuse a point that does not suit the problem."""
-
-    def try_loss(self, points: Callable[[], Iterator[Any]], head: Batch) -> Load:
-        """Run the loss on a few rows to see what it costs, and refuse one that would give a wrong optimum silently."""
-        return Load()
 
     def first_blocks(self, head: Batch, rows: int | None) -> Iterator[Batch]:
         """Batches to try something out on, and to know the data by."""
         return self.blocks(rows)
-
-    def writes_state(self, layout: Layout, head: Batch) -> bool:
-        """Whether the loss assigns any of the States in x."""
-        with np.errstate(all="ignore"), mg.no_grad(), layout.isolated((0, FIXED)) as box:
-            self.total(layout.build(list(map(Tensor, layout.start))), next(self.first_blocks(head, 32)))
-        return bool(box.written)
-
-    def why_not_compilable(self, layout: Layout, head: Batch) -> str | None:
-        rows = next(self.first_blocks(head, 256))  # enough that two random masks will differ
-        total = layout.isolated((0, FIXED))(lambda x, rows: self.total(layout.build(x), rows))
-        return why_not_compilable(total, layout.start, rows)
 
     def fingerprint(self, head: Batch) -> dict[str, Any]:
         """What a checkpoint must match, by names that a message can show. It tries the loss out besides."""
@@ -233,16 +237,17 @@ class Function(Problem):
         self.total = partial(_scalar, f)
 
 
-def as_problem(problem: Any) -> Problem:
+def as_problem(problem: Problem | Callable[[Tree], Any]) -> Problem:
     return problem if isinstance(problem, Problem) else Function(problem)
 
 
 def _sum_blocks(
-    term: Callable[..., Any], args: tuple[Any, ...], rows: int | None, key: Key, problem: Problem
+    term: Callable[..., Any], args: tuple[object, ...], rows: int | None, key: Key, problem: Problem
 ) -> Leaves:
     sums: list[np.ndarray] = []
+    first_row = problem.rows.first_row if isinstance(problem.rows, Table) else 0
     for index, block in enumerate(problem.blocks(rows)):
-        with sandbox((*key, problem.first_row, index)):
+        with sandbox((*key, first_row, index)):
             parts = term(block, *args)
         for running, part in zip(sums, parts):
             running += part
@@ -250,7 +255,7 @@ def _sum_blocks(
     return sums
 
 
-def _evaluate(f: Callable[[Any], Any], x: Any) -> Any:
+def at_point(f: Callable[[Tree], Any], x: Tree) -> Any:
     """f(x) as a transform returns it, so that a module's own parameters do not make it a Tensor."""
     leaves, structure = flatten(x)
     if any(isinstance(leaf, Tensor) and not in_module for leaf, in_module in zip(leaves, structure.in_container)):
@@ -258,7 +263,7 @@ def _evaluate(f: Callable[[Any], Any], x: Any) -> Any:
     return mg.vjp(f, x)[0]
 
 
-def _scalar(f: Callable[[Any], Any], x: Any, batch: Batch) -> Any:
+def _scalar(f: Callable[[Tree], Any], x: Tree, batch: Batch) -> Any:
     value = alone(f(x), "the function to minimize must return a scalar")
     if value is None or math.prod(np.shape(value)) != 1:
         got = f"shape {value.shape}" if isinstance(value, Tensor | np.ndarray) else repr(type(value).__name__)
@@ -266,19 +271,22 @@ def _scalar(f: Callable[[Any], Any], x: Any, batch: Batch) -> Any:
     return mg.reshape(value, ())
 
 
-def alone(returned: Any, rule: str) -> Any:
+def alone(returned: T, rule: str) -> T:
     if isinstance(returned, tuple | list | dict):
         raise ValueError(f"{rule}, not a {type(returned).__name__}; to follow other quantities, pass them as `monitor`")
     return returned
 
 
-def as_function(name: str, f: Any) -> Any:
+def as_function(name: str, f: T) -> T:
     if not callable(f):
         raise TypeError(f"{name} must be a function, not {type(f).__name__}")
     return f
 
 
-def as_penalty(penalty: Any) -> Penalty | None:
+def as_penalty(penalty: object) -> Penalty | None:
     if penalty is not None and not isinstance(penalty, Penalty):
-        raise TypeError(f"penalty must be L2(a), L1(a), ElasticNet(l1, l2), Ball or Box, not {penalty!r}")
+        raise TypeError(f"penalty must be an optim.Penalty, such as L2(a), L1(a), Box or Simplex, not {penalty!r}")
     return penalty
+
+
+Load = Survey  # BRIDGE

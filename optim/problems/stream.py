@@ -1,43 +1,62 @@
-"""An expectation over fresh rows, and how the rows are read."""
+"""An expectation over fresh rows."""
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from operator import length_hint
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 import minigrad as mg
+from minigrad import Tensor
 from optim import methods
-from optim.data.checks import as_plain, as_table, column_names, in_order, is_sparse
-from optim.data.sources import BLOCK, BLOCK_NUMBERS, Batch, Blocks, Draws, Source, by_step, join
-from optim.leaves import Layout, Leaves, as_tensor
+from optim.data.rows import Data, Streamed, on_arrays
+from optim.data.sources import Batch, Source
+from optim.data.streams import ChunkSource, SampleSource, arguments_of
+from optim.leaves import Layout, Leaves, Tree, as_tensor
 from optim.penalties import Penalty
-from optim.problems.base import Load, Problem, as_function, as_penalty
-from optim.problems.sums import FEW_ROWS, FiniteSum, total_loss, try_on_rows
+from optim.problems.base import Problem, as_function, as_penalty
+from optim.problems.sums import FiniteSum, total_loss
+from optim.problems.survey import MORE_TRIAL_ROWS, Loss, Survey, survey_rows
 from optim.schedules import power
+
+if TYPE_CHECKING:
+    from optim.problems.objective import Objective
+
+Sample = Callable[[np.random.Generator, int], Data] | Iterable[Data]
 
 
 class Stream(Problem):
     """The expected loss on fresh rows, plus a penalty.
 
-    `sample(rng, n)` returns a tuple of arrays of n new rows, drawn from the NumPy generator `rng` and from
-    nothing else. Or `sample` is an iterable of such tuples, of any lengths, which is read once.
+    `sample(rng, n)` returns a tuple of arrays of n new rows, drawn from the NumPy generator `rng` and from nothing
+    else. Or `sample` is an iterable of such tuples, which is read in constant memory. Its end is the budget, unless
+    it can be iterated again and is given `epochs`.
+
+    Chunks may have any lengths, and may differ in their further axes, as padded sequences do. A batch is short where
+    those change, and at the end; if x holds States, as batch norm does, a lone last row joins the batch before it.
+    Keys of dicts and columns of data frames are matched by name with those of the first chunk.
     """
 
-    is_exact, is_endless = False, True
+    rows: Streamed
+    is_exact = False
 
-    def __init__(
-        self, loss: Callable[..., Any], sample: Callable[..., Any] | Iterable[Any], penalty: Penalty | None = None
-    ) -> None:
+    def __init__(self, loss: Loss, sample: Sample, penalty: Penalty | None = None) -> None:
         if not callable(sample) and not isinstance(sample, Iterable):
             raise TypeError(f"sample must be a function sample(rng, n) or an iterable of chunks, not {sample!r}")
-        if isinstance(sample, tuple) and any(isinstance(chunk, np.ndarray) for chunk in sample):
+        is_tuple_of_arrays = isinstance(sample, tuple) and any(isinstance(chunk, np.ndarray) for chunk in sample)
+        if is_tuple_of_arrays or isinstance(sample, dict):
             raise TypeError("sample is one chunk, not an iterable of them: wrap it in a list, or use a FiniteSum")
-        self.loss = as_function("loss", loss)
-        self.sample, self.runs_dry = sample, not callable(sample)
+        self.loss = self.row_loss = as_function("loss", loss)
+        self.rows = Streamed(sample)
         self.penalty = as_penalty(penalty)
-        self.total = partial(total_loss, loss, False)
+        self.total = self._total(loss)
+
+    @property
+    def sample(self) -> Sample:
+        return self.rows.sample
+
+    def _total(self, row_loss: Loss) -> Callable[[Tree, Batch], Any]:
+        return partial(total_loss, row_loss, False)
 
     def blocks(self, rows: int | None = None) -> Iterator[Batch]:
         raise TypeError("a Stream has no fixed rows to evaluate; put a sample of it in a FiniteSum")
@@ -45,7 +64,12 @@ class Stream(Problem):
     def first_blocks(self, head: Batch, rows: int | None) -> Iterator[Batch]:
         yield tuple(array[:rows] for array in head)
 
-    def default_method(self, objective: Any, batch_size: int | None) -> Any:
+    def survey(self, layout: Layout, head: Batch = ()) -> Survey:
+        n = len(head[0])
+        rows = tuple(array[np.arange(MORE_TRIAL_ROWS) * n // MORE_TRIAL_ROWS] for array in head)
+        return survey_rows(self.row_loss, layout, rows, n)
+
+    def default_method(self, objective: "Objective", batch_size: int | None) -> methods.Method | methods.Search:
         is_network = objective.layout.is_network and objective.penalty.smooth
         return methods.Adam() if is_network else super().default_method(objective, batch_size)
 
@@ -56,32 +80,35 @@ class Stream(Problem):
 
     def source(self, x: Leaves, batch_size: int, sampling: str, seed: int) -> Source:
         sample = self.sample
-        return SampleSource(sample, batch_size, seed) if callable(sample) else ChunkSource(sample, batch_size)
+        source = SampleSource(sample, batch_size, seed) if callable(sample) else ChunkSource(sample, batch_size)
+        # Only the first chunk tells whether the arrays come in dicts or tuples.
+        self.row_loss = on_arrays(self.loss, source.nesting)
+        self.total = self._total(self.row_loss)
+        return source
 
     def sample_of(self, rows: int) -> FiniteSum:
         """A fixed sample that stands in for the population."""
         if not callable(self.sample):
             raise ValueError("a Stream over an iterable is read only once; put a sample of its rows in a FiniteSum")
-        return FiniteSum(self.loss, *_as_tuple(self.sample(np.random.default_rng(0), rows)), penalty=self.penalty)
+        return FiniteSum(self.loss, *arguments_of(self.sample(np.random.default_rng(0), rows)), penalty=self.penalty)
 
     def stand_in(self, head: Batch = ()) -> Problem:
-        return FiniteSum(self.loss, *head, penalty=self.penalty) if head else self.sample_of(4096)
-
-    def try_loss(self, points: Callable[[], Iterator[Any]], head: Batch) -> Load:
-        few = tuple(array[:FEW_ROWS] for array in head)
-        return try_on_rows(self.loss, points, [few, head]) if self.has_objective else Load()
+        return FiniteSum(self.row_loss, *head, penalty=self.penalty) if head else self.sample_of(4096)
 
 
 class Equation(Stream):
     """E h(x, *batch) = 0, the problem of `find_root`. h stands in for the loss and for its gradient."""
 
-    has_objective, saved_as = False, "Equation"
+    saved_as = "Equation"
+    has_objective = False  # BRIDGE
 
-    def __init__(self, h: Callable[..., Any], sample: Callable[..., Any] | Iterable[Any]) -> None:
-        super().__init__(h, sample)
-        self.total = lambda x, batch: h(x, *batch)
+    def _total(self, row_loss: Loss) -> Callable[[Tree, Batch], Any]:
+        return lambda x, batch: row_loss(x, *batch)
 
-    def default_method(self, objective: Any, batch_size: int | None) -> Any:
+    def survey(self, layout: Layout, head: Batch = ()) -> Survey:
+        return Problem.survey(self, layout, head)
+
+    def default_method(self, objective: "Objective", batch_size: int | None) -> methods.Method:
         return methods.Averaged(methods.SGD(power(1.0, 0.6)), weights="linear")
 
     def gradient(self, layout: Layout, x: Leaves, batch: Batch) -> tuple[Any, Leaves]:
@@ -93,103 +120,10 @@ class Equation(Stream):
         raise TypeError("an equation has no objective, and so no smoothness constants")
 
 
-class FreshSource(Source):
-    """Rows that come in chunks, each of which must be like the first."""
-
-    like: Batch = ()  # some of the first rows
-
-    def head(self) -> Batch:
-        return self.like
-
-    def checked(self, chunk: Any) -> Batch:
-        """The chunk as plain arrays, with the columns and the types of the first."""
-        arrays = _as_tuple(chunk)
-        if not arrays or any(is_sparse(array) for array in arrays):
-            raise TypeError("a stream must give tuples of dense arrays")
-        if not self.like:
-            self.columns = column_names(arrays)
-        elif len(arrays) == len(self.like):
-            arrays = tuple(map(in_order, arrays, self.columns))
-        named = {f"the stream's array {i + 1}": array for i, array in enumerate(arrays)}
-        arrays = tuple(map(as_plain, as_table(named)))
-        self.like = self.like or tuple(array[:1024].copy() for array in arrays)
-        shapes, expected = ([array.shape[1:] for array in rows] for rows in (arrays, self.like))
-        if shapes != expected:
-            raise ValueError(f"the rows of the stream changed shape, from {expected} to {shapes}")
-        cast = tuple(array.astype(first.dtype, copy=False) for array, first in zip(arrays, self.like))
-        if any(new.dtype.kind != "f" and not np.array_equal(new, array) for new, array in zip(cast, arrays)):
-            raise ValueError("the stream began with integers and went on with other numbers; make it floats throughout")
-        return cast
-
-
-class SampleSource(FreshSource):
-    """Fresh rows from a function `sample(rng, n)`."""
-
-    def __init__(self, sample: Callable[..., Any], batch_size: int, seed: int) -> None:
-        super().__init__(batch_size)
-        self.sample, self.seed = sample, seed
-        width = sum(array[0].size for array in self._sample(2, 0))
-        size = min(max(BLOCK_NUMBERS // max(width, 1), 1), BLOCK // 2)
-        self.rows = Blocks(partial(self._sample, size), size)
-        self.most_steps = max(size // batch_size, 1)
-        self.like = tuple(array.copy() for array in self.rows.take(0, min(size, 1024)))
-
-    def _sample(self, n: int, block: int) -> Batch:
-        chunk = self.checked(self.sample(np.random.default_rng([self.seed, block]), n))
-        if len(chunk[0]) != n:
-            raise ValueError(f"sample(rng, n) must return n rows, but returned {len(chunk[0])} for n = {n}")
-        return chunk
-
-    def draw(self, start: int, count: int, compiled: bool = False) -> tuple[int, Draws]:
-        count = min(count, self.rows.steps_left(start * self.batch_size, self.batch_size))
-        rows = self.rows.take(start * self.batch_size, (start + count) * self.batch_size)
-        return count, {"batch": by_step(rows, count)}
-
-
-class ChunkSource(FreshSource):
-    """Rows from an iterable of chunks, cut into batches without regard to where the chunks end."""
-
-    in_order = True
-
-    def __init__(self, chunks: Iterable[Any], batch_size: int) -> None:
-        super().__init__(batch_size)
-        self.chunks = iter(chunks)
-        first = self._next_chunk()
-        if first is None:
-            raise ValueError("the stream is empty; an iterator can be read only once")
-        self.expected_steps = (1 + length_hint(self.chunks, 2**40)) * len(first[0]) // batch_size
-        self.held, self.position = first, 0  # the rows in hand, and how many came before them
-
-    def _next_chunk(self) -> Batch | None:
-        for chunk in self.chunks:
-            if any(np.shape(array)[:1] != (0,) for array in _as_tuple(chunk)):
-                return self.checked(chunk)
-        return None
-
-    def draw(self, start: int, count: int, compiled: bool = False) -> tuple[int, Draws]:
-        wanted = start * self.batch_size
-        spare = 2 if self.joins_last and self.batch_size > 1 else 0  # rows that show a batch not to be the last
-        while True:
-            passed = min(wanted - self.position, len(self.held[0]))
-            self.held, self.position = tuple(array[passed:] for array in self.held), self.position + passed
-            if (ready := len(self.held[0]) - spare) >= self.batch_size:
-                count = min(count, ready // self.batch_size)
-                return count, {"batch": by_step(tuple(array[: count * self.batch_size] for array in self.held), count)}
-            self.held = tuple(array.copy() for array in self.held)  # a reader may refill its buffer
-            if (chunk := self._next_chunk()) is None:  # the last batch is short, or has one row more
-                taken = 1 if spare and start else 0
-                return (1, {"batch": by_step(self.held, 1)}) if len(self.held[0]) > taken else (0, {})
-            self.held = join([self.held, chunk]) if len(self.held[0]) else chunk
-
-
-def _mean_row(h: Any, x: Any, rows: int) -> Any:
+def _mean_row(h: Any, x: Tensor, rows: int) -> Tensor:
     h = as_tensor(h).astype(x.dtype)
     if h.shape == (rows, *x.shape) or (x.size == 1 and h.shape == (rows,)):
         return h.reshape(rows, *x.shape).mean(axis=0)
     if h.shape != x.shape:
         raise ValueError(f"h must return one value like x for each row, shape {(rows, *x.shape)}, not {h.shape}")
     return h
-
-
-def _as_tuple(chunk: Any) -> Batch:
-    return tuple(chunk) if isinstance(chunk, tuple | list) else (chunk,)

@@ -1,35 +1,49 @@
 """The value and the derivatives of a loss on one block of rows, eager or compiled."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 import minigrad as mg
-from minigrad.extend import Outline, program
 from optim.data.checks import as_dense
 from optim.data.chunks import Resident
 from optim.data.sources import Batch
-from optim.leaves import Layout, Leaves, to_numpy
+from optim.leaves import Layout, Leaves, Tree, to_numpy
+
+Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]  # `mg.jit`, or the identity
 
 
 class Terms(Resident):
     """What one block of rows adds to each kind of pass. It holds no data."""
 
-    def __init__(
-        self, total: Callable[[Any, Batch], Any], layout: Layout, wrap: Callable[..., Any], name: Hashable = None
-    ) -> None:
-        def f(x: Leaves, block: Batch) -> Any:
-            return total(layout.build(x), block)
+    draws = False  # whether the loss was seen to call `mg.random`
 
-        self.f, self.layout, self.name, self.draws = f, layout, name, False
-        self.programs: dict[Any, Any] | None = {} if wrap is mg.jit else None  # by the kind of block
-        self._value = wrap(f)
-        self._value_and_grad = wrap(mg.value_and_grad(f))
-        self._hvp = wrap(lambda x, u, block: mg.hvp(lambda x: f(x, block), x, u))
-        self._hessian = wrap(mg.hessian(lambda v, block: f(layout.split(v), block)))
+    def __init__(self, total: Callable[[Tree, Batch], Any], layout: Layout, wrap: Wrap) -> None:
+        self.f = lambda x, block: total(layout.build(x), block)
+        self.layout = layout
+        self.wrap = wrap
 
-    def __call__(self, block: Batch, name: str, cells: Leaves | None, *args: Any) -> Leaves:
+    @cached_property
+    def _value(self) -> Callable[..., Any]:
+        return self.wrap(self.f)
+
+    @cached_property
+    def _value_and_grad(self) -> Callable[..., Any]:
+        return self.wrap(mg.value_and_grad(self.f))
+
+    @cached_property
+    def _hvp(self) -> Callable[..., Any]:
+        f = self.f
+        return self.wrap(lambda x, u, block: mg.hvp(lambda x: f(x, block), x, u))
+
+    @cached_property
+    def _hessian(self) -> Callable[..., Any]:
+        f, layout = self.f, self.layout
+        return self.wrap(mg.hessian(lambda v, block: f(layout.split(v), block)))
+
+    def __call__(self, block: Batch, name: str, cells: Leaves | None, *args: object) -> Leaves:
         with self.layout.isolated(cells=cells) as box:
             parts = getattr(self, name)(block, *args)
         self.draws = box.drew
@@ -39,19 +53,8 @@ class Terms(Resident):
         return [to_numpy(self._value([mg.Tensor(leaf) for leaf in x], block))]
 
     def value_and_grad(self, block: Batch, x: Leaves) -> Leaves:
-        if self.programs is not None and (compiled := self._program(self.programs, x, block)):
-            return compiled(*x, *block)
         value, grad = self._value_and_grad(x, block)
         return [value, *grad]
-
-    def _program(self, programs: dict[Any, Any], x: Leaves, block: Batch) -> Any:
-        """What `jit` would give for a pure loss. A later call of `minimize` finds it by the loss's graph alone."""
-        kind = tuple((array.shape, array.dtype) for array in (*x, *block))
-        if kind not in programs:
-            f = lambda *arrays: self.f(list(arrays[: len(x)]), arrays[len(x) :])
-            both = lambda *arrays: mg.value_and_grad(self.f)(list(arrays[: len(x)]), arrays[len(x) :])
-            programs[kind] = program(both, Outline(f, ("value and gradient", len(x)), name=self.name), *x, *block)
-        return programs[kind]
 
     def hvp(self, block: Batch, x: Leaves, u: Leaves) -> Leaves:
         return self._hvp(x, u, block)

@@ -34,7 +34,6 @@ def pass_seconds(objective: Objective) -> float:
     """A rough cost of one full pass, on the present backend."""
     blocks, arithmetic = objective.problem.pass_cost(objective.size)
     arithmetic += NUMBER_SECONDS * objective.size + ROW_SECONDS * objective.load.numbers * objective.problem.n
-    blocks = max(blocks, math.ceil(objective.problem.n / (objective.rows or math.inf)))
     if objective.jit:
         return blocks * CALL_SECONDS + arithmetic
     return blocks * _python_seconds(objective) + EAGER_SLOWNESS * arithmetic

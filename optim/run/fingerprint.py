@@ -22,7 +22,7 @@ class Fingerprint:
 
     def __init__(self, run: Run, observers: Observers, state: Any) -> None:
         self.plan, self.problem, self.layout = run.plan, run.objective.problem, run.objective.layout
-        self.rows = min(run.objective.rows or 1024, 1024)  # in a block that the loss is tried on
+        self.rows = run.objective.load.block_rows(self.layout.size, 1024)  # in a block that the loss is tried on
         self.head, self.start = run.source.head(), self.layout.join(self.layout.start)
         validation, cells = observers.validation, list(map(to_numpy, self.layout.cells()))
         self.validation = validation

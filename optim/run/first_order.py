@@ -152,7 +152,7 @@ class FirstOrderRun(Run):
     def _seen_at_head(self, x: np.ndarray) -> np.ndarray:
         """What a stream's first rows show at x, for want of a running loss."""
         problem, layout = self.objective.problem, self.objective.layout
-        head = next(problem.first_blocks(self.source.head(), self.objective.rows))
+        head = next(problem.first_blocks(self.source.head(), self.objective.load.block_rows(layout.size, 1024)))
         with np.errstate(all="ignore"), mg.no_grad(), layout.isolated((self.plan.seed, FIXED), self.objective.cells):
             return to_numpy(problem.gradient(layout, list(map(Tensor, layout.split(x))), head)[0])
 

@@ -76,7 +76,7 @@ class Observers:
             self.validation.seed, self.validation.layout.evaluates = run.plan.seed, True
             problem, layout = self.validation.problem, self.validation.layout
             layout.confine(run.objective.layout.limits)
-            self.validation.try_loss(layout.join(layout.start))
+            self.validation.problem = problem.in_blocks(layout, problem.survey(layout))
             for ours, theirs in zip(run.source.columns or run.objective.problem.columns, problem.columns):
                 if ours and theirs and ours != theirs and set(ours) == set(theirs):
                     raise ValueError(f"validation has the columns {theirs}; put them in the order {ours}")

@@ -20,7 +20,6 @@ from minigrad.extend import invoke, prefetch
 from optim.data.checks import as_plain
 from optim.data.sources import Draws
 from optim.methods.first_order.base import State
-from optim.penalties import Constraint
 from optim.problems.objective import Objective
 from optim.run.executors import Commit, Eager
 from optim.run.step import Step
@@ -31,7 +30,9 @@ _U, _MEAN, _STAMP, _ANCHOR = range(4)
 
 def applies(objective: Objective, method: Any) -> bool:
     has_form = "sparse_form" in vars(type(method)) and method.sparse_form() is not None  # a subclass may step otherwise
-    return objective.problem.sparse and has_form and not isinstance(objective.penalty, Constraint)
+    return (
+        objective.problem.sparse and has_form and objective.penalty.is_elastic_net and not np.ndim(objective.penalty.l1)
+    )
 
 
 def attempt(step: Step, state: State, check: Any) -> "Lazy | None":

@@ -253,7 +253,7 @@ def test_result_reads_well_and_pickles_without_the_data():
     result = minimize(PROBLEM, W0)
     assert "converged" in repr(result) and len(repr(result).splitlines()) < 10
     copy = pickle.loads(pickle.dumps(result))
-    assert copy.problem is None and result.problem is PROBLEM and np.array_equal(copy.x, result.x)
+    assert copy.problem is None and result.problem.X is PROBLEM.X and np.array_equal(copy.x, result.x)
 
 
 def test_auto_runs_eagerly_what_is_tiny_or_cannot_be_traced():

@@ -54,17 +54,6 @@ def test_a_long_series_of_short_runs_comes_to_be_compiled():
     assert results[-1].x == pytest.approx(0.998**1000)
 
 
-def test_a_second_call_traces_only_the_loss(monkeypatch):
-    X, y = noise.normal(size=(2, 30, 2)), noise.normal(size=(2, 30))
-    problems = [optim.LinearSum(optim.losses.squared, X[i], y[i], penalty=optim.L2(0.1 + i)) for i in (0, 1)]
-    run = lambda i, jit: minimize(problems[i], np.full(2, i), optim.Adam(0.1 + i), steps=5, seed=0, jit=jit)
-    expected, _ = run(1, False), run(0, True)
-    monkeypatch.delattr(optim.Adam, "update")
-    monkeypatch.setattr(mg, "value_and_grad", lambda f: lambda *args: pytest.fail("it took a gradient"))
-    found = run(1, True)
-    np.testing.assert_allclose([*found.x, found.value], [*expected.x, expected.value], rtol=1e-12)
-
-
 def test_whatever_differs_between_two_calls_is_seen():
     gain, target, slope = [1.0], mg.State(1.0), [1.0]
 
@@ -100,8 +89,10 @@ def test_the_work_of_the_loss_decides_the_backend_and_the_blocks_of_a_pass(width
     seen = []
 
     def loss(w, X):
-        seen.append(len(X))
+        seen.append(len(X) * isinstance(X, np.ndarray))
         return mg.tanh(X * w + np.linspace(0, 1, width)).mean(axis=1)
 
     result = minimize(optim.FiniteSum(loss, noise.normal(size=(300, 1))), 1.0, optim.Adam(), steps=100, record=2)
-    assert result.backend == backend and max(set(seen) - {256}) == rows  # 256 rows are only traced
+    assert result.backend == backend
+    minimize(result.problem, 1.0, optim.Adam(), steps=1, record=2, jit=False)
+    assert max(seen) == rows

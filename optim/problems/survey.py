@@ -1,0 +1,163 @@
+"""A first look at a loss: what it costs, whether its rows may be cut into blocks, and whether it has a known slip."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import minigrad as mg
+from minigrad import Tensor
+from minigrad.core.graph import Node, ancestors
+from minigrad.extend import RowUse, analyze_rows, evaluating, tally
+from optim.data.sources import Batch
+from optim.leaves import FIXED, Layout, to_numpy
+
+Loss = Callable[..., Any]  # loss(x, *batch)
+
+ACTIVATIONS = 2**21  # numbers that the loss may compute on one block, unless x itself is larger
+# To try a loss on. Primes, so that an array's size tells whether it grows with the rows.
+TRIAL_ROWS, MORE_TRIAL_ROWS = 13, 17
+_NO_VALUE = (ValueError, ArithmeticError, mg.TraceError)  # at x0 the run itself will report these
+_IS_SUM = "the loss returns the sum over the batch; return one loss a row, or their mean"
+
+
+class Survey(NamedTuple):
+    """What one evaluation of a loss showed."""
+
+    ops: int = 0
+    numbers: float = 0  # that the ops compute for each row
+    writes_state: bool = False
+    is_scalar: bool = False  # whether it returns one number for the whole batch
+
+    def block_rows(self, size: int, most: int) -> int:
+        """How many rows a block may have for x of this size, so that what the loss computes takes little memory."""
+        return min(32 * max(int(max(ACTIVATIONS, size) / self.numbers / 32), 1), most) if self.numbers else most
+
+
+def survey_function(f: Loss, layout: Layout, batch: Batch = ()) -> Survey:
+    """Of a loss that takes a batch as it is, or none."""
+    survey, nodes = _evaluate(f, layout, batch)
+    for node, column in _stretched_columns(nodes):
+        if node.op.name == "subtract" and _is_summed_square(node, nodes):
+            raise _mismatch(column.shape[0])
+    return survey
+
+
+def survey_rows(loss: Loss, layout: Layout, rows: Batch, n: int) -> Survey:
+    """Of a loss that takes any number of rows, out of n. It is tried on the MORE_TRIAL_ROWS `rows`."""
+
+    def stretches_a_column(nodes: list[Node], count: int) -> bool:
+        # NumPy's own ops are not seen, so a constant column may be on purpose, unless the data has one.
+        has_column = any(array.shape[1:] == (1,) for array in rows)
+        return any(
+            column.shape[0] == count and (column.inputs or has_column) for _, column in _stretched_columns(nodes)
+        )
+
+    survey, nodes = _evaluate(loss, layout, tuple(array[:TRIAL_ROWS] for array in rows))
+    if stretches_a_column(nodes, TRIAL_ROWS) and stretches_a_column(_evaluate(loss, layout, rows)[1], MORE_TRIAL_ROWS):
+        raise _mismatch(n)
+    if survey.is_scalar:
+        use = row_use(loss, layout, rows)
+        if use is RowUse.SUM or (use in (None, RowUse.MIXED) and _doubles_with_its_rows(loss, layout, rows)):
+            raise ValueError(_IS_SUM)
+    return survey
+
+
+def row_use(loss: Loss, layout: Layout, rows: Batch) -> RowUse | None:
+    """How the loss depends on rows like these, by its graph. None if it cannot be traced."""
+
+    def of_leaves(rows: Batch, x: list[Tensor]) -> Any:
+        with layout.isolated():
+            return loss(layout.build(x), *rows)
+
+    try:
+        with np.errstate(all="ignore"):
+            return analyze_rows(of_leaves, rows, layout.start).uses[0]
+    except Exception:  # a real fault comes back when the loss is run
+        return None
+
+
+def adds_up(total: Callable[[Any, Batch], Any], layout: Layout, rows: Batch) -> bool:
+    """Whether the total loss of these rows is that of their first few plus that of the others, at x0 and near it."""
+    cut = len(rows[0]) // 4 + 1
+    batches = rows, tuple(array[:cut] for array in rows), tuple(array[cut:] for array in rows)
+    totals = [[_number(total, layout, x, batch) for batch in batches] for x in _trial_points(layout)]
+    return all(abs(whole - a - b) <= 1000 * layout.eps * (abs(a) + abs(b)) for whole, a, b in totals)
+
+
+def _evaluate(loss: Loss, layout: Layout, batch: Batch) -> tuple[Survey, list[Node]]:
+    """Run the loss at x0. Also returns the ops that lead from x to its result."""
+    results: list[Any] = []
+
+    def recorded(x: list[Tensor]) -> float:
+        with tally() as shapes:
+            result = loss(layout.build(x), *batch)
+        results.extend([shapes, result, ancestors([result.node]) if isinstance(result, Tensor) else []])
+        return 0.0
+
+    with np.errstate(all="ignore"), mg.no_grad(), layout.isolated((0, FIXED)) as box, suppress(*_NO_VALUE):
+        mg.vjp(recorded, layout.start)
+    if not results:
+        return Survey(), []
+    shapes, result, nodes = results
+    count = batch[0].shape[0] if batch else 1
+    numbers = sum(size / count for size in map(math.prod, shapes) if size % count == 0)
+    is_scalar = isinstance(result, Tensor | np.generic | np.ndarray | float) and not np.ndim(result)
+    return Survey(len(shapes), numbers, bool(box.written), is_scalar), nodes
+
+
+def _trial_points(layout: Layout) -> Iterator[list[np.ndarray]]:
+    yield layout.start
+    yield layout.split(layout.nearby(layout.join(layout.start)))
+
+
+def _number(loss: Loss, layout: Layout, x: list[np.ndarray], *batch: Any) -> float:
+    """A scalar loss at x, in evaluation mode, since dropout would blur any comparison."""
+    with suppress(*_NO_VALUE), np.errstate(all="ignore"), mg.no_grad(), layout.isolated((0, FIXED)), evaluating():
+        return float(to_numpy(loss(layout.build([Tensor(leaf) for leaf in x]), *batch)))
+    return math.nan
+
+
+def _doubles_with_its_rows(loss: Loss, layout: Layout, rows: Batch) -> bool:
+    twice = [np.concatenate([array, array]) for array in rows]
+    for x in _trial_points(layout):
+        if 0 < abs(once := _number(loss, layout, x, *rows)) < math.inf:  # a loss of 0 does not tell
+            return math.isclose(_number(loss, layout, x, *twice), 2 * once, rel_tol=1e-4)
+    return False
+
+
+def _stretched_columns(nodes: list[Node]) -> Iterator[tuple[Node, Node]]:
+    """Each op that broadcasts shapes (n, 1) and (n,) to (n, n), with its column, unless that was made on purpose."""
+    for node in nodes:
+        if len(node.inputs) == 2 and len(node.shape) == 2 and (n := node.shape[0]) == node.shape[1] > 1:
+            vector, column = sorted(node.inputs, key=lambda x: len(x.shape))
+            is_stretched = (vector.shape, column.shape) == ((n,), (n, 1))
+            if is_stretched and column not in vector.inputs and not _was_a_vector(column):
+                yield node, column
+
+
+def _was_a_vector(column: Node) -> bool:
+    """Whether it comes from a vector that was given an axis, as by `v[:, None]`."""
+    sources = ancestors([column], lambda node: node.shape == column.shape)
+    return any(node.shape == column.shape[:1] for node in sources)
+
+
+def _is_summed_square(difference: Node, nodes: list[Node]) -> bool:
+    """Whether these are squared and all added up. Over all pairs, that could only match two means."""
+    is_square = lambda x: x.op.name == "square" or x.inputs == (difference, difference) or _has_exponent_two(x)
+    squares = [x for x in nodes if x.inputs[:1] == (difference,) and is_square(x)]
+    return any(x.inputs and x.op.name == "sum" and x.inputs[0] in squares and not x.shape for x in nodes)
+
+
+def _has_exponent_two(node: Node) -> bool:
+    return node.op.name == "power" and np.array_equal(node.inputs[1].value, 2)
+
+
+def _mismatch(n: int) -> ValueError:
+    return ValueError(
+        f"the loss combines an array of shape ({n}, 1) with one of shape ({n},), which broadcast to ({n}, {n}), so "
+        "that every row meets every other. Give both one shape, as with y.ravel(); if all pairs are meant, index the "
+        "second with [None, :]"
+    )
