@@ -62,7 +62,7 @@ class Layout:
     refusal = ""  # why the run cannot carry what is written to the States, if it cannot
 
     def __init__(self, x0: Any) -> None:
-        leaves, self.structure = flatten(lists_as_arrays(x0))
+        leaves, self.structure = flatten(lists_as_arrays(x0), tied=True)
         self.given = self.start = [_as_parameter(leaf) for leaf in leaves]
         self.size = sum(leaf.size for leaf in self.start)
         if self.size == 0:

@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from minigrad.extend import borrow
+
 _SCAN = 2**20  # numbers looked at in one go, so that checking needs no memory to speak of
 _SMALL = 2**12  # numbers; so few are quickest to look at one by one
 _PLAIN = frozenset(map(np.dtype, "?bBhHiIlLqQfd"))
@@ -70,8 +72,10 @@ def as_rows(name: str, data: Any, first_row: int = 0) -> Any:
         return data
     array = data if is_plain(data) and data.ndim else _as_numbers(name, data)
     _check_finite(name, array, first_row, getattr(data, "columns", None))
-    view = np.asarray(array).view()
-    view.setflags(write=False)  # the engine borrows what is read-only, and copies the rest
+    if array.size > _SMALL and not is_mapped(array):
+        return borrow(array)  # or ops would copy each block
+    view = array.view()
+    view.setflags(write=False)
     return view
 
 

@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 
 import minigrad as mg
+from minigrad.extend import borrow
 from optim.data.checks import as_rows, check_lengths, is_sparse
 
 _FAN_IN = 8  # results that one task combines. The tree is fixed, so no sum depends on which task ends first.
@@ -125,9 +126,7 @@ def fold(problem: Any, f: Callable[[Any], Any], combine: Callable[[Any, Any], An
 
 def _visit(packed: bytes, dtypes: list[np.dtype], rows: range, *blocks: Any) -> Any:
     problem, f = pickle.loads(packed)
-    batch = tuple(np.asarray(block, _at_least(block, dtype)).view() for block, dtype in zip(blocks, dtypes))
-    for array in batch:
-        array.flags.writeable = False  # the engine borrows what is read-only, and copies the rest
+    batch = tuple(borrow(np.asarray(block, _at_least(block, dtype))) for block, dtype in zip(blocks, dtypes))
     with np.errstate(all="ignore"), mg.no_grad():
         return f(problem.part(batch, rows.start))
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from optim.data.checks import as_count, check_number
 from optim.methods import GD, Method, Nesterov, Search, local_steps
+from optim.methods.first_order.roles import Role, roles_of
 from optim.problems.objective import Objective
 from optim.problems.smoothness import Smoothness
 from optim.schedules import power
@@ -39,7 +40,7 @@ def make_plan(
     if method is None:
         method = problem.default_method(objective, batch_size)
     if isinstance(method, Method):
-        method = method.for_leaves(objective.layout.structure.paths)
+        method = method.for_leaves(_roles(objective))
         batch_size = problem.batch_size(batch_size, method.rule.default_batch)
     elif not isinstance(method, Search):
         hint = f"{method.__name__}(), with its brackets" if isinstance(method, type) else "optim.Adam(1e-3)"
@@ -57,6 +58,13 @@ def make_plan(
     budget = _budget(problem, method, steps, epochs, epoch, batch_size)
     seed = int(np.random.default_rng().integers(2**63)) if seed is None else as_count("seed", seed, least=0)
     return Plan(method, batch_size, sampling, seed, budget, epoch, float(tol), has_method, has_budget, has_tol)
+
+
+def _roles(objective: Objective) -> list[Role]:
+    """Weight decay skips what the penalty skips, such as an intercept."""
+    layout = objective.layout
+    roles, penalized = roles_of(layout.structure.build(layout.start)), len(objective.problem.penalized(layout.start))
+    return roles[:penalized] + [role._replace(decays=False) for role in roles[penalized:]]
 
 
 def searches(plan: Plan, problem: Any) -> bool:

@@ -45,7 +45,7 @@ def outline(step: Step, check: Callable[[], None]) -> extend.Outline:
             return objective.problem.total(layout.build(x), batch), layout.cells(), step.prox(x, number(draw["lr"]))
 
     fields = [(type(part), {k: v for k, v in vars(part).items() if k not in _NOT_SETTINGS}) for part in _parts(method)]
-    settings = pickle.dumps([type(objective.problem), fields, step.decays, step.penalized])
+    settings = pickle.dumps([type(objective.problem), fields, step.penalized])
     name, penalty = objective.problem.name_on(layout), objective.penalty
     is_known = name is not None and type(penalty) in (Penalty, L1, L2, ElasticNet)  # l2 comes with the draws
     return extend.Outline(forward, settings, check, (name, penalty.l1, objective.seed) if is_known else None)

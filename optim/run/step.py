@@ -30,8 +30,6 @@ class Step:
         self.objective, self.method, self.source = objective, method, source
         layout = objective.layout
         self.penalized = len(objective.problem.penalized(layout.start))
-        skipped = [in_module and leaf.ndim < 2 for leaf, in_module in zip(layout.start, layout.structure.in_container)]
-        self.decays = [i < self.penalized and not skip for i, skip in enumerate(skipped)]
 
     def __call__(self, state: State, draw: Draws, fixed: Batch) -> State:
         objective, batch = self.objective, self.source.batch(draw, fixed)
@@ -53,7 +51,7 @@ class Step:
             return g
 
         clock = Clock(number(draw["k"]), number(draw["lr"]), number(draw.get("next_lr", draw["lr"])), draw.get("rates"))
-        new["method"] = self.method.next_state(state["method"], Oracle(gradient, self.prox, self.decays), clock)
+        new["method"] = self.method.next_state(state["method"], Oracle(gradient, self.prox), clock)
         if "running" in state:
             new["running"] = state["running"] + rows.seen[0][0]
         if rows.seen:
