@@ -264,6 +264,7 @@ def _fit(saved: Any, like: Any, place: tuple[Any, ...]) -> Any:
 
 
 def _fit_dict(saved: Any, like: dict[Any, Any], place: tuple[Any, ...]) -> Any:
+    saved = {key: None for key, blank in like.items() if blank is None} | saved  # an older file may lack a blank
     if saved.keys() != like.keys():
         extra, missing = [key for key in saved if key not in like], [key for key in like if key not in saved]
         raise _mismatch(place, f"the extra names {extra}", f"the extra names {missing}")

@@ -39,6 +39,7 @@ OLD_FILES = {
         "methods.first_order.groups": "Groups",
         "methods.variance_reduction methods.first_order.variance_reduction": "SAG SAGA SVRG",
         "methods.wrappers methods.first_order.wrappers": "Averaged AveragedAccelerated Clipped LocalSGD Richardson",
+        "methods.backtracking methods.search.backtracking": "Backtracking",
         "methods.newton methods.search.newton": "Newton",
         "methods.proximal_newton methods.search.proximal_newton": "ProximalNewton",
         "methods.quasi_newton methods.search.quasi_newton": "LBFGS",
@@ -49,7 +50,6 @@ OLD_FILES = {
         "penalties": "Ball Box ElasticNet L1 L2",
         "result": "Result",
     },
-    "optim.methods": {"backtracking search.backtracking": "Backtracking"},
     "models": {
         "module nn.module": "Module",
         "layers": "MLP Embedding LayerNorm Linear Sequential",
