@@ -7,6 +7,7 @@ import operator
 from collections.abc import Callable, Iterable, Sequence
 from functools import wraps
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
@@ -14,13 +15,18 @@ from numpy.lib.array_utils import normalize_axis_index
 from minigrad.core.context import using
 from minigrad.core.graph import BUNDLE, Node, Spec
 from minigrad.core.tensor import Array, Tensor, as_tensor, copy_of, is_parameter, redo, release
-from minigrad.core.trees import flatten, substituted
+from minigrad.core.trees import children_of, flatten, substituted
 from minigrad.ops.shapes import moveaxis, with_batch, with_rank
 from minigrad.transforms.effects import bind
 from minigrad.transforms.graphs import Graph
 from minigrad.transforms.state import State
-from minigrad.transforms.streams import STREAM
+from minigrad.transforms.streams import current_stream
 from minigrad.transforms.tracing import Trace, commit, trace
+
+Axes = int | None | tuple["Axes", ...] | list["Axes"] | dict[Any, "Axes"]
+
+# Each enclosing loop asks again, so without this the work would double with every level of nesting.
+_BATCHED_OUTPUTS: WeakKeyDictionary[Graph, dict[tuple[bool, ...], list[bool]]] = WeakKeyDictionary()
 
 
 def replay_batched(
@@ -48,9 +54,12 @@ def replay_batched(
 
 def batched_outputs(graph: Graph, batched: Sequence[bool]) -> list[bool]:
     """Which results of a graph would have a batch axis, if the chosen inputs had."""
-    specs = [Spec((2,) * has + x.shape, x.dtype) for x, has in zip(graph.inputs, batched)]
-    outputs = trace(lambda *args: [y for y, _ in replay_batched(graph, args, batched, 2)], specs).results
-    return [len(y.shape) > len(one.shape) for y, one in zip(outputs, graph.outputs)]
+    known = _BATCHED_OUTPUTS.setdefault(graph, {})
+    if (key := tuple(batched)) not in known:
+        specs = [Spec((2,) * has + x.shape, x.dtype) for x, has in zip(graph.inputs, batched)]
+        outputs = trace(lambda *args: [y for y, _ in replay_batched(graph, args, batched, 2)], specs).results
+        known[key] = [len(y.shape) > len(one.shape) for y, one in zip(outputs, graph.outputs)]
+    return list(known[key])
 
 
 def run_batched(
@@ -61,23 +70,37 @@ def run_batched(
     return with_batch([y for y, _ in results], [has or not want for (_, has), want in zip(results, wanted)], size)
 
 
-def _axis_of_each_leaf(axes: Any, tree: Any, what: str, seen: set[State] | None = None) -> list[int | None]:
+def _axis_of_each_leaf(axes: Axes, tree: Any, what: str) -> list[int | None]:
     """Spread axes over a tree: each integer or None applies to the whole subtree in its place."""
-    seen = set() if seen is None else seen  # a State is one leaf, however often it appears
-    if not isinstance(axes, (tuple, list, dict)):
-        leaves = [x for x in flatten(tree, states=True)[0] if not (isinstance(x, State) and x in seen)]
-        seen.update(x for x in leaves if isinstance(x, State))
-        return [None if axes is None else operator.index(axes)] * len(leaves)
+    _check_axes(axes, tree, what)
+
+    def axis_at(place: tuple[Any, ...]) -> int | None:
+        axis, part = axes, tree
+        for key in place:
+            if not isinstance(axis, (tuple, list, dict)):
+                break
+            children = children_of(part) or {}
+            axis = axis[key] if isinstance(axis, dict) else axis[list(children).index(key)]
+            part = children[key]
+        return None if axis is None else operator.index(axis)  # type: ignore[arg-type]
+
+    return [axis_at(place) for place in flatten(tree, states=True)[1].places]
+
+
+def _check_axes(axes: Axes, tree: Any, what: str) -> None:
     if isinstance(axes, dict) and isinstance(tree, dict) and axes.keys() == tree.keys():
         pairs = [(axes[key], subtree) for key, subtree in tree.items()]
-    elif not isinstance(axes, dict) and isinstance(tree, (tuple, list)) and len(axes) == len(tree):
+    elif isinstance(axes, (tuple, list)) and isinstance(tree, (tuple, list)) and len(axes) == len(tree):
         pairs = list(zip(axes, tree))
-    else:
+    elif isinstance(axes, (tuple, list, dict)):
         raise ValueError(f"vmap: {what} {axes} must have one entry for each of the values it describes")
-    return [axis for pair in pairs for axis in _axis_of_each_leaf(*pair, what, seen)]
+    else:
+        return
+    for pair in pairs:
+        _check_axes(*pair, what)
 
 
-def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable[..., Any]:
+def vmap(f: Callable[..., Any], in_axes: Axes = 0, out_axes: Axes = 0) -> Callable[..., Any]:
     """Turn a function of one example into a function of a batch, with no loop in Python.
 
     `in_axes` is the axis to map over, None for an argument shared by all examples, or a tuple of these with one
@@ -91,7 +114,7 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable
     return mapping(f, in_axes, out_axes, effects=True)
 
 
-def mapping(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0, effects: bool = False) -> Callable[..., Any]:
+def mapping(f: Callable[..., Any], in_axes: Axes = 0, out_axes: Axes = 0, effects: bool = False) -> Callable[..., Any]:
     """`vmap`; or without `effects` the same for the engine's own use, which takes no place in the random stream."""
 
     @wraps(f, updated=())
@@ -121,7 +144,7 @@ def mapping(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0, effects:
         specs = [Spec(x.shape[1:], x.dtype, parameter=is_parameter(leaves[i])) for i, x in mapped.items()]
         with using(copying="vmap"):
             traced = trace(one_example, specs, effects=effects)
-        position = STREAM.get().take(effects)
+        position = current_stream().take(effects)
         key = position.child(np.arange(size)) if traced.draws else None
         results = _run_on_batch(traced, list(mapped.values()), key, size)
         result, changed = traced.build(y for y, _ in results)
