@@ -1,20 +1,43 @@
 """The base class of networks."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeVar
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 import minigrad as mg
+from minigrad.core.trees import children_of, containers, walk
 from minigrad.extend import Container, assign, call_as, evaluating, flatten, is_copy, is_parameter, set_training
 from models.checks import check_flag
 from models.nn import state_dicts
 from models.nn.parts import require_finite
 
-# While a module runs: the States of the modules called so far, each with the value that it had before.
-_JOURNAL: ContextVar[list[tuple[mg.State, mg.Tensor]] | None] = ContextVar("models_journal", default=None)
+M = TypeVar("M", bound="Module")
+Layout = Literal["minigrad", "torch"]
+
+
+class Running(NamedTuple):
+    """What the modules that run within one outermost call share."""
+
+    journal: list[tuple[mg.State, object]]  # the States of those called so far, each with the value that it had
+    interceptor: Callable[..., Any] = call_as  # runs each of them: `interceptor(module, forward, *args, **kwargs)`
+
+
+_RUNNING: ContextVar[Running | None] = ContextVar("models", default=None)
+
+
+@contextmanager
+def intercepting(interceptor: Callable[..., Any]) -> Iterator[None]:
+    """A block in which each call of a module goes through `interceptor(module, forward, *args, **kwargs)`."""
+    token = _RUNNING.set(Running([], interceptor))
+    try:
+        yield
+    finally:
+        _RUNNING.reset(token)
 
 
 class Listed(list):
@@ -61,7 +84,7 @@ class Module(Container):
         if isinstance(old, mg.State) and isinstance(value, (mg.Tensor, np.ndarray, np.generic, int, float)):
             old.value = value
             return
-        if _JOURNAL.get() is not None and is_copy(self) and value is not old:
+        if _RUNNING.get() is not None and is_copy(self) and value is not old:
             warnings.warn(
                 f"{type(self).__name__}.{name} is assigned on a copy of the module that a transform made, and will be "
                 "lost; keep a value that `forward` changes in an mg.State, or return it",
@@ -69,7 +92,8 @@ class Module(Container):
             )
         if name == "requires_grad":
             check_flag(name, value)
-            _set_trainable(self, value)
+            for tensor in Module._weights(self, constants=not value):
+                tensor.requires_grad = value
         elif isinstance(value, (np.ndarray, np.generic)) and is_parameter(old):
             if value.shape == old.shape:
                 return assign(old, value)  # in place, so that an optimizer and tied layers follow
@@ -85,24 +109,24 @@ class Module(Container):
         raise NotImplementedError(f"{type(self).__name__} must define forward(self, x)")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        journal, token = _JOURNAL.get(), None
-        if journal is None:
-            token = _JOURNAL.set(journal := [])
-        start = len(journal)
+        running, token = _RUNNING.get(), None
+        if running is None:
+            token = _RUNNING.set(running := Running([]))
+        journal, start = running.journal, len(running.journal)
         for value in vars(self).values():
             if type(value) is mg.State:
-                journal.append((value, value.value))
+                journal.append((value, value.read()))
         try:
-            return call_as(self, self.forward, *args, **kwargs)
+            return running.interceptor(self, self.forward, *args, **kwargs)
         except BaseException as error:
             for state, before in reversed(journal[start:]):  # if a late layer fails, the early ones forget the batch
-                if state.value.node is not before.node:
-                    state.value = before
-            _locate(error, self, is_outermost=token is not None)
+                if state.read() is not before:
+                    state.write(before)
+            _locate(error, self)
             raise
         finally:
             if token is not None:
-                _JOURNAL.reset(token)
+                _RUNNING.reset(token)
 
     def predict(self, X: Any, *args: Any, **kwargs: Any) -> Any:
         """The output in evaluation mode, as a NumPy array. For a classifier these are logits, not labels."""
@@ -137,19 +161,98 @@ class Module(Container):
         leaves, structure = flatten(self)
         return _listed(self, zip(structure.paths, leaves))
 
-    def state_dict(self) -> dict[str, np.ndarray]:
-        """Copies of the parameters, frozen arrays and states, by the dotted names that `mg.save` gives them."""
-        return state_dicts.copied(self)
+    def named_modules(self) -> list[tuple[str, "Module"]]:
+        """This module, under the name "", and each one in it, once, under its dotted name."""
+        return [(name, part) for name, part in containers(self) if isinstance(part, Module)]
 
-    def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> state_dicts.Unmatched:
+    def _weights(self, constants: bool = False) -> list[mg.Tensor]:
+        """The parameters, frozen or not. With `constants`, also the Tensors of floats that never were any."""
+
+        def children(part: object) -> dict[Any, Any] | None:
+            skipped = part._constants if isinstance(part, Module) and not constants else ()
+            return {k: x for k, x in vars(part).items() if k not in skipped} if skipped else children_of(part)
+
+        return [x for _, x in walk(self, children) if isinstance(x, mg.Tensor) and x.dtype.kind == "f"]
+
+    def astype(self, dtype: DTypeLike) -> Self:
+        """A copy whose parameters, States and other arrays of floats are float32 or float64."""
+        if np.dtype(dtype) not in (np.float32, np.float64):
+            raise ValueError(f"a module computes in float32 or float64, not in {np.dtype(dtype)}")
+
+        def converted(x: mg.Tensor | mg.State | np.ndarray) -> object:
+            if isinstance(x, mg.State):
+                return x.holding(converted(x.value))
+            kept = dtype if x.dtype.kind == "f" else x.dtype
+            return mg.Tensor(x.numpy(), x.requires_grad, x.name, kept) if isinstance(x, mg.Tensor) else x.astype(kept)
+
+        leaves, structure = flatten(self, buffers=True)
+        return structure.build(map(converted, leaves))
+
+    def state_dict(self, layout: Layout = "minigrad", example: object = None) -> dict[str, np.ndarray]:
+        """Copies of the parameters, frozen arrays and states, by the dotted names that `mg.save` gives them.
+
+        With layout="torch", the names and axes are those of the same network in PyTorch. Where it cannot tell how the
+        module flattens images, it asks for an `example`: one input of `forward`, or a tuple of its arguments.
+        """
+        from models.nn import pytorch
+
+        return pytorch.exported(self, example) if _is_torch(layout) else state_dicts.copied(self)
+
+    def load_state_dict(
+        self, state: Mapping[str, Any], strict: bool = True, layout: Layout = "minigrad", example: object = None
+    ) -> state_dicts.Unmatched:
         """Take the values of a `state_dict`, in place. If a name, shape or kind of dtype differs, nothing changes.
 
-        With `strict=False`, names that only one side has are skipped. They are returned.
+        With `strict=False`, names that only one side has are skipped. They are returned. `layout` and `example` are
+        those of `state_dict`.
         """
-        return state_dicts.load(self, state, strict)
+        from models.nn import pytorch
+
+        if not isinstance(state, Mapping):
+            owner, given = type(self).__name__, type(state).__name__
+            raise TypeError(f"{owner} loads a dict of arrays by name, as `state_dict` gives, not a {given}")
+        check_flag("strict", strict)
+        return (
+            pytorch.load(self, state, strict, example) if _is_torch(layout) else state_dicts.load(self, state, strict)
+        )
+
+    def activations(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """The output of each submodule in evaluation mode, as arrays, by its dotted name.
+
+        A second call of the same one is under "name (2)". Calls inside `vmap`, `jit` or a compiled loop are left out.
+        """
+        from models.nn import inspection
+
+        return {name: output for name, _, output in inspection.calls(self, *args, **kwargs) if name}
+
+    def summary(self, *args: Any, **kwargs: Any) -> str:
+        """A table of the layers as they run on this input, with the shapes of their outputs and their sizes.
+
+        >>> from models import MLP
+        >>> MLP([4, 16, 3]).summary(np.ones((5, 4)))
+        name      layer                   output   parameters
+                  MLP(activation='relu')  (5, 3)          131
+        layers.0  Linear(4, 16)           (5, 16)          80
+        layers.1  Linear(16, 3)           (5, 3)           51
+        131 parameters
+        """
+        from models.nn import inspection
+
+        return inspection.summary(self, *args, **kwargs)
+
+    def __str__(self) -> str:
+        from models.nn import inspection
+
+        return inspection.tree(self)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} with {sum(p.size for p in Module.parameters(self)):,} parameters>"
+
+
+def _is_torch(layout: Layout) -> bool:
+    if layout not in ("minigrad", "torch"):
+        raise ValueError(f'layout must be "minigrad" or "torch", not {layout!r}')
+    return layout == "torch"
 
 
 def _listed(module: Module, entries: Iterable[object]) -> Listed:
@@ -160,57 +263,25 @@ def _listed(module: Module, entries: Iterable[object]) -> Listed:
 
 def _ranks_in(value: object, name: str) -> Iterator[tuple[str, int]]:
     """The dotted name and the number of axes of each parameter that an attribute holds outside any module."""
-    if isinstance(value, mg.Tensor) and value.requires_grad:
-        yield name, value.ndim
-    elif isinstance(value, (list, tuple, dict)):
-        for key, part in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _ranks_in(part, f"{name}.{key}")
+    for place, part in walk(value, lambda part: None if isinstance(part, Container) else children_of(part)):
+        if isinstance(part, mg.Tensor) and part.requires_grad:
+            yield ".".join(map(str, (name, *place))), part.ndim
 
 
-def _submodules(part: Any, place: tuple[Any, ...], seen: set[int]) -> Iterator[tuple[str, Module]]:
-    """Each module in a tree, once, with its dotted name."""
-    if id(part) in seen or not isinstance(part, (Container, dict, list, tuple)):
-        return
-    seen.add(id(part))
-    if isinstance(part, Module):
-        yield ".".join(map(str, place)), part
-    children = vars(part) if isinstance(part, Container) else part
-    pairs = (
-        children.items()
-        if isinstance(children, dict)
-        else zip(getattr(part, "_fields", range(len(children))), children)
-    )
-    for key, child in pairs:
-        yield from _submodules(child, (*place, key), seen)
-
-
-def _locate(error: BaseException, module: Module, is_outermost: bool) -> None:
+def _locate(error: BaseException, module: Module) -> None:
     """End an error's message with the layer that raised it. Each module that the error passes lengthens the path."""
     if type(error) not in (ValueError, TypeError, IndexError) or len(error.args) != 1:
         return
-    layer, message = vars(error).get("_origin", (module, error.args[0]))
-    vars(error)["_origin"] = layer, message
-    path = next((path for path, part in _submodules(module, (), set()) if part is layer), None)
+    # The layer goes by its id: an error is pickled on its way out of a worker, and a module may not be.
+    layer, kind, message = vars(error).setdefault("_origin", (id(module), type(module).__name__, error.args[0]))
+    path = next((path for path, part in containers(module) if id(part) == layer), None)
     if path:
-        error.args = (f"{message} (in the {type(layer).__name__} at {path!r} of {type(module).__name__})",)
-    elif layer is module and type(layer).__name__ not in str(message):
-        error.args = (f"{message} (in {type(layer).__name__})",)
-    if is_outermost:
-        del vars(error)["_origin"]  # an error is pickled on its way out of a worker, and a module may not be
+        error.args = (f"{message} (in the {kind} at {path!r} of {type(module).__name__})",)
+    elif layer == id(module) and kind not in str(message):
+        error.args = (f"{message} (in {kind})",)
 
 
-def _in_mode(module: Any, training: bool) -> Any:
-    for _, part in _submodules(module, (), set()):
+def _in_mode(module: M, training: bool) -> M:
+    for _, part in Module.named_modules(module):
         set_training(part, training)
     return module
-
-
-def _set_trainable(part: Any, wanted: bool) -> None:
-    if isinstance(part, mg.Tensor) and part.dtype.kind == "f":
-        part.requires_grad = wanted
-    elif isinstance(part, Container):
-        constants = getattr(part, "_constants", ()) if wanted else ()
-        _set_trainable([value for name, value in vars(part).items() if name not in constants], wanted)
-    elif isinstance(part, (list, tuple, dict)):
-        for value in part.values() if isinstance(part, dict) else part:
-            _set_trainable(value, wanted)

@@ -1,12 +1,13 @@
 """A module's arrays by name: copied out, and loaded back in place."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 import minigrad as mg
-from minigrad.extend import Container, assign, flatten
+from minigrad.extend import Container, assign, walk
+from minigrad.named_arrays import as_scalar, named_arrays, number_places, replaced
 
 
 class Unmatched(NamedTuple):
@@ -17,57 +18,63 @@ class Unmatched(NamedTuple):
 
 
 def copied(module: Container) -> dict[str, np.ndarray]:
-    return {name: _as_array(x) for name, x in _by_name(module).items()}
+    return {name: as_array(x) for name, x in named_arrays(module).items()}
 
 
 def load(module: Container, state: Mapping[str, Any], strict: bool) -> Unmatched:
-    owner, own = type(module).__name__, _by_name(module)
-    if not isinstance(state, Mapping):
-        raise TypeError(f"{owner} loads a dict of arrays by name, as `state_dict` gives, not a {type(state).__name__}")
-    unmatched = Unmatched([name for name in own if name not in state], [name for name in state if name not in own])
-    if strict and any(unmatched):
-        causes = [f"{verb} {names}" for verb, names in zip(["lacks", "has the unknown names"], unmatched) if names]
-        raise ValueError(f"the state is not one of this {owner}: it {' and '.join(causes)}; strict=False skips those")
-    values = {name: _as_array(state[name]) for name in own if name in state}
+    own, numbers = named_arrays(module), number_places(module)
+    unmatched = matched(module, state, [name for name in own if name not in numbers], numbers, strict)
+    values = {name: as_array(state[name]) for name in own if name in state and name not in numbers}
     for name, new in values.items():
-        if new.shape != own[name].shape:
-            raise ValueError(f"{name!r} has shape {own[name].shape} in this {owner}, but {new.shape} in the state")
-        if new.dtype.kind != own[name].dtype.kind:
-            raise ValueError(f"{name!r} has dtype {own[name].dtype} in this {owner}, but {new.dtype} in the state")
+        check_entry(module, name, own[name], new)
+    scalars = {name: as_scalar(name, as_array(state[name]), own.get(name)) for name in numbers if name in state}
 
-    arrays = {}  # plain ones are replaced, since they may be the caller's
     for name, new in values.items():
         old = own[name]
         if isinstance(old, mg.State):
             old.value = new
         elif isinstance(old, mg.Tensor):
             assign(old, new)
-        else:
-            arrays[id(old)] = new.astype(old.dtype) if old.dtype.kind == "f" else new
-    if arrays:
-        _replaced(module, arrays)
+        else:  # a plain array is replaced, since it may be the caller's
+            new = new.astype(old.dtype) if old.dtype.kind == "f" else new
+            for place in [place for place, part in walk(module) if part is old]:
+                replaced(module, place, new)
+    for name, scalar in scalars.items():
+        replaced(module, numbers[name], scalar)
     return unmatched
 
 
-def _by_name(module: Container) -> dict[str, Any]:
-    leaves, structure = flatten(module, buffers=True)
-    if len(set(structure.paths)) < len(leaves):
-        raise ValueError(f"two arrays of the module have the same dotted name, among {structure.paths}")
-    return dict(zip(structure.paths, leaves))
+def matched(
+    module: Container, state: Collection[str], needed: Collection[str], optional: Collection[str], strict: bool
+) -> Unmatched:
+    """The names that one side lacks. If `strict`, there must be none."""
+    unmatched = Unmatched(
+        [name for name in needed if name not in state],
+        [name for name in state if name not in needed and name not in optional],
+    )
+    if strict and any(unmatched):
+        causes = [f"{verb} {names}" for verb, names in zip(["lacks", "has the unknown names"], unmatched) if names]
+        owner = type(module).__name__
+        raise ValueError(f"the state is not one of this {owner}: it {' and '.join(causes)}; strict=False skips those")
+    return unmatched
 
 
-def _as_array(x: Any) -> np.ndarray:
+def check_entry(module: Container, name: str, old: np.ndarray | mg.Tensor | mg.State, new: np.ndarray) -> None:
+    owner = type(module).__name__
+    if new.shape != old.shape:
+        raise ValueError(f"{name!r} has shape {old.shape} in this {owner}, but {new.shape} in the state")
+    if new.dtype.kind != old.dtype.kind:
+        raise ValueError(f"{name!r} has dtype {old.dtype} in this {owner}, but {new.dtype} in the state")
+
+
+def as_array(x: Any) -> np.ndarray:
+    """A copy in C order, since some writers of files ignore strides. It may be of PyTorch's tensor, of any float."""
     x = x.value if isinstance(x, mg.State) else x
-    return np.array(x.numpy() if isinstance(x, mg.Tensor) else x)
-
-
-def _replaced(part: Any, arrays: dict[int, np.ndarray]) -> Any:
-    """The part with new arrays for those of these ids. Modules change in place; lists, tuples and dicts are new."""
-    if isinstance(part, Container):
-        vars(part).update(_replaced(vars(part), arrays))
-    elif isinstance(part, dict):
-        items, part = part.items(), part.copy()
-        part.update({key: _replaced(value, arrays) for key, value in items})
-    elif isinstance(part, (list, tuple)):
-        return getattr(part, "_make", type(part))(_replaced(value, arrays) for value in part)
-    return arrays.get(id(part), part)
+    if isinstance(x, mg.Tensor):
+        x = x.numpy()
+    elif hasattr(x, "detach"):
+        x = x.detach().cpu()
+        x = (x.float() if x.is_floating_point() and x.element_size() < 4 else x).numpy()
+    array = np.array(x, order="C")
+    is_foreign_float = "float" in array.dtype.name and not issubclass(array.dtype.type, np.floating)  # as bfloat16 is
+    return array.astype(np.float32) if is_foreign_float else array

@@ -340,3 +340,72 @@ def test_a_copy_goes_on_by_itself(duplicate):
     other.step()
     assert_array_equal(twin.w.numpy(), model.w.numpy())
     assert other.state["k"] == opt.state["k"] == 2
+
+
+def adam_steps(w, slopes):
+    """Adam(0.1) in NumPy, on the steps that have a gradient."""
+    m = v = 0
+    for t, g in enumerate([g for g in slopes if g is not None], 1):
+        m, v = 0.9 * m + 0.1 * g, 0.999 * v + 0.001 * g * g
+        w = w - 0.1 * m / (1 - 0.9**t) / (np.sqrt(v / (1 - 0.999**t)) + 1e-8)
+    return w
+
+
+def test_a_parameter_that_is_thawed_later_trains_from_its_own_first_step(run):
+    def make():
+        model = Line()
+        model.w.requires_grad = False
+        opt = optim.Optimizer(model, optim.Groups({"w": optim.Adam(0.1), "b": optim.SGD(0.1)}))
+        return model, opt, run(lambda x: (opt.zero_grad(), (x * model.w + model.b).sum().backward(), opt.step())[0])
+
+    (model, opt, step), (_, other, _) = make(), make()
+    for k in range(5):
+        model.w.requires_grad = k >= 2
+        assert len(opt.parameters) == 1 + (k >= 2)
+        step(k + 1.0)
+    assert_allclose(model.w.numpy(), adam_steps(W0, [3, 4, 5]))
+    other.state = opt.state
+    mg.tree_map(assert_array_equal, other.state, opt.state)
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_parameter_that_the_taken_branch_does_not_use_stays(run, nested):
+    model = Line()
+    opt = optim.Optimizer(model, optim.Adam(0.1))
+
+    @run
+    def step(uses, slope):
+        opt.zero_grad()
+        hidden = slope * model.w
+        loss = lambda: mg.cond(uses, lambda: hidden.sum() + model.b.sum(), lambda: model.b.sum())
+        (mg.cond(slope < 9, loss, lambda: model.b.sum()) if nested else loss()).backward()
+        opt.step()
+
+    slopes = [2.0, None, 1.0 if nested else 0.0, None, -1.0]
+    for slope in slopes:
+        step(slope is not None, slope or 0.0)
+    assert_at(model, (adam_steps(W0, slopes), adam_steps(B0, [1] * 5)))
+
+
+def test_an_assigned_lr_is_part_of_the_state_and_scales_all_groups(run, tmp_path):
+    method = optim.Groups({"w": optim.SGD(0.02), "b": optim.SGD(0.04)})
+    model, opt, step, _ = set_up(method, run)
+    other = optim.Optimizer(Line(), method)
+    other.lr /= 4
+    mg.save(tmp_path / "state", other.state)
+    opt.state = mg.load(tmp_path / "state", like=opt.state)
+    step(X[0], Y[0])
+    assert opt.lr == 0.25
+    assert_at(model, descend([(0.005, 0.01)]))
+
+
+@pytest.mark.parametrize("settings", [{}, {"weights": "lr"}, {"weights": "linear", "start": 2}])
+def test_the_average_is_that_of_minimize(run, settings):
+    method = optim.Clipped(optim.Averaged(optim.SGD(optim.schedules.linear(0.1, 9)), **settings), 3.0)
+    model, opt, step, _ = set_up(method, run)
+    assert_at(opt.average(), (W0, B0))
+    for _ in range(5):
+        step(X[0], Y[0])
+    result = optim.minimize(lambda line: line.loss(X[0], Y[0]), Line(), method, steps=5, jit=False)
+    assert_at(opt.average(), (result.x.w.numpy(), result.x.b.numpy()))
+    assert_at(model, (result.last.w.numpy(), result.last.b.numpy()))

@@ -38,7 +38,6 @@ class Oracle(NamedTuple):
 
     gradient: Callable[[Leaves], Leaves]
     prox: Callable[[Leaves, Tensor], Leaves]
-    decays: list[bool] | None = None
 
 
 class Rows:
@@ -217,7 +216,6 @@ class Rule(Method):
         return self if role.decays else self.without_decay()
 
     def for_leaves(self, roles: Sequence[Role]) -> Self:
-        roles = [Role(role, 1) if isinstance(role, str) else role for role in roles]
         unbound = self.changed(by_leaf=()) if self.by_leaf else self
         rules = tuple(map(unbound.for_leaf, roles))
         return unbound if all(rule is unbound for rule in rules) else unbound.changed(by_leaf=rules)
@@ -248,7 +246,6 @@ class Rule(Method):
 
     def next_state(self, state: State, oracle: Oracle, clock: Clock) -> State:
         rules = self.by_leaf or [self] * len(state["x"])
-        rules = [r if d else r.without_decay() for r, d in zip(rules, oracle.decays or repeat(True))]
         counts = clock.counts or [clock.k] * len(rules)
         x, states = [], []
         for rule, leaf, g, old, k in zip(rules, state["x"], oracle.gradient(state["x"]), state["rule"], counts):

@@ -59,7 +59,6 @@ class Groups(Rule):
         return penalty.is_separable and all(method.honours(penalty) for method in self.groups.values())
 
     def for_leaves(self, roles: Sequence[Role]) -> Self:
-        roles = [Role(role, 1) if isinstance(role, str) else role for role in roles]
         matches = [[fnmatchcase(role.name, pattern) for pattern in self.groups] for role in roles]
         known = ", ".join(repr(role.name) for role in roles[:12]) + (", …" if len(roles) > 12 else "")
         for pattern, hits in zip(self.groups, zip(*matches)):
@@ -138,4 +137,4 @@ def _placed(leaves: Leaves, places: list[int], part: Leaves) -> Leaves:
 def _restricted(oracle: Oracle, x: Leaves, g: Leaves, places: list[int]) -> Oracle:
     """The problem as one group sees it, with the gradient already taken."""
     prox = lambda part, lr: _picked(oracle.prox(_placed(x, places, part), lr), places)
-    return Oracle(lambda _: _picked(g, places), prox, oracle.decays and _picked(oracle.decays, places))
+    return Oracle(lambda _: _picked(g, places), prox)

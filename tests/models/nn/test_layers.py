@@ -3,6 +3,7 @@
 import pickle
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -143,3 +144,32 @@ def test_an_array_assigned_over_a_parameter_goes_on_training():
     gradient = mg.grad(lambda m: m(np.ones(2)).sum())(layer)
     gradient.weight = np.zeros((2, 3))
     assert type(gradient.weight) is np.ndarray
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, mg.jit], ids=["eager", "compiled"])
+@pytest.mark.parametrize("dtype, scale", [(np.float32, 1e14), (np.float32, 2e19), (np.float32, 1e38), (float, 1e300)])
+@pytest.mark.parametrize("kind", [models.LayerNorm, models.RMSNorm, models.BatchNorm, partial(models.GroupNorm, 1)])
+def test_a_norm_gives_the_same_at_any_scale(kind, dtype, scale, wrap):
+    layer, x = kind(3, eps=1e-20, dtype=dtype).freeze(), X.astype(dtype)
+    both = wrap(mg.value_and_grad(lambda x: mg.sin(layer(x)).sum()))
+    (value, slope), (expected, expected_slope) = both(x * dtype(scale)), both(x)
+    assert_allclose(value, expected, rtol=1e-4)
+    assert_allclose(slope * np.float64(scale), expected_slope, atol=1e-4)
+    assert np.isfinite(layer(np.full((2, 3), scale)).numpy()).all()
+
+
+def test_a_running_variance_that_overflows_is_refused():
+    layer = models.BatchNorm(1)
+    layer([[-1e30], [1e30]])
+    with pytest.raises(ValueError, match="too large for float32"):
+        layer.predict([[1.0]])
+
+
+def test_one_seed_fixes_all_layers_that_have_none():
+    def weights(seed):
+        mg.random.seed(seed)
+        layers = models.Sequential(models.Linear(2, 2), models.Linear(2, 2), models.Embedding(2, 2), models.GRU(2, 2))
+        return [p.numpy() for p in layers.parameters()]
+
+    mg.tree_map(assert_array_equal, weights(0), weights(0))
+    assert all((a != b).all() for a, b in zip(weights(0), weights(1))) and (weights(0)[0] != weights(0)[2]).all()

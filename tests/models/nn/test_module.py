@@ -1,5 +1,6 @@
 """Modes, states, state dicts and errors, on a network with batch norm and dropout."""
 
+import copy
 import pickle
 import threading
 
@@ -239,3 +240,59 @@ def test_an_attribute_that_a_transform_would_lose_warns_and_a_state_is_kept(wrap
     slope(kept)
     kept(2.0)
     assert (plain.count, kept.count.value) == (1, 2)
+
+
+def test_a_state_dict_is_in_c_order_whatever_was_loaded():
+    layer, w = models.Linear(3, 2, bias=False), np.arange(6.0).reshape(2, 3)
+    layer.load_state_dict({"weight": w.T})
+    assert layer.state_dict()["weight"].tobytes("A") == w.T.astype(np.float32).tobytes("C")
+
+
+class Scaled(models.Module):
+    def __init__(self, scale, count):
+        self.scale, self.more = scale, {"counts": (count, "a label")}
+
+
+@pytest.mark.parametrize("like", [Scaled(np.float32(1), np.int64(0)), Scaled(1.0, 0)])
+def test_a_numpy_scalar_is_saved_with_its_module(like):
+    source, loaded = Scaled(np.float64(4), np.int64(7)), copy.deepcopy(like)
+    assert loaded.load_state_dict({}) == ([], [])  # as the earlier releases saved it
+    loaded.load_state_dict(source.state_dict())
+    assert (loaded.scale, loaded.more) == (4, {"counts": (7, "a label")})
+
+
+def test_print_shows_the_tree_of_layers():
+    assert str(Net()).splitlines() == [
+        "Net",
+        "  body: Sequential",
+        "    layers.0: Conv(2, 3, (3, 3))",
+        "    layers.1: BatchNorm(3)",
+        "    layers.2: relu",
+        "    layers.3: Flatten()",
+        "  head.drop: Dropout(0.3)",
+        "  head.out: Linear(12, 2)",
+    ]
+
+
+def test_activations_and_the_summary_evaluate_and_change_nothing():
+    net = Net()
+    net.body[0].freeze()
+    found = net.activations(X)
+    assert ["", *found] == [name for name, _ in net.named_modules()]
+    assert_allclose(found["body.layers.1"], net.body[:2].predict(X), atol=1e-6)
+    assert_array_equal(found["head.drop"], found["body"])
+    lines = net.summary(X).splitlines()
+    assert lines[3].split() == ["body.layers.0", "Conv(2,", "3,", "(3,", "3))", "(16,", "2,", "2,", "3)", "57"]
+    assert lines[-1] == "89 parameters, of which 32 train"
+    assert_same_state(net, Net())
+    twice = models.Sequential([models.Linear(2, 2)] * 2)
+    assert_allclose(twice.activations(X)["layers.0 (2)"], twice.predict(X), atol=1e-6)
+
+
+def test_astype_gives_a_copy_in_another_dtype():
+    net = trained().x
+    net.body[0].freeze()
+    double = net.astype(float)
+    assert {a.dtype for a in double.state_dict().values()} == {np.dtype(float)} and len(double.parameters()) == 4
+    assert_allclose(double.predict(X), net.predict(X), atol=1e-5)
+    assert net.body[1].mean.dtype == np.float32 and double.train()(X).dtype == float

@@ -1,5 +1,7 @@
 """Each layer against a slow reference in plain NumPy: its values, and its gradients against the reference's slopes."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -85,6 +87,60 @@ def standardized(axis):
     )
 
 
+def deep_gru(p, x, state):
+    """Two layers that read both ways, with the lengths `LENGTHS`."""
+    last = np.zeros((4, 3, 2)) + state
+    for layer, names in enumerate([("", "_reverse"), ("_l1", "_l1_reverse")]):
+        outputs = np.zeros((3, 5, 2, 2))
+        for (way, end), (n, length) in product(enumerate(names), enumerate(LENGTHS)):
+            h = last[2 * layer + way, n]
+            for t in range(length)[:: 1 - 2 * way]:
+                a = x[n, t] @ p["weight_in" + end] + p["bias_in" + end]
+                h[:] = outputs[n, t, way] = gru_turn(a, h @ p["weight_hidden" + end] + p["bias_hidden" + end], h)[0]
+        x = outputs.reshape(3, 5, 4)
+    return x, last
+
+
+def group_norm(p, x):
+    halves = [standardized((1, 2, 3))({"weight": 1, "bias": 0}, half) for half in np.split(x, 2, axis=-1)]
+    return np.concatenate(halves, axis=-1) * p["weight"] + p["bias"]
+
+
+def rms_norm(p, x):
+    return x / np.sqrt((x**2).mean(-1, keepdims=True) + 0.1) * p["weight"]
+
+
+def interpolated(p, x):
+    stretch = lambda row: np.interp((np.arange(12) + 0.5) / 2.5 - 0.5, np.arange(5), row)
+    return np.apply_along_axis(stretch, 1, x)
+
+
+def padded_transpose(p, x):
+    """Window (3, 2), stride 2, padding (1, 0) and one more place of output on each axis."""
+    out = np.zeros((2, 11, 9, 3))
+    for i, j, a, b in np.ndindex(5, 4, 3, 2):
+        out[:, 2 * i + a, 2 * j + b] += x[:, i, j] @ p["weight"][a, b]
+    return out[:, 1:] + p["bias"]
+
+
+def rotary(p, x):
+    """One causal head. Two features are a complex number, and turning them is a product."""
+    linear = lambda name, x: x @ p[f"{name}.weight"] + p[f"{name}.bias"]
+    turns = np.exp(1j * np.arange(5)[:, None] * [1, 0.01])
+    q, k = (linear(name, x).view(complex) * turns for name in ("query", "key"))
+    weights = np.tril(np.exp((q @ k.conj().mT).real / 2))
+    return linear("out", weights / weights.sum(-1, keepdims=True) @ linear("value", x))
+
+
+def block(p, x):
+    part = lambda name: {key.removeprefix(f"{name}."): value for key, value in p.items()}
+    x = x + attention(lambda n, h, i, j: j <= i)(part("attention"), standardized(-1)(part("norm1"), x))
+    z = standardized(-1)(part("norm2"), x) @ p["linear1.weight"] + p["linear1.bias"]
+    return (
+        x + z * (1 + np.tanh(np.sqrt(2 / np.pi) * (z + 0.044715 * z**3))) / 2 @ p["linear2.weight"] + p["linear2.bias"]
+    )
+
+
 def case(name, layer, reference, *inputs, **options):
     return pytest.param(layer, reference, inputs, options, id=name)
 
@@ -111,6 +167,28 @@ CASES = [
     case("one_mask", PLAIN, attention(lambda n, h, i, j: MASK[0, i, j]), SEQUENCES, mask=MASK[0].astype(int)),
     case("key_mask", PLAIN, attention(lambda n, h, i, j: MASK[n, 1, j]), SEQUENCES, mask=MASK[:, 1:2]),
     case("head_mask", PLAIN, attention(lambda n, h, i, j: BY_HEAD[n, h, i, j]), SEQUENCES, mask=BY_HEAD),
+    case("lengths", PLAIN, attention(lambda n, h, i, j: j < LENGTHS[n]), SEQUENCES, lengths=LENGTHS),
+    case("few_keys", CAUSAL, attention(lambda n, h, i, j: j <= i - 3), SEQUENCES, CONTEXT),
+    case("rotary", models.Attention(4, 1, causal=True, rotary=True, **EXACT), rotary, SEQUENCES),
+    case("block", models.TransformerBlock(4, 2, causal=True, **EXACT), block, SEQUENCES),
+    case("rms_norm", models.RMSNorm(4, 0.1, dtype=float), rms_norm, SEQUENCES),
+    case("group_norm", models.GroupNorm(2, 4, dtype=float), group_norm, IMAGES),
+    case("nearest", models.Upsample((2, 1.5)), lambda p, x: x.repeat(2, 1)[:, :, [0, 0, 1, 2, 2, 3]], IMAGES),
+    case("linear", models.Upsample(2.5, "linear"), interpolated, SEQUENCES),
+    case(
+        "output_padding",
+        models.ConvTranspose(4, 3, (3, 2), 2, (1, 0), output_padding=1, **EXACT),
+        padded_transpose,
+        IMAGES,
+    ),
+    case(
+        "deep_gru",
+        models.GRU(4, 2, layers=2, bidirectional=True, **EXACT),
+        deep_gru,
+        SEQUENCES,
+        np.stack([H, C, -H, -C]),
+        lengths=LENGTHS,
+    ),
 ]
 
 

@@ -60,8 +60,85 @@ def test_lengths_out_of_range_are_refused(wrap, length):
         (lambda: models.Attention(4, 2)(X, mask=np.ones((3, 5), bool)), r"Attention.*mask\[:, None, :\]"),
         (lambda: models.Attention(4, 2)(X, mask=np.ones((2, 5, 5), bool)), r"not one of shape \(2, 5, 5\)"),
         (lambda: models.Attention(4, 2)(X, mask=np.zeros((5, 5))), "True means attend"),
+        (lambda: models.Attention(6, 2, rotary=True), "pairs of features"),
+        (lambda: models.Attention(4, 2)(X, cache=models.Attention(4, 2).new_cache(3, 9)), "causal=True"),
+        (lambda: DECODERS[0](X, cache=DECODERS[0].new_cache(2, 9)), r"cache of shape \(2, 9, 4\)"),
+        (lambda: DECODERS[1](X, cache=[]), "new_cache"),
+        (lambda: models.GRU(4, 2, layers=2)(X, np.zeros((3, 2))), r"shape \(2, 3, 2\)"),
     ],
 )
 def test_refusals_name_the_layer_and_the_cause(call, cause):
     with pytest.raises((TypeError, ValueError), match=cause):
         call()
+
+
+def test_causal_queries_stand_at_the_end_of_their_context():
+    layer = models.Attention(4, 2, causal=True, rotary=True, seed=0)
+    assert_allclose(layer.predict(X[:, -2:], X), layer.predict(X)[:, -2:], atol=1e-6)
+
+
+IS_WORD = np.arange(5) < np.array([[5], [1], [3]])
+
+
+@both_ways
+@pytest.mark.parametrize("garbage", [np.nan, np.inf])
+@pytest.mark.parametrize(
+    "layer, call",
+    [
+        (models.Attention(4, 2, seed=0), lambda layer, x: layer(X, x, IS_WORD[:, None])),
+        (models.Attention(4, 2, seed=0), lambda layer, x: layer(x, mask=IS_WORD[:, None])),
+        (models.Attention(4, 2, True, seed=0), lambda layer, x: layer(mg.astype(x, np.float32))),
+        (models.TransformerBlock(4, 2, seed=0), lambda layer, x: layer(x, lengths=[5, 1, 3])),
+    ],
+    ids=["context", "mask", "causal", "block"],
+)
+def test_what_attention_hides_reaches_no_value_and_no_gradient(layer, call, garbage, wrap):
+    slopes = wrap(mg.value_and_grad(lambda layer, x: mg.where(IS_WORD[..., None], call(layer, x), 0).sum()))
+    spoiled = np.where(IS_WORD[..., None], X, garbage)
+    mg.tree_map(
+        lambda a, b: assert_allclose(a, b, atol=1e-6, equal_nan=False), slopes(layer, spoiled), slopes(layer, X)
+    )
+
+
+def test_nan_that_attention_sees_shows_in_the_output():
+    spoiled = mg.Tensor(np.where(np.arange(5)[:, None] == 3, np.nan, X))
+    assert_array_equal(np.isnan(models.Attention(4, 2, causal=True)(spoiled).numpy()).all((0, 2)), np.arange(5) >= 3)
+
+
+DECODERS = [models.Attention(4, 2, True, 0, float), models.TransformerBlock(4, 1, 6, True, True, 0.5, 0, float).eval()]
+
+
+@pytest.mark.parametrize("layer", DECODERS, ids=repr)
+def test_decoding_with_a_cache_equals_the_full_pass_and_traces_once(layer):
+    traces, whole = [], layer.predict(X)
+    step = mg.jit(lambda x, cache: traces.append(1) or layer(x, cache=cache))
+    first, start = layer.predict(X[:, :2], cache=layer.new_cache(3, 5))
+    outputs, cache = [first], start
+    with mg.no_grad():
+        for t in range(2, 5):
+            y, cache = step(X[:, t : t + 1], cache)
+            outputs.append(y)
+        turn = lambda cache, x: layer(x[:, None], cache=cache)[::-1]
+        scanned = mg.jit(lambda cache, x: mg.scan(turn, cache, x)[1])(start, X[:, 2:].swapaxes(0, 1))
+    assert_allclose(np.concatenate(outputs, axis=1), whole, atol=1e-12)
+    assert_allclose(scanned[:, :, 0].swapaxes(0, 1), whole[:, 2:], atol=1e-12)
+    assert len(traces) == 1 and list(start.length) == [2, 2, 2]
+    for call in step, lambda x, cache: layer(x, cache=cache):
+        with pytest.raises(ValueError, match="overrun: it has room for 5"):
+            call(X[:, :1], cache)
+
+
+@pytest.mark.parametrize("layer", DECODERS, ids=repr)
+def test_prompts_of_unequal_length_go_on_from_their_own_ends(layer):
+    lengths, rows = np.array([4, 1, 3]), np.arange(3)
+    _, cache = layer.predict(X[:, :4], lengths=lengths, cache=layer.new_cache(3, 5))
+    y, _ = layer.predict(X[rows, lengths][:, None], cache=cache)
+    assert_allclose(y[:, 0], layer.predict(X)[rows, lengths], atol=1e-12)
+
+
+def test_dropout_in_attention_keeps_the_mean_and_stops_in_evaluation():
+    layer, many = models.Attention(4, 2, dropout=0.3, seed=0), np.repeat(X[:1], 4000, axis=0)
+    mg.random.seed(0)
+    draws = layer(many).numpy()
+    assert draws.std(0).min() > 0.01
+    assert_allclose(draws.mean(0), layer.predict(X)[0], atol=0.05)

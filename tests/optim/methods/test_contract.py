@@ -49,6 +49,12 @@ METHODS = [
     optim.Clipped(optim.SGD(0.1), 1.0),
     Normalized(),
     optim.LocalSGD(optim.SGD(0.01), local_steps=3),
+    optim.SGD(0.05, momentum=0.5, nesterov=True),
+    optim.Lion(0.03, (0.5, 0.8)),
+    optim.Muon(0.1),
+    optim.SOAP(0.1),
+    optim.ScheduleFree(0.3),
+    optim.Adam(0.1, lazy=True),
     optim.ProximalNewton(),
     optim.CoordinateDescent(),
     optim.LevenbergMarquardt(),
@@ -136,7 +142,7 @@ def test_full_batch_method_at_the_optimum_returns_at_once(method):
 
 
 @pytest.mark.parametrize("jit", [False, True])
-@pytest.mark.parametrize("method", [METHODS[i] for i in (6, 7, 14, 15, 16, 18)], ids=repr)
+@pytest.mark.parametrize("method", [METHODS[i] for i in (6, 7, 14, 15, 16, 18, 21, 24)], ids=repr)
 def test_continuing_on_new_rows_equals_one_run_on_all(method, jit):
     def run(rows, x0, state=None):
         problem = optim.FiniteSum(loss, X[rows], Y[rows])
