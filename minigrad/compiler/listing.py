@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from minigrad.compiler.cpu.ir import ARENA, CONSTANTS, SCRATCH, Kernel
-from minigrad.compiler.kernels.steps import Step, View
+from minigrad.compiler.kernels.steps import Step
+from minigrad.compiler.kernels.views import View
 from minigrad.compiler.program import Tape
 from minigrad.compiler.schedule.pieces import Pieces
 from minigrad.ops.base import OPS

@@ -26,10 +26,11 @@ from minigrad.compiler.cpu.ir import (
     plumbing,
     pointer,
 )
-from minigrad.compiler.kernels.steps import Step, View
+from minigrad.compiler.kernels.steps import Step
+from minigrad.compiler.kernels.views import View
 from minigrad.compiler.memo import remembered
 from minigrad.compiler.passes.simplify import simplify
-from minigrad.compiler.schedule import pieces
+from minigrad.compiler.schedule import inlining, pieces
 from minigrad.compiler.schedule.lowering import lower
 from minigrad.compiler.schedule.memory import aligned_empty, lay_out
 from minigrad.compiler.schedule.pieces import Pieces
@@ -123,7 +124,7 @@ class Tape:
 
     def __init__(self, plan: Plan, after: Callable[[Step], list[int]] = lambda step: []) -> None:
         self.plan, self._after = plan, after
-        self.steps = pieces.share([step for step in plan.steps if not step.is_idle], plan.slots)
+        self.steps = pieces.share(inlining.inline([step for step in plan.steps if not step.is_idle]), plan.slots)
         self.arena_bytes = lay_out(self.steps)
         self.is_shared = any(isinstance(step.code, Pieces) for step in self.steps)
         self.needs_python = any(callable(step.code) for step in self.steps)

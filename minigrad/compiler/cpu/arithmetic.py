@@ -96,9 +96,12 @@ def remainder(x: Value, y: Value) -> Value:
 
 def _across_lanes(name: str, combine: Callable[[Value, Value], Value]) -> Callable[[Value], Value]:
     def definition(x: Value) -> Value:
-        while x.lanes > 1:  # always in this order, so that a sum rounds the same way in every run
-            x = combine(x.shuffle(range(x.lanes // 2)), x.shuffle(range(x.lanes // 2, x.lanes)))
-        return x
+        """Always in this order, so that a sum rounds the same way in every run."""
+        if x.lanes == 1:
+            return x
+        half = 1 << (x.lanes - 1).bit_length() - 1
+        low, high = x.shuffle(range(half)), x.shuffle(range(half, x.lanes))
+        return definition(combine(low, high)) if 2 * half == x.lanes else combine(definition(low), definition(high))
 
     definition.__name__ = f"{name}_of_lanes"
     return lambda x: Value("function", [x], x.dtype, 1, definition)

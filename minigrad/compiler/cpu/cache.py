@@ -93,6 +93,8 @@ def _compile(module: Module) -> bytes:
         # Kernels come vectorized, with their invariants outside their loops, so a few passes are enough.
         passes = llvm.create_new_module_pass_manager()
         passes.add_sroa_pass()
+        if module.symbol == "inlined":  # its arrays have become numbers, which go in and out of vectors
+            passes.add_instruction_combine_pass()
         passes.add_new_gvn_pass()
         passes.add_loop_rotate_pass()
         passes.add_jump_threading_pass()

@@ -55,7 +55,7 @@ def emit(kernel: Kernel, symbol: str) -> tuple[str, list[str]]:
         *emitter.lines,
         "ret i64 0 }",
         '!0 = !{!"branch_weights", i32 100, i32 1}',
-        '!1 = !{!"branch_weights", i32 1, i32 100}',
+        '!1 = !{!"branch_weights", i32 1, i32 2000}',
     ]
     return "\n".join(module), list(emitter.links)
 
@@ -177,8 +177,8 @@ class _Emitter:
                 self.get(x)
             case "return":
                 self.begin(f"dead{next(self.count)}", f"ret {self.typed(x)}")
-            case "if":
-                self.branch(self.get(x), lambda: self.block(body), lambda: None)
+            case "if" | "rarely":
+                self.branch(self.get(x), lambda: self.block(body), lambda: None, odds="!1" * (kind == "rarely"))
             case "while":
                 self.loop(lambda: self.fresh(x), lambda: self.block(body))
             case "for":
@@ -249,6 +249,12 @@ class _Emitter:
         kind = _type_of(x)
         one = self.write(f"insertelement {kind} poison, {self.typed(number)}, i32 0")
         return self.write(f"shufflevector {kind} {one}, {kind} poison, <{x.lanes} x i32> zeroinitializer")
+
+    def on_pack(self, x: Value, *numbers: Value) -> str:
+        vector = "poison"
+        for lane, number in enumerate(numbers):
+            vector = self.write(f"insertelement {_type_of(x)} {vector}, {self.typed(number)}, i32 {lane}")
+        return vector
 
     def on_operator(self, x: Value, a: Value, b: Value) -> str:
         name = _OPERATORS[x.op]["fiub".index(a.dtype.kind)]
@@ -365,6 +371,8 @@ class _Emitter:
     def on_call(self, x: Value, *args: Value) -> str:
         if x.detail == "prefetch":
             return self.intrinsic("prefetch.p0", "void", self.typed(args[0]), "i32 0", "i32 3", "i32 1")
+        if x.detail == "memcpy":
+            return self.intrinsic("memcpy.inline.p0.p0.i64", "void", *map(self.typed, args), "i1 false")
         if x.lanes > 1:
             return self.lane_by_lane(x, args)
         if x.detail is None:

@@ -17,7 +17,7 @@ A kernel returns 0, or `JUMP`, or the number of an error. Its text says all that
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache, wraps
 from typing import Any, NamedTuple
 
@@ -142,6 +142,11 @@ def seldom(condition: Value, x: Value, usual: Value) -> Value:
     return Value("seldom", [condition.any(), where(condition, x, usual), usual], x.dtype, usual.lanes)
 
 
+def pack(numbers: Sequence[Value]) -> Value:
+    """A vector of these numbers."""
+    return Value("pack", numbers, numbers[0].dtype, len(numbers))
+
+
 def first(live: Value, lanes: int) -> Value:
     """Which lanes are among the first `live`."""
     return Value("first", [live], BOOL, lanes)
@@ -176,7 +181,7 @@ def function(definition: Callable[..., Value]) -> Callable[..., Value]:
 
 
 class Statement(NamedTuple):
-    """One of: let, variable, set, store, do, return, if, for, while."""
+    """One of: let, variable, set, store, do, return, if, rarely, for, while."""
 
     kind: str
     args: Sequence[Any]
@@ -196,6 +201,10 @@ class Kernel:
         self.body: list[Statement] = []
         self._block, self._text = self.body, ""
 
+    def unique(self, name: str) -> str:
+        """The name that a new value gets. No two that are in use at once may have the same."""
+        return name
+
     def array(self, name: str, dtype: np.dtype) -> Pointer:
         self.arrays.append(Pointer("name", (), dtype, 1, name))
         return self.arrays[-1]
@@ -206,14 +215,14 @@ class Kernel:
 
     def let(self, name: str, x: Value) -> Any:
         """Compute x here, and give it a name."""
-        named = type(x)("name", (), x.dtype, x.lanes, name)
+        named = type(x)("name", (), x.dtype, x.lanes, self.unique(name))
         self._block.append(Statement("let", [named, x]))
         return named
 
     def variable(self, name: str, x: Any) -> Value:
         """A name that `set` can give new values."""
         x = value(x)
-        named = Value("variable", (), x.dtype, x.lanes, name)
+        named = Value("variable", (), x.dtype, x.lanes, self.unique(name))
         self._block.append(Statement("variable", [named, x]))
         return named
 
@@ -234,21 +243,30 @@ class Kernel:
         self._block.append(Statement("return", [value(status)]))
 
     @contextmanager
-    def _nested(self, kind: str, *args: Any) -> Iterator[None]:
-        outer, self._block = self._block, []
-        outer.append(Statement(kind, args, self._block))
+    def into(self, block: list[Statement]) -> Iterator[None]:
+        """Write statements into another block."""
+        outer, self._block = self._block, block
         yield
         self._block = outer
 
-    def when(self, condition: Value) -> Any:
+    def _nested(self, kind: str, *args: Value) -> AbstractContextManager[None]:
+        body: list[Statement] = []
+        self._block.append(Statement(kind, args, body))
+        return self.into(body)
+
+    def when(self, condition: Value) -> AbstractContextManager[None]:
         return self._nested("if", condition)
 
-    def as_long_as(self, condition: Value) -> Any:
+    def rarely(self, condition: Value) -> AbstractContextManager[None]:
+        """Like `when`, with the code out of the usual way."""
+        return self._nested("rarely", condition)
+
+    def as_long_as(self, condition: Value) -> AbstractContextManager[None]:
         return self._nested("while", condition)
 
     def range(self, name: str, stop: Any, start: Any = 0, step: Any = 1) -> Iterator[Value]:
         """Python runs the body of this loop once, to write it down."""
-        counter = Value("name", (), INT64, 1, name)
+        counter = Value("name", (), INT64, 1, self.unique(name))
         with self._nested("for", counter, value(start), value(stop), value(step)):
             yield counter
 
@@ -283,6 +301,8 @@ def _lines(block: Sequence[Statement], indent: str) -> Iterator[str]:
                 line = f"for {counter} in range({stop if (start, step) == ('0', '1') else f'{start}, {stop}, {step}'}):"
             case "do" | "return":
                 line = f"{kind} {_show(args[0], INT64)}".removeprefix("do ")
+            case "rarely":
+                line = f"if {args[0]}:  # rarely"
             case _:
                 line = f"{kind} {args[0]}:"
         yield indent + line

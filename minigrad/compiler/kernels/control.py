@@ -1,10 +1,51 @@
-"""The kernels that steer the tape through loops and branches. A loop keeps its counter and its cursors in slots."""
+"""The steps that steer the tape through loops and branches. A loop keeps its counter and its cursors in slots.
+
+Inside a `Function` the same steps become its own loops and branches.
+"""
 
 from __future__ import annotations
+
+from contextlib import contextmanager
 
 import numpy as np
 
 from minigrad.compiler.cpu.ir import ARGS, BOOL, INT64, JUMP, SLOTS, Kernel, plumbing
+from minigrad.compiler.kernels.functions import Function
+from minigrad.compiler.kernels.steps import Inline, Step
+from minigrad.compiler.kernels.views import View
+
+Steering = tuple[list[Step], Step]  # the steps before a body, and the one after it
+_NOTHING = Inline(lambda f: None, saving=0)
+_JUMP_CYCLES = 10
+_CLOSE_LOOP = Inline(Function.close_loop, size=40, saving=80)  # the driver reads the clock here
+
+
+def counted_loop(count: View, counter: int, scanned: list[View], rows: list[View]) -> Steering:
+    def write(f: Function) -> None:
+        iterations = f.get(count)
+        starts = [f.let("rows", f.pointer(view).at(f.argument(view.offset))) for view in scanned]
+        i = f.enter(contextmanager(f.range)("i", iterations))
+        f.remaining[counter] = iterations - i
+        for row, start, view in zip(rows, starts, scanned):
+            f.point(row, start.at(i * view.strides[0]))
+
+    points = [Step(point(), [view], [], [row.buffer.slot], inline=_NOTHING) for view, row in zip(scanned, rows)]
+    opening = Step(open_loop(), [count], [], [counter], inline=Inline(write, saving=0))
+    numbers = [counter, len(scanned), *(view.strides[0] * view.dtype.itemsize for view in scanned)]
+    return [*points, opening], Step(close_loop(), [], [], numbers, jumps_to=opening, inline=_CLOSE_LOOP)
+
+
+def while_loop(test: View) -> Steering:
+    opening = Step(open_while(), [], [], inline=_NOTHING)
+    closing = Step(close_while(), [], [], jumps_to=opening, inline=_CLOSE_LOOP)
+    write = lambda f: f.enter(f.as_long_as(f.pointer(test)[test.offset]))
+    return [opening, Step(only_if(), [test], [], jumps_to=closing, inline=Inline(write, saving=_JUMP_CYCLES))], closing
+
+
+def branch(test: View) -> Steering:
+    end = Step(end_if(), [], [], inline=Inline(Function.close_branch, saving=_JUMP_CYCLES))
+    write = lambda f: f.enter(f.when(f.get(test)))
+    return [Step(only_if(), [test], [], jumps_to=end, inline=Inline(write, saving=_JUMP_CYCLES))], end
 
 
 @plumbing

@@ -6,6 +6,7 @@ The work is in float64, as NumPy's is. Fortran reads a matrix by columns, so it 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
@@ -15,13 +16,17 @@ from numpy.linalg import LinAlgError
 from minigrad.compiler.cpu import ir
 from minigrad.compiler.cpu.ir import INT32, Kernel
 from minigrad.compiler.cpu.symbols import lapack_integer
+from minigrad.compiler.kernels import small_systems
+from minigrad.compiler.kernels.functions import Function
 from minigrad.compiler.kernels.loops import FusedLoop
-from minigrad.compiler.kernels.steps import View
+from minigrad.compiler.kernels.steps import Inline
+from minigrad.compiler.kernels.views import View
 from minigrad.core.graph import Shape
 
 FLOAT64 = np.dtype(np.float64)
 INFO = "info"  # stands for the argument in which a routine reports a failure
 BLOCK = 64  # columns; no routine of the QR decomposition works on more at a time
+CALL_CYCLES = 300  # that a routine spends on the smallest matrix
 
 
 @cache
@@ -66,7 +71,8 @@ class Lapack:
 
     def cholesky(self) -> View:
         n, factor = self.a.shape[-1], self._copy(self.a)
-        self._call("lapack.dpotrf", b"U", n, factor, n, INFO, error="Matrix is not positive definite")
+        self._call("lapack.dpotrf", b"U", n, factor, n, INFO, error=small_systems.NOT_POSITIVE)
+        self._or_inline(small_systems.cholesky, factor)
         self._clear_below_diagonal(factor, n, n)
         return self._result(factor)
 
@@ -80,6 +86,8 @@ class Lapack:
         else:  # xᵀ aᵀ = bᵀ
             trans = b"N" if transposed == by_columns else b"T"
             self._call("blas.dtrsm", b"R", triangle, trans, b"N", columns, n, 1.0, matrix, n, x, columns)
+        system = _transposed(matrix) if transposed != by_columns else matrix
+        self._or_inline(partial(small_systems.substitute, is_lower=not transposed), system, x)
         return self._result(x)
 
     def lu(self) -> list[View]:
@@ -87,6 +95,7 @@ class Lapack:
         n, factors = self.a.shape[-1], self._copy(_transposed(self.a))
         pivots = self._new((n,), lapack_integer())
         self._call("lapack.dgetrf", n, n, factors, n, pivots, INFO)
+        self._or_inline(small_systems.lu, _transposed(factors), pivots)
         return [self._result(factors, FLOAT64), self._result(pivots, INT32)]
 
     def solve_lu(self, pivots: View, transposed: bool) -> View:
@@ -95,6 +104,9 @@ class Lapack:
         self._require_regular(self.a)
         factors, pivots = self._read(self.a), self._read(pivots, rank=1)
         self._call("lapack.dgetrs", b"T" if transposed else b"N", n, columns, factors, n, pivots, x, n, INFO)
+        self._or_inline(
+            partial(small_systems.solve_lu, transposed=transposed), _transposed(factors), pivots, _transposed(x)
+        )
         return self._result(_transposed(x))
 
     def eigh(self) -> list[View]:
@@ -135,6 +147,7 @@ class Lapack:
         """Of the matrix that Fortran sees."""
         if rows > 1:
             self._call("lapack.dlaset", b"L", rows - 1, columns, 0.0, 0.0, x.along(2, range(1, rows)), rows)
+            self._or_inline(small_systems.clear_above_diagonal, x)
 
     def _require_regular(self, triangle: View) -> None:
         diagonal = triangle._replace(
@@ -194,6 +207,20 @@ class Lapack:
         kernel = _each_matrix(routine, tuple(x.dtype for x in views), (*reads, *writes), error is not None)
         numbers, errors = [self.count, *(x.strides[0] for x in views)], [partial(LinAlgError, error)]
         self.to.call(kernel, [views[i] for i in reads], [views[i] for i in writes], numbers, errors=errors)
+
+    def _or_inline(self, routine: Callable[..., None], *stacks: View) -> None:
+        """For small matrices, the last call can also be this routine of `small_systems.py`."""
+        n = max(length for stack in stacks for length in stack.shape[1:])
+        if n > small_systems.LARGEST:
+            return
+
+        def write(f: Function) -> None:
+            for i in [0] if self.count == 1 else f.range("matrix", f.argument(self.count)):
+                routine(f, *(f.row(stack, i) for stack in stacks))
+
+        step = self.to.plan.steps[-1]
+        step.work = self.count * (10 * n + n**3 / 3)
+        step.inline = Inline(write, small_systems.instructions(n), self.count * CALL_CYCLES)
 
     def _scalar(self, x: bytes | int | float) -> View:
         value = (

@@ -4,26 +4,21 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from minigrad.compiler.cpu.target import target
-from minigrad.compiler.kernels import nests
-from minigrad.compiler.kernels.nests import FAR, Array, Literal, Name, Nest, Operation
-from minigrad.compiler.kernels.steps import Cut, Step, View
+from minigrad.compiler.kernels import nests, unrolling
+from minigrad.compiler.kernels.functions import Function
+from minigrad.compiler.kernels.nests import FAR, Array, Axis, Literal, Name, Nest, Operation, Result
+from minigrad.compiler.kernels.steps import Cut, Inline, Step
+from minigrad.compiler.kernels.views import View
 from minigrad.core.graph import Shape
 
 CACHED_BYTES = 1 << 18  # a matrix of this size can be walked down its columns without leaving the cache
-Axis = tuple[int, list[int]]  # a loop's length, and the stride of each array in it
-
-
-class Result(NamedTuple):
-    """A value that a loop stores. A reduction's view has stride 0 along the reduced axes."""
-
-    view: View
-    value: Name
-    reduction: str | None = None
+INLINED_SIZE = 2048  # elements; beside the work of a longer loop, its call costs nothing
 
 
 class FusedLoop:
@@ -83,7 +78,16 @@ class FusedLoop:
         reads, writes = views[: len(self.reads)], views[len(self.reads) :]
         registers = max(1, lanes * max((view.dtype.itemsize for view in views), default=0) / target().vector_bytes)
         work = math.prod(turns) * cycles * registers
-        return Step(kernel, reads, writes, numbers, self.errors, work, cuts, in_place=not (in_order or any(reductions)))
+        step = Step(kernel, reads, writes, numbers, self.errors, work, cuts, in_place=not (in_order or any(reductions)))
+        if (size := math.prod(self.shape)) <= INLINED_SIZE:
+            write = partial(self.write_into, cycles=cycles, in_order=in_order)
+            step.inline = Inline(write, unrolling.instructions(size, cycles))
+        return step
+
+    def write_into(self, f: Function, cycles: float, in_order: bool = False) -> None:
+        """Write the loop with its shapes fixed. Its body takes so many cycles."""
+        axes = merged_axes(self.shape, [*self.reads, *(result.view for result in self.results)], in_order)
+        unrolling.FixedNest(f, [*self.reads], self.operations, self.results, self.errors).write(axes, cycles, in_order)
 
     def _vectorized(self, axes: list[Axis]) -> tuple[list[Axis], int, int]:
         """The loops in their order, which of them takes vectors, and how long those are."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
 from functools import cache, partial
 
 import numpy as np
@@ -9,10 +10,17 @@ import numpy as np
 from minigrad.compiler.cpu import ir
 from minigrad.compiler.cpu.ir import INT64, SLOTS, Kernel, Pointer, Value
 from minigrad.compiler.cpu.target import target
-from minigrad.compiler.kernels.loops import FusedLoop, merged_axes
-from minigrad.compiler.kernels.steps import ALIGNMENT, Cut, Step, View
+from minigrad.compiler.kernels.functions import Function, Index, offset_of
+from minigrad.compiler.kernels.loops import INLINED_SIZE, FusedLoop, merged_axes
+from minigrad.compiler.kernels.steps import Cut, Inline, Step
+from minigrad.compiler.kernels.unrolling import instructions
+from minigrad.compiler.kernels.views import ALIGNMENT, View
+from minigrad.ops.base import OPS
 
 CACHED_TABLE = 1 << 19  # bytes; the rows of a larger table are worth prefetching
+PREFETCHED_LINES = 32  # of a row; the processor guesses the rest
+MOVE_CYCLES = 3  # as `nests.py` counts them for a copy
+UNROLLED_ROWS = 16  # numbers in all the rows
 
 
 def copy(source: View, to: View) -> list[Step]:
@@ -20,11 +28,24 @@ def copy(source: View, to: View) -> list[Step]:
         return []
     step = _transposition(source, to)
     if step is None:
-        loop = FusedLoop(to.shape)
-        loop.write(to, loop.read(source))
-        step = loop.step()
+        step = _copying(source, to).step()
+    elif to.size <= INLINED_SIZE:
+        write = partial(_copying(source, to).write_into, cycles=MOVE_CYCLES)
+        step.inline = Inline(write, instructions(to.size, MOVE_CYCLES))
     step.copies = True
     return [step]
+
+
+def _copying(source: View, to: View) -> FusedLoop:
+    loop = FusedLoop(to.shape)
+    loop.write(to, loop.read(source))
+    return loop
+
+
+def adding(a: View, b: View, to: View) -> FusedLoop:
+    loop = FusedLoop(to.shape)
+    loop.write(to, loop.compute(OPS["add"].lower, loop.read(a), loop.read(b)))
+    return loop
 
 
 def _transposition(source: View, to: View) -> Step | None:
@@ -75,14 +96,57 @@ def take(table: View, rows: View, out: View, counter: int, move: int) -> Step:
     numbers = [count, length, width, table.strides[0], counter, turns_ahead, turns_ahead * move]
     cuts = [Cut(0, count, [None, 0, 0])]
     kernel = _take(table.dtype, _lanes(width))
-    return Step(kernel, [table, rows], [out], numbers, [_bad_index(length)], count * (4 + width / 8), lambda: cuts)
+    step = Step(kernel, [table, rows], [out], numbers, [_bad_index(length)], count * (4 + width / 8), lambda: cuts)
+
+    def write(f: Function) -> None:
+        for i, row in _fixed_rows(f, rows, table):
+            if turns_ahead:
+                with f.when(f.remaining.get(counter, SLOTS[counter]) > turns_ahead):
+                    later = f.get(rows, i + turns_ahead * move) * table.strides[0] + table.offset
+                    _prefetch(f, f.pointer(table).at(later), width)
+            _copying(row, f.row(out, i)).write_into(f, MOVE_CYCLES)
+
+    return _with_inline(step, write, out)
 
 
 def scatter(table: View, rows: View, values: View, add: bool) -> Step:
     """table[rows] = values, or += values, in the order of the rows."""
     (length, width), count = table.shape, rows.size
     kernel, numbers = _scatter(table.dtype, _lanes(width), add), [count, length, width, values.strides[0]]
-    return Step(kernel, [values, rows], [table], numbers, [_bad_index(length)], count * (4 + width / 8))
+    step = Step(kernel, [values, rows], [table], numbers, [_bad_index(length)], count * (4 + width / 8))
+
+    def write(f: Function) -> None:
+        for i, row in _fixed_rows(f, rows.along(0, 0), table):
+            new = f.row(values, i)
+            (adding(row, new, row) if add else _copying(new, row)).write_into(f, MOVE_CYCLES)
+
+    return _with_inline(step, write, values)
+
+
+def _with_inline(step: Step, write: Callable[[Function], None], moved: View) -> Step:
+    if moved.size <= INLINED_SIZE:
+        step.inline = Inline(write, instructions(moved.size, 2 * MOVE_CYCLES))
+    return step
+
+
+def _fixed_rows(f: Function, rows: View, table: View) -> Iterator[tuple[Index, View]]:
+    """Each place among the indices, and the row of the table that it names."""
+    length, indices = f.argument(table.shape[0]), f.pointer(rows, is_index=True)
+    known = rows.buffer.value
+    if known is not None and np.all((known >= 0) & (known < table.shape[0])):
+        length = ir.value(table.shape[0])  # so LLVM drops the checks
+    for i in f.count(0, rows.size, unrolled=rows.size * table.shape[1] <= UNROLLED_ROWS):
+        row = f.let("index", indices[offset_of([i], rows.strides, rows.offset)])
+        row = f.let("index", ir.where(row < 0, row + length, row))
+        f.fail_if(row.view(np.uint64) >= length.view(np.uint64), _bad_index(table.shape[0]))
+        yield i, f.row(table, row)
+
+
+def _prefetch(f: Function, row: Pointer, width: int) -> None:
+    line = ALIGNMENT // row.dtype.itemsize
+    last = min(width, PREFETCHED_LINES * line) - 1
+    for j in sorted({*range(0, last, line), last}):
+        f.do(ir.call("prefetch", row.at(j), returns=None))
 
 
 def _lanes(width: int) -> int:
@@ -110,7 +174,7 @@ def _take(dtype: np.dtype, lanes: int) -> Kernel:
     for i in k.range("i", count):
         # The rows of a later turn are fetched meanwhile: waiting for memory would cost more than a step.
         with k.when((turns_ahead > 0) & (SLOTS[counter] > turns_ahead)):
-            for j in k.range("j", ir.instruction("smin", width, 32 * line) + (line - 1), step=line):
+            for j in k.range("j", ir.instruction("smin", width, PREFETCHED_LINES * line) + (line - 1), step=line):
                 k.do(ir.call("prefetch", table.at(rows[ahead + i] * stride + j), returns=None))
         row = _checked_row(k, rows, i, length)
         for j in k.range("j", width, step=lanes):

@@ -12,8 +12,10 @@ from minigrad.compiler.cpu import ir
 from minigrad.compiler.cpu.arithmetic import ACROSS_LANES, COMBINE
 from minigrad.compiler.cpu.ir import Kernel, Value
 from minigrad.compiler.kernels import vocabulary
+from minigrad.compiler.kernels.views import View
 
 STILL, NEXT, FAR = 0, 1, 2  # an array's stride in a loop: 0, 1, or one that the kernel gets as an argument
+Axis = tuple[int, list[int]]  # a loop's length, and the stride of each array in it
 
 
 class Literal(NamedTuple):
@@ -24,6 +26,18 @@ class Literal(NamedTuple):
 
 
 Name = str | Literal  # "a0" is the first array read, and "v0" the result of the first operation
+
+
+def literal_value(literal: Literal) -> Value:
+    return ir.value(float(literal.text) if literal.dtype.kind == "f" else int(literal.text), literal.dtype)
+
+
+class Result(NamedTuple):
+    """A value that a loop stores. A reduction's view has stride 0 along the reduced axes."""
+
+    view: View
+    value: Name
+    reduction: str | None = None
 
 
 class Operation(NamedTuple):
@@ -125,9 +139,7 @@ class _Writer:
         self.k.store(self.pointers[i], index, x if live is None else x.spread(self.nest.lanes), live, stride)
 
     def get(self, name: Name) -> Value:
-        if isinstance(name, str):
-            return self.values[name]
-        return ir.value(float(name.text) if name.dtype.kind == "f" else int(name.text), name.dtype)
+        return self.values[name] if isinstance(name, str) else literal_value(name)
 
     def compute(self) -> None:
         checks = 0

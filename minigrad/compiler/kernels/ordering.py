@@ -8,7 +8,8 @@ import numpy as np
 
 from minigrad.compiler.cpu import ir
 from minigrad.compiler.cpu.ir import INT64, Kernel, Value
-from minigrad.compiler.kernels.steps import Cut, Step, View
+from minigrad.compiler.kernels.steps import Cut, Step
+from minigrad.compiler.kernels.views import View
 
 
 def argsort(rows: View, out: View) -> Step:

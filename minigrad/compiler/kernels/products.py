@@ -18,10 +18,12 @@ from minigrad.compiler.cpu import ir
 from minigrad.compiler.cpu.arithmetic import fma
 from minigrad.compiler.cpu.ir import INT64, Kernel
 from minigrad.compiler.cpu.target import target
-from minigrad.compiler.kernels.loops import merged_axes
+from minigrad.compiler.kernels.loops import FusedLoop, merged_axes
 from minigrad.compiler.kernels.moves import copy
-from minigrad.compiler.kernels.steps import Cut, Step, View
+from minigrad.compiler.kernels.steps import Cut, Step
+from minigrad.compiler.kernels.views import View
 from minigrad.core.graph import Shape
+from minigrad.ops.base import OPS
 
 PANEL_BYTES = 1 << 15  # of the first cache. The sums go so deep at a time that a panel takes half of it,
 LEAST_DEPTH = 128  # but not less than this, since a tile is stored and loaded again in between
@@ -88,6 +90,21 @@ def product(plan: Planner, a: View | Windows, b: View, out: View) -> list[Step]:
     whole = n - n % width
     parts = [range(whole), range(whole, n)]
     return [_panels(a, b.along(3, part), out.along(3, part), width, plan) for part in parts if part]
+
+
+def as_loop(a: View, b: View, out: View) -> Step:
+    """A tiny product as a fused loop over rows, terms and columns, which can be inlined."""
+    shape = (*out.shape[:-1], a.shape[-1], out.shape[-1])
+
+    def along_all(x: View, missing: int) -> View:
+        place = len(x.shape) + 1 + missing
+        lengths, strides = ((*part[:place], filler, *part[place:]) for part, filler in ((x.shape, 1), (x.strides, 0)))
+        return x._replace(shape=lengths, strides=strides).broadcast(shape)
+
+    loop = FusedLoop(shape)
+    terms = loop.compute(OPS["multiply"].lower, loop.read(along_all(a, -1)), loop.read(along_all(b, -3)))
+    loop.write(along_all(out, -2), terms, "sum")
+    return loop.step()
 
 
 def _cycles(plan: Planner, a: View, b: View) -> float:

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from minigrad.compiler.kernels.steps import View
+from minigrad.compiler.kernels.views import View
 from minigrad.compiler.passes.rewriter import Rewriter
 from minigrad.compiler.schedule.lowering import Block
 from minigrad.core.graph import NO_PARAMS, Node, Op

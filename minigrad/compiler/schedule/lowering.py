@@ -12,9 +12,10 @@ import numpy as np
 from minigrad.compiler.cpu.ir import ARENA
 from minigrad.compiler.kernels import moves, ordering, products
 from minigrad.compiler.kernels.lapack import Lapack
-from minigrad.compiler.kernels.loops import FusedLoop, fill
+from minigrad.compiler.kernels.loops import INLINED_SIZE, FusedLoop, fill
 from minigrad.compiler.kernels.nests import Literal, Name
-from minigrad.compiler.kernels.steps import Buffer, Step, View
+from minigrad.compiler.kernels.steps import Step
+from minigrad.compiler.kernels.views import Buffer, View
 from minigrad.compiler.schedule.fusion import (
     REDUCTIONS,
     VIEWS,
@@ -168,9 +169,7 @@ class Block:
 
     def add(self, a: View, b: View, target: View) -> None:
         """target = a + b."""
-        loop = FusedLoop(target.shape)
-        loop.write(target, loop.compute(_add, loop.read(a), loop.read(b)))
-        self.plan.steps.append(loop.step())
+        self.plan.steps.append(moves.adding(a, b, target).step())
 
     def call(
         self, kernel: Any, reads: Sequence[View], writes: Sequence[View], numbers: Sequence[int] = (), **more: Any
@@ -217,6 +216,9 @@ class Block:
         """a @ b, for matrices or stacks of them."""
         lead = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
         out = self.new((*lead, a.shape[-2], b.shape[-1]), a.dtype)
+        if self.plan.is_in_loop and out.size * a.shape[-1] <= INLINED_SIZE:
+            self.plan.steps.append(products.as_loop(a, b, out))
+            return out
         if not lead and a.buffer in self.reshapes and (windows := products.as_windows(a, self.reshapes[a.buffer])):
             stacks: Any = [windows, *(products.as_stacks((), b, out) or ())]
         else:
@@ -273,7 +275,3 @@ class Block:
             with self.plan.only_if(test):
                 self.run(graph, inputs, results)
         return results
-
-
-def _add(k: Any, a: Any, b: Any) -> Any:
-    return a + b

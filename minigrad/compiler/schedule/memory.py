@@ -10,7 +10,8 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from minigrad.compiler.cpu.ir import ARENA
-from minigrad.compiler.kernels.steps import ALIGNMENT, Buffer, Step, View
+from minigrad.compiler.kernels.steps import Step
+from minigrad.compiler.kernels.views import ALIGNMENT, Buffer, View
 from minigrad.core.graph import Shape
 
 

@@ -24,7 +24,8 @@ import numpy as np
 from minigrad.compiler.cpu import threads
 from minigrad.compiler.cpu.ir import ARENA, SCRATCH
 from minigrad.compiler.kernels.loops import FusedLoop
-from minigrad.compiler.kernels.steps import ALIGNMENT, Buffer, Cut, Step, View
+from minigrad.compiler.kernels.steps import Cut, Step
+from minigrad.compiler.kernels.views import ALIGNMENT, Buffer, View
 from minigrad.compiler.schedule.memory import lay_out
 
 SHARED_WORK = 40_000  # cycles. Below this, calling another thread does not pay
@@ -76,17 +77,25 @@ def share(steps: list[Step], slots: int) -> list[Step]:
 
 def _with_loops_cut(steps: list[Step], users: Counter[Buffer], slots: int) -> list[Step]:
     done: list[Step] = []
-    opening, start = None, 0  # the last fence, and the place after it
+    start = 0  # where the last region began
     for step in steps:
+        start = len(done) if step.region else start
         done.append(step)
-        if step.is_fence and opening is not None and step.jumps_to is opening:
-            body = done[start:-1]
-            if opening.turns * sum(inner.work for inner in body) >= SHARED_WORK and (run := _whole_run(body)):
-                first = start - 1 - step.numbers[1]  # a step starts each of the loop's cursors
-                done[first:] = run.finish(users, slots, done[first:start], [step])
-        if step.is_fence:
-            opening, start = step, len(done)
+        if (region := done[start].region) and region.last is step and (run := as_one_run(done[start:])):
+            head = [*itertools.takewhile(lambda step: step.is_fence, done[start:])]
+            done[start:] = run.finish(users, slots, head, [step])
     return done
+
+
+def as_one_run(loop: Sequence[Step]) -> _Run | None:
+    """The body of a loop of known length, if threads can each take some of its rows through all iterations."""
+    iterations = loop[0].region.iterations if loop[0].region else None
+    if iterations is None or loop[-1].jumps_to is None:
+        return None
+    body = [*loop[loop.index(loop[-1].jumps_to) + 1 : -1]]
+    if any(step.is_fence for step in body) or iterations * sum(step.work for step in body) < SHARED_WORK:
+        return None
+    return _whole_run(body)
 
 
 def _whole_run(steps: list[Step]) -> _Run | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +12,8 @@ import numpy as np
 from minigrad.compiler.cpu.ir import CONSTANTS, FIRST
 from minigrad.compiler.kernels import control
 from minigrad.compiler.kernels.moves import copy
-from minigrad.compiler.kernels.steps import Buffer, Step, View
+from minigrad.compiler.kernels.steps import Region, Step
+from minigrad.compiler.kernels.views import Buffer, View
 from minigrad.core.graph import Shape
 
 POOLED_BYTES = 1 << 12  # smaller constants share one slot; larger ones are used where they are
@@ -23,6 +24,7 @@ class Scope:
     """A loop's body or a branch. What it makes cannot be used after it, since it may never have run."""
 
     fixed: set[Buffer]  # what no turn changes
+    repeats: bool = False
     made: dict[Any, View] = field(default_factory=dict)  # copies that may be used again
     before: list[Step] = field(default_factory=list)  # steps that were moved out of it
 
@@ -56,6 +58,7 @@ class Plan:
             view = View.new(array.shape, array.dtype, CONSTANTS)
             self.pool += bytes(-len(self.pool) % (64 if array.nbytes >= 64 else 8))
             view.buffer.offset = len(self.pool)
+            view.buffer.value = array
             self.pool += array.tobytes()
         for scope in self.scopes[1:]:
             scope.fixed.add(view.buffer)
@@ -92,6 +95,10 @@ class Plan:
             made[key] = to.broadcast(b.shape[:2] + to.shape[2:])
         return made[key]
 
+    @property
+    def is_in_loop(self) -> bool:
+        return any(scope.repeats for scope in self.scopes)
+
     def is_fixed(self, view: View) -> bool:
         """Whether no iteration of the current loop changes the array."""
         return view.buffer in self.scopes[-1].fixed
@@ -109,12 +116,14 @@ class Plan:
 
     @contextmanager
     def _scope(
-        self, opening: Step, closing: Step, fixed: Sequence[View] = (), first: Sequence[Step] = ()
+        self, head: Sequence[Step], closing: Step, iterations: int | None, fixed: Sequence[View] = ()
     ) -> Iterator[None]:
-        start, scope = len(self.steps), Scope({view.buffer for view in fixed})
-        opening.is_fence = closing.is_fence = True
+        start, scope = len(self.steps), Scope({view.buffer for view in fixed}, iterations != 1)
+        for step in *head, closing:
+            step.is_fence = True
+        head[0].region = Region(closing, iterations)
         self.scopes.append(scope)
-        self.steps += [*first, opening]
+        self.steps += head
         yield
         self.scopes.pop()
         outside = [view for made in self.scopes for view in made.made.values()]
@@ -125,34 +134,27 @@ class Plan:
 
     @contextmanager
     def loop(
-        self, turns: int | View, carry: list[View], scanned: list[View], fixed: list[View]
+        self, iterations: int | View, carry: list[View], scanned: list[View], fixed: list[View]
     ) -> Iterator[list[View]]:
-        """The steps added in this block run `turns` times, at least once. It gives this turn's rows of `scanned`."""
-        counter, rows, points = self.slot(), [], []
-        for view in scanned:
-            slot = self.slot()
-            self.cursors[slot] = counter, view.strides[0]
-            points.append(Step(control.point(), [view], [], [slot], is_fence=True))
-            rows.append(View(Buffer(0, slot), view.dtype, view.shape[1:], view.strides[1:]))
-        count, known = (turns, 0) if isinstance(turns, View) else (self.constant(np.int64(turns)), turns)
-        opening = Step(control.open_loop(), [count], [], [counter], keeps=carry, turns=known)
-        numbers = [counter, len(scanned), *(view.strides[0] * view.dtype.itemsize for view in scanned)]
-        closing = Step(control.close_loop(), [], [], numbers, keeps=carry + scanned + fixed, jumps_to=opening)
-        with self._scope(opening, closing, fixed, points):
+        """The steps added in this block run so many times, at least once. It gives the current rows of `scanned`."""
+        counter = self.slot()
+        rows = [View(Buffer(0, self.slot()), view.dtype, view.shape[1:], view.strides[1:]) for view in scanned]
+        self.cursors.update((row.buffer.slot, (counter, view.strides[0])) for row, view in zip(rows, scanned))
+        known = None if isinstance(iterations, View) else iterations
+        count = iterations if isinstance(iterations, View) else self.constant(np.int64(iterations))
+        head, closing = control.counted_loop(count, counter, scanned, rows)
+        head[-1].keeps = carry
+        closing.keeps = carry + scanned + fixed
+        with self._scope(head, closing, known, fixed):
             yield rows
 
-    @contextmanager
-    def only_if(self, test: View) -> Iterator[None]:
+    def only_if(self, test: View) -> AbstractContextManager[None]:
         """The steps added in this block run only if a boolean is true."""
-        end = Step(control.end_if(), [], [])
-        with self._scope(Step(control.only_if(), [test], [], jumps_to=end), end):
-            yield
+        return self._scope(*control.branch(test), iterations=1)
 
-    @contextmanager
-    def as_long_as(self, test: View, carry: list[View], fixed: list[View]) -> Iterator[None]:
+    def as_long_as(self, test: View, carry: list[View], fixed: list[View]) -> AbstractContextManager[None]:
         """The steps added in this block run while a boolean is true; they must write it anew."""
-        opening = Step(control.open_while(), [], [], keeps=[test, *carry])
-        closing = Step(control.close_while(), [], [], keeps=[test, *carry, *fixed], jumps_to=opening)
-        with self._scope(opening, closing, fixed):
-            self.steps.append(Step(control.only_if(), [test], [], jumps_to=closing, is_fence=True))
-            yield
+        head, closing = control.while_loop(test)
+        head[0].keeps = [test, *carry]
+        closing.keeps = [test, *carry, *fixed]
+        return self._scope(head, closing, None, fixed)

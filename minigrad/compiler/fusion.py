@@ -1,1 +1,0 @@
-from minigrad.compiler.schedule.fusion import fuse  # noqa: F401

@@ -1,1 +1,0 @@
-from minigrad.compiler.schedule.lowering import lower  # noqa: F401

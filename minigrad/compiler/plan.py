@@ -1,1 +1,0 @@
-from minigrad.compiler.schedule.plan import Plan  # noqa: F401

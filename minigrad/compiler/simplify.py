@@ -1,1 +1,0 @@
-from minigrad.compiler.passes.simplify import simplify  # noqa: F401
