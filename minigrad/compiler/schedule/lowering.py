@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from minigrad.compiler.cpu.ir import ARENA
-from minigrad.compiler.kernels import moves, ordering, products
+from minigrad.compiler.kernels import csr, moves, ordering, products
 from minigrad.compiler.kernels.lapack import Lapack
 from minigrad.compiler.kernels.loops import INLINED_SIZE, FusedLoop, fill
 from minigrad.compiler.kernels.nests import Literal, Name
@@ -226,6 +226,15 @@ class Block:
             stacks = products.as_stacks(lead, spread(a), spread(b), out)
             stacks = stacks or products.as_stacks(lead, self.copied(spread(a)), self.copied(spread(b)), out)
         self.plan.steps += products.product(self.plan, *stacks)
+        return out
+
+    def sparse_product(self, x: View, data: View, indices: View, indptr: View, transposed: bool) -> View:
+        """A @ x or Aᵀ @ x, for A in compressed rows."""
+        if not data.size:
+            return self.zeros()
+        out = self.zeros() if transposed else self.new()
+        matrix = [self._rows(vector, 1, vector.size).along(0, 0) for vector in (data, indices, indptr)]
+        self.plan.steps.append(csr.product(self._rows(x, *x.shape), matrix[0], matrix[1], matrix[2], out, transposed))
         return out
 
     def lapack(self, a: View, b: View | None = None) -> Lapack:
