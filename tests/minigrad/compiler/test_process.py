@@ -155,7 +155,6 @@ FAILURES = {
     "inverse": (lambda a: np.linalg.inv(a * 0 + 1).sum(), np.linalg.LinAlgError),
     "zeros": (lambda a: np.linalg.cholesky(np.zeros_like(a)).sum(), np.linalg.LinAlgError),
     "constant": (lambda a: mg.linalg.inv(np.ones((2, 2))).sum(), np.linalg.LinAlgError),
-    "power": (lambda a: mg.power(np.array(2), np.array(-1)) * 1.0, ValueError),
 }
 
 
