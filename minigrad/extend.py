@@ -7,19 +7,31 @@ from minigrad.core.arrays import borrow
 from minigrad.core.cells import Stateful, check_training, depends_on
 from minigrad.core.context import is_tracing
 from minigrad.core.graph import Node, Spec
-from minigrad.core.tensor import assign, is_parameter
-from minigrad.core.trees import Container, containers, flatten, is_copy, walk
+from minigrad.core.tensor import assign, copy_of, is_parameter
+from minigrad.core.trees import Container, children_of, containers, flatten, is_copy, walk
 from minigrad.debug.tally import tally
+from minigrad.gradients import nonzero_rows, unused_flags
 from minigrad.ops.convolution import as_margins, as_steps, as_window
 from minigrad.ops.pointwise import as_number, require
 from minigrad.pickles import publish
 from minigrad.transforms.graphs import Graph
 from minigrad.transforms.marks import call_as
+from minigrad.transforms.prepared import auto_jit, is_observed, notes, prepare, repays
 from minigrad.transforms.rows import FEW_ROWS, RowAnalysis, RowUse, analyze_rows, treats_rows_apart
-from minigrad.transforms.state import evaluating, is_training, sandbox, set_training
+from minigrad.transforms.scopes import evaluating, is_training, set_training
+from minigrad.transforms.state import sandbox
 from minigrad.transforms.tracing import trace, without_closure
 
 __all__ = [
+    "children_of",
+    "copy_of",
+    "nonzero_rows",
+    "unused_flags",
+    "auto_jit",
+    "is_observed",
+    "notes",
+    "prepare",
+    "repays",
     "Node",
     "Spec",
     "containers",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,16 +12,17 @@ import numpy as np
 from minigrad.compiler.cpu.ir import FIRST
 from minigrad.compiler.listing import source
 from minigrad.compiler.memo import by_name, remembered
-from minigrad.compiler.passes.simplify import simplify
-from minigrad.compiler.program import Program, Tape, tape_for
-from minigrad.compiler.schedule.lowering import lower
+from minigrad.compiler.program import Program, loop_tape
 from minigrad.compiler.schedule.memory import aligned_empty
-from minigrad.compiler.schedule.plan import Plan
 from minigrad.core.graph import Spec, TraceError
-from minigrad.core.tensor import Tensor, as_node
+from minigrad.core.tensor import Tensor, as_node, copy_of
 from minigrad.core.trees import flatten
+from minigrad.transforms import forks
 from minigrad.transforms.control import common_length, same_kind
+from minigrad.transforms.prepared import Prepared, prepare
 from minigrad.transforms.tracing import Trace, trace
+
+Step = Callable[[Any, Any, Any], Any]
 
 
 def _trace_call(f: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Trace, list[Any]]:
@@ -71,7 +73,8 @@ def _by_outline(outline: Outline, args: tuple[Any, ...], build: Callable[[], Any
 
     def by_graph() -> Any:
         traced, _ = _trace_call(outline.f, args)
-        return None if traced.captured else remembered(traced.graph, ("outline", outline.settings), checked)
+        key = traced.graph.key()
+        return None if traced.captured else checked() if key is None else by_name((key, outline.settings), checked)
 
     nodes = [as_node(x, copy=False) for x in flatten(args)[0]]
     key = "named", outline.name, outline.settings, *(x.spec for x in nodes)
@@ -88,11 +91,24 @@ def program(f: Callable[..., Any], outline: Outline, *arrays: Any) -> Program | 
     return found and found[0]
 
 
-class Loop:
-    """A compiled `for x in xs: state = step(state, x, fixed)` that can go on, any number of turns at a time.
+def _pure(f: Callable[..., Any], args: tuple[Any, ...], strict: bool) -> Prepared:
+    found = prepare(f, *args, strict=strict)
+    if found.variant.traced.draws or len(found.graph.outputs) > len(found.variant.traced.results):
+        raise TraceError("this function must be pure, but it assigns a State or a gradient, or calls mg.random")
+    return found
 
-    `state` is copied once into buffers, which `.state` shows and every turn updates in place. `xs` is an example of
-    the trees that `run` will get. The arrays of `fixed` are borrowed, and not copied if they are C-contiguous.
+
+def _iteration(step: Step, state: Any, x: Any, fixed: Any) -> list[Tensor]:
+    old, structure = flatten(state)
+    return same_kind(structure.leaves_of(step(structure.build(map(copy_of, old)), x, fixed)), old, structure.paths)
+
+
+class Loop:
+    """A compiled `scan` whose carry is donated: `for x in xs: state = step(state, x, fixed)`, any number at a time.
+
+    `state` is copied once into buffers, which `.state` shows and every iteration updates in place. `xs` is an example
+    of the trees that `run` will get. The arrays of `fixed` are borrowed, and not copied if they are C-contiguous.
+    `strict` is as for `prepare`.
 
     >>> loop = Loop(lambda total, x, scale: total + scale * x, 0.0, np.ones(1), fixed=10.0)
     >>> loop.run(np.array([1.0, 2.0]))
@@ -102,64 +118,43 @@ class Loop:
     """
 
     def __init__(
-        self, step: Callable[[Any, Any, Any], Any], state: Any, xs: Any, fixed: Any = (), outline: Outline | None = None
+        self, step: Step, state: Any, xs: Any, fixed: Any = (), outline: Any = None, strict: bool = False
     ) -> None:
         leaves, structure = flatten(state)
-        buffers = [_own_copy(x) for x in leaves]
-        self.state = structure.build(buffers)
+        self._buffers = [_own_copy(x) for x in leaves]
+        self.state = structure.build(self._buffers)
         examples, self._xs = flatten(xs)
         self._rows = [Spec(x.shape[1:], x.dtype) for x in (as_node(x, copy=False) for x in examples)]
-
-        def turn(old: list[Tensor], x: Any, fixed: Any) -> list[Tensor]:
-            return same_kind(structure.leaves_of(step(structure.build(old), x, fixed)), old, structure.paths)
-
-        row = self._xs.build(np.broadcast_to(np.zeros((), spec.dtype), spec.shape) for spec in self._rows)
-        self._call = turn, (buffers, row, fixed)
-        self._outline = outline and outline._replace(
-            f=lambda old, x, fixed: outline.f(structure.build(old), x, fixed),
-            settings=(outline.settings, structure.paths, self._xs.paths),
-        )
+        row = self._xs.build(np.empty(spec.shape, spec.dtype) for spec in self._rows)
+        self._call = partial(_iteration, step), (self.state, row, fixed), strict
         self._tape: Any = None
+        if outline:  # BRIDGE
+            outline.check()
         self.retrace()
 
     def retrace(self) -> None:
-        """Trace the step again, so that later turns see what it closes over as it is now. The state stays."""
-        outline, buffers = self._outline, self._call[1][0]
-        found = outline and _by_outline(outline, self._call[1], lambda: self._build()[0])
-        if outline and not found:
-            outline.check()
-        tape, values = found or self._build()
-        if tape is not self._tape:
-            self._tape, self._frame = tape, tape.frame()
-        borrowed = values[len(buffers) + len(self._rows) :]
-        self._alive = self._frame.point_at(FIRST + 1 + len(self._rows), buffers + borrowed)
-
-    def _build(self) -> tuple[Tape, list[Any]]:
-        traced, values = _trace_call(*self._call)
-        buffers = self._call[1][0]
-        borrowed = values[len(buffers) + len(self._rows) :]
-
-        def build() -> Tape:
-            plan = Plan()
-            turns = plan.external((), np.dtype(np.int64))
-            scanned = [plan.external((1, *x.shape), x.dtype) for x in self._rows]
-            views = [plan.external(x.shape, x.dtype) for x in buffers + borrowed]
-            carry, fixed = views[: len(buffers)], views[len(buffers) :]
-            with plan.loop(turns, carry, scanned, fixed) as rows:
-                lower(plan, simplify(traced.graph), carry + rows + fixed, carry)
-            return Tape(plan)
-
-        return remembered(traced.graph, ("loop", len(buffers), len(self._rows)), build), values
+        """Look the step up again, so that later iterations see what it reaches as it is now. The state stays."""
+        found = _pure(*self._call)
+        counts = len(self._buffers), len(self._rows)
+        if "loop" not in found.notes:
+            with forks.lock:
+                found.notes["loop"] = remembered(found.graph, ("loop", counts), lambda: loop_tape(found.graph, *counts))
+            found.variant.note_size(found.notes["loop"].nbytes, 0)
+        if found.notes["loop"] is not self._tape:
+            self._tape = found.notes["loop"]
+            self._frame = self._tape.frame()
+        borrowed = found.inputs()[sum(counts) :]
+        self._alive = self._frame.point_at(FIRST + 1 + len(self._rows), self._buffers + borrowed)
 
     def run(self, xs: Any) -> None:
-        """Do one turn for each row of xs."""
+        """Do one iteration for each row of xs."""
         arrays = [np.asarray(x) for x in self._xs.leaves_of(xs)]
         if [Spec(x.shape[1:], x.dtype) for x in arrays] != self._rows:
             raise ValueError(
                 "the rows of xs must have the shapes and dtypes of the example that the loop was built with"
             )
-        if turns := common_length(arrays):
-            arrays = self._frame.point_at(FIRST, [np.int64(turns), *arrays])
+        if count := common_length(arrays):
+            arrays = self._frame.point_at(FIRST, [np.int64(count), *arrays])
             self._tape.run(self._frame)
 
     def source(self) -> str:
@@ -170,30 +165,31 @@ class Loop:
 class Exported:
     """A compiled function with fixed arrays `.inputs` and `.outputs`. Call it here, or `invoke(handle)` in a kernel."""
 
-    def __init__(self, f: Callable[..., Any], examples: tuple[Any, ...]) -> None:
-        self._call = f, examples
-        self.inputs = [_own_copy(x) for x in flatten(examples)[0]]
+    def __init__(self, f: Callable[..., Any], examples: tuple[Any, ...], strict: bool) -> None:
+        leaves, structure = flatten(examples)
+        self.inputs = [_own_copy(x) for x in leaves]
         self.outputs: list[np.ndarray] = []
         self.handle = np.zeros(3, np.int64)
+        self._call = f, structure.build(self.inputs), strict
         self.retrace()
 
     def retrace(self) -> None:
-        """Trace the function again, to see what it closes over as it is now. The arrays and the handle stay."""
-        traced, values = _trace_call(*self._call)
-        tape, ends = tape_for(traced.graph), traced.graph.outputs
+        """Look the function up again, to see what it reaches as it is now. The arrays and the handle stay."""
+        found = _pure(*self._call)
+        tape, ends = found.variant.compiled.program.tape, found.graph.outputs
         if tape.needs_python:
             raise TraceError("the function needs NumPy between its kernels, so a kernel cannot call it")
         self.outputs = self.outputs or [aligned_empty(y.shape, y.dtype) for y in ends]
         if [(y.shape, y.dtype) for y in ends] != [(y.shape, y.dtype) for y in self.outputs]:
             raise TraceError("the function's results no longer have the shapes and dtypes that it was exported with")
         self._tape, self._frame = tape, tape.frame()
-        self._alive = self._frame.point_at(FIRST, self.inputs + values[len(self.inputs) :] + self.outputs)
+        self._alive = self._frame.point_at(FIRST, found.inputs() + self.outputs)
         self.handle[:] = tape.driver, tape.address, ctypes.addressof(self._frame.slots)
 
     def __call__(self) -> None:
         self._tape.run(self._frame, most_threads=1)  # as from a kernel, which cannot call helpers
 
 
-def export(f: Callable[..., Any], *examples: Any) -> Exported:
-    """Compile f for arrays like the examples, so that a `native` function can call it."""
-    return Exported(f, examples)
+def export(f: Callable[..., Any], *examples: Any, strict: bool = False) -> Exported:
+    """Compile f for arrays like the examples, so that a `native` function can call it. `strict` is as for `prepare`."""
+    return Exported(f, examples, strict)

@@ -19,8 +19,9 @@ if TYPE_CHECKING:
 class Compiled:
     """A graph with its machine code and its derivatives, each made at first need."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, note_size: Callable[[int, int], None] | None = None) -> None:
         self.graph = graph
+        self._note_size = note_size
         self.specs = tuple(Spec(y.shape, y.dtype) for y in graph.outputs)
         self.derivatives: dict[Any, tuple[Trace, Compiled]] = {}
         self.tracked: dict[Any, list[bool]] = {}
@@ -33,6 +34,8 @@ class Compiled:
                 from minigrad.compiler.program import Program
 
                 self._program = Program(self.graph)
+            if self._note_size is not None:
+                self._note_size(self._program.tape.nbytes, self._program.tape.arena_bytes)
         return self._program
 
     def __call__(self, inputs: Sequence[Node]) -> list[Any]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -13,9 +13,12 @@ import numpy as np
 
 from minigrad.core.autodiff import record
 from minigrad.core.context import current, using
-from minigrad.core.graph import BACKWARD, NO_BACKWARD, STOP_GRADIENT, Node, Parts, apply
-from minigrad.core.tensor import Tensor, as_node, wrap
+from minigrad.core.graph import BACKWARD, Node, Parts
+from minigrad.core.tensor import Tensor, redo, wrap
+from minigrad.ops.base import OPS
+from minigrad.ops.pointwise import Elementwise
 
+KEY_BYTES = 1 << 18  # of the constants in a graph that has a key; a larger one would keep its data alive
 T = TypeVar("T")
 Value = Tensor | np.ndarray
 
@@ -39,16 +42,16 @@ class Graph:
     nodes: list[Node]
     outputs: list[Node]
 
-    def replay(self, args: Sequence[Any], redo: Callable[[Node, list[Any]], Any] | None = None) -> list[Any]:
-        """Run the ops on new inputs, under whatever transforms are active. `redo(node, inputs)` runs one op."""
-        redo = redo or redo_op
+    def replay(self, args: Sequence[Any], run: Callable[[Node, list[Any]], Any] | None = None) -> list[Any]:
+        """Run the ops on new inputs, under whatever transforms are active. `run(node, inputs)` runs one op."""
+        run = run or redo
         values: dict[Node, Any] = dict(zip(self.inputs, args, strict=True))
         uses = Counter(x for node in self.nodes for x in node.inputs) + Counter(self.outputs)
         observed = current().observer is not None
         fetch = lambda x: values[x] if x in values else wrap(x)
         for node in self.nodes:
             with using(redoing=node) if observed else nullcontext():
-                values[node] = redo(node, [fetch(x) for x in node.inputs])
+                values[node] = run(node, [fetch(x) for x in node.inputs])
             for x in node.inputs:
                 uses[x] -= 1
                 if not uses[x]:
@@ -100,32 +103,90 @@ class Graph:
                 found.add(node)
         return found
 
+    def rewire(self, new: Mapping[Node, Node]) -> None:
+        """Put other nodes in the place of some, wherever they are used. Only a graph's maker may do so."""
+        if new:
+            for node in self.nodes:
+                if not new.keys().isdisjoint(node.inputs):
+                    node.inputs = tuple(new.get(x, x) for x in node.inputs)
+            self.inputs = [new.get(x, x) for x in self.inputs]
+            self.outputs = [new.get(y, y) for y in self.outputs]
+
+    def with_bodies(self) -> Iterator[Graph]:
+        """This graph, and those of the loops and branches in it."""
+        yield self
+        for node in self.nodes:
+            for value in node.params.values():
+                if isinstance(value, Graph):
+                    yield from value.with_bodies()
+
+    def constants(self) -> list[Node]:
+        """The nodes with a value that it and its bodies use."""
+        found: dict[Node, None] = {}
+        for graph in self.with_bodies():
+            own = {*graph.inputs, *graph.nodes}
+            used = itertools.chain(graph.outputs, *(node.inputs for node in graph.nodes))
+            found.update({x: None for x in used if x not in own})
+        return list(found)
+
+    def constant_bytes(self) -> int:
+        return sum(_distinct(x.value).nbytes for x in self.constants())
+
+    def calls_python(self) -> bool:
+        """Whether it holds a function of the user's, as a callback or a derivative rule, which may read anything."""
+        return any(_holds_function(node) for graph in self.with_bodies() for node in graph.nodes)
+
+    def drop_rules(self) -> None:
+        """Forget the rules of `custom_vjp`, in a graph that will only be run."""
+        for graph in self.with_bodies():
+            for node in graph.nodes:
+                if "rule" in node.params:
+                    node.params = {**node.params, "rule": None}
+
+    def key(self) -> Hashable:
+        """A value that is equal only for graphs that compute the same, or None if there is none that is cheap."""
+        if self.calls_python() or self.constant_bytes() > KEY_BYTES:
+            return None
+        return self._description()
+
     def same_as(self, other: Graph) -> bool:
-        """Whether two graphs compute the same thing in the same way, with equal constants."""
-        if (len(self.inputs), len(self.nodes)) != (len(other.inputs), len(other.nodes)):
-            return False
-        twin = dict(zip(self.inputs + self.nodes, other.inputs + other.nodes))
+        """Whether two graphs have the same ops and constants, whatever functions those hold."""
+        return self._description() == other._description()
 
-        def same(a: Any, b: Any) -> bool:
-            if isinstance(a, (list, tuple)):
-                return len(a) == len(b) and all(map(same, a, b))
-            if isinstance(a, Node):
-                return twin[a] is b if a in twin else a.value is b.value or np.array_equal(a.value, b.value, True)
-            return a.same_as(b) if isinstance(a, Graph) else callable(a) or a == b
+    def _description(self) -> Hashable:
+        numbers = {node: number for number, node in enumerate(self.inputs + self.nodes)}
 
-        parts = lambda node: [node.op.name, node.inputs, list(node.params.values())]
-        return same(self.outputs, other.outputs) and all(same(parts(a), parts(twin[a])) for a in self.nodes)
+        def name(x: Node) -> Hashable:
+            if x in numbers:
+                return numbers[x]
+            distinct = _distinct(x.value)
+            return x.shape, x.dtype, x.weak, distinct.shape, distinct.tobytes()
+
+        def setting(value: Any) -> Hashable:
+            return value._description() if isinstance(value, Graph) else None if _is_function(value) else value
+
+        nodes = [(x.op, *map(name, x.inputs), *map(setting, x.params.values())) for x in self.nodes]
+        return tuple((x.shape, x.dtype) for x in self.inputs), tuple(nodes), tuple(map(name, self.outputs))
+
+
+def _distinct(value: Any) -> np.ndarray:
+    """A constant without the repeats of broadcasting."""
+    value = np.asarray(value)
+    return value if all(value.strides) else value[tuple(slice(None if stride else 1) for stride in value.strides)]
+
+
+def _is_function(value: object) -> bool:
+    return callable(value) and not isinstance(value, type)
+
+
+def _holds_function(node: Node) -> bool:
+    op = node.op
+    is_users_op = isinstance(op, Elementwise) and op.code is op.lower is None and OPS.get(op.name) is not op
+    return is_users_op or any(map(_is_function, node.params.values()))
 
 
 class Simplified(Graph):
     """A graph that the compiler has rewritten. It may hold ops that exist only there."""
 
 
-def redo_op(node: Node, inputs: list[Any]) -> Any:
-    """Apply a node's op to other inputs."""
-    if node.op is NO_BACKWARD and current().for_backward:  # what was computed under `no_grad` is constant
-        return wrap(apply(STOP_GRADIENT, (as_node(inputs[0]),), weak=node.weak))
-    if node.op.replay is not None:
-        return node.op.replay(*inputs, **node.params)
-    weak = node.weak and not any(x.shape for x in inputs)  # a batch of Python numbers is an array
-    return wrap(apply(node.op, tuple(map(as_node, inputs)), node.params, weak))
+redo_op = redo  # BRIDGE

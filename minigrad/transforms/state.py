@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import reduce
 from typing import Any, Self
 
 import numpy as np
 
-from minigrad.core.cells import Cell, Scope, open_scopes
-from minigrad.core.context import current, using
-from minigrad.core.graph import Node, Shape, clock, value_of
+from minigrad.core.cells import Cell, Scope
+from minigrad.core.graph import Node, Shape, Spec, clock, value_of
 from minigrad.core.tensor import Tensor, as_tensor, detached, wrap
 from minigrad.ops.pointwise import stored_as
-from minigrad.transforms.streams import STREAM, Position, Stream, mixed
+from minigrad.transforms.streams import Position, Stream, current_stream, mixed
 
 
 class State(Cell):
@@ -55,6 +53,11 @@ class State(Cell):
     def stacked(self) -> int:
         """How many of its axes run over the members of an ensemble. `vmap` and `scan` take such a State apart."""
         return len(self._spec.shape) - self._rank
+
+    @property
+    def kind(self) -> tuple[Spec, int]:
+        """All that a trace depends on: two States of one kind can take each other's place."""
+        return self._spec, self._rank
 
     @property
     def value(self) -> Tensor:
@@ -112,7 +115,10 @@ class State(Cell):
 
     def __reduce__(self) -> tuple[Any, ...]:
         value = self.value.item() if self._spec.weak else self.value.numpy().copy()
-        return State, (value,), (None, {"_rank": self._rank}) if self.stacked else None
+        return State, (value,), {"rank": self._rank} if self.stacked else None
+
+    def __setstate__(self, state: dict[str, int] | tuple[None, dict[str, int]]) -> None:
+        self._rank = state[1]["_rank"] if isinstance(state, tuple) else state["rank"]  # the second release's is a tuple
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         raise TypeError("a State is a place for an array, not an array; compute with its .value")
@@ -139,7 +145,7 @@ class sandbox(Scope):
 
     def __init__(self, key: Sequence[Any] | None = None) -> None:
         super().__init__()
-        self._outside = STREAM.get() if key is None else None
+        self._outside = current_stream() if key is None else None
         if self._outside is not None:
             self._stream = Stream(Position(self._outside.first, self._outside.taken).key)
         else:
@@ -169,6 +175,10 @@ class sandbox(Scope):
             return super().write(cell, node)
         cell.store(node) if self.outer is None else self.outer.write(cell, node)  # training goes on, as it does eagerly
 
+    def copied(self, value: np.ndarray, source: np.ndarray) -> None:
+        if self.outer is not None:
+            self.outer.copied(value, source)
+
     def __enter__(self) -> Self:
         self._stream.__enter__()
         return super().__enter__()
@@ -176,30 +186,3 @@ class sandbox(Scope):
     def __exit__(self, *exception: object) -> None:
         super().__exit__()
         self._stream.__exit__()
-
-
-@contextmanager
-def evaluating() -> Iterator[None]:
-    """A block in which every module is in evaluation mode, for this thread alone."""
-    with using(evaluating=True):
-        yield
-
-
-def is_training(module: Any) -> bool:
-    """Whether a module is in training mode, outside `evaluating`. `jit` keeps a trace for each answer."""
-    if current().evaluating:
-        return False
-    probe = lambda: module._training
-    for scope in open_scopes():
-        if id(module) not in scope.modes:  # or the function has seen to it
-            scope.guards.append((probe, probe()))
-    return probe()
-
-
-def set_training(module: Any, training: bool) -> None:
-    """Set the mode of one module, whose class has `_training = True`. A jitted function does so at each call."""
-    vars(module).pop("_training", None)  # back in training mode, a module has the structure that it began with
-    if not training:
-        vars(module)["_training"] = False
-    for scope in open_scopes():
-        scope.modes[id(module)] = module, training

@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from minigrad.core.cells import Cell, Gradient, Parameter, Scope, check_training, depends_on, open_scopes
-from minigrad.core.context import EAGER, current, is_tracing, using
-from minigrad.core.graph import BACKWARD, Frozen, Node, Spec, TraceError, ancestors, apply, is_traced
-from minigrad.core.tensor import Tensor, as_node, detached, handle_of, wrap
+from minigrad.core.cells import Cell, Gradient, Parameter, check_training, open_scopes
+from minigrad.core.context import current
+from minigrad.core.graph import BACKWARD, Node, Spec, TraceError, ancestors, apply, is_traced
+from minigrad.core.tensor import Tensor, as_node, boundary, detached, handle_of, wrap
 from minigrad.core.trees import Structure, flatten
-from minigrad.ops.base import PICK, register
+from minigrad.ops.base import PICK
 from minigrad.ops.pointwise import UINT64
 from minigrad.transforms.graphs import Graph, Simplified, redo_op  # noqa: F401
+from minigrad.transforms.scopes import Lender, Switch, TraceScope
 from minigrad.transforms.state import State
 from minigrad.transforms.streams import Stream
 
@@ -42,7 +41,7 @@ class Trace:
     gradients: dict[Gradient, bool]  # those that it read, and whether it found them to be None
     cleared: list[Cell]  # those that it left as None
     guards: list[tuple[Callable[[], Any], Any]]
-    modes: list[tuple[Any, bool]]  # in which it left modules
+    switches: list[Switch]
     draws: bool
     positions: int  # how many it takes from its random stream
     trains: bool  # whether it changes parameters or their gradients
@@ -57,30 +56,11 @@ class Trace:
     def results(self) -> list[Node]:
         return self.graph.outputs[: len(self.structure.places)]
 
-    def holds(self) -> bool:
-        """Whether the function would still do what it did."""
-        for probe, value in self.guards:
-            if depends_on(probe) != value:
-                return False
-        return not self.gradients or [*map(Gradient.is_none, self.gradients)] == [*self.gradients.values()]
-
     def repeats(self) -> bool:
         """Whether it leaves None exactly those gradients that it found so, as the body of a loop must."""
         return not any(
             cell in (self.written if was_none else self.cleared) for cell, was_none in self.gradients.items()
         )
-
-    def on(self, others: dict[Any, Any]) -> Trace:
-        """The same function, with other States in the place of some."""
-        cells, written = ([others.get(cell, cell) for cell in part] for part in (self.cells, self.written))
-        return replace(self, cells=cells, written=written, states={i: others.get(x, x) for i, x in self.states.items()})
-
-    def run(self, args: Iterable[Any], values: dict[Cell, Any], key: Tensor | None) -> list[Any]:
-        """Replay the graph with some cells at the given values. Returns the results, and updates `values`."""
-        read = [values[cell] if cell in values else wrap(cell.read()) for cell in self.cells]
-        outputs = self.graph.replay([*args, *self.closed, *read, *([key] if self.draws else [])])
-        values.update(zip(self.written, outputs[len(self.results) :]))
-        return outputs[: len(self.results)]
 
     def check_arguments(self, args: Sequence[Node]) -> None:
         """Refuse to train where that cannot do what eager code does."""
@@ -116,26 +96,29 @@ def commit(cells: Iterable[Cell], values: Iterable[Any], cleared: Iterable[Cell]
 
 
 def trace(
-    f: Callable[..., Any], specs: Sequence[Spec], limited: bool = False, buffers: bool = False, effects: bool = False
+    f: Callable[..., Any],
+    specs: Sequence[Spec],
+    limited: bool = False,
+    buffers: bool = False,
+    effects: bool = False,
+    references: Lender | None = None,
 ) -> Trace:
     """Trace `f(*placeholders)`, which returns a tree. Nothing outside changes.
 
-    If `limited`, give up as soon as it is too long to compile. Only with `effects` may f write cells and draw.
+    If `limited`, give up as soon as it is too long to compile. Only with `effects` may f write cells and draw. With
+    `buffers`, all arrays of a module in the result are leaves.
     """
-
-    def inside(node: Node) -> bool:  # a bundle cannot be an input, so what is picked from an outer one is outside too
-        return node.order > scope.began and node.value is None and (node.op is not PICK or inside(node.inputs[0]))
-
-    with Scope() as scope, Stream(lambda: wrap(Node(None, (), UINT64))) as stream:
+    with TraceScope(references) as scope, Stream(lambda: wrap(Node(None, (), UINT64))) as stream:
         inputs = [Node(None, spec.shape, spec.dtype, spec.weak) for spec in specs]
         for node, spec in zip(inputs, specs):
             node.owner = (lambda: None) if spec.parameter else None
-        with using(stage=_counter(limited), recording=True):
+        with boundary(stage=_OpCounter(limited), recording=True):
             leaves, structure = flatten(f(*map(wrap, inputs)), buffers, states=True)
             writes = {cell: node for cell, node in scope.writes.items() if node is not None}
             outputs = [x.read() if isinstance(x, State) else as_node(x) for x in leaves] + list(writes.values())
-            reached = ancestors(outputs, inside)
-            captured = [node for node in reached if not inside(node) and is_traced(node)]
+            reached = scope.ancestors(outputs)
+            lent = () if scope.references is None else scope.references
+            captured = [x for x in reached if not scope.is_inside(x) and (is_traced(x) or x in lent)]
     if not effects and (scope.writes or stream.key is not None):
         raise TraceError("this function must be pure, but it assigns a State or a gradient, or calls mg.random")
 
@@ -144,49 +127,37 @@ def trace(
     parameters = {Parameter(h): node for node, h in handles.items() if h is not None and h.node is node}
     closed = [node for node, h in handles.items() if h is None or h.node is not node]
     read = parameters | {cell: node for cell, node in scope.inputs.items() if node is not None}
-    trains = bool(scope.losses) or not all(isinstance(cell, State) for cell in scope.writes)
-    used = {cell.tensor for cell in [*read, *scope.writes] if isinstance(cell, (Parameter, Gradient))}
-    frozen = lambda: [p.node.owner is None for p in used]
-    swept = set(ancestors(scope.losses, lambda node: inside(node) and is_differentiable(node)))
+    swept = set(ancestors(scope.losses, lambda node: scope.is_inside(node) and is_differentiable(node)))
     hidden = [*closed, *read.values(), *([] if stream.key is None else [stream.key.node])]
+    graph = Graph(inputs + hidden, [x for x in reached if scope.is_inside(x) and x.op is not None], outputs)
+    if current().observer is None:  # a picture knows nodes by their identity, but a kept graph must hold no value
+        graph.rewire({x: _placeholder(x) for x in hidden if x.value is not None})
     return Trace(
-        Graph(inputs + hidden, [node for node in reached if inside(node) and node.op is not None], outputs),
+        graph,
         structure,
         states={i: x for i, x in enumerate(leaves) if isinstance(x, State)},
         began=scope.began,
-        closed=[wrap(apply(PICK, x.inputs, x.params) if x.op is PICK and x.order > scope.began else x) for x in closed],
+        closed=[
+            wrap(apply(PICK, x.inputs, x.params) if x.op is PICK and x.order > scope.began and x.value is None else x)
+            for x in closed
+        ],
         cells=list(read),
         written=list(writes),
         gradients={cell: node is None for cell, node in scope.inputs.items() if type(cell) is Gradient},
         cleared=[cell for cell, node in scope.writes.items() if node is None],
-        guards=scope.guards + [(frozen, frozen())] * trains,
-        modes=list(scope.modes.values()),
+        guards=scope.guards,
+        switches=list(scope.switches.values()),
         draws=stream.key is not None,
         positions=stream.taken,
-        trains=trains,
+        trains=bool(scope.losses) or not all(isinstance(cell, State) for cell in scope.writes),
         swept=[i for i, node in enumerate(inputs) if node in swept],
     )
 
 
-@register()
-def from_frozen(node: Node) -> Any:
-    """The value of a traced node that rests on frozen parameters and constants alone, or else None.
-
-    The open traces then hold only while those parameters stay as they are.
-    """
-    nodes = ancestors([node], lambda x: x.value is None)
-    sources = [x for x in nodes if x.value is not None or x.op is None]
-    if not is_tracing() or any(x.value is None or (is_traced(x) and type(x) is not Frozen) for x in sources):
-        return None
-    for x in sources:
-        if type(x) is Frozen:
-            depends_on(partial(_is_current, x))
-    with using(EAGER):
-        return Graph([], [x for x in nodes if x.value is None], [node]).replay([])[0].node.value
-
-
-def _is_current(node: Node) -> bool:
-    return getattr(handle_of(node), "node", None) is node
+def _placeholder(node: Node) -> Node:
+    placeholder = Node(None, node.shape, node.dtype, node.weak)
+    placeholder.name = node.name
+    return placeholder
 
 
 def without_closure(
@@ -202,17 +173,18 @@ def is_differentiable(node: Node) -> bool:
     return node.dtype.kind in "fO" and not (node.op and node.op.stops and node.op.stops(BACKWARD))
 
 
-def _counter(limited: bool) -> Callable[[], None]:
-    """What a trace calls for each op that it puts off."""
-    count, outer = itertools.count(1), current().stage
+class _OpCounter:
+    """What a trace calls for each op that it puts off. A trace inside one that is limited is so too."""
 
-    def stage() -> None:
-        if outer is not None:
-            outer()
-        if limited and next(count) > MAX_OPS:
+    def __init__(self, limited: bool) -> None:
+        outer = current().stage
+        self.limited: bool = limited or (isinstance(outer, _OpCounter) and outer.limited)
+        self.count = 0
+
+    def __call__(self) -> None:
+        self.count += 1
+        if self.limited and self.count > MAX_OPS:
             raise ValueError(
                 f"the function runs more than {MAX_OPS:,} ops, too many to compile. "
                 "A Python loop is unrolled under jit: write a long one with mg.scan."
             )
-
-    return stage

@@ -1,0 +1,222 @@
+"""What a function does with each of its variables, read from its bytecode.
+
+For `lambda x: x * config.lr * table["scale"]` that is the attribute `lr` of `config`, and one item of `table`. A value
+that goes anywhere else, into a call or an operator, is used *whole*. The reading errs only on that side: a pattern that
+it does not know, as in a new version of Python, costs guards and never loses one.
+"""
+
+from __future__ import annotations
+
+import dis
+import weakref
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from functools import partial
+from types import CodeType
+from typing import Literal, NamedTuple
+
+
+class Step(NamedTuple):
+    """One link of a chain such as `self.layers[0].weight`.
+
+    "item" and "get" have a constant key, and "item at" has the `Use` of the variable that is the key. "alias" leads to
+    a local variable that was assigned the value. "set" assigns an attribute, or with no key an item.
+    """
+
+    kind: Literal["attribute", "item", "get", "item at", "length", "alias", "set"]
+    key: Hashable = None
+
+
+@dataclass(eq=False)
+class Use:
+    """All that a function does with one value: the steps that it takes from there, each with the use of its result."""
+
+    steps: dict[Step, Use] = field(default_factory=dict)
+    is_whole: bool = False
+    is_called_bare: bool = False  # with no arguments
+    is_assigned: bool = False  # of a variable
+
+    def then(self, step: Step) -> Use:
+        return self.steps.setdefault(step, Use())
+
+    def attributes(self) -> set[str]:
+        """The names of the attributes in all chains from here."""
+        names, seen, stack = set(), {self}, [self]
+        while stack:
+            for step, rest in stack.pop().steps.items():
+                if step.kind in ("attribute", "get"):
+                    names.add(str(step.key) if step.kind == "attribute" else "get")
+                if rest not in seen:
+                    seen.add(rest)
+                    stack.append(rest)
+        return names
+
+
+@dataclass
+class Reading:
+    """The uses in one code object, and in the lambdas and comprehensions inside it."""
+
+    globals: dict[str, Use] = field(default_factory=dict)
+    free: dict[str, Use] = field(default_factory=dict)  # the variables of its closure
+    first: Use = field(default_factory=Use)  # its first argument, which in a method is `self`
+    attributes: set[str] = field(default_factory=set)  # those that it reads of any other value
+    imports: set[str] = field(default_factory=set)
+
+
+_readings: weakref.WeakKeyDictionary[CodeType, Reading] = weakref.WeakKeyDictionary()
+
+
+def read(code: CodeType) -> Reading:
+    if (reading := _readings.get(code)) is None:
+        reading = Reading(free={name: Use() for name in code.co_freevars})
+        first = {code.co_varnames[0]: reading.first} if code.co_argcount else {}
+        _Reader(code, reading, reading.free | first).read()
+        _readings[code] = reading
+    return reading
+
+
+class _Instruction(NamedTuple):
+    """An instruction, under a name that is the same in every version of Python."""
+
+    name: str
+    argument: Hashable = None
+
+
+_GET = _Instruction("attribute", "get")
+_call = partial(_Instruction, "CALL")
+_NAMES = {
+    "global": "LOAD_GLOBAL LOAD_NAME LOAD_FROM_DICT_OR_GLOBALS",
+    "variable": "LOAD_DEREF LOAD_CLASSDEREF LOAD_FROM_DICT_OR_DEREF",
+    "constant": "LOAD_CONST LOAD_SMALL_INT",
+    "attribute": "LOAD_ATTR LOAD_METHOD LOAD_SUPER_ATTR IMPORT_FROM",
+    "subscript": "BINARY_SUBSCR",
+    "store global": "STORE_GLOBAL DELETE_GLOBAL",
+    "store variable": "STORE_DEREF DELETE_DEREF",
+    "test for None": "POP_JUMP_IF_NONE POP_JUMP_IF_NOT_NONE POP_JUMP_FORWARD_IF_NONE POP_JUMP_FORWARD_IF_NOT_NONE",
+    "": "PRECALL PUSH_NULL EXTENDED_ARG NOP NOT_TAKEN",
+}
+_NAME_OF = {opname: name for name, opnames in _NAMES.items() for opname in opnames.split()}
+
+
+def _instructions(code: CodeType) -> list[_Instruction]:
+    """The instructions, with a "label" wherever a jump arrives, so that no chain is followed across one."""
+    found = []
+    cells = code.co_cellvars + code.co_freevars
+    for instruction in dis.get_instructions(code):
+        opname, argument = instruction.opname, instruction.argval
+        if instruction.is_jump_target:
+            found.append(_Instruction("label"))
+        if "_FAST" in opname:  # some do two things, as STORE_FAST_LOAD_FAST does
+            verbs = [word for word in opname.split("_") if word in ("LOAD", "STORE", "DELETE")]
+            for verb, name in zip(verbs, argument if isinstance(argument, tuple) else [argument]):
+                load = "cell" if name in cells else "variable"  # a cell is loaded to make a closure, not to be read
+                found.append(_Instruction(load if verb == "LOAD" else "store variable", name))
+        elif opname == "BINARY_OP":
+            symbol = instruction.argrepr
+            found.append(_Instruction("subscript" if symbol == "[]" else "augment" if symbol[-1] == "=" else opname))
+        elif name := _NAME_OF.get(opname, opname):
+            found.append(_Instruction(name, argument))
+    return found
+
+
+class _Reader:
+    def __init__(self, code: CodeType, reading: Reading, known: dict[str, Use]) -> None:
+        self.code, self.reading = code, reading
+        self.variables = dict(known)
+        self.instructions = _instructions(code)
+        self.position = 0
+        # The variables that may hold anything: the arguments, and those assigned something other than a chain.
+        arguments = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount + 2]  # with *args and **kwargs
+        self.unknown = {self.variable(name) for name in arguments if name not in known}
+
+    def variable(self, name: Hashable) -> Use:
+        return self.variables.setdefault(str(name), Use())
+
+    def use_of(self, instruction: _Instruction) -> Use:
+        if instruction.name.endswith("global"):
+            return self.reading.globals.setdefault(str(instruction.argument), Use())
+        return self.variable(instruction.argument)
+
+    def take(self, *pattern: str | _Instruction) -> list[_Instruction]:
+        """The next instructions, if they are as the pattern says. A string there lists the names that will do."""
+        found = self.instructions[self.position : self.position + len(pattern)]
+        fits = lambda one, wanted: one.name in wanted.split("|") if isinstance(wanted, str) else one == wanted
+        if len(found) < len(pattern) or not all(map(fits, found, pattern)):
+            return []
+        self.position += len(pattern)
+        return found
+
+    def read(self) -> None:
+        while self.position < len(self.instructions):
+            instruction = self.instructions[self.position]
+            self.position += 1
+            name, argument = instruction
+            if name in ("global", "variable"):
+                self.load(instruction)
+            elif name.startswith("store "):
+                self.use_of(instruction).is_assigned = True
+                self.unknown.add(self.use_of(instruction))
+            elif name == "attribute":
+                self.reading.attributes.add(str(argument))
+            elif name == "COPY":
+                self.take("attribute", "constant", "augment")  # a counter, as in `f().calls += 1`, is not read
+            elif name == "IMPORT_NAME":
+                self.reading.imports.add(str(argument))
+            elif name == "MATCH_CLASS":  # it reads attributes that no instruction names
+                self.reading.attributes.add("__dict__")
+            elif isinstance(argument, CodeType):
+                _Reader(argument, self.reading, {free: self.variable(free) for free in argument.co_freevars}).read()
+        self.reading.attributes.update(*(use.attributes() for use in self.unknown))
+
+    def load(self, instruction: _Instruction) -> None:
+        use = self.use_of(instruction)
+        if self.take("constant", "augment", _Instruction(f"store {instruction.name}", instruction.argument)):
+            use.is_assigned = True  # a counter, which matters only where it is read
+        elif instruction == ("global", "len") and (inner := self.take("global|variable")):
+            use.is_whole = True
+            measured = self.chain(self.use_of(inner[0]))
+            self.end(measured.then(Step("length")) if self.take(_call(1)) else measured)
+        else:
+            self.end(self.chain(use))
+
+    def chain(self, use: Use) -> Use:
+        """Follow attributes and items from a value, as far as they go."""
+        while True:
+            if found := self.take(_GET, "constant", _call(1)) or self.take(_GET, "constant", "constant", _call(2)):
+                use = use.then(Step("get", _typed(found[1].argument)))
+            elif found := self.take("attribute"):
+                use = use.then(Step("attribute", found[0].argument))
+            elif found := self.take("constant", "subscript"):
+                use = use.then(Step("item", _typed(found[0].argument)))
+            elif found := self.take("global|variable", "subscript"):
+                key = self.use_of(found[0])
+                key.is_whole = True
+                use = use.then(Step("item at", key))
+            else:
+                return use
+
+    def end(self, use: Use) -> None:
+        """See what becomes of the value at the end of a chain."""
+        copy_1, copy_2 = _Instruction("COPY", 1), _Instruction("COPY", 2)
+        key = "constant|global|variable"
+        if found := self.take("STORE_ATTR") or self.take(copy_1, "attribute", "constant", "augment")[1:]:
+            use.then(Step("set", found[0].argument))
+        elif found := self.take(key, "STORE_SUBSCR") or self.take(
+            key, copy_2, copy_2, "subscript", "constant", "augment"
+        ):
+            use.then(Step("set"))
+            if found[0].name != "constant":
+                self.use_of(found[0]).is_whole = True
+        elif found := self.take("store variable"):
+            target = self.use_of(found[0])
+            target.is_assigned = True
+            use.steps[Step("alias", target)] = target
+            use.is_whole |= found[0].argument in self.code.co_freevars  # other functions see that variable
+        elif not self.take("test for None"):
+            use.is_whole = True
+            use.is_called_bare |= bool(self.take(_call(0)))
+
+
+def _typed(key: Hashable) -> tuple[type, Hashable]:
+    """A constant with its type, as a part of a step."""
+    return type(key), key
