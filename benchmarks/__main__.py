@@ -9,9 +9,11 @@ import numpy as np
 from benchmarks import (
     costs,
     engine,
+    equations,
     estimators,
     kernels,
     likelihoods,
+    loops,
     networks,
     report,
     scale,
@@ -20,16 +22,18 @@ from benchmarks import (
     training,
 )
 from benchmarks.harness import run_race
-from benchmarks.kinds import KINDS
+from benchmarks.training import GROUPS, KINDS
 
 RACES = {
-    **{kind: [partial(training.race, kind, shape) for shape in range(3)] for kind in KINDS},
+    **{kind: [partial(training.race, kind, shape) for shape in range(len(KINDS[kind][2]))] for kind in KINDS},
     "tiny": [networks.tiny],
     "small": [networks.small],
     "wide": [networks.wide],
     "fused": [
         partial(engine.fused, dtype, formula) for dtype in (np.float32, np.float64) for formula in engine.FORMULAS
     ],
+    "loops": loops.RACES,
+    "equations": equations.RACES,
     "eager": [engine.eager],
     "by-hand": steps.RACES,
     "saga": [solvers.saga],
@@ -58,9 +62,9 @@ def main() -> None:
     names = [*RACES, *COSTS]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument(
-        "names", nargs="*", help=f"any of {', '.join(names)}; kinds for the first nine; by default, all"
+        "names", nargs="*", help=f"any of {', '.join(names)}; the groups {', '.join(GROUPS)}; by default, all"
     )
-    chosen = [one for name in parser.parse_args().names or names for one in (KINDS if name == "kinds" else [name])]
+    chosen = [one for name in parser.parse_args().names or names for one in GROUPS.get(name, [name])]
     if unknown := set(chosen) - set(names):
         parser.error(f"no such benchmark: {', '.join(unknown)}")
 
@@ -69,7 +73,8 @@ def main() -> None:
     for race in (race for name in chosen for race in RACES.get(name, [])):
         results.append(run_race(race()))
         print(report.rows(results[-1]), flush=True)
-    print(report.kinds(results), end="")
+    for group in GROUPS.values():
+        print(report.kinds([result for result in results if result["kind"] in group]), end="")
     print("\n| Cost | Measured |\n|---|---|")
     for name in filter(COSTS.get, chosen):
         for what, measured in COSTS[name]():
