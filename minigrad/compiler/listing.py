@@ -30,9 +30,7 @@ def _calls(steps: list[Step], names: dict[str, str], depth: int = 0) -> Iterator
         name = name_of(step, names)
         depth -= name in ("close_loop", "close_while", "end_if")
         yield "    " * depth + _call(step, names)
-        depth += name in ("open_loop", "open_while") or (
-            name == "only_if" and name_of(step.jumps_to, names) == "end_if"
-        )
+        depth += name.startswith("open_") or (name == "only_if" and name_of(step.jumps_to, names) == "end_if")
 
 
 def all_steps(tape: Tape) -> Iterator[Step]:

@@ -286,6 +286,7 @@ def _operands(name: str, x: Any, w: Any, groups: int, split_axis: int) -> tuple[
     return x, w
 
 
+@composite
 def conv(x: Any, w: Any, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: int = 1) -> Tensor:
     """Cross-correlation over 1 to 3 axes: out[n, i] = Σₖ x[n, i·stride + k·dilation − padding] @ w[k].
 
@@ -307,6 +308,7 @@ def conv(x: Any, w: Any, stride: Any = 1, padding: Any = 0, dilation: Any = 1, g
     return bind(CONV, x, w, margins=margins, stride=stride, dilation=dilation)
 
 
+@composite
 def conv_transpose(x: Any, w: Any, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: int = 1) -> Tensor:
     """The transpose of `conv`, which enlarges: x[n, i] @ w[k] is added to out[n, i·stride + k·dilation − padding].
 

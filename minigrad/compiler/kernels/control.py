@@ -20,9 +20,9 @@ _JUMP_CYCLES = 10
 _CLOSE_LOOP = Inline(Function.close_loop, size=40, saving=80)  # the driver reads the clock here
 
 
-def counted_loop(count: View, counter: int, scanned: list[View], rows: list[View]) -> Steering:
+def counted_loop(count: int | View, counter: int, scanned: list[View], rows: list[View]) -> Steering:
     def write(f: Function) -> None:
-        iterations = f.get(count)
+        iterations = f.get(count) if isinstance(count, View) else f.argument(count)
         starts = [f.let("rows", f.pointer(view).at(f.argument(view.offset))) for view in scanned]
         i = f.enter(contextmanager(f.range)("i", iterations))
         f.remaining[counter] = iterations - i
@@ -30,7 +30,10 @@ def counted_loop(count: View, counter: int, scanned: list[View], rows: list[View
             f.point(row, start.at(i * view.strides[0]))
 
     points = [Step(point(), [view], [], [row.buffer.slot], inline=_NOTHING) for view, row in zip(scanned, rows)]
-    opening = Step(open_loop(), [count], [], [counter], inline=Inline(write, saving=0))
+    if isinstance(count, View):
+        opening = Step(open_loop_of_given_length(), [count], [], [counter], inline=Inline(write, saving=0))
+    else:
+        opening = Step(open_loop(), [], [], [count, counter], inline=Inline(write, saving=0))
     numbers = [counter, len(scanned), *(view.strides[0] * view.dtype.itemsize for view in scanned)]
     return [*points, opening], Step(close_loop(), [], [], numbers, jumps_to=opening, inline=_CLOSE_LOOP)
 
@@ -56,7 +59,13 @@ def point(k: Kernel) -> None:
 
 @plumbing
 def open_loop(k: Kernel) -> None:
-    k.store(SLOTS, k.number("counter"), k.array("turns", INT64)[0])
+    iterations = k.number("iterations")
+    k.store(SLOTS, k.number("counter"), iterations)
+
+
+@plumbing
+def open_loop_of_given_length(k: Kernel) -> None:
+    k.store(SLOTS, k.number("counter"), k.array("iterations", INT64)[0])
 
 
 @plumbing

@@ -24,8 +24,10 @@ class Inline(NamedTuple):
 class Region(NamedTuple):
     """A loop or a branch, as its first step knows it."""
 
+    head: int  # how many steps come before its body
     last: Step
     iterations: int | None  # None if only the running program knows
+    is_parallel: bool = False  # whether it is a loop whose iterations do not depend on each other
 
 
 class Cut(NamedTuple):

@@ -6,6 +6,7 @@ is still in the cache, and threads meet once for the whole run. A sum over the r
 total for each piece; these are added up afterwards.
 
 A loop whose body is one such run, as in a recurrent network, is cut whole: each piece takes its rows through all turns.
+A loop without a carry is cut the other way: each piece takes some of the iterations.
 
 The pieces depend on the shapes alone, so results do not depend on the number of threads.
 """
@@ -22,14 +23,17 @@ from typing import NamedTuple
 import numpy as np
 
 from minigrad.compiler.cpu import threads
-from minigrad.compiler.cpu.ir import ARENA, SCRATCH
+from minigrad.compiler.cpu.ir import ARENA, SCRATCH, Kernel
 from minigrad.compiler.kernels.loops import FusedLoop
 from minigrad.compiler.kernels.steps import Cut, Step
 from minigrad.compiler.kernels.views import ALIGNMENT, Buffer, View
 from minigrad.compiler.schedule.memory import lay_out
+from minigrad.compiler.schedule.regions import cost_of, iterations_of, parts, statements_of
 
 SHARED_WORK = 40_000  # cycles. Below this, calling another thread does not pay
 CALL_WORK = 1500  # cycles that a piece should have for each of its steps, beside which calling them costs little
+ITERATION_WORK = 300  # cycles. A loop without a carry whose iterations take fewer gains more from inlining
+ITERATION_BYTES = 1 << 26  # that such an iteration may write, since each thread needs its own
 MOST_PIECES = 16
 STRETCH = 1000  # steps that are looked at together, so that planning stays linear
 HORIZON = 60  # steps in its way, after which a run looks no further
@@ -75,27 +79,72 @@ def share(steps: list[Step], slots: int) -> list[Step]:
     return shared
 
 
-def _with_loops_cut(steps: list[Step], users: Counter[Buffer], slots: int) -> list[Step]:
+def _with_loops_cut(steps: Sequence[Step], users: Counter[Buffer], slots: int) -> list[Step]:
     done: list[Step] = []
-    start = 0  # where the last region began
-    for step in steps:
-        start = len(done) if step.region else start
-        done.append(step)
-        if (region := done[start].region) and region.last is step and (run := as_one_run(done[start:])):
-            head = [*itertools.takewhile(lambda step: step.is_fence, done[start:])]
-            done[start:] = run.finish(users, slots, head, [step])
+    for statement in statements_of(steps):
+        if len(statement) == 1:
+            done += statement
+            continue
+        head, body, closing = parts(statement)
+        if shares_iterations(statement):
+            done.append(_by_iterations(statement, users, slots))
+        elif run := as_one_run(statement):
+            done += run.finish(users, slots, head, [closing])
+        else:
+            done += [*head, *_with_loops_cut(body, users, slots), closing]
     return done
 
 
 def as_one_run(loop: Sequence[Step]) -> _Run | None:
     """The body of a loop of known length, if threads can each take some of its rows through all iterations."""
-    iterations = loop[0].region.iterations if loop[0].region else None
-    if iterations is None or loop[-1].jumps_to is None:
+    region = loop[0].region
+    if region is None or region.iterations is None or region.last.jumps_to is None:
         return None
-    body = [*loop[loop.index(loop[-1].jumps_to) + 1 : -1]]
-    if any(step.is_fence for step in body) or iterations * sum(step.work for step in body) < SHARED_WORK:
+    body = parts(loop)[1]
+    if any(step.is_fence for step in body) or region.iterations * sum(step.work for step in body) < SHARED_WORK:
         return None
     return _whole_run(body)
+
+
+def shares_iterations(loop: Sequence[Step]) -> bool:
+    """Whether it is a loop without a carry, such as one over examples, of which threads should each take a part."""
+    region = loop[0].region
+    if region is None or not region.is_parallel or (region.iterations or 0) < 2:
+        return False
+    body = parts(loop)[1]
+    if not all(isinstance(step.code, Kernel) for step in body):
+        return False
+    cost = cost_of(body)
+    work = cost.cycles - cost.saving
+    written = sum(buffer.nbytes for buffer in {view.buffer.root for step in body for view in step.writes})
+    return work >= ITERATION_WORK and iterations_of(loop) * work >= SHARED_WORK and written <= ITERATION_BYTES
+
+
+def _by_iterations(loop: Sequence[Step], users: Counter[Buffer], slots: int) -> Step:
+    (*points, opening), body, closing = parts(loop)
+    iterations = iterations_of(loop)
+    inside = Counter(buffer for step in body for buffer in _Access.of(step).touched)
+    for buffer, count in inside.items():
+        if buffer.slot == ARENA and count == users[buffer]:
+            buffer.slot = SCRATCH
+    members = [Member(step, None, 0, [step.reads[0].strides[0] * step.reads[0].dtype.itemsize], [0]) for step in points]
+    members += [Member(opening, 0, 1, [], []), *map(_unmoved, [*body, closing])]
+    count = min(iterations, MOST_PIECES)
+    return _shared_step(members, [i * iterations // count for i in range(count + 1)], slots, is_fence=True)
+
+
+def _unmoved(step: Step) -> Member:
+    still = [0] * (len(step.reads) + len(step.writes))
+    return Member(step, None, 0, still, still)
+
+
+def _shared_step(members: list[Member], edges: list[int], slots: int, is_fence: bool) -> Step:
+    slot_bytes = -(-slots * 8 // ALIGNMENT) * ALIGNMENT
+    own_bytes = slot_bytes + lay_out([member.step for member in members], SCRATCH)
+    pieces = Pieces(members, edges, min(len(edges) - 1, threads.most()), own_bytes, slot_bytes)
+    scratch = View.new((pieces.threads * own_bytes,), np.dtype(np.uint8))
+    keeps = [view for member in members for view in member.step.views if view.buffer.root.slot != SCRATCH]
+    return Step(pieces, [], [scratch], keeps=keeps, is_fence=is_fence)
 
 
 def _whole_run(steps: list[Step]) -> _Run | None:
@@ -279,14 +328,8 @@ class _Run:
             moved = replace(step, reads=views[: len(step.reads)], writes=views[len(step.reads) :])
             members.append(Member(moved, cut.number, step.numbers[cut.number] // self.turns, moves, piece_moves))
 
-        steering = lambda step: Member(step, None, 0, *[[0] * len(step.reads)] * 2)
-        members = [*map(steering, head), *members, *map(steering, tail)]
-        slot_bytes = -(-slots * 8 // ALIGNMENT) * ALIGNMENT
-        own_bytes = slot_bytes + lay_out([member.step for member in members], SCRATCH)
-        pieces = Pieces(members, edges, min(count, threads.most()), own_bytes, slot_bytes)
-        scratch = View.new((pieces.threads * own_bytes,), np.dtype(np.uint8))
-        keeps = [view for member in members for view in member.step.views if view.buffer.slot != SCRATCH]
-        return [Step(pieces, [], [scratch], keeps=keeps, is_fence=bool(head)), *sums]
+        members = [*map(_unmoved, head), *members, *map(_unmoved, tail)]
+        return [_shared_step(members, edges, slots, is_fence=bool(head)), *sums]
 
 
 def _totals(view: View, count: int, reduction: str | None) -> tuple[View, Step]:

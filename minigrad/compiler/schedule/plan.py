@@ -115,13 +115,12 @@ class Plan:
         self.scopes[-1].made = {}
 
     @contextmanager
-    def _scope(
-        self, head: Sequence[Step], closing: Step, iterations: int | None, fixed: Sequence[View] = ()
-    ) -> Iterator[None]:
-        start, scope = len(self.steps), Scope({view.buffer for view in fixed}, iterations != 1)
+    def _scope(self, head: Sequence[Step], region: Region, fixed: Sequence[View] = ()) -> Iterator[None]:
+        start, closing = len(self.steps), region.last
+        scope = Scope({view.buffer for view in fixed}, repeats=region.iterations != 1)
         for step in *head, closing:
             step.is_fence = True
-        head[0].region = Region(closing, iterations)
+        head[0].region = region
         self.scopes.append(scope)
         self.steps += head
         yield
@@ -141,20 +140,20 @@ class Plan:
         rows = [View(Buffer(0, self.slot()), view.dtype, view.shape[1:], view.strides[1:]) for view in scanned]
         self.cursors.update((row.buffer.slot, (counter, view.strides[0])) for row, view in zip(rows, scanned))
         known = None if isinstance(iterations, View) else iterations
-        count = iterations if isinstance(iterations, View) else self.constant(np.int64(iterations))
-        head, closing = control.counted_loop(count, counter, scanned, rows)
+        head, closing = control.counted_loop(iterations, counter, scanned, rows)
         head[-1].keeps = carry
         closing.keeps = carry + scanned + fixed
-        with self._scope(head, closing, known, fixed):
+        with self._scope(head, Region(len(head), closing, known, is_parallel=not carry), fixed):
             yield rows
 
     def only_if(self, test: View) -> AbstractContextManager[None]:
         """The steps added in this block run only if a boolean is true."""
-        return self._scope(*control.branch(test), iterations=1)
+        head, closing = control.branch(test)
+        return self._scope(head, Region(len(head), closing, 1))
 
     def as_long_as(self, test: View, carry: list[View], fixed: list[View]) -> AbstractContextManager[None]:
         """The steps added in this block run while a boolean is true; they must write it anew."""
         head, closing = control.while_loop(test)
         head[0].keeps = [test, *carry]
         closing.keeps = [test, *carry, *fixed]
-        return self._scope(head, closing, None, fixed)
+        return self._scope(head, Region(len(head), closing, None), fixed)

@@ -304,7 +304,7 @@ def test_a_convolution_makes_no_matrix_of_patches():
 
 
 def test_source_and_profile_show_what_leaves_compiled_code():
-    cbrt = mg.elementwise(np.cbrt, lambda out, x: 1 / (3 * out**2))
+    cbrt = mg.elementwise(lambda x: np.cbrt(np.frombuffer(x.tobytes())).reshape(x.shape), lambda out, x: out**-2 / 3)
 
     def f(x):
         y = x @ x

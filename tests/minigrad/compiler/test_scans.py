@@ -59,7 +59,8 @@ def test_derivatives_to_second_order_are_those_of_eager_code(name, kept_bytes, m
         same(mg.jit(f)(W, XS), f(W, XS))
 
 
-def test_a_backward_pass_repeats_nothing_and_leaves_the_weights_outside():
+def test_a_backward_pass_repeats_nothing_and_leaves_the_weights_outside(monkeypatch):
+    monkeypatch.setattr("minigrad.compiler.schedule.inlining.PROGRAM_SIZE", 0)  # so that each step has its row
     table = mg.jit(mg.grad(lambda w: recurrent(w, XS)[0].sum())).profile(W)
     calls = lambda op: sorted(row.calls for row in table if op in row.ops.split() and row.kernel[:4] != "tran")
     assert (calls("tanh"), calls("sin"), calls("cos")) == ([9], [1], [1])

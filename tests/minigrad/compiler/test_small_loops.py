@@ -161,3 +161,14 @@ def test_a_branch_updates_a_large_array_in_place():
     x, values = np.zeros(50_000), np.sin(np.arange(500))
     assert calls(f, x, values) == ["loop", "inlined"]  # one copy, and a function that only holds small steps
     np.testing.assert_array_equal(mg.jit(f)(x, values), np.pad(np.maximum(values, 0), (0, 49_500)))
+
+
+@pytest.mark.parametrize("seed", range(PROGRAMS or 3))
+def test_a_loop_without_a_carry_shares_its_iterations(seed, always_inlined, monkeypatch):
+    monkeypatch.setattr("minigrad.compiler.schedule.pieces.SHARED_WORK", 1)
+    monkeypatch.setattr("minigrad.compiler.schedule.pieces.ITERATION_WORK", 1)
+    f, (x, vs) = random_loop(1000 + seed)
+    xs = x * np.linspace(-1, 1, 2 + seed * 17 % 23)[:, None, None] + 0.1
+    each = lambda xs: mg.scan(lambda _, x: (None, f(x, vs[:2])), None, xs, reverse=seed % 2)[1]
+    assert f"in {min(len(xs), 16)} pieces:" in calls(each, xs)
+    assert_close(mg.jit(each)(xs), each(xs))
