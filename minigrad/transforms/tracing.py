@@ -130,7 +130,7 @@ def trace(
     swept = set(ancestors(scope.losses, lambda node: scope.is_inside(node) and is_differentiable(node)))
     hidden = [*closed, *read.values(), *([] if stream.key is None else [stream.key.node])]
     graph = Graph(inputs + hidden, [x for x in reached if scope.is_inside(x) and x.op is not None], outputs)
-    if current().observer is None:  # a picture knows nodes by their identity, but a kept graph must hold no value
+    if scope.references is not None:  # the cache will keep this graph, which must then keep no value alive
         graph.rewire({x: _placeholder(x) for x in hidden if x.value is not None})
     return Trace(
         graph,
