@@ -21,6 +21,7 @@ import numpy as np
 
 from minigrad.core.tensor import Tensor
 from minigrad.core.trees import Container, dotted, flatten
+from minigrad.named_arrays import as_scalar, named_arrays, number_places, replaced
 from minigrad.transforms.state import State
 
 if os.name == "posix":
@@ -44,7 +45,7 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
         for name, array in arrays
     ]
     header = json.dumps({"version": VERSION, "tree": encoded, "arrays": entries}, allow_nan=False)
-    with _replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
         archive.writestr(zipfile.ZipInfo(HEADER), header)
         for number, (_, array) in enumerate(arrays):
             with archive.open(f"arr_{number}.npy", "w", force_zip64=True) as member:
@@ -76,7 +77,7 @@ def load(path: str | os.PathLike[str], like: Any = None) -> Any:
 
 
 @contextmanager
-def _replacing(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
+def replacing(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
     """A new file that takes the place of `path` once all of it is on the disk."""
     target = Path(os.path.realpath(path))
     if not target.parent.is_dir():
@@ -175,11 +176,8 @@ def _encode(x: Any, place: tuple[Any, ...], arrays: list[tuple[str, np.ndarray]]
 
 
 def _arrays_by_name(module: Container) -> dict[str, Any]:
-    leaves, structure = flatten(module, buffers=True)
-    if len(set(structure.paths)) < len(leaves):
-        raise ValueError(f"two arrays of the module have the same dotted name, among {structure.paths}")
-    values = [x.value if isinstance(x, State) else x for x in leaves]
-    return {name: x.numpy() if isinstance(x, Tensor) else x for name, x in zip(structure.paths, values)}
+    values = {name: x.value if isinstance(x, State) else x for name, x in named_arrays(module).items()}
+    return {name: x.numpy() if isinstance(x, Tensor) else x for name, x in values.items()}
 
 
 def _read_header(archive: zipfile.ZipFile) -> Any:
@@ -238,9 +236,7 @@ def _decode(x: Any, arrays: list[np.ndarray]) -> Any:
 def _fit(saved: Any, like: Any, place: tuple[Any, ...]) -> Any:
     """What the file holds at one place, in the form of `like`."""
     if isinstance(like, Container):
-        named = _fit(saved, _arrays_by_name(like), place)
-        leaves, structure = flatten(like, buffers=True)
-        return structure.build(_fit(x, old, place) for x, old in zip(named.values(), leaves))
+        return _fit_module(saved, like, place)
     if isinstance(like, State):
         return like.holding(_fit(saved, like.value, place).astype(like.dtype))
     if isinstance(like, (dict, list, tuple)):
@@ -261,6 +257,20 @@ def _fit(saved: Any, like: Any, place: tuple[Any, ...]) -> Any:
     if like.dtype.kind == "f":
         array = array.astype(like.dtype, copy=False)
     return Tensor(array, like.requires_grad, like.name) if isinstance(like, Tensor) else array
+
+
+def _fit_module(saved: Any, like: Container, place: tuple[Any, ...]) -> Container:
+    """A number that the file lacks stays like's, since only NumPy's scalars are saved, and older files have none."""
+    if not isinstance(saved, dict):
+        raise _mismatch(place, f"a {type(saved).__name__}", f"a {type(like).__name__}")
+    own, numbers = _arrays_by_name(like), number_places(like)
+    without_numbers = lambda named: {name: x for name, x in named.items() if name not in numbers}
+    arrays = _fit(without_numbers(saved), without_numbers(own), place)
+    leaves, structure = flatten(like, buffers=True)
+    module = structure.build(_fit(x, old, place) for x, old in zip(arrays.values(), leaves))
+    for name in numbers.keys() & saved.keys():
+        replaced(module, numbers[name], as_scalar(name, saved[name], own.get(name)))
+    return module
 
 
 def _fit_dict(saved: Any, like: dict[Any, Any], place: tuple[Any, ...]) -> Any:
