@@ -20,7 +20,7 @@ from minigrad.compiler.program import Tape, plan_for
 from minigrad.core.context import current, using
 from minigrad.core.graph import Node
 from minigrad.debug.anomaly import users_line
-from minigrad.transforms.tracing import Graph
+from minigrad.transforms.graphs import Graph
 
 SECONDS = 0.05  # a quicker call is repeated for so long
 

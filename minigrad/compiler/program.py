@@ -28,14 +28,14 @@ from minigrad.compiler.cpu.ir import (
 )
 from minigrad.compiler.kernels.steps import Step
 from minigrad.compiler.kernels.views import View
-from minigrad.compiler.memo import remembered
 from minigrad.compiler.passes.simplify import simplify
 from minigrad.compiler.schedule import inlining, pieces
 from minigrad.compiler.schedule.lowering import lower
 from minigrad.compiler.schedule.memory import aligned_empty, lay_out
 from minigrad.compiler.schedule.pieces import Pieces
 from minigrad.compiler.schedule.plan import Plan
-from minigrad.transforms.tracing import Graph
+from minigrad.transforms.cache import remembered
+from minigrad.transforms.graphs import Graph
 
 BYTE = np.dtype(np.uint8)
 OWN_ARENA = 1 << 20  # bytes. Programs that need more share their arenas
@@ -238,7 +238,7 @@ class Program:
     """A compiled graph: arrays in, new arrays out."""
 
     def __init__(self, graph: Graph) -> None:
-        self.graph, self.tape = graph, tape_for(graph)
+        self.tape = tape_for(graph)
         self._shapes, self._dtypes = [y.shape for y in graph.outputs], [y.dtype for y in graph.outputs]
         self._idle: list[Frame] = []  # frames are reused; a call that finds none, in another thread say, makes one
         self._borrows = self.tape.arena_bytes > OWN_ARENA

@@ -16,7 +16,8 @@ from minigrad.core.graph import BUNDLE, Node, Op, Shape, Spec, ancestors
 from minigrad.ops.base import PICK
 from minigrad.ops.pointwise import Elementwise
 from minigrad.ops.shapes import BROADCAST, RESHAPE
-from minigrad.transforms.tracing import Graph, Simplified, trace
+from minigrad.transforms.graphs import Graph, Simplified
+from minigrad.transforms.tracing import trace
 
 Params = dict[str, Any]
 Rule = Callable[["Rewriter", Node], Node | None]  # gives a better node than the proposed one, or None
@@ -62,7 +63,7 @@ class Rewriter:
 
     def expand(self, f: Callable[..., object], *inputs: Node) -> Any:
         """The result of a function of other ops, as a node or a list of nodes."""
-        traced = trace(f, [Spec(x.shape, x.dtype) for x in inputs])
+        traced = trace(f, [Spec(x.shape, x.dtype) for x in inputs], limited=True)
         if traced.captured:
             raise TypeError("the function of an op cannot close over a tracked Tensor")
         return traced.structure.build(self.inline(traced.graph, inputs))

@@ -26,7 +26,7 @@ from minigrad.ops.products import MATMUL
 from minigrad.ops.reductions import SUM
 from minigrad.ops.shapes import RESHAPE, TRANSPOSE
 from minigrad.transforms.control import SCAN
-from minigrad.transforms.tracing import Graph, Simplified
+from minigrad.transforms.graphs import Graph, Simplified
 
 KEPT_BYTES = 1 << 26  # for a loop, beyond its carries. A longer one computes its body again instead
 

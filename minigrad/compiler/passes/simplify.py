@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from minigrad.compiler.passes import algebra, for_cpu
 from minigrad.compiler.passes.scans import ScanRewriter
-from minigrad.transforms.tracing import Graph
+from minigrad.transforms.graphs import Graph
 
 
 def simplify(graph: Graph) -> Graph:

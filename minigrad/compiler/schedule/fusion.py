@@ -17,7 +17,7 @@ from minigrad.ops.indexing import SLICE
 from minigrad.ops.pointwise import Elementwise
 from minigrad.ops.reductions import MAX, MIN, SUM
 from minigrad.ops.shapes import BROADCAST, RESHAPE, TRANSPOSE
-from minigrad.transforms.tracing import Graph
+from minigrad.transforms.graphs import Graph
 
 VIEWS = (RESHAPE, TRANSPOSE, BROADCAST, SLICE, WINDOWS, PICK)  # these compute nothing: they become strides
 REDUCTIONS = (SUM, MAX, MIN)

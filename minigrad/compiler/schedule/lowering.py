@@ -32,7 +32,7 @@ from minigrad.compiler.schedule.plan import Plan
 from minigrad.core.graph import BUNDLE, Node, Shape
 from minigrad.ops.pointwise import REQUIRE
 from minigrad.ops.reductions import reduced_shape
-from minigrad.transforms.tracing import Graph
+from minigrad.transforms.graphs import Graph
 
 ELEMENTARY = {"exp", "expm1", "log", "log1p", "tanh", "sin", "cos", "arctan", "erf", "power"}
 

@@ -7,7 +7,6 @@ import pytest
 
 import minigrad as mg
 from minigrad import extend
-from minigrad.compiler import memo
 from minigrad.compiler.passes import for_cpu
 from minigrad.compiler.schedule import fusion, pieces
 from minigrad.extend import invoke, prefetch
@@ -89,7 +88,6 @@ def test_loops_of_every_layout(shape, shared, monkeypatch):
     if shared:
         monkeypatch.setattr(pieces, "SHARED_WORK", 20)
         monkeypatch.setattr(pieces, "CALL_WORK", 1)
-    monkeypatch.setattr(memo, "_newest", {})
     x, row = random(*shape), random(shape[-1])
     for axis in [None, 0, -1]:
         assert_same(lambda x, row, axis=axis: ((y := x * row), y.sum(axis), y.max(axis)), x, row)

@@ -12,7 +12,6 @@ import numpy as np
 import pytest
 
 import minigrad as mg
-from minigrad.compiler import memo
 from minigrad.compiler.schedule import pieces
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -165,7 +164,6 @@ target.Target = lambda *fields: real(*fields[:3], {vector_bytes}, {registers}, T
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("MINIGRAD_PROGRAMS", 40))))
 def test_values_and_gradients(seed, monkeypatch):
-    monkeypatch.setattr(memo, "_newest", {})
     if seed % 2:  # cut even the smallest steps
         monkeypatch.setattr(pieces, "SHARED_WORK", 100)
         monkeypatch.setattr(pieces, "CALL_WORK", 1)

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import minigrad as mg
-from minigrad.compiler import memo
 from minigrad.compiler.passes import scans
 
 rng = np.random.default_rng(0)
@@ -52,7 +51,6 @@ LOOPS = {
 @pytest.mark.parametrize("name", LOOPS)
 def test_derivatives_to_second_order_are_those_of_eager_code(name, kept_bytes, monkeypatch, same):
     monkeypatch.setattr(scans, "KEPT_BYTES", kept_bytes)
-    monkeypatch.setattr(memo, "_newest", {})
     first = mg.value_and_grad(lambda w, xs: np.sin(LOOPS[name](w, xs)).sum(), (0, 1))
     second = mg.grad(lambda w, xs: sum((g * g).sum() for g in first(w, xs)[1]), (0, 1))
     for f in first, second:
