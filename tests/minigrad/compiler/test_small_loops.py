@@ -172,3 +172,21 @@ def test_a_loop_without_a_carry_shares_its_iterations(seed, always_inlined, monk
     each = lambda xs: mg.scan(lambda _, x: (None, f(x, vs[:2])), None, xs, reverse=seed % 2)[1]
     assert f"in {min(len(xs), 16)} pieces:" in calls(each, xs)
     assert_close(mg.jit(each)(xs), each(xs))
+
+
+def _halve(x, w):
+    body = lambda x: np.tanh(x @ w) * 0.8 if x.ndim else mg.cond(x > 2, lambda: x - 1.5, lambda: x * w[0, 0])
+    return mg.while_loop(lambda x: abs(x).max() > 0.1, body, x, max_steps=40)
+
+
+@pytest.mark.parametrize("shape", [(37,), (5, 3), (33, 40)], ids=["across lanes", "one by one", "a shared matrix"])
+def test_examples_whose_loops_differ_in_length(shape):
+    rng, n = np.random.default_rng(0), shape[-1]
+    xs, w = 3 * rng.normal(size=shape), 0.6 * np.eye(n) + rng.normal(size=(n, n)) / (9 * n)
+    one = lambda x, w: np.sum(_halve(x, w) ** 2)
+    each = [mg.value_and_grad(one, (0, 1))(x, w) for x in xs]
+    expected = mg.tree_map(lambda *parts: np.stack(parts), *each)
+    batched = mg.vmap(mg.value_and_grad(one, (0, 1)), (0, None))
+    assert_close(mg.jit(batched)(xs, w), expected)
+    total = mg.grad(lambda xs, w: mg.vmap(one, (0, None))(xs, w).sum(), (0, 1))
+    assert_close(mg.jit(total)(xs, w), (expected[1][0], expected[1][1].sum(0)))
