@@ -22,7 +22,7 @@ from optim.methods.search.coordinate import CoordinateDescent
 from optim.methods.search.levenberg_marquardt import LevenbergMarquardt
 from optim.methods.search.newton import Newton
 from optim.methods.search.proximal_newton import ProximalNewton
-from optim.methods.search.quasi_newton import LBFGS
+from optim.methods.search.quasi_newton import BFGS, LBFGS
 from optim.minimize import find_root, minimize
 from optim.optimizer import Optimizer
 from optim.penalties import L1, L2, Ball, Box, ElasticNet, L1Ball, Penalty, Simplex
@@ -37,6 +37,7 @@ from optim.run.path import penalty_path
 from optim.theory.comparison import compare
 
 __all__ = [
+    "BFGS",
     "GD",
     "L1",
     "L2",

@@ -1,21 +1,32 @@
 """A mean of squared residuals. Their Jacobian gives most of the Hessian, from first derivatives alone."""
 
 import math
-from collections.abc import Callable, Iterator
-from functools import partial
-from typing import Any
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 import minigrad as mg
+from minigrad.extend import RowUse, analyze_rows
 from optim import methods
+from optim.data.checks import as_dense
+from optim.data.rows import unnested
 from optim.data.sources import Batch
 from optim.leaves import FIXED, Layout, Leaves
+from optim.methods.search.control import Array, Number, finite_or_zero
 from optim.penalties import Penalty
-from optim.problems.base import Load, alone, as_function
+from optim.problems.base import alone, as_function
 from optim.problems.rowwise import triangle
 from optim.problems.sums import FiniteSum
 from optim.problems.terms import Terms
+
+if TYPE_CHECKING:
+    from optim.problems.objective import Objective
+
+Jacobian = Callable[[Array, Batch], tuple[Array, Array]]
+
+_FORWARD_SIZE = 16  # up to so many parameters, forward mode is cheap enough
 
 
 class LeastSquares(FiniteSum):
@@ -36,12 +47,13 @@ class LeastSquares(FiniteSum):
         self, residual: Callable[..., Any], *arrays: Any, weights: Any = None, penalty: Penalty | None = None
     ) -> None:
         self.residual = as_function("residual", residual)
+        residual, arrays = unnested(residual, arrays)
         if not arrays:
             residual, arrays = partial(_one_row, residual), (np.zeros(1),)
         self.matrix = partial(_matrix, residual)
         super().__init__(partial(_half_square, self.matrix), *arrays, weights=weights, penalty=penalty)
 
-    def default_method(self, objective: Any, batch_size: int | None) -> Any:
+    def default_method(self, objective: "Objective", batch_size: int | None) -> Any:
         method, penalty = methods.LevenbergMarquardt(), objective.penalty
         is_fit = not batch_size and objective.size <= method.most_parameters
         if is_fit and (penalty.smooth or method.honours(penalty)):
@@ -51,46 +63,78 @@ class LeastSquares(FiniteSum):
     def terms(self, layout: Layout, wrap: Callable[..., Any]) -> Terms:
         return ResidualTerms(self, layout, wrap)
 
-    def linearized(self, objective: Any, v: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def jacobian(self, layout: Layout) -> Jacobian:
+        """The Jacobian and the residuals of a batch at a flat x, each row times the root of its weight."""
+        return partial(_jacobian, self.matrix, len(self.arrays), layout)
+
+    def linearized(self, objective: "Objective", v: Array) -> tuple[Array, Array]:
         """R and c such that the mean loss at v + d is ½‖Rd + c‖², up to a constant and the residuals' curvature."""
-        key = objective.seed, FIXED
         block = lambda terms, cells, rows: terms(rows, "linearized", cells, v)[0]
-        whole = lambda terms: triangle(self, partial(block, terms, objective.cells), objective.rows, key)
-        objective.passes += 1
+        whole = lambda terms: triangle(self, partial(block, terms, objective.cells), key=(objective.seed, FIXED))
         upper = objective.full_pass(whole)
         return upper[:-1, :-1], upper[:-1, -1]
 
     def residuals_in_row(self, x: Any, rows: int = 1) -> int:
-        first_rows = lambda part: part.rows(np.arange(rows) % part.n)[: len(part.arrays)]
+        first_rows = lambda part: part.rows[np.arange(rows) % part.n][: len(part.arrays)]
         with np.errstate(all="ignore"), mg.no_grad():
             return self.probe(lambda part: part.matrix(x, *first_rows(part)).shape[1])
-
-    def try_loss(self, points: Callable[[], Iterator[Any]], head: Batch) -> Load:
-        x = next(points())
-        if self.n > 1 and self.residuals_in_row(x, 2) != self.residuals_in_row(x, 3):
-            raise ValueError(
-                "a row has more residuals in a larger batch, as when predictions of shape (b, 1) meet targets of shape "
-                "(b,), or the function reads an array that it was not given; each row must stand alone"
-            )
-        return super().try_loss(points, head)
 
 
 class ResidualTerms(Terms):
     def __init__(self, problem: LeastSquares, layout: Layout, wrap: Callable[..., Any]) -> None:
         super().__init__(problem.total, layout, wrap)
-        matrix, count = problem.matrix, len(problem.arrays)
+        self.jacobian = problem.jacobian(layout)
 
-        def weighted(v: Any, block: Batch) -> tuple[Any, Any]:
-            residuals = matrix(layout.build(layout.split(v)), *block[:count])
-            residuals = (residuals * mg.sqrt(block[-1])[:, None] if block[count:] else residuals).reshape(-1)
-            return residuals, residuals
+    @cached_property
+    def _gauss_newton(self) -> Callable[..., Any]:
+        jacobian = self.jacobian
+        return self.wrap(lambda v, block: normal_equations(*jacobian(v, block)))
 
-        self._jacobian = wrap(mg.jacfwd(weighted, has_aux=True))
+    @cached_property
+    def _jacobian(self) -> Jacobian:
+        return self.wrap(self.jacobian)
 
-    def linearized(self, block: Batch, v: np.ndarray) -> Leaves:
+    def gauss_newton(self, block: Batch, v: Array) -> Leaves:
+        return self._gauss_newton(v, as_dense(block))
+
+    def linearized(self, block: Batch, v: Array) -> Leaves:
         """The Jacobian, with the residuals as one more column. An infinite slope, like that of √x at 0, is left out."""
-        both = np.column_stack(self._jacobian(v, block)).astype(np.float64, copy=False)
-        return [np.where(np.isfinite(both), both, 0.0)]
+        return [finite_or_zero(np.column_stack(self._jacobian(v, block)))]
+
+
+def normal_equations(jacobian: Array, residuals: Array) -> tuple[Number, Array, Array]:
+    """½‖r‖², Jᵀr and JᵀJ."""
+    slopes = np.where(residuals[:, None] == 0, 0.0, jacobian * residuals[:, None])  # even where J is infinite
+    return (residuals * residuals).sum() / 2, slopes.sum(axis=0), jacobian.T @ jacobian
+
+
+def _jacobian(matrix: Callable[..., Any], count: int, layout: Layout, v: Array, block: Batch) -> tuple[Array, Array]:
+    def weighted(block: Batch, v: Array) -> Any:
+        residuals = matrix(layout.build(layout.split(v)), *block[:count])
+        return residuals * mg.sqrt(block[-1])[:, None] if block[count:] else residuals
+
+    def twice(v: Array, block: Batch) -> tuple[Any, Any]:
+        residuals = weighted(block, v).reshape(-1)
+        return residuals, residuals
+
+    if not _suits_reverse_mode(weighted, block, v):
+        jacobian, residuals = mg.jacfwd(twice, has_aux=True)(v, block)
+    else:
+        of_row = lambda *row: mg.jacrev(twice, has_aux=True)(v, tuple(entry[None] for entry in row))
+        jacobian, residuals = mg.vmap(of_row)(*block)
+    return jacobian.reshape(-1, v.size).astype(np.float64), residuals.reshape(-1).astype(np.float64)
+
+
+def _suits_reverse_mode(residuals: Callable[[Batch, Array], Any], block: Batch, v: Array) -> bool:
+    """Forward mode costs a sweep for each parameter. Reverse mode, row by row, costs one for each residual of a row."""
+    if v.size <= _FORWARD_SIZE:
+        return False
+    try:
+        analysis = analyze_rows(residuals, block, v)
+    except Exception:  # it cannot be traced, or takes only one number of rows
+        return False
+    is_apart = block[0].shape[0] == 1 or analysis.uses == [RowUse.APART]
+    return is_apart and not analysis.many.draws and 2 * analysis.many.results[0].shape[1] < v.size
 
 
 def _matrix(residual: Callable[..., Any], x: Any, *batch: Any) -> Any:

@@ -1,17 +1,19 @@
 """The one place that gives a run its status, and says why."""
 
-import copy
 import math
 
 import numpy as np
 
 from optim.methods import Method, Rule
-from optim.methods.search.base import attempt
+from optim.methods.search import stopping
+from optim.methods.search.state import Iterate, evaluate
+from optim.problems.objective import Objective
 from optim.run.base import Point
 from optim.run.history import History, is_on
 
 BLOWN_UP = 100  # a run that ends this many times above its start has diverged, even if nothing has overflowed
 BEYOND_DOUBT = 1e20  # the same, where a rise may be innocent
+_FALL = 100  # times the precision: a gradient that has fallen to this share of the first is as good as small
 _DOMAIN = "left the function's domain: the objective or its gradient is NaN there. mg.detect_anomaly() names the op"
 
 
@@ -28,7 +30,7 @@ class Judge:
         return self.history.first
 
     def status(self) -> str | None:
-        """The status if the run ends at this step. Before it says so, it lets the method find a way on."""
+        """The status if the run ends at this step."""
         run, plan = self.run, self.plan
         if self.history.is_out_of_patience():
             return "stopped"
@@ -37,17 +39,14 @@ class Judge:
             return "diverged" if is_check and not run.is_finite() else None
         if not self.is_finite(run.point()):
             return "diverged"
-        has_converged = self.has_converged(run.point())
-        is_stalled = run.ended == "stalled" and run.steps < plan.steps
-        if (has_converged or is_stalled) and self.called_back:
+        # A search tests every point by itself, but may need one more attempt than its budget allows to be sure.
+        is_tested = run.knows_point and run.steps < plan.steps
+        status = run.ended if is_tested or not self.has_converged(run.point()) else "converged"
+        if status in ("converged", "stalled") and self.called_back:
             self.called_back = False
             if run.reconsider():
                 return self.status()
-        if has_converged:
-            return None if not is_last and run.escape() else "converged"
-        if is_stalled and not plan.has_method and not self.is_stationary(run.point(), 0.0) and run.persevere():
-            return None
-        return (run.ended or "budget") if is_last else None
+        return status or ("budget" if is_last else None)
 
     def final(self, status: str) -> str:
         """The status, once the last point has been looked at."""
@@ -56,8 +55,8 @@ class Judge:
         return "diverged" if status not in ("converged", "diverged") and self.has_blown_up(self.run.point()) else status
 
     def is_finite(self, point: Point) -> bool:
-        has_gradient = self.problem.is_endless or math.isfinite(point.grad_norm)
-        is_finite = has_gradient and math.isfinite(point.value) and bool(np.isfinite(point.x).all())
+        has_slope = not getattr(point, "has_gradient", not self.problem.is_endless) or math.isfinite(point.grad_norm)
+        is_finite = has_slope and math.isfinite(point.value) and bool(np.isfinite(point.x).all())
         return is_finite and not self._is_at_pole(point)
 
     def _is_at_pole(self, point: Point) -> bool:
@@ -66,43 +65,19 @@ class Judge:
         return point.grad_norm > 1e60 * first.grad_norm > 0 and abs(point.value) <= abs(first.value)
 
     def has_converged(self, point: Point) -> bool:
-        """The user's tolerance is taken literally. The default must also hold in the problem's own units."""
+        """The user's tolerance is taken literally. The default one only says when to apply the stopping rule."""
+        if self.run.ended and self.run.knows_point and np.array_equal(point.x, self.run.answer()):
+            return self.run.ended == "converged"
         is_small = self.tol > 0 and point.grad_norm <= self.tol
-        if not self.tol or self.first is None:
+        if not self.tol or self.plan.has_tol or self.first is None:
             return is_small
-        if point.is_decrement and self.run.ended == "stalled":  # its square is all that is left to gain
-            size = abs(self.first.value) + abs(point.value)
-            return is_small or point.grad_norm**2 <= self.run.objective.eps**0.75 * size
-        if self.plan.has_tol:
-            return is_small
-        if is_small:
-            return not self.run.has_more_to_gain() and self.is_stationary(point, abs(self.first.value - point.value))
         # In large units, rounding keeps the gradient above any fixed tolerance.
-        is_down = self.run.ended == "stalled" or point.grad_norm <= 100 * self.run.objective.eps * self.first.grad_norm
-        return self.run.is_at_kink() or (is_down and not self.run.has_more_to_gain() and self.is_stationary(point, 0.0))
-
-    @np.errstate(all="ignore")
-    def is_stationary(self, point: Point, gained: float) -> bool:
-        """Whether a Newton step in each variable, Σgⱼ²/Hⱼⱼ, would gain nothing beside the size of f and of x.
-
-        That size is |f| + ΣHⱼⱼxⱼ², plus what has been `gained` so far. The units of f and of each xⱼ cancel.
-        """
-        objective, first = copy.copy(self.run.objective), self.first or point  # these passes are not the method's
-        grad = objective.value_and_grad(point.x)[1] if point.grad is None else point.grad
-        if not grad.any():
-            return True
-        try:
-            diagonal = np.nan_to_num(objective.diagonal(point.x, grad), posinf=0)
-        except (NotImplementedError, TypeError, ValueError):  # an op without a second derivative
-            diagonal = np.zeros_like(grad)
-        grad = objective.residual(point.x, grad, 1 / (diagonal.max() or 1.0))
-        curved, precision = diagonal > 0, objective.eps**0.45
-        size = abs(point.value) + diagonal @ point.x**2 + gained
-        # Where f is straight, only the first gradient and the rounding of f give a scale.
-        slopes = np.abs(objective.value_and_grad(first.x)[1]) if grad[~curved].any() else np.zeros_like(grad)
-        rounding = objective.eps * (abs(point.value) + 100 * slopes.max())  # which is all there is to a slope of 0
-        is_level = np.abs(grad[~curved]) <= precision * slopes[~curved] + rounding
-        return bool(np.sum(grad[curved] ** 2 / diagonal[curved]) <= precision**2 * size and is_level.all())
+        objective = self.run.objective.uncounted()
+        if not (is_small or point.grad_norm <= _FALL * objective.eps * self.first.grad_norm):
+            return False
+        at, first = _iterate(objective, point), _iterate(objective, self.first)
+        first = first._replace(value=np.float64(self.first.value))
+        return stopping.is_minimum(objective, at, first, is_small, int(self.run.steps / self.plan.epoch))
 
     def has_blown_up(self, point: Point) -> bool:
         # A start at the value 0 gives no unit to measure by. Added noise may rightly hold a run far above its start.
@@ -154,7 +129,7 @@ class Judge:
         if point.grad is None or self.first is None:
             return False
         nudge = 1e-6 * np.maximum(np.abs(point.x), np.abs(self.first.x)) * np.sign(point.grad)
-        return math.isnan(attempt(self.run.objective, self.run.objective.prox(point.x - nudge, 0.0))[0])
+        return math.isnan(evaluate(self.run.objective, self.run.objective.inside(point.x - nudge)).value)
 
     def _explain_divergence(self) -> str:
         if self.first is None:
@@ -172,3 +147,9 @@ class Judge:
             f"Diverged by step {self.run.steps}: the step size (lr={size}) is too large for this problem; "
             "try a smaller one. x is the last finite point recorded."
         )
+
+
+def _iterate(objective: Objective, point: Point) -> Iterate:
+    if point.grad is None:  # as in a checkpoint
+        return evaluate(objective, point.x)
+    return Iterate(point.x, point.value - objective.kink(point.x), point.grad)

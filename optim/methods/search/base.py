@@ -1,31 +1,57 @@
-"""The base of the methods that Python drives, one line search at a time.
+"""The base of the methods that use all the rows, and try several points for each step.
 
-How many evaluations such a step takes depends on their values, so it is not compiled as a
-first-order update is. It works on one flat float64 vector, and only the objective is compiled.
+A search is `init`, and then `step` and `terminate` in turns, on a `SearchState`. A method only says how to `start` and
+to `move`. When a search has stalled, and whether it has converged, is decided here for all of them.
 """
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic
 
 import numpy as np
 
+from optim.methods.search import stopping
+from optim.methods.search.control import INF, NO, NONE, ONE, YES, ZERO, Array, Count, Number, branch, choose
+from optim.methods.search.flat import FlatObjective
+from optim.methods.search.state import (
+    CONVERGED,
+    DETOUR,
+    DIVERGED,
+    MOVED,
+    RETRY,
+    RUNNING,
+    SOLVED,
+    STALLED,
+    STUCK,
+    Iterate,
+    Memory,
+    Move,
+    Progress,
+    SearchState,
+    rounding,
+)
+from optim.methods.search.stopping import Model, Tolerance
 from optim.penalties import Penalty
 
-# Arrays, numbers and lists of them, so that a checkpoint can hold it. Every state has the point "x",
-# its "value" and "grad", and "stalled", which is true once the method can make no more progress.
-State = dict[str, Any]
-FlatObjective = Any  # a `problems.objective.Objective`; problems name their default methods, so we cannot import it
+if TYPE_CHECKING:  # problems import the methods, to name their defaults
+    from optim.problems.objective import Objective
+
+ENDLESS = 2**62  # the patience of a method that goes uphill on purpose
+_BOTTOMLESS = -1e200  # a line search that gets this low would go on until f overflows
+_RECORD = 0.9  # of the norm: a smaller gain is no progress
+_MOST_RESCUES = 8
 
 
 @dataclass(frozen=True)
-class Search(ABC):
-    """A full-batch method whose whole memory is its state. No call changes the state it is given."""
+class SearchMethod(ABC, Generic[Memory]):
+    """A full-batch method. All that it remembers is in its state, and no call changes the state that it is given."""
 
-    # How many steps in a row may fail to improve on the best value and the best gradient.
-    _patience: ClassVar[int]
+    patience: ClassVar[int]  # how many steps in a row may fail to improve on the best value and the best gradient
+    is_traceable: ClassVar[bool] = False  # whether it is written in the loops and branches of control.py
+    ends_by_itself: ClassVar[bool] = False  # whether it says when it has SOLVED the problem, whatever the gradient
+    leaves_saddles: ClassVar[bool] = False  # also where the user's tolerance is met
 
-    def check(self, objective: FlatObjective, batch_size: int | None, sampling: str) -> None:
+    def check(self, objective: "Objective", batch_size: int | None, sampling: str) -> None:
         """Refuse a call in which the method would go wrong."""
         name, kind = type(self).__name__, type(objective.problem).__name__
         if not objective.problem.is_exact:
@@ -37,66 +63,151 @@ class Search(ABC):
         """Whether it leads to the optimum under this non-smooth penalty."""
         return False
 
-    def start(self, objective: FlatObjective, x: np.ndarray) -> State:
-        """The state at x. Where the value or the gradient is not finite, it is stalled at once."""
-        with np.errstate(all="ignore"):
-            value, grad = objective.value_and_grad(x)
-            norm = float(np.linalg.norm(objective.residual(x, grad)))
-        finite = np.isfinite(value) and np.isfinite(grad).all()
-        state = {"x": x, "value": float(value), "grad": grad, "stalled": not finite, "noise": 0.0}
-        return state | {"best_value": float(value) + objective.kink(x), "best_norm": norm, "steps": 0, "idle": 0}
+    @abstractmethod
+    def start(self, objective: Any, x: Array) -> tuple[Iterate, Memory]:
+        """The objective at x, which may not be finite, and the method's first memory."""
 
-    def advance(self, objective: FlatObjective, state: State) -> State:
-        """The state after one iteration."""
-        with np.errstate(all="ignore"):  # trial points may overflow; the line search backs off from them
-            moved = self._step(objective, state)
-            if moved is not None:
-                moved = _note_progress(objective, moved)
-        if moved is None or self._tries_left(moved) < 0:
-            return self.escape(objective, state) or state | {"stalled": True}
-        return moved
+    @abstractmethod
+    def move(self, objective: Any, state: SearchState[Memory]) -> Move[Memory]:
+        """One attempt at a better point."""
 
-    def escape(self, objective: FlatObjective, state: State) -> State | None:
-        """A lower state, if the method can tell that this stationary point is not a minimum."""
-        return None
-
-    def has_more_to_gain(self, objective: FlatObjective, state: State) -> bool:
-        """Whether its model still promises a decrease. The default tolerance then waits, however small the gradient."""
-        return False
-
-    def own_norm(self, state: State) -> float | None:
+    def own_norm(self, memory: Memory) -> Number | float | None:
         """The Newton decrement √(gᵀH⁻¹g), if `tol` is to bound that and not the norm of the gradient."""
         return None
 
-    def _tries_left(self, state: State) -> int:
-        # Long runs are ill-conditioned ones, whose gradient falls less regularly: they get more patience.
-        return self._patience + (state["steps"] - state["idle"]) // 3 - state["idle"]
+    def predicted_decrease(self, objective: Any, state: SearchState[Memory]) -> Number | float | None:
+        """What its second-order model promises, if it has one and the objective is convex. No other is then formed."""
+        return None
 
-    @abstractmethod
-    def _step(self, objective: FlatObjective, state: State) -> State | None:
-        """The state at a better point, or None if there is none to be found."""
+    def model(self, objective: FlatObjective, state: SearchState[Memory]) -> Model:
+        """The second-order model by which convergence is judged."""
+        if (decrease := self.predicted_decrease(objective, state)) is not None:
+            nothing = np.zeros(objective.size)
+            return Model(np.float64(decrease), nothing, nothing, YES, NO, nothing)
+        return stopping.second_order_model(objective, state.at, state.progress.first, state.progress.steps)
+
+    def saved(self, memory: Memory) -> Any:
+        """The memory as a tree for `mg.save`."""
+        return memory
+
+    def restored(self, objective: Any, saved: Any) -> Memory:
+        """The memory from what `mg.load` makes of that tree, in which named tuples have lost their classes."""
+        raise NotImplementedError
+
+    @np.errstate(all="ignore")
+    def init(self, objective: FlatObjective, x: Array, past: Progress | None = None) -> SearchState[Memory]:
+        """The state at x, with nothing in its memory. It may go on from a search that has a `past`."""
+        at, memory = self.start(objective, x)
+        value = at.value + objective.kink(at.x)
+        norm = self._norm(objective, at, memory)
+        progress = Progress(at._replace(value=value), NONE, MOVED, norm, value, norm, NONE, ZERO, INF, x, NONE)
+        if past is not None:
+            progress = progress._replace(first=past.first, steps=past.steps, rescues=past.rescues)
+        return SearchState(at, memory, progress, RUNNING)
+
+    @np.errstate(all="ignore")  # trial points may overflow; the methods back off from them
+    def step(self, objective: FlatObjective, state: SearchState[Memory]) -> SearchState[Memory]:
+        """The state after one attempt at a better point. Only one that finds it counts among the steps."""
+        past = state.progress
+        take_detour = lambda: self.init(objective, past.detour, past._replace(steps=past.steps + 1))
+        return branch(past.outcome == DETOUR, take_detour, lambda: self._attempt(objective, state))
+
+    def _attempt(self, objective: FlatObjective, state: SearchState[Memory]) -> SearchState[Memory]:
+        at, memory, outcome = self.move(objective, state)
+        has_moved = (outcome == MOVED) | ((outcome == SOLVED) & (at.x != state.at.x).any())
+        norm = self._norm(objective, at, memory)
+        progress = choose(has_moved, _after_step(objective, state, at, norm), state.progress)
+        state = SearchState(at, memory, progress._replace(outcome=outcome, norm=norm), RUNNING)
+
+        is_stalling = (outcome == STUCK) | ((outcome == MOVED) & (state.tries_left(self.patience) < 0))
+        noise, outcome = branch(is_stalling, lambda: _stall(objective, state), lambda: (progress.noise, outcome))
+        return state._replace(progress=state.progress._replace(noise=noise, outcome=outcome))
+
+    @np.errstate(all="ignore")
+    def terminate(self, objective: FlatObjective, state: SearchState[Memory], tol: Tolerance) -> SearchState[Memory]:
+        """The state with its status. On a saddle, or stalled short of the minimum, it gets a detour instead."""
+        at, progress = state.at, state.progress
+        is_lost = ~at.is_finite() | (at.value < _BOTTOMLESS)
+        has_ended = progress.outcome >= STUCK
+        is_solved = progress.outcome == SOLVED
+        is_small = (progress.norm <= tol.norm) & (tol.norm > 0) & (progress.outcome != DETOUR)
+
+        if not tol.is_literal:
+            is_due = NO if self.ends_by_itself else is_small & (progress.norm <= progress.next_test)
+            is_sure, is_in_doubt = is_solved, (has_ended | is_due) & ~is_solved
+        elif self.own_norm(state.memory) is not None:  # a decrement that is down to rounding meets any tolerance
+            is_sure = is_small | (is_solved & (tol.norm > 0))
+            is_in_doubt = has_ended & ~is_sure & (tol.norm > 0)
+        else:
+            is_sure, is_in_doubt = is_small, is_small if self.leaves_saddles else NO
+
+        status = choose(is_lost, DIVERGED, choose(is_sure, CONVERGED, choose(has_ended, STALLED, RUNNING)))
+        if is_in_doubt is not NO:
+            examine = lambda: self._examine(objective.uncounted(), state, tol)
+            status, progress = branch(is_in_doubt & ~is_lost, examine, lambda: (status, progress))
+        return SearchState(at, state.memory, progress, status)
+
+    def _examine(self, objective: FlatObjective, state: SearchState[Memory], tol: Tolerance) -> tuple[Count, Progress]:
+        """The status by the second-order model, and the progress with any detour that the model leads to."""
+        at, progress, first = state.at, state.progress, state.progress.first
+        model = self.model(objective, state)
+        has_ended = progress.outcome >= STUCK
+        has_own_model = self.predicted_decrease(objective, state) is not None
+        is_small = has_own_model or progress.norm <= tol.norm
+        level = stopping.negligible(objective, at, first, model.curvatures, is_small, NO, progress.noise)
+        last_level = stopping.negligible(objective, at, first, model.curvatures, is_small, has_ended, progress.noise)
+        if tol.is_literal and not has_own_model:  # the tolerance is met, and only a saddle is in question
+            model = model._replace(decrease=ZERO)
+
+        is_level = model.decrease <= level
+        is_unbounded = has_ended & ~model.is_definite & stopping.is_far_down(objective, at, first)
+        can_rescue = stopping.affords_hessian(objective) and not has_own_model
+        may_rescue = has_ended & (progress.rescues < _MOST_RESCUES) & can_rescue
+        look_down = lambda: stopping.way_down(objective, at, first, model, level)
+        lower, is_lower = branch(choose(is_level, model.is_concave, may_rescue), look_down, lambda: (at.x, NO))
+
+        is_minimum = model.decrease <= last_level
+        status = choose(is_lower, RUNNING, choose(is_minimum, CONVERGED, choose(has_ended, STALLED, RUNNING)))
+        # The promise falls with the square of the gradient, which tells when it is worth looking again.
+        fall = np.minimum(np.maximum(np.sqrt(level / model.decrease), objective.eps**0.25), 0.5)
+        waiting = progress._replace(next_test=choose(is_minimum, progress.next_test, fall * progress.norm))
+        leaving = progress._replace(outcome=DETOUR, detour=lower, rescues=progress.rescues + ~is_level)
+        return choose(is_unbounded, DIVERGED, status), choose(is_lower, leaving, waiting)
+
+    def _norm(self, objective: FlatObjective, at: Iterate, memory: Memory) -> Number:
+        own = self.own_norm(memory)
+        return objective.grad_norm(at.x, at.grad) if own is None else np.float64(own)
 
 
-def attempt(objective: FlatObjective, x: np.ndarray) -> tuple[float, np.ndarray]:
-    """The value and the gradient at a trial point. Outside f's domain they are NaN, however f says so."""
-    try:
-        return objective.value_and_grad(x)
-    except (np.linalg.LinAlgError, ArithmeticError):
-        return np.nan, np.full_like(x, np.nan)
-
-
-def rounding(objective: FlatObjective, state: State) -> float:
-    """The least change of f that means anything: a few units in its last place, or the noise measured in it."""
-    return max(4 * objective.eps * abs(state["value"]), state["noise"])
-
-
-def _note_progress(objective: FlatObjective, state: State) -> State:
+def _after_step(objective: FlatObjective, state: SearchState[Any], at: Iterate, norm: Number) -> Progress:
     """Count the steps since the last record. Near a minimum only the gradient can still set one."""
-    value = state["value"] + objective.kink(state["x"])
-    norm = float(np.linalg.norm(objective.residual(state["x"], state["grad"])))
-    records = {}
-    if value < state["best_value"] - rounding(objective, state):
-        records = {"best_value": value, "best_norm": norm}
-    elif norm < 0.9 * state["best_norm"]:
-        records = {"best_norm": norm}
-    return state | records | {"steps": state["steps"] + 1, "idle": 0 if records else state["idle"] + 1}
+    old = state.progress
+    noise = old.noise * choose(abs(at.value) < abs(state.at.value), abs(at.value / state.at.value), ONE)
+    value = at.value + objective.kink(at.x)
+    is_lowest = value < old.best_value - rounding(objective, at, noise)
+    is_record = is_lowest | (norm < _RECORD * old.best_norm)
+    idle: Count = choose(is_record, NONE, old.idle + 1)
+    return old._replace(
+        steps=old.steps + 1,
+        norm=norm,
+        best_value=choose(is_lowest, value, old.best_value),
+        best_norm=choose(is_record, norm, old.best_norm),
+        idle=idle,
+        noise=noise,
+    )
+
+
+def _stall(objective: FlatObjective, state: SearchState[Any]) -> tuple[Number, Count]:
+    """The noise in the value, and the outcome. If the noise is news, a move that failed is tried again."""
+    old = state.progress
+    noise = stopping.measure_noise(objective, state.at, old.first)
+    is_news = (old.outcome == STUCK) & (noise > 2 * old.noise)
+    return np.maximum(noise, old.noise), choose(is_news, RETRY, STUCK)
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("Search", "State", "attempt"):
+        from optim.methods.search import legacy
+
+        return getattr(legacy, name)
+    raise AttributeError(name)

@@ -1,31 +1,67 @@
 """Levenberg and Marquardt's method for least squares: linearize the residuals, and trust that only so far."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from optim.methods.search import box
-from optim.methods.search.active_set import lasso_step, least_subgradient
-from optim.methods.search.base import FlatObjective, Search, State, rounding
-from optim.methods.search.line_search import DECREASE, Line, line_search
-from optim.methods.search.newton import DENSE_ROUNDS, damping
-from optim.penalties import Constraint, Penalty
+from optim.methods.search import box, stopping
+from optim.methods.search.base import SearchMethod
+from optim.methods.search.control import INF, ONE, YES, ZERO, Array, Flag, Number, branch, choose, norm
+from optim.methods.search.flat import FlatObjective
+from optim.methods.search.hessian import by_diagonal, damped_step
+from optim.methods.search.line_search import DECREASE
+from optim.methods.search.state import (
+    MOVED,
+    OUTSIDE_DOMAIN,
+    RETRY,
+    SOLVED,
+    STUCK,
+    Iterate,
+    Move,
+    SearchState,
+    change,
+    rounding,
+)
+from optim.penalties import Penalty
 
-_LOOSEST = 10  # beside their sizes, no parameter may move more than so many times as far as the most sensitive
+if TYPE_CHECKING:
+    from optim.problems.objective import Objective
+
+_COLLAPSE = 10.0  # no column of J may shrink by more than this in one step
+_FADING = 1.0
+_FIRST = 10.0
+_SHRINK = 0.5
+_UNDERFLOW = 1e-280  # a column whose squared length is less than this has lost its digits, and counts as 0
+_BLURRED = 1e-3  # the share of a step's promise that may rest on the ridge which keeps JᵀJ regular
+_LEAST_DETERMINANT = 1e-9  # of a matrix with a unit diagonal; its least eigenvalue is over a third of that
+
+
+class Linearization(NamedTuple):
+    """The memory of Levenberg-Marquardt."""
+
+    gram: Array  # JᵀJ at x
+    scale: Array  # the greatest length that each column of J has had
+    radius: Number  # of the region in which the model is trusted, in units of 1/scale
+
+
+class Proposal(NamedTuple):
+    step: Array
+    decrease: Number  # that the model promises
+    damping: Number
+    has_full_rank: Flag  # whether the model has seen every direction
 
 
 @dataclass(frozen=True)
-class LevenbergMarquardt(Search):
+class LevenbergMarquardt(SearchMethod[Linearization]):
     """x ← x − (JᵀJ + λD²)⁻¹Jᵀr for the residuals r of a `LeastSquares` and their Jacobian J.
 
     D holds the greatest length that each column of J has had, so that units do not matter, and λ keeps ‖D·step‖
     within a radius that grows while the linear model predicts well (Moré, 1978). A parameter with a short column
-    would then fly off to where it has no effect at all, so D also limits each step relative to its parameter's size.
+    could then fly off to where it has no effect at all, so a step after which a column has collapsed is taken back.
 
-    Near a good fit λ is 0, and this is the Gauss-Newton step. It comes from a QR factorization of J, which keeps the
-    digits of ill-conditioned fits. Under bounds or an L1 penalty, the step minimizes the same model with them.
+    Near a good fit λ is 0, and this is the Gauss-Newton step. Where JᵀJ has lost digits that matter, the step comes
+    from the singular values of J itself. Under bounds or an L1 penalty, it minimizes the same model with them.
     It takes up to 2,000 parameters.
 
     >>> import optim
@@ -36,11 +72,13 @@ class LevenbergMarquardt(Search):
 
     most_parameters: ClassVar[int] = 2000  # a step factorizes a square matrix of this side
 
-    _patience = 4
+    patience = 4
+    is_traceable = True
+    ends_by_itself = True  # in a narrow valley the gradient is small long before the fit is good
 
-    def check(self, objective: FlatObjective, batch_size: int | None, sampling: str) -> None:
+    def check(self, objective: "Objective", batch_size: int | None, sampling: str) -> None:
         super().check(objective, batch_size, sampling)
-        if not objective.problem.has_residuals:
+        if not hasattr(objective.problem, "jacobian"):
             raise ValueError("LevenbergMarquardt needs the residuals, so state the problem as a LeastSquares")
         if objective.size > self.most_parameters:
             raise ValueError(
@@ -49,99 +87,110 @@ class LevenbergMarquardt(Search):
             )
 
     def honours(self, penalty: Penalty) -> bool:
-        return penalty.is_box or not isinstance(penalty, Constraint)
+        return penalty.is_separable
 
-    @np.errstate(all="ignore")
-    def start(self, objective: FlatObjective, x: np.ndarray) -> State:
-        state = super().start(objective, x)
-        state |= {"lengths": np.zeros_like(x), "sizes": np.abs(x), "radius": 0.0, "first_value": state["value"]}
-        return state if state["stalled"] else _linearize(objective, state)
+    def start(self, objective: FlatObjective, x: Array) -> tuple[Iterate, Linearization]:
+        value, grad, gram = objective.gauss_newton(x)
+        gram = _usable(gram)
+        return Iterate(x, value, grad), Linearization(
+            gram, np.sqrt(np.diagonal(gram)), _FIRST * np.sqrt(2 * value + 1e-300)
+        )
 
-    @np.errstate(all="ignore")
-    def has_more_to_gain(self, objective: FlatObjective, state: State) -> bool:
-        # In a narrow valley the gradient is small long before the fit is good. The Gauss-Newton step knows better.
-        return not state["stalled"] and _is_worthwhile(objective, state, _stepper(objective, _afresh(state))(np.inf))
+    def move(self, objective: FlatObjective, state: SearchState[Linearization]) -> Move[Linearization]:
+        at, memory, progress = state.at, state.memory, state.progress
+        is_small = progress.norm <= stopping.default_tol(objective.eps)
+        level = stopping.negligible(objective, at, progress.first, np.diagonal(memory.gram), is_small)
+        region = box.region(objective, at)
+        proposal = _propose(objective, region, memory, level)
 
-    def _step(self, objective: FlatObjective, state: State) -> State | None:
-        x, step_within = state["x"], _stepper(objective, state)
-        if not _is_worthwhile(objective, state, step_within(np.inf)) and self.has_more_to_gain(objective, state):
-            state = _afresh(state)  # the scales were so far off that rounding hid a direction
-            step_within = _stepper(objective, state)
-        length = lambda move: float(np.linalg.norm(move * state["scale"]))
-        kink = lambda move: objective.kink(x + move) - objective.kink(x)
+        # Where J leaves a direction open, or x0 may be a saddle, the Hessian decides.
+        is_last = (proposal.decrease <= level) & (proposal.damping == 0)
+        end = choose(is_last & proposal.has_full_rank & (progress.steps > 0), SOLVED, STUCK)
 
-        def bend(straight: np.ndarray, t: float) -> np.ndarray:  # a shorter step is another, nearer to the gradient
-            return objective.layout.inside(x + box.line(objective, state, step_within(t * radius)).direction)
+        def try_step() -> Move[Linearization]:
+            new, learned, outcome = _try_step(objective, at, memory, region.arrive(proposal.step), proposal)
+            return Move(
+                new,
+                learned,
+                choose(is_last & (end == SOLVED), SOLVED, choose(is_last & (outcome == RETRY), STUCK, outcome)),
+            )
 
-        def allowed(move: np.ndarray, t: float) -> float:
-            promised = _change(state, move) + kink(move)
-            return DECREASE * promised - kink(move) if promised < 0 else -np.inf
+        is_worthwhile = proposal.decrease > rounding(objective, at) * choose(proposal.damping == 0, ONE, ONE / 1000)
+        is_worthwhile = is_worthwhile & (region.arrive(proposal.step) != at.x).any()
+        return branch(is_worthwhile, try_step, lambda: Move(at, memory, end))
 
-        # At first, x may move by its own size. Where that is 0, the residuals give the unit.
-        radius = min(state["radius"] or length(x) or np.linalg.norm(state["residuals"]), length(step_within(np.inf)))
-        moved = line_search(objective, state, Line(np.zeros_like(x), bend, allowed)) if radius > 0 else None
-        if moved is None:
-            return None
-        move = moved["x"] - x
-        promised = _change(state, move) + kink(move)
-        shortfall = moved["value"] - state["value"] + kink(move) - promised - rounding(objective, state)
-        growth = 2.0 if shortfall < -promised / 4 else 1.0 if shortfall < -promised * 3 / 4 else 0.5
-        return _linearize(objective, moved | {"radius": growth * max(length(move), moved["t"] * radius)})
+    def restored(self, objective: FlatObjective, saved: Any) -> Linearization:
+        return Linearization(*saved)
 
 
-def _linearize(objective: FlatObjective, state: State) -> State:
-    """The state with the model ½‖jacobian·d + residuals‖² at its x. An L2 penalty is just more residuals."""
-    x = state["x"]
-    jacobian, residuals = objective.problem.linearized(objective, x)
-    if objective.penalty.l2:
-        roots = np.sqrt(objective.strengths(objective.penalty.l2))
-        jacobian, residuals = np.vstack([jacobian, np.diag(roots)]), np.append(residuals, roots * x)
-    lengths = np.maximum(state["lengths"], np.hypot.reduce(jacobian))
-    sizes = np.where(state["sizes"] > 0, np.maximum(state["sizes"], np.abs(x)), 0.0)  # a start at 0 tells no size
-    scale = np.maximum(lengths, np.where(sizes > 0, np.max(lengths * sizes) / (_LOOSEST * sizes), 0.0))
-    return state | {"jacobian": jacobian, "residuals": residuals, "lengths": lengths, "sizes": sizes, "scale": scale}
+def _usable(gram: Array) -> Array:
+    """JᵀJ without the columns that have underflowed, or that are infinite like the slope of √x at 0."""
+    squares = np.diagonal(gram)
+    return _among((squares > _UNDERFLOW) & (squares < np.inf), gram)
 
 
-def _afresh(state: State) -> State:
-    """The state with no scales but the present lengths of the columns."""
-    lengths = np.hypot.reduce(state["jacobian"])
-    return state | {"lengths": lengths, "scale": lengths, "sizes": np.zeros_like(lengths), "radius": 0.0}
+def _among(chosen: Array, gram: Array) -> Array:
+    return np.where(chosen & chosen[:, None], gram, 0.0)
 
 
-def _is_worthwhile(objective: FlatObjective, state: State, step: np.ndarray) -> bool:
-    """Whether the step promises more than the rounding of f, or of the residuals of an exact fit."""
-    x = state["x"]
-    exact = objective.eps**2 * (state["first_value"] + 100 * np.sum((state["jacobian"] * x) ** 2))
-    return objective.kink(x) - objective.kink(x + step) - _change(state, step) > rounding(objective, state) + exact
+def _try_step(
+    objective: FlatObjective, at: Iterate, memory: Linearization, x: Array, proposal: Proposal
+) -> Move[Linearization]:
+    """Go to x if that gives some of what was promised. How much it gives decides the next radius."""
+    try:
+        value, grad, gram = objective.gauss_newton(x)
+    except OUTSIDE_DOMAIN:
+        value, grad, gram = INF, at.grad, memory.gram
+    new, gram = Iterate(x, value, grad), _usable(gram)
+    kink = (objective.l1 * np.sign(at.x + x)) @ (x - at.x) if objective.has_l1 else ZERO  # no sign has changed
+    ratio = -(change(objective, at, new) + kink) / proposal.decrease
+
+    lengths, before = np.sqrt(np.diagonal(gram)), np.sqrt(np.diagonal(memory.gram))
+    has_collapsed = ((_COLLAPSE * lengths < before) & (ratio < 0.9)).any()
+    is_better = new.is_finite() & (ratio > DECREASE) & ~has_collapsed
+
+    length = norm(proposal.step * memory.scale)
+    growth = choose(ratio > 3 / 4, 2 * ONE, choose(ratio > 1 / 4, ONE, ONE / 2))
+    radius = choose(is_better, growth * length, _SHRINK * length)
+    moved = Move(new, Linearization(gram, np.maximum(_FADING * memory.scale, lengths), radius), MOVED)
+    return choose(is_better, moved, Move(at, memory._replace(radius=radius), RETRY))
 
 
-def _change(state: State, move: np.ndarray) -> float:
-    """Of the model, written so that small moves keep their digits."""
-    change = state["jacobian"] @ move
-    return float(change @ (state["residuals"] + change / 2))
+def _propose(objective: FlatObjective, region: box.Region, memory: Linearization, level: Number) -> Proposal:
+    """The step that minimizes the model within the radius and the region."""
+    scale = np.where(memory.scale > 0, memory.scale, 1.0)
+    gram = memory.gram / scale / scale[:, None]
+    free = region.free()
+    matrix, slope, identity = box.block(box.regularized(gram), free), region.slope / scale * free, np.eye(len(gram))
+    divider = lambda damping: lambda v: np.linalg.solve(matrix + damping * identity, v)
+    step, damping = damped_step(divider, slope, memory.radius)
+    decrease = -(slope + gram @ step / 2) @ step
+
+    def hides_a_direction() -> Flag:
+        is_regular = np.linalg.slogdet(matrix)[1] - np.log(np.diagonal(matrix)).sum() > np.log(_LEAST_DETERMINANT)
+        return ~is_regular | (free & (np.diagonal(gram) == 0)).any()
+
+    is_blurred = box.ridge(gram) @ (step * step) > _BLURRED * decrease
+    needs_jacobian = (damping == 0) & branch(decrease <= level, hides_a_direction, lambda: is_blurred)
+    by_gram = Proposal(step / scale, decrease, damping, YES)
+    found = branch(
+        needs_jacobian, lambda: _by_singular_values(objective, region, scale, memory.radius), lambda: by_gram
+    )
+    if not region.walls:
+        return found
+    inside = region.within(found.step, lambda: box.dense(gram + found.damping * identity, scale), box.DENSE_ROUNDS)
+    bounded = found._replace(step=inside, decrease=-(region.slope + memory.gram @ inside / 2) @ inside)
+    return choose((inside == found.step).all(), found, bounded)
 
 
-def _stepper(objective: FlatObjective, state: State) -> Callable[[float], np.ndarray]:
-    """The step as a function of the radius. One singular value decomposition serves them all."""
-    x, scale = state["x"], np.where(state["scale"] > 0, state["scale"], 1.0)
-    jacobian, room = state["jacobian"] / scale, box.room(objective, state)
-    l1 = objective.strengths(objective.penalty.l1)
-    slope = least_subgradient(x, state["grad"], l1)
-    free = ~box.is_held(room, slope) & ((slope != 0) | (x != 0) | (l1 == 0))
-    left, values, right = np.linalg.svd(jacobian * free, full_matrices=False)
-    known = values > objective.eps * len(values) * values[0]  # along the others, the residuals do not change
-    values, right = values[known], right[known] * free
-    grad = right @ (slope / scale) if l1.any() else values * (state["residuals"] @ left[:, known])
-
-    def damped(by: float) -> np.ndarray:
-        step = -(grad / (values**2 + by)) @ right / scale
-        if box.fits(room, step) and not l1.any():
-            return step
-        root = np.vstack([jacobian, np.sqrt(by) * np.eye(x.size)])
-        if l1.any():
-            return lasso_step(root.T @ root * scale * scale[:, None], state["grad"], x, l1)
-        return box.step_within(room, state["grad"], *box.factored(root, scale), DENSE_ROUNDS)
-
-    whole = damped(0.0)
-    length = np.linalg.norm(whole * state["scale"])
-    return lambda radius: whole if length <= radius else damped(damping(values**2, grad, radius))
+def _by_singular_values(objective: FlatObjective, region: box.Region, scale: Array, radius: Number) -> Proposal:
+    """The step in the free variables, from J itself. JᵀJ has only half its digits."""
+    jacobian, residuals = objective.linearized(region.x)
+    free = region.free()
+    left, values, right = np.linalg.svd(jacobian / scale * free, full_matrices=False)
+    is_known = values > objective.eps * len(values) * values[0]  # along the others, the residuals do not change
+    slopes = right @ (region.slope / scale * free) if objective.has_l1 else values * (residuals @ left)
+    slopes, curvatures = np.where(is_known, slopes, 0.0), np.where(is_known, values**2, 1.0)
+    step, damping = damped_step(by_diagonal(curvatures), slopes, radius)
+    decrease = -(slopes + curvatures * step / 2) @ step
+    return Proposal(step @ right / scale * free, decrease, damping, is_known.sum() == free.sum())

@@ -1,24 +1,115 @@
-"""L-BFGS: Newton's direction, estimated from the last few changes of the gradient."""
+"""Quasi-Newton methods: Newton's direction, estimated from how the gradient has changed."""
 
-from collections.abc import Callable
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from numbers import Integral
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from optim.methods.search import box
-from optim.methods.search.base import FlatObjective, Search, State
-from optim.methods.search.line_search import line_search
+from optim.methods.search.base import SearchMethod
+from optim.methods.search.control import NO, ONE, YES, Array, Flag, Number, branch, choose, norm
+from optim.methods.search.flat import FlatObjective
+from optim.methods.search.hessian import update_diagonal
+from optim.methods.search.line_search import wolfe_search
+from optim.methods.search.state import MOVED, RETRY, STUCK, Iterate, Move, SearchState
 from optim.penalties import Penalty
 
-Pair = tuple[np.ndarray, np.ndarray, float]  # a step s, the change y of the gradient along it, and s·y
+if TYPE_CHECKING:
+    from optim.problems.objective import Objective
+
+Inverse = TypeVar("Inverse")  # an estimate of the inverse Hessian
+
 _LAST_TRIES = 5  # a run that is about to stall spends these on a fresh start
-_ROUNDS = 6  # of the search for the model's minimum within bounds, each of which costs a few two-loop recursions
+_ROUNDS = 6  # of the search for the model's minimum within bounds
+
+
+class Estimate(NamedTuple, Generic[Inverse]):
+    """The memory of a quasi-Newton method."""
+
+    inverse: Inverse
+    units: Array  # of the variables, for a step down the gradient
+    is_fresh: Flag  # whether nothing has been learned since they were set
+
+
+class Pair(NamedTuple):
+    """A step s and the change y of the gradient along it, scaled so that s·y = 1. A pair of zeros says nothing."""
+
+    step: Array
+    change: Array
 
 
 @dataclass(frozen=True)
-class LBFGS(Search):
+class QuasiNewton(SearchMethod[Estimate[Inverse]]):
+    """x ← x − tB∇f(x), with t from a strong Wolfe line search. After each step B is updated so that By = s."""
+
+    patience = 20
+    is_traceable = True
+
+    @abstractmethod
+    def _diagonal(self, diagonal: Array) -> Inverse:
+        """The B that has this diagonal and nothing else."""
+
+    @abstractmethod
+    def _newton_step(self, inverse: Inverse, region: box.Region) -> Array:
+        """The step that minimizes the model in the region."""
+
+    @abstractmethod
+    def _update(self, objective: FlatObjective, memory: Estimate[Inverse], pair: Pair, overshoot: Number) -> Inverse:
+        """B once it has learned the pair. `overshoot` is the model's curvature along the step, over the true one."""
+
+    def honours(self, penalty: Penalty) -> bool:
+        return penalty.is_box
+
+    def start(self, objective: FlatObjective, x: Array) -> tuple[Iterate, Estimate[Inverse]]:
+        return Iterate(x, *objective.value_and_grad(x)), self._afresh(np.ones(objective.size))
+
+    def move(self, objective: FlatObjective, state: SearchState[Estimate[Inverse]]) -> Move[Estimate[Inverse]]:
+        at, memory, region = state.at, state.memory, box.region(objective, state.at)
+        step = branch(
+            memory.is_fresh, lambda: _downhill(region, memory.units), lambda: self._newton_step(memory.inverse, region)
+        )
+        direction = region.direction(step)
+        t, new = wolfe_search(objective, at, direction, state.progress.noise, limits=objective.limits)
+
+        s, y = new.x - at.x, new.grad - at.grad
+        curvature = s @ y
+        is_misled = ~memory.is_fresh & ((t == 0) | (state.tries_left(self.patience) == _LAST_TRIES))
+
+        def learn() -> Estimate[Inverse]:
+            pair = Pair(s / np.sqrt(curvature), y / np.sqrt(curvature))
+            return Estimate(self._update(objective, memory, pair, -t * (at.grad @ s) / curvature), memory.units, NO)
+
+        def forget() -> Estimate[Inverse]:
+            # After a failure, the sizes that the variables have reached are the best guess at their units.
+            return choose(is_misled, self._afresh(np.where(new.x != 0, abs(new.x), 1.0)), memory)
+
+        # A positive curvature keeps B positive definite, and so the next direction downhill.
+        learns = (curvature > 0) & (curvature < np.inf) & ~is_misled
+        return Move(new, branch(learns, learn, forget), choose(t > 0, MOVED, choose(memory.is_fresh, STUCK, RETRY)))
+
+    def _afresh(self, units: Array) -> Estimate[Inverse]:
+        return Estimate(self._diagonal(units**2), units, YES)
+
+
+def _downhill(region: box.Region, units: Array) -> Array:
+    """A step down the gradient, of length 1 in these units."""
+    downhill = np.where(region.free(), -region.slope * units, 0.0)
+    downhill = downhill / abs(downhill).max()  # so that the norm cannot overflow
+    return units * downhill / norm(downhill)
+
+
+class Recent(NamedTuple):
+    """The B of L-BFGS: a diagonal matrix after a BFGS update for each pair, the oldest first."""
+
+    diagonal: Array
+    pairs: tuple[Pair, ...]
+
+
+@dataclass(frozen=True)
+class LBFGS(QuasiNewton[Recent]):
     """Limited-memory BFGS with a strong Wolfe line search (Liu and Nocedal, 1989).
 
     The step is x ← x − tB∇f(x), where B estimates the inverse Hessian from the last `memory` steps s
@@ -36,105 +127,119 @@ class LBFGS(Search):
 
     memory: int = 10
 
-    _patience = 20
-
     def __post_init__(self) -> None:
         if not isinstance(self.memory, Integral) or self.memory < 1:
             raise ValueError(f"memory must be a positive integer, not {self.memory!r}")
 
-    def honours(self, penalty: Penalty) -> bool:
-        return penalty.is_box
+    def _diagonal(self, diagonal: Array) -> Recent:
+        nothing = np.zeros(diagonal.shape)
+        return Recent(diagonal, (Pair(nothing, nothing),) * self.memory)
 
-    def start(self, objective: FlatObjective, x: np.ndarray) -> State:
-        return super().start(objective, x) | {"pairs": [], "diagonal": np.ones_like(x)}
+    def _newton_step(self, inverse: Recent, region: box.Region) -> Array:
+        step = -two_loops(region.slope, inverse.pairs, lambda v: inverse.diagonal * v)
+        return region.within(step, lambda: compact_hessian(inverse), _ROUNDS)
 
-    def _step(self, objective: FlatObjective, state: State) -> State | None:
-        grad, pairs, diagonal = state["grad"], state["pairs"], state["diagonal"]
-        room, moved = box.room(objective, state), None
-        if pairs and self._tries_left(state) != _LAST_TRIES:
-            step = -inverse_hessian_times(grad, pairs, partial(np.multiply, diagonal))
-            if not box.fits(room, step):
-                model = CompactHessian(pairs, diagonal)
-                step = box.step_within(room, grad, model.times, model.solve, _ROUNDS)
-            moved = line_search(objective, state, box.line(objective, state, step))
-        if moved is None:
-            # Nothing is known of the curvature yet, or what was known misleads: start afresh. After a
-            # failure, the sizes that the variables have reached are the best guess at their units.
-            units = np.where(state["x"] != 0, np.abs(state["x"]), 1.0) if pairs else np.ones_like(grad)
-            downhill = np.where(box.is_held(room, grad), 0.0, -grad * units)
-            downhill /= np.abs(downhill).max()  # so that the norm cannot overflow
-            step = units * downhill / np.linalg.norm(downhill)
-            moved = line_search(objective, state, box.line(objective, state, step))
-            pairs, diagonal = [], units**2
-        if moved is None:
-            return None
+    def _update(self, objective: FlatObjective, memory: Estimate[Recent], pair: Pair, overshoot: Number) -> Recent:
+        (s, y), old = pair, memory.inverse
+        seen = y * (s != 0) if objective.limits else y  # a variable that a bound held shows nothing of its curvature
+        return Recent(update_diagonal(old.diagonal, s, seen), (*old.pairs[1:], pair))
 
-        s, y = moved["x"] - state["x"], moved["grad"] - grad
-        curvature = float(s @ y)
-        if curvature > 0:  # keeps B positive definite, and so the next direction downhill
-            pairs = [*pairs, (s, y, curvature)][-self.memory :]
-            # A variable that a bound has held shows nothing of its own curvature.
-            diagonal = update_diagonal(diagonal, s, y * (s != 0) if objective.layout.limits else y)
-        return moved | {"pairs": pairs, "diagonal": diagonal}
+    def restored(self, objective: FlatObjective, saved: Any) -> Estimate[Recent]:
+        (diagonal, pairs), units, is_fresh = saved
+        return Estimate(Recent(diagonal, tuple(Pair(*pair) for pair in pairs)), units, is_fresh)
 
 
-class CompactHessian:
-    """The inverse of L-BFGS's B, as D⁻¹ − WK⁻¹Wᵀ with a small K (Byrd, Nocedal and Schnabel, 1994).
-
-    Bounds need this form, since the inverse of one block of a matrix is not that block of its inverse.
-    """
-
-    def __init__(self, pairs: list[Pair], diagonal: np.ndarray) -> None:
-        S, Y = (np.array([pair[i] / np.sqrt(pair[2]) for pair in pairs]) for i in (0, 1))  # each s·y is then 1
-        later = np.tril(S @ Y.T, -1)
-        self.diagonal, self.Wt = diagonal, np.vstack([S / diagonal, Y])
-        self.K = np.block([[S / diagonal @ S.T, later], [later.T, -np.eye(len(S))]])
-        self.inverse_K = _inverse(self.K)
-
-    def times(self, v: np.ndarray) -> np.ndarray:
-        return v / self.diagonal - self.inverse_K @ (self.Wt @ v) @ self.Wt
-
-    def solve(self, free: np.ndarray, v: np.ndarray) -> np.ndarray:
-        """With the block of the free variables, by Woodbury's identity."""
-        D = self.diagonal * free
-        scaled = self.Wt * D
-        return D * v + _inverse(self.K - scaled @ self.Wt.T) @ (scaled @ v) @ scaled
-
-
-def _inverse(matrix: np.ndarray) -> np.ndarray:
-    """NaN if there is none, which the line search takes as a misleading direction."""
-    try:
-        return np.linalg.inv(matrix)
-    except np.linalg.LinAlgError:
-        return matrix * np.nan
-
-
-def inverse_hessian_times(v: np.ndarray, pairs: list[Pair], first: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
-    """Bv by the two-loop recursion, where B is the linear map `first` after a BFGS update for each pair."""
-    v = v.copy()
+def two_loops(v: Array, pairs: Sequence[Pair], first: Callable[[Array], Array]) -> Array:
+    """Bv, where B is the linear map `first` after a BFGS update for each pair (Nocedal, 1980)."""
     weights = []
-    for s, y, curvature in reversed(pairs):
-        weights.append(s @ v / curvature)
-        v -= weights[-1] * y
+    for s, y in reversed(pairs):
+        weights.append(s @ v)
+        v = v - weights[-1] * y
     v = first(v)
-    for s, y, curvature in pairs:
-        v += (weights.pop() - y @ v / curvature) * s
+    for s, y in pairs:
+        v = v + (weights.pop() - y @ v) * s
     return v
 
 
-def update_diagonal(diagonal: np.ndarray, s: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """A diagonal estimate of the inverse Hessian, after learning that the Hessian takes s to y.
+def compact_hessian(inverse: Recent) -> tuple[box.Times, box.Solve]:
+    """The inverse of L-BFGS's B, as D⁻¹ − WᵀK⁻¹W with a small K (Byrd, Nocedal and Schnabel, 1994).
 
-    If it were right, each coordinate would have the same share in the length of s as in that of y, both measured
-    in its units. Each entry moves towards that balance, and then all are rescaled to fit the curvature along y.
-    This is like the diagonal BFGS update of Gilbert and Lemaréchal (1989), but does not slow down as d grows.
+    Bounds need this form, since the inverse of one block of a matrix is not that block of its inverse.
     """
-    of_step, of_change = s * s / diagonal, y * y * diagonal
-    of_step, of_change = of_step / of_step.sum(), of_change / of_change.sum()
-    # A share below this is weak evidence, so one odd pair changes little. Where only a few of many variables still
-    # move, as between bounds, the typical share is theirs.
-    typical = np.sum((of_step + of_change) ** 2) / 4
-    inertia = min(max(32 / s.size, 2 * typical), 0.25)
-    updated = diagonal * np.sqrt((inertia + of_step) / (inertia + of_change))
-    updated *= s @ y / (y @ (updated * y))
-    return updated if 0 < updated.min() <= updated.max() < np.inf else diagonal
+    diagonal, identity = inverse.diagonal, np.eye(len(inverse.pairs))
+    S, Y = (np.stack(vectors) for vectors in zip(*inverse.pairs))
+    later = np.tril(S @ Y.T, -1)
+    corner = S / diagonal @ S.T + identity * (S == 0).all(axis=1)  # an unused pair gets a 1, and W ignores it
+    K = np.concatenate([np.concatenate([corner, later], 1), np.concatenate([later.T, -identity], 1)])
+    W = np.concatenate([S / diagonal, Y])
+    inverse_K = _inverse(K)
+
+    def solve(free: Array, v: Array) -> Array:  # by Woodbury's identity
+        scaled = W * (diagonal * free)
+        return diagonal * free * v + _inverse(K - scaled @ W.T) @ (scaled @ v) @ scaled
+
+    return lambda v: v / diagonal - inverse_K @ (W @ v) @ W, solve
+
+
+def _inverse(matrix: Array) -> Array:
+    """NaN if there is none, which the line search takes as a misleading direction."""
+    is_singular = np.linalg.slogdet(matrix)[0] == 0
+    return np.linalg.inv(choose(is_singular, np.eye(len(matrix)), matrix)) * choose(is_singular, ONE * np.nan, ONE)
+
+
+@dataclass(frozen=True)
+class BFGS(QuasiNewton[Array]):
+    """BFGS with a dense, self-scaled matrix (Oren and Luenberger, 1974; Urbán, Stefanou and Pons, 2025).
+
+    The step is x ← x − tB∇f(x), with a strong Wolfe line search. With the step s and the change of gradient y,
+
+        B ← (I − syᵀ/sᵀy)·(B/τ)·(I − ysᵀ/sᵀy) + ssᵀ/sᵀy,   τ = min(1, sᵀy / sᵀB⁻¹s).
+
+    BFGS is quick to learn that a step was too long, and slow to learn that it was too short. τ makes up for that, which
+    gives many more digits on ill-conditioned problems such as physics-informed networks. A step costs about one
+    gradient and O(d²) time and storage, so it takes up to 10,000 parameters.
+
+    >>> import optim
+    >>> rosenbrock = lambda x: 100 * (x[1] - x[0] ** 2) ** 2 + (1 - x[0]) ** 2
+    >>> optim.minimize(rosenbrock, np.array([-1.2, 1.0]), optim.BFGS()).x.round(4)
+    array([1., 1.])
+    """
+
+    most_parameters: ClassVar[int] = 10_000  # the matrix then takes 800 MB
+
+    def check(self, objective: "Objective", batch_size: int | None, sampling: str) -> None:
+        super().check(objective, batch_size, sampling)
+        if objective.size > self.most_parameters:
+            raise ValueError(
+                f"BFGS keeps a square matrix, so it takes at most {self.most_parameters} parameters, "
+                f"not {objective.size}; use LBFGS()"
+            )
+
+    def _diagonal(self, diagonal: Array) -> Array:
+        return np.eye(len(diagonal)) * diagonal
+
+    def _newton_step(self, inverse: Array, region: box.Region) -> Array:
+        def model() -> tuple[box.Times, box.Solve]:
+            scale = 1 / np.sqrt(abs(np.diagonal(inverse)))
+            return box.dense(_inverse(box.regularized(inverse * scale * scale[:, None])), scale)
+
+        return region.within(-(inverse @ region.slope), model, _ROUNDS)
+
+    def _update(self, objective: FlatObjective, memory: Estimate[Array], pair: Pair, overshoot: Number) -> Array:
+        (s, y), inverse = pair, memory.inverse
+        image = inverse @ y
+        # At first B has no size of its own, and takes that of the curvature along y.
+        growth = choose(memory.is_fresh, 1 / (y @ image), np.maximum(overshoot, 1.0))
+        half = (growth * (y @ image) + 1) / 2 * s - growth * image
+        return growth * inverse + (s[:, None] * half + half[:, None] * s)
+
+    def restored(self, objective: FlatObjective, saved: Any) -> Estimate[Array]:
+        return Estimate(*saved)
+
+
+def __getattr__(name: str) -> Any:
+    if name == "inverse_hessian_times":
+        from optim.methods.search import legacy
+
+        return legacy.inverse_hessian_times
+    raise AttributeError(name)

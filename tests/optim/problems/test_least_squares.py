@@ -147,8 +147,8 @@ def test_a_checkpoint_resumes_exactly(tmp_path):
     "problem, message",
     [
         (LeastSquares(lambda p, t, y: (residual(p, t, y) ** 2).sum(), T, Y), "neither squared nor summed"),
-        (LeastSquares(residual, T[:, None], Y), "each row must stand alone"),
-        (LeastSquares(lambda p, t, y: residual(p, T, Y), T, Y), "each of the 2 rows"),
+        (LeastSquares(residual, T[:, None], Y), r"\(50, 1\) with one of shape \(50,\)"),
+        (LeastSquares(lambda p, t, y: residual(p, T[:9], Y[:9]), T, Y), "each of the .* rows"),
         (LeastSquares(lambda p, t, y: (t, y), T, Y), "one array"),
         (optim.FiniteSum(residual, T, Y), "as a LeastSquares"),
     ],

@@ -7,9 +7,9 @@ import scipy.optimize
 import minigrad as mg
 import optim
 from optim.methods.search import box
-from optim.methods.search.quasi_newton import CompactHessian, inverse_hessian_times
+from optim.methods.search.quasi_newton import Pair, Recent, compact_hessian, two_loops
 
-both = pytest.mark.parametrize("method", [optim.LBFGS(), optim.Newton()], ids=repr)
+both = pytest.mark.parametrize("method", [optim.LBFGS(), optim.BFGS(), optim.Newton()], ids=repr)
 
 
 def quadratic(rng, size, condition):
@@ -91,15 +91,18 @@ def test_the_step_is_the_minimum_of_the_model_in_the_box(seed):
     rng = np.random.default_rng(seed)
     A, b = rng.normal(size=(12, 12)) + 2, 5 * rng.normal(size=12)
     low, high = -rng.random(12) * (rng.random(12) < 0.6), rng.random(12)
-    step = box.step_within((low, high), -A.T @ b, *box.factored(A, np.ones(12)), 100)
+    step = box.step_within((low, high), -A.T @ b, *box.dense(A.T @ A, np.ones(12)), 100)
     np.testing.assert_allclose(step, scipy.optimize.lsq_linear(A, b, (low, high), method="bvls").x, atol=1e-9)
 
 
 def test_the_compact_hessian_inverts_the_two_loops():
     rng = np.random.default_rng(0)
     diagonal, v, free = rng.random(6) + 0.1, rng.normal(size=6), np.arange(6) % 3 > 0
-    pairs = [(s, y, s @ y) for s in rng.normal(size=(8, 6)) for y in [s * (1 + rng.random(6))]]
-    hessian = np.linalg.inv([inverse_hessian_times(unit, pairs, lambda v: diagonal * v) for unit in np.eye(6)])
-    compact = CompactHessian(pairs, diagonal)
-    np.testing.assert_allclose(compact.times(v), hessian @ v)
-    np.testing.assert_allclose(compact.solve(free, v)[free], np.linalg.solve(hessian[np.ix_(free, free)], v[free]))
+    pairs = [
+        Pair(s / np.sqrt(s @ y), y / np.sqrt(s @ y)) for s in rng.normal(size=(8, 6)) for y in [s * (1 + rng.random(6))]
+    ]
+    pairs[0] = Pair(np.zeros(6), np.zeros(6))
+    hessian = np.linalg.inv([two_loops(unit, pairs, lambda v: diagonal * v) for unit in np.eye(6)])
+    times, solve = compact_hessian(Recent(diagonal, tuple(pairs)))
+    np.testing.assert_allclose(times(v), hessian @ v)
+    np.testing.assert_allclose(solve(free, v)[free], np.linalg.solve(hessian[np.ix_(free, free)], v[free]))

@@ -1,17 +1,16 @@
 """L-BFGS and Newton, on problems that are known to be hard."""
 
-import copy
-
 import numpy as np
 import pytest
 import scipy.optimize
 
 import minigrad as mg
 import optim
-from optim.methods.search.line_search import line_search
+from optim.methods.search.line_search import wolfe_search
+from optim.methods.search.state import evaluate
 from optim.problems.objective import Objective
 
-both = pytest.mark.parametrize("method", [optim.LBFGS(), optim.Newton()], ids=repr)
+both = pytest.mark.parametrize("method", [optim.LBFGS(), optim.BFGS(), optim.Newton()], ids=repr)
 unconverged = pytest.mark.filterwarnings("ignore::optim.ConvergenceWarning")
 
 
@@ -193,7 +192,7 @@ def test_newton_solves_a_quadratic_in_one_step_and_otherwise_converges_quadratic
 
 @both
 def test_many_badly_scaled_variables_need_no_hessian(method, monkeypatch):
-    monkeypatch.delattr(Objective, "hessian")
+    monkeypatch.setattr(Objective, "hessian", None)
     units = np.logspace(-2, 2, 1000)
 
     def f(x):
@@ -209,23 +208,21 @@ def test_many_badly_scaled_variables_need_no_hessian(method, monkeypatch):
 def test_the_line_search_meets_the_strong_wolfe_conditions(length):
     objective = Objective(rosenbrock, np.zeros(2))
     for x in np.random.default_rng(0).normal(size=(5, 2)):
-        before = optim.LBFGS().start(objective, x)
-        after = line_search(objective, before, -length * before["grad"])
-        step = after["x"] - x
-        assert after["value"] <= before["value"] + 1e-4 * before["grad"] @ step
-        assert abs(after["grad"] @ step) <= 0.9 * abs(before["grad"] @ step)
+        before = evaluate(objective, x)
+        after = wolfe_search(objective, before, -length * before.grad).at
+        step = after.x - x
+        assert after.value <= before.value + 1e-4 * before.grad @ step
+        assert abs(after.grad @ step) <= 0.9 * abs(before.grad @ step)
 
 
 @both
-def test_a_saved_state_resumes_exactly(method, tmp_path):
-    objective = Objective(rosenbrock, np.zeros(4))
-    state = method.start(objective, np.zeros(4))
-    for _ in range(13):
-        mg.save(tmp_path / "state.npz", state)
-        old, kept = state, copy.deepcopy(state)
-        state = method.advance(objective, state)
-        np.testing.assert_equal(old, kept)
-        np.testing.assert_equal(method.advance(objective, mg.load(tmp_path / "state.npz")), state)
+def test_a_run_resumes_exactly_from_any_step(method, tmp_path):
+    run = lambda **options: optim.minimize(rosenbrock, np.zeros(4), method, jit=False, **options)
+    for steps in range(1, 14, 3):
+        run(steps=steps, tol=0, checkpoint=tmp_path / "run.npz")
+    resumed, whole = run(checkpoint=tmp_path / "run.npz").history, run().history
+    for name in "x", "passes":
+        np.testing.assert_array_equal(resumed[name], whole[name])
 
 
 @pytest.mark.parametrize("memory", [0, -1, 2.5, None])
