@@ -8,8 +8,8 @@ from minigrad.core.graph import Node, ancestors
 from minigrad.drawing.scene import NEXT_TURN, Link, Scene, joined
 from minigrad.ops.base import PICK
 from minigrad.ops.pointwise import UINT64
+from minigrad.transforms.graphs import Graph
 from minigrad.transforms.marks import Box, Place
-from minigrad.transforms.tracing import Graph
 
 Results = list[tuple[str, list[Link]]]  # for each result of an op, its title and its inputs
 

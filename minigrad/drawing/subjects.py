@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -12,16 +11,17 @@ from minigrad.core.autodiff import parameter_gradients
 from minigrad.core.cells import Cell
 from minigrad.core.context import using
 from minigrad.core.graph import BACKWARD, BUNDLE, Node, TraceError, ancestors
-from minigrad.core.tensor import Tensor, as_node, as_tensor, is_parameter, wrap
+from minigrad.core.tensor import Tensor, as_node, as_tensor, is_parameter, redo, wrap
 from minigrad.core.trees import flatten, substituted
 from minigrad.drawing.bodies import open_bodies
 from minigrad.drawing.names import name_leaves
 from minigrad.drawing.scene import Scene
-from minigrad.transforms.jit import Jitted
+from minigrad.transforms.graphs import Graph
+from minigrad.transforms.jit import Jitted, kernels_of
 from minigrad.transforms.marks import Box
 from minigrad.transforms.state import State, sandbox
 from minigrad.transforms.streams import take
-from minigrad.transforms.tracing import Graph, Trace, redo_op, trace
+from minigrad.transforms.tracing import Trace, trace
 
 _READABLE_KERNEL_OPS = 60
 
@@ -113,7 +113,7 @@ def _as_traced(f: Callable[..., Any], args: tuple[Any, ...], grads: bool) -> Sce
         done = dict(zip(traced.graph.inputs, inputs))
         for node in ancestors(traced.graph.outputs + scene.context, lambda node: node.value is None):
             if node not in done:
-                done[node] = wrap(node) if node.value is not None else redo_op(node, [done[x] for x in node.inputs])
+                done[node] = wrap(node) if node.value is not None else redo(node, [done[x] for x in node.inputs])
     twins = {node: as_node(x, copy=False) for node, x in done.items() if node.dtype is not BUNDLE}
     scene.values = {node: twin.value for node, twin in twins.items()}
 
@@ -141,16 +141,16 @@ def compiled_scene(f: Jitted, args: tuple[Any, ...], by_module: bool) -> Scene:
 
 def _as_compiled(f: Jitted, args: tuple[Any, ...]) -> Scene:
     """The graph after simplification, in which the boxes are kernels."""
-    scene, f = Scene(in_parts=True), copy.copy(f)  # a copy traces afresh, and so shows which modules it calls
+    scene = Scene(in_parts=True)
     with scene.watching():
         traced = f._prepare(args, {})[0]
-    graph, kernels = f.kernels(*args)
-    call = f._bind(args, {}, f._originals)
+    graph, kernels = kernels_of(traced.graph)
+    call = f._bind(args, {})
     leaves, structure = flatten(tuple(None if i in call.static else x for i, x in enumerate(args)), buffers=True)
     scene.context, scene.places = [], {}
-    first = len(call.arrays)
+    first = len(call.nodes)
     scene.aliases = {new: old for new, old in zip(graph.inputs[first:], traced.graph.inputs[first:]) if new is not old}
-    name_leaves(scene, f, leaves, structure, dict(zip(call.arrays, graph.inputs)), *_cells(traced, graph))
+    name_leaves(scene, f, leaves, structure, dict(zip(call.nodes, graph.inputs)), *_cells(traced, graph))
     scene.held.clear()
     scene.add_outputs(graph.outputs[: len(traced.results)], traced.structure.paths)
     for number, nodes in enumerate(kernels, 1):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import operator
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from functools import wraps
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -19,6 +20,7 @@ from minigrad.core.trees import children_of, flatten, substituted
 from minigrad.ops.shapes import moveaxis, with_batch, with_rank
 from minigrad.transforms.effects import bind
 from minigrad.transforms.graphs import Graph
+from minigrad.transforms.guards import fixed_generators
 from minigrad.transforms.state import State
 from minigrad.transforms.streams import current_stream
 from minigrad.transforms.tracing import Trace, commit, trace
@@ -142,7 +144,7 @@ def mapping(f: Callable[..., Any], in_axes: Axes = 0, out_axes: Axes = 0, effect
             return result, {i: row.value for i, row in rows.items() if row.writes}
 
         specs = [Spec(x.shape[1:], x.dtype, parameter=is_parameter(leaves[i])) for i, x in mapped.items()]
-        with using(copying="vmap"):
+        with using(copying="vmap"), fixed_generators(f, args, kwargs) if effects else nullcontext():
             traced = trace(one_example, specs, effects=effects)
         position = current_stream().take(effects)
         key = position.child(np.arange(size)) if traced.draws else None

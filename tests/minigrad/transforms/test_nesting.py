@@ -66,3 +66,10 @@ def test_random_nest(seed):
         expected = outcome(mode(f))
         compiled = mg.jit(mode(f)) if seed % 4 < 2 else mode(mg.jit(f))
         mg.tree_map(lambda a, b: np.testing.assert_allclose(a, b, 1e-9, 1e-9), outcome(compiled), expected)
+
+
+def test_vmap_refuses_numpys_generators_and_leaves_them_where_they_were():
+    rng = np.random.default_rng(0)
+    with pytest.raises(mg.TraceError, match="mg.random"):
+        mg.vmap(lambda x: x + rng.normal())(np.zeros(3))
+    assert rng.normal() == np.random.default_rng(0).normal()
