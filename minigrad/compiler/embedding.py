@@ -93,7 +93,7 @@ def program(f: Callable[..., Any], outline: Outline, *arrays: Any) -> Program | 
 
 def _pure(f: Callable[..., Any], args: tuple[Any, ...], strict: bool) -> Prepared:
     found = prepare(f, *args, strict=strict)
-    if found.variant.traced.draws or len(found.graph.outputs) > len(found.variant.traced.results):
+    if found.variant.signature.draws or found.variant.signature.written:
         raise TraceError("this function must be pure, but it assigns a State or a gradient, or calls mg.random")
     return found
 
@@ -139,7 +139,7 @@ class Loop:
         if "loop" not in found.notes:
             with forks.lock:
                 found.notes["loop"] = remembered(found.graph, ("loop", counts), lambda: loop_tape(found.graph, *counts))
-            found.variant.note_size(found.notes["loop"].nbytes, 0)
+            found.variant.note_size(found.notes["loop"].nbytes)
         if found.notes["loop"] is not self._tape:
             self._tape = found.notes["loop"]
             self._frame = self._tape.frame()

@@ -3,47 +3,46 @@
 from __future__ import annotations
 
 import os
-import threading
-from collections.abc import Collection
+from collections.abc import Sequence
+from threading import Lock, get_ident
+from typing import Any
 
-_holders: dict[object, int] = {}  # the thread that has claimed each State or parameter
-_lock = threading.Lock()
-_released = threading.Condition(_lock)
-_waiting = 0
-
-
-def claim(things: Collection[object]) -> Collection[object]:
-    """Wait until no other thread has any of these. Returns what this one did not have yet, for `release`."""
-    global _waiting
-    thread = threading.get_ident()
-    with _lock:
-        if _holders:
-            things = [x for x in things if _holders.get(x) != thread]
-            _waiting += 1
-            try:
-                _released.wait_for(lambda: _holders.keys().isdisjoint(things))
-            finally:
-                _waiting -= 1
-        for x in things:
-            _holders[x] = thread
-    return things
+# A lock that is held while the claim stands, the thread, and the States or parameters. A tuple is quickest to make.
+Claim = tuple[Any, int, Sequence[object]]
+_claims: list[Claim] = []  # oldest first
 
 
-def release(things: Collection[object]) -> None:
-    with _lock:
-        for x in things:
-            _holders.pop(x, None)
-        if _waiting:
-            _released.notify_all()
+def claim(things: Sequence[object]) -> Claim:
+    """Wait until no other thread has any of these, and have them until `release`."""
+    while True:
+        lock = Lock()
+        lock.acquire()
+        _claims.append(mine := (lock, get_ident(), things))
+        if _claims[0] is mine or (rival := _older_rival(mine)) is None:
+            return mine
+        release(mine)
+        with rival[0]:
+            pass
+
+
+def _older_rival(mine: Claim) -> Claim | None:
+    wanted = set(map(id, mine[2]))
+    for other in list(_claims):
+        if other is mine:
+            break
+        if other[1] != mine[1] and not wanted.isdisjoint(map(id, other[2])):
+            return other
+    return None
+
+
+def release(mine: Claim) -> None:
+    _claims.remove(mine)
+    mine[0].release()
 
 
 def _after_fork() -> None:
     """The child has one thread, and would wait for ever on the others' claims."""
-    global _lock, _released, _waiting
-    _holders.clear()
-    _lock = threading.Lock()
-    _released = threading.Condition(_lock)
-    _waiting = 0
+    _claims[:] = [one for one in _claims if one[1] == get_ident()]
 
 
 if hasattr(os, "register_at_fork"):

@@ -18,10 +18,11 @@ from minigrad.core.trees import flatten
 from minigrad.transforms.compiled import Compiled
 from minigrad.transforms.graphs import Graph
 from minigrad.transforms.guards.arguments import Call, Static
+from minigrad.transforms.lookup import Function, find, key_of
 from minigrad.transforms.state import State
 from minigrad.transforms.streams import current_stream
 from minigrad.transforms.tracing import Trace, trace
-from minigrad.transforms.variants import Fetched, Function, Variant, find, key_of
+from minigrad.transforms.variants import Fetched, Variant
 
 if TYPE_CHECKING:  # the compiler loads at first use: it would be half the time of `import minigrad`
     from minigrad.compiler.profiling import Profile
@@ -56,13 +57,13 @@ class Jitted:
         fetched = variant.check(self.__wrapped__, args, kwargs) if is_possible else None
         if type(fetched) is not tuple:
             variant, fetched = self._find(args, kwargs)
-        return variant(fetched)
+        return variant.run(fetched)[0] if variant.is_one_array else variant(fetched)
 
     def _find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Variant, Fetched]:
         f, last = self.__wrapped__, self._last
         variant = self._held.get(key_of(f, args, False)) if self._held else None
         if variant is None or type(fetched := variant.check(f, args, kwargs)) is not tuple:
-            variant, fetched, is_new = find(f, args, kwargs)
+            variant, fetched, is_new = find(f, args, kwargs, strict=False)
             if is_new:
                 self._count_trace(variant, last, args, kwargs)
         if last is not None and last.holds_objects:
@@ -77,8 +78,8 @@ class Jitted:
         reason = new.flaw
         if reason is None and old is not None and old.key == new.key:
             failed = old.check(self.__wrapped__, args, kwargs)
-            if type(failed) is int and old.is_about_value(failed):
-                reason = f"{old.name_of(failed)} keeps changing"
+            if type(failed) is int and old.guards[failed].is_value:
+                reason = f"{old.guards[failed].name} keeps changing"
         if reason is None:
             return
         self._reasons = self._reasons or Counter()
@@ -110,10 +111,10 @@ class Jitted:
 
     def guards(self, *args: Any, **kwargs: Any) -> str:
         """What a call with these arguments checks before it runs the compiled code: one line for each thing."""
-        return "\n".join(dict.fromkeys(self._variant(args, kwargs).names))
+        return "\n".join(dict.fromkeys(one.name for one in self._variant(args, kwargs).guards[1:]))
 
     def _variant(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Variant:
-        return find(self.__wrapped__, *self._mark_static(args, kwargs))[0]
+        return find(self.__wrapped__, *self._mark_static(args, kwargs), strict=False)[0]
 
     def profile(self, *args: Any, **kwargs: Any) -> Profile:
         """A table of the kernels of one call: the time, shapes and ops of each, and your line. It changes no state."""

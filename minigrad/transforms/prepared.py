@@ -14,9 +14,10 @@ from minigrad.core.tensor import Tensor, release
 from minigrad.core.trees import flatten
 from minigrad.transforms import cache
 from minigrad.transforms.guards.arguments import Static
-from minigrad.transforms.guards.checks import Check, Ref
+from minigrad.transforms.guards.checks import Check
 from minigrad.transforms.guards.reach import Reach
-from minigrad.transforms.variants import Fetched, Function, code_of, find
+from minigrad.transforms.lookup import Function, code_of, find
+from minigrad.transforms.variants import Fetched
 
 COMPILING_SECONDS = 0.15  # a process's first program: loading the compiler, and reading kernels from the disk cache
 TRACING_CALLS = 30  # eager calls that cost as much as one trace with its guards and its plan
@@ -35,18 +36,19 @@ class Prepared:
         self.graph = self.variant.compiled.graph
         self.notes = self.variant.notes
         self._fetched = Fetched(*fetched)
-        self._closed = self._fetched.arrays[self.variant.arguments :]
+        self._closed = self._fetched.arrays[self.variant.signature.arguments :]
 
     def __call__(self, *arrays: np.ndarray) -> list[np.ndarray]:
-        return self.variant.run(([*arrays, *self._closed], *self._fetched[1:]), record=False)  # type: ignore[arg-type]
+        return self.variant.run(([*arrays, *self._closed], *self._fetched[1:]), may_record=False)  # type: ignore[arg-type]
 
     def build(self, leaves: Sequence[np.ndarray]) -> Any:
         """The function's result, from the leaves that a call gave."""
-        return self.variant.build(list(leaves), self._fetched)
+        return self.variant.build(list(leaves), self._fetched.objects)
 
     def inputs(self) -> list[np.ndarray]:
         """The graph's inputs: the given arguments, the arrays that the function closes over, and the cells it reads."""
-        return self._fetched.arrays + [cell.read().value for cell in self._fetched.read]
+        cells = [place.cell(self._fetched.objects) for place in self.variant.signature.read]
+        return self._fetched.arrays + [cell.read().value for cell in cells]
 
 
 def prepare(f: Function, *args: Any, strict: bool = True) -> Prepared:
@@ -76,8 +78,7 @@ def notes(f: object, key: Hashable = None) -> dict[Hashable, Any]:
     if found := cache.find(key, f, (), {}):  # type: ignore[arg-type]
         return found[0].notes
     reach = Reach()
-    reach.follow(Ref("f", f, "the function"))
-    reach.finish()
+    reach.start(f)
     reach.close(set())
     entry = _Notes(key, reach.guards.compile())
     if reach.unpredictable is None:

@@ -47,7 +47,7 @@ class TraceScope(Scope):
         self.twins: dict[Node, Node] = {}
         self.switches: dict[int, Switch] = {}  # by the module's id
         self.has_asked_mode = False
-        self._claimed: list[object] = []
+        self._claims: list[claims.Claim] = []
 
     def copied(self, value: np.ndarray, source: np.ndarray) -> None:
         if self.references is not None:
@@ -56,7 +56,8 @@ class TraceScope(Scope):
     def write(self, cell: Cell, node: Node | None) -> None:
         if type(cell) is not Parameter or node is None:
             return super().write(cell, node)
-        self._claimed += claims.claim([cell.tensor])
+        if cell not in self.moved:
+            self._claims.append(claims.claim([cell.tensor]))
         old = cell.stored()
         self.moved.setdefault(cell, old)
         cell.store(Node(old.value, old.shape, old.dtype, op=IDENTITY))
@@ -64,7 +65,8 @@ class TraceScope(Scope):
 
     def __exit__(self, *exception: object) -> None:
         super().__exit__()
-        claims.release(self._claimed)
+        for claim in self._claims:
+            claims.release(claim)
 
     def is_inside(self, node: Node) -> bool:
         """Whether the trace computes a node. A bundle cannot be an input, so a part of an outer one is outside too."""

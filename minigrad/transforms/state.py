@@ -3,16 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import reduce
-from typing import Any, Self
+from functools import cache, reduce
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from minigrad.core.cells import Cell, Scope
-from minigrad.core.graph import Node, Shape, Spec, clock, value_of
-from minigrad.core.tensor import Tensor, as_tensor, detached, wrap
+from minigrad.core.graph import Node, Shape, Spec, clock
+from minigrad.core.tensor import Tensor, TensorLike, as_tensor, detached, wrap
 from minigrad.ops.pointwise import stored_as
 from minigrad.transforms.streams import Position, Stream, current_stream, mixed
+
+
+class _Kind(NamedTuple):
+    """All that a trace assumes of a State. Equal kinds are one object, so that a guard need only ask `is`."""
+
+    spec: Spec
+    rank: int  # it stays when States are stacked
+
+
+_kind = cache(_Kind)
 
 
 class State(Cell):
@@ -31,33 +41,34 @@ class State(Cell):
     Tensor(3.)
     """
 
-    __slots__ = ("__weakref__", "_held", "_rank", "_spec", "born", "writes")
+    __slots__ = ("__weakref__", "_array", "_kind", "_traced", "born", "writes")
 
-    def __init__(self, value: Any) -> None:
-        self.born, self.writes = next(clock), 0
+    def __init__(self, value: TensorLike) -> None:
+        self.born = next(clock)
+        self.writes = 0
         node = detached(as_tensor(value).node)
-        self._spec, self._rank = node.spec, len(node.shape)  # the rank stays when States are stacked
-        self._held: Any = node  # or a bare array: between two compiled calls, as a rule nobody needs a node
+        self._kind = _kind(node.spec, len(node.shape))
+        self._hold(node)
+
+    def _hold(self, node: Node) -> None:
+        """Between two compiled calls, as a rule nobody needs a node, so a value that is known is kept bare."""
+        self._array = None if node.value is None else np.asarray(node.value)
+        self._traced = node if node.value is None else None
 
     @property
     def shape(self) -> Shape:
         """The length of each axis."""
-        return self._spec.shape
+        return self._kind.spec.shape
 
     @property
     def dtype(self) -> np.dtype:
         """NumPy's type of the elements."""
-        return self._spec.dtype
+        return self._kind.spec.dtype
 
     @property
     def stacked(self) -> int:
         """How many of its axes run over the members of an ensemble. `vmap` and `scan` take such a State apart."""
-        return len(self._spec.shape) - self._rank
-
-    @property
-    def kind(self) -> tuple[Spec, int]:
-        """All that a trace depends on: two States of one kind can take each other's place."""
-        return self._spec, self._rank
+        return len(self.shape) - self._kind.rank
 
     @property
     def value(self) -> Tensor:
@@ -79,46 +90,44 @@ class State(Cell):
     def holding(self, value: Any) -> State:
         """A new State of the same kind, which holds `value`. Any further axes of that are `stacked`."""
         node = detached(as_tensor(value).node)
-        node.weak = self._spec.weak and not node.shape
+        node.weak = self._kind.spec.weak and not node.shape
         new = State(wrap(node))
-        new._rank = min(new._rank, self._rank)
+        new._kind = _kind(new._kind.spec, min(new._kind.rank, self._kind.rank))
         return new
 
     def stand_in(self) -> State:
-        """A new State of the same kind with no value, for a trace."""
+        """A new State of the same kind that holds no value."""
         new = State(False)
-        new._spec, new._rank = self._spec, self._rank
-        new._held = Node(None, self.shape, self.dtype, self._spec.weak)
+        new._kind = self._kind
+        new._hold(Node(None, self.shape, self.dtype, self._kind.spec.weak))
         return new
 
     def stored(self) -> Node:
-        held = self._held
-        return Node(held, held.shape, held.dtype, self._spec.weak) if type(held) is np.ndarray else held
+        spec = self._kind.spec
+        return self._traced or Node(self._array, spec.shape, spec.dtype, spec.weak)
 
     def store(self, node: Any) -> None:
-        self._held = node
+        self._hold(node)
         self.writes += 1
 
-    def array(self) -> Any:
-        return self._held if type(self._held) is np.ndarray else value_of(self._held)
-
-    def keep(self, array: Any) -> None:
-        self._held = array
+    def keep(self, array: np.ndarray) -> None:
+        self._array, self._traced = array, None
         self.writes += 1
 
     def write(self, node: Any) -> None:
-        node.weak = self._spec.weak
+        node.weak = self._kind.spec.weak
         super().write(node)
 
     def __copy__(self) -> State:
         return self.holding(self.value)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        value = self.value.item() if self._spec.weak else self.value.numpy().copy()
-        return State, (value,), {"rank": self._rank} if self.stacked else None
+        value = self.value.item() if self._kind.spec.weak else self.value.numpy().copy()
+        return State, (value,), {"rank": self._kind.rank} if self.stacked else None
 
     def __setstate__(self, state: dict[str, int] | tuple[None, dict[str, int]]) -> None:
-        self._rank = state[1]["_rank"] if isinstance(state, tuple) else state["rank"]  # the second release's is a tuple
+        rank = state[1]["_rank"] if isinstance(state, tuple) else state["rank"]  # the second release wrote a tuple
+        self._kind = _kind(self._kind.spec, rank)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         raise TypeError("a State is a place for an array, not an array; compute with its .value")

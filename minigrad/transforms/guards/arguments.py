@@ -34,6 +34,7 @@ class Input(NamedTuple):
 
     given: str
     array: str
+    value: object  # what `given` is in the call that is traced
 
 
 class Call:
@@ -134,14 +135,14 @@ class ArgumentGuards:
         if isinstance(x, Tensor):
             node = guards.load(f"{ref}.node", x.node, ref.name)
             guards.require(f"{node}.owner is None and {self.reach.same_node(node)}", ref, of_value=False)
-            return Input(ref.variable, f"{node}.value")
+            return Input(ref.variable, f"{node}.value", x)
         array = ref
         if type(x) is not np.ndarray or x.dtype not in DTYPES:
             convert = np.array if type(x) in NUMBERS else _as_array
             array = guards.load(f"{guards.constant(convert)}({ref})", _as_array(x), ref.name)
         if type(x) not in (float, bool):
             guards.require(self.reach.same_shape(array), ref, of_value=False)
-        return Input(ref.variable, array.variable)
+        return Input(ref.variable, array.variable, x)
 
 
 def _as_array(x: object) -> np.ndarray:

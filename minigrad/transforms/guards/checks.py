@@ -4,11 +4,11 @@ For `lambda x: x * config.lr` it is much like this. A failed guard gives its num
 
     def check(f, args, kwargs):
         v1, = args
-        if not (type(v1) is c0 and v1.shape == c1 and v1.dtype == c2): return 0
-        if not (f.__code__ is c3()): return 1
+        if not (type(v1) is c0 and v1.shape == c1 and v1.dtype == c2): return 1
+        if not (f.__code__ is c3()): return 2
         v2 = f.__globals__[c4]
         v3 = v2.lr
-        if not (v3 is c5 or same_atom(v3, c5)): return 2
+        if not (v3 is c5 or same_atom(v3, c5)): return 3
         return [v1], ...
 
 Since it starts from f, and not from the objects that were there at the time, it serves any function that is like f.
@@ -28,7 +28,6 @@ from minigrad.transforms.guards.contents import same_atom
 from minigrad.transforms.guards.libraries import is_library
 
 Check = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
-GONE = -1  # what a check gives when something that it fetches is no longer there
 COMPILED_SOURCES = 256  # a new trace of an old function has new constants, but as a rule the same source
 
 
@@ -47,6 +46,13 @@ class Ref:
         return self.variable
 
 
+class Subject(NamedTuple):
+    """What a guard is about."""
+
+    name: str
+    is_value: bool  # as opposed to a type, a shape or a function's code
+
+
 class _Line(NamedTuple):
     text: str
     of_value: bool = False  # whether it compares a value, and not a type or a function's code
@@ -57,8 +63,8 @@ class Guards:
 
     def __init__(self) -> None:
         self.lines: list[_Line] = []
-        self.names: list[str] = []  # of what each guard is about
-        self.of_values: list[bool] = []
+        # By the number that a guard returns when it fails. The first is for something that is no longer there.
+        self.subjects = [Subject("the length or the attributes of something", True)]
         self.constants: dict[str, object] = {}
         self.referents: list[object] = []  # without which the check can never pass again
         self._variables = 0
@@ -97,9 +103,8 @@ class Guards:
         return refs
 
     def require(self, condition: str, ref: Ref, of_value: bool = True) -> None:
-        self.lines.append(_Line(f"if not ({condition}): return {len(self.names)}", of_value))
-        self.names.append(ref.name)
-        self.of_values.append(of_value)
+        self.lines.append(_Line(f"if not ({condition}): return {len(self.subjects)}", of_value))
+        self.subjects.append(Subject(ref.name, of_value))
 
     def equal(self, ref: Ref) -> None:
         """Guard an atom by its value."""
@@ -121,13 +126,17 @@ class Guards:
     def source(self, result: str, with_values: bool = True) -> str:
         lines = [line.text for line in self.lines if with_values or not line.of_value]
         body = "".join(f"        {line}\n" for line in [*lines, f"return {result}"])
-        return f"def check(f, args, kwargs):\n    try:\n{body}    except Exception:\n        return {GONE}\n"
+        return f"def check(f, args, kwargs):\n    try:\n{body}    except Exception:\n        return 0\n"
 
     def compile(self, result: str = "()", with_values: bool = True) -> Check:
         """The check, which gives the tuple `result` if all guards hold. Without values it checks types and code."""
-        namespace: dict[str, Any] = {"same_atom": same_atom, **self.constants}
-        exec(_compiled(self.source(result, with_values)), namespace)
-        return namespace.pop("check")
+        return define("check", self.source(result, with_values), {"same_atom": same_atom, **self.constants})
+
+
+def define(name: str, source: str, namespace: dict[str, Any]) -> Callable[..., Any]:
+    """The function that some source defines, with these globals."""
+    exec(_compiled(source), namespace)
+    return namespace.pop(name)
 
 
 @lru_cache(COMPILED_SOURCES)

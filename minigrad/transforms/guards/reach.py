@@ -77,7 +77,7 @@ def tracking(node: Node) -> str:
 
 
 class Reach:
-    """All that a call reaches. Give it the function and the arguments, then `finish`; after the trace, `close`.
+    """All that a call reaches. `start` it before the trace, and `close` it afterwards.
 
     Unless `thorough`, it only looks for generators of random numbers, and its guards are of no use.
     """
@@ -110,8 +110,9 @@ class Reach:
         self._done.add(task)
         return is_new
 
-    def finish(self) -> None:
-        """Guard the named attributes of what is used whole. Their methods may name more, so go on until none does."""
+    def start(self, f: object) -> None:
+        """Walk from a function. The methods of what is used whole may name more attributes: go on until none does."""
+        self.follow(Ref("f", f, getattr(f, "__name__", "the function")))
         done = -1
         while done < len(self._done):
             done = len(self._done)
@@ -148,6 +149,12 @@ class Reach:
                 if MODE in keys:
                     guards.require(f"{ref}.{MODE} is {guards.constant(self._modes[ref])}", ref)
         self.require_distinct(self.distinct)
+
+    def require_identities(self, of_arguments: bool) -> None:
+        """Guard all that can change by its identity too. An argument's own cells and arrays only if asked."""
+        for expression, x, ref in self.identities:
+            if of_arguments or not (ref.is_argument and isinstance(x, (Tensor, State, np.ndarray))):
+                self.guards.require(f"id({expression}) == {id(x)}", ref)
 
     def require_distinct(self, refs: list[Ref]) -> None:
         if len(refs) > 1:
@@ -201,7 +208,8 @@ class Reach:
         if isinstance(x, (type, ModuleType)):
             guards.identical(ref)
             return ref
-        guards.same_type(ref)
+        if not isinstance(x, (Tensor, State)):  # nothing else would pass their guards
+            guards.same_type(ref)
         if isinstance(x, (Tensor, State)):
             self._tensor(ref) if isinstance(x, Tensor) else self._state(ref)
             ref.is_whole = True
@@ -547,7 +555,7 @@ class Reach:
 
     def same_shape(self, ref: Ref) -> str:
         shape, dtype = self.guards.constant(ref.value.shape), self.guards.constant(ref.value.dtype)
-        return f"{ref}.shape == {shape} and {ref}.dtype == {dtype}"
+        return f"{ref}.shape == {shape} and ({ref}.dtype is {dtype} or {ref}.dtype == {dtype})"
 
     def same_node(self, node: Ref) -> str:
         """The condition that a Tensor's node, if it is no parameter, is of the same kind and has a value."""
@@ -589,7 +597,9 @@ class Reach:
             self.follow(guards.load(f"{node}.value", tensor.node.value, ref.name))
 
     def _state(self, ref: Ref) -> None:
-        self.guards.require(f"{ref}.kind == {self.guards.constant(ref.value.kind)}", ref, of_value=False)
+        self.guards.require(
+            f"{ref}._kind is {self.guards.constant(ref.value._kind)} and {ref}._array is not None", ref, of_value=False
+        )
         self.distinct.append(ref)
 
     # What no guard can check
@@ -657,7 +667,6 @@ def _is_followed(x: object) -> bool:
 def fixed_generators(*reached: object) -> Iterator[None]:
     """A block for a trace. If it moves a NumPy or Python generator that these objects reach, rewind that and raise."""
     reach = Reach(thorough=False)
-    reach.follow(Ref("f", reached, "the function"))
-    reach.finish()
+    reach.start(reached)
     yield
     changes.refuse_draws(reach.generators.values())

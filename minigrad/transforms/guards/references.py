@@ -31,6 +31,10 @@ class Layout(NamedTuple):
     order: tuple[int, ...]
     shape: tuple[int, ...]
 
+    def is_plain(self, shape: tuple[int, ...]) -> bool:
+        is_in_order = list(self.order) == sorted(self.order)
+        return shape == self.shape and is_in_order and not any(flip.step for flip in self.flips)
+
     def restore(self, plain: Tensor) -> Tensor:
         x = plain
         if list(self.order) != sorted(self.order):
