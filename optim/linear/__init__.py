@@ -1,0 +1,11 @@
+"""Linear models: the problem, its curvature, and the methods that make use of both.
+
+problem.py       `LinearSum`
+blocks.py        one block of rows, and the derivatives of its loss in the scores z = X @ w + b
+passes.py        their means over all rows: the gradient, and the Hessian XᵀDX
+newton.py        the outer loop: minimize a quadratic model, search along the line, renew the curvature
+quasi_newton.py  the inner solver for a smooth objective
+lasso.py         the inner solver for an L1 penalty, with `active_set.py` and `sweeps.py`
+methods.py       `ProximalNewton` and `CoordinateDescent`, which are that loop
+path.py          the same loop over many penalties
+"""
