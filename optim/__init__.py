@@ -10,6 +10,9 @@ from optim.data.sources import Source
 from optim.inference.intervals import confidence_interval
 from optim.inference.summary import summary
 from optim.inference.table import Summary
+from optim.linear.methods import CoordinateDescent, ProximalNewton
+from optim.linear.path import penalty_path
+from optim.linear.problem import LinearSum
 from optim.methods.first_order.adaptive import AdaGrad, Adam, Lion, RMSProp, ScheduleFree
 from optim.methods.first_order.base import Rule
 from optim.methods.first_order.descent import GD, SGD, AcceleratedSGD, Nesterov
@@ -18,22 +21,18 @@ from optim.methods.first_order.matrices import SOAP, Muon
 from optim.methods.first_order.variance_reduction import SAG, SAGA, SVRG
 from optim.methods.first_order.wrappers import Averaged, AveragedAccelerated, Clipped, LocalSGD, Richardson
 from optim.methods.search.backtracking import Backtracking
-from optim.methods.search.coordinate import CoordinateDescent
 from optim.methods.search.levenberg_marquardt import LevenbergMarquardt
 from optim.methods.search.newton import Newton
-from optim.methods.search.proximal_newton import ProximalNewton
 from optim.methods.search.quasi_newton import BFGS, LBFGS
 from optim.minimize import find_root, minimize
 from optim.optimizer import Optimizer
 from optim.penalties import L1, L2, Ball, Box, ElasticNet, L1Ball, Penalty, Simplex
 from optim.problems.base import Problem
 from optim.problems.least_squares import LeastSquares
-from optim.problems.linear import LinearSum
 from optim.problems.noisy import Noisy
 from optim.problems.stream import Stream
 from optim.problems.sums import FiniteSum
 from optim.result import ConvergenceWarning, Result
-from optim.run.path import penalty_path
 from optim.theory.comparison import compare
 
 __all__ = [

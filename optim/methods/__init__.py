@@ -11,8 +11,6 @@ from optim.methods.first_order.wrappers import Averaged, AveragedAccelerated, Cl
 from optim.methods.search.backtracking import Backtracking
 from optim.methods.search.base import SearchMethod
 from optim.methods.search.base import SearchMethod as Search
-from optim.methods.search.coordinate import CoordinateDescent
 from optim.methods.search.levenberg_marquardt import LevenbergMarquardt
 from optim.methods.search.newton import Newton
-from optim.methods.search.proximal_newton import ProximalNewton
 from optim.methods.search.quasi_newton import BFGS, LBFGS
