@@ -14,7 +14,8 @@ from optim.data.checks import as_dense
 from optim.data.rows import unnested
 from optim.data.sources import Batch
 from optim.leaves import FIXED, Layout, Leaves
-from optim.methods.search.control import Array, Number, finite_or_zero
+from optim.methods.search.control import Array, finite_or_zero
+from optim.methods.search.functional import normal_equations
 from optim.penalties import Penalty
 from optim.problems.base import alone, as_function
 from optim.problems.rowwise import triangle
@@ -100,12 +101,6 @@ class ResidualTerms(Terms):
     def linearized(self, block: Batch, v: Array) -> Leaves:
         """The Jacobian, with the residuals as one more column. An infinite slope, like that of √x at 0, is left out."""
         return [finite_or_zero(np.column_stack(self._jacobian(v, block)))]
-
-
-def normal_equations(jacobian: Array, residuals: Array) -> tuple[Number, Array, Array]:
-    """½‖r‖², Jᵀr and JᵀJ."""
-    slopes = np.where(residuals[:, None] == 0, 0.0, jacobian * residuals[:, None])  # even where J is infinite
-    return (residuals * residuals).sum() / 2, slopes.sum(axis=0), jacobian.T @ jacobian
 
 
 def _jacobian(matrix: Callable[..., Any], count: int, layout: Layout, v: Array, block: Batch) -> tuple[Array, Array]:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic
 import numpy as np
 
 from optim.methods.search import stopping
-from optim.methods.search.control import INF, NO, NONE, ONE, YES, ZERO, Array, Count, Number, branch, choose
+from optim.methods.search.control import INF, NO, NONE, ONE, YES, ZERO, Array, Count, Flag, Number, branch, choose, loop
 from optim.methods.search.flat import FlatObjective
 from optim.methods.search.state import (
     CONVERGED,
@@ -111,6 +111,16 @@ class SearchMethod(ABC, Generic[Memory]):
         past = state.progress
         take_detour = lambda: self.init(objective, past.detour, past._replace(steps=past.steps + 1))
         return branch(past.outcome == DETOUR, take_detour, lambda: self._attempt(objective, state))
+
+    def search(self, objective: FlatObjective, x: Array, tol: Tolerance, steps: Count | int) -> SearchState[Memory]:
+        """The state at the end of a search from x, which takes at most so many steps."""
+
+        def judge_and_step(carry: tuple[SearchState[Memory], Flag]) -> tuple[SearchState[Memory], Flag]:
+            state = self.terminate(objective, carry[0], tol)
+            goes_on = (state.status == RUNNING) & (state.progress.steps < steps)
+            return branch(goes_on, lambda: self.step(objective, state), lambda: state), goes_on
+
+        return loop(lambda carry: carry[1], judge_and_step, (self.init(objective, x), YES))[0]
 
     def _attempt(self, objective: FlatObjective, state: SearchState[Memory]) -> SearchState[Memory]:
         at, memory, outcome = self.move(objective, state)

@@ -12,7 +12,7 @@ Limits = tuple[Array, Array]  # the least and the greatest value of each variabl
 class FlatObjective(ABC):
     """A smooth function, which includes any L2 penalty, and beside it an L1 penalty and bounds.
 
-    `problems.objective.Objective` computes it by passes over the rows, and `problems.traced.TracedObjective` in
+    `problems.objective.Objective` computes it by passes over the rows, and `FunctionalObjective` in
     tensor ops on one batch.
     """
 
