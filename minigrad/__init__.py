@@ -1,6 +1,9 @@
 """minigrad: a tensor DAG with forward and reverse mode, batching, a compiler and pictures."""
 
 # ruff: noqa: I001  (the sorter would give each op a line)
+import importlib as _importlib
+import typing as _typing
+
 from minigrad.core.context import no_grad
 from minigrad.debug.anomaly import detect_anomaly
 from minigrad.core.autodiff import grad, hvp, jvp, value_and_grad, vjp
@@ -8,7 +11,7 @@ from minigrad.transforms.jacobians import hessian, jacfwd, jacrev
 from minigrad.transforms.vmap import vmap
 from minigrad.debug.checking import check_grads
 from minigrad.transforms.control import checkpoint, cond, scan, while_loop
-from minigrad.transforms.custom import custom_vjp, elementwise
+from minigrad.transforms.custom import custom_vjp
 from minigrad.drawing import draw
 from minigrad.files import load, save
 from minigrad.core.graph import TraceError
@@ -16,6 +19,7 @@ from minigrad.transforms.jit import jit
 from minigrad.transforms.state import State
 from minigrad import random  # noqa: F401
 from minigrad.pickles import publish as _publish
+from minigrad.ode import odeint
 from minigrad.ops import linalg
 from minigrad.ops.arithmetic import (
     absolute, add, arccos, arcsin, arctan, arctan2, clip, cos, cosh, divide, equal, exp, expm1, floor, floor_divide,
@@ -30,6 +34,7 @@ from minigrad.ops.library.callback import callback
 from minigrad.ops.library.elementary import round  # noqa: F401
 from minigrad.ops.library.order import argsort, interp, median, quantile, searchsorted, sort
 from minigrad.ops.library.sequences import convolve, cov, cumprod
+from minigrad.ops.library.user_ops import elementwise
 from minigrad.ops.neural import (
     elu, gelu, leaky_relu, log_softmax, logaddexp, logsumexp, one_hot, relu, sigmoid, silu, softmax, softplus,
 )  # fmt: skip
@@ -43,17 +48,25 @@ from minigrad.ops.shapes import (
 from minigrad.core.tensor import Tensor
 from minigrad.core.trees import tree_map
 
+if _typing.TYPE_CHECKING:
+    from minigrad import stats  # noqa: F401
+    from minigrad.ops.library.numeric import numeric
+    from minigrad.ops.sparse import Sparse
+
+# What few programs need is loaded from its module at first use.
+_LAZY = {"Sparse": "ops.sparse", "numeric": "ops.library.numeric", "stats": "stats"}
+
 abs = absolute
 
-# Public too, but left out of `import *`, where they would hide Python's `random` and `round`, and SciPy's `special`.
-_NOT_STARRED = ["random", "round", "special"]
+# Public too, but left out of `import *`, where they would hide Python's `random` and `round`, and SciPy's modules.
+_NOT_STARRED = ["random", "round", "special", "stats"]
 __all__ = [
     # Tensors and transforms
     "Tensor", "TraceError", "check_grads", "custom_vjp", "detect_anomaly", "draw", "elementwise", "grad", "hessian",
     "hvp", "jacfwd", "jacrev", "jit", "jvp", "load", "no_grad", "save", "stop_gradient", "tree_map",
     "value_and_grad", "vjp", "vmap",
     # Control flow, state and randomness
-    "State", "checkpoint", "cond", "scan", "while_loop",
+    "State", "checkpoint", "cond", "odeint", "scan", "while_loop",
     # Elementwise ops
     "abs", "add", "arccos", "arcsin", "arctan", "arctan2", "clip", "cos", "cosh", "divide", "exp", "expm1", "floor",
     "floor_divide", "log", "log1p", "logaddexp", "maximum", "minimum", "multiply", "negative", "power", "remainder",
@@ -68,11 +81,24 @@ __all__ = [
     "astype", "broadcast_to", "concatenate", "expand_dims", "ones_like", "pad", "reshape", "roll", "squeeze", "stack",
     "take_along_axis", "transpose", "zeros_like",
     # More of NumPy and SciPy
-    "argsort", "callback", "convolve", "cov", "cumprod", "interp", "kron", "median", "meshgrid", "quantile",
-    "searchsorted", "sliding_window_view", "sort",
+    "Sparse", "argsort", "callback", "convolve", "cov", "cumprod", "interp", "kron", "median", "meshgrid",
+    "numeric", "quantile", "searchsorted", "sliding_window_view", "sort",
     # Networks
     "avg_pool", "conv", "conv_transpose", "elu", "gelu", "leaky_relu", "log_softmax", "logsumexp", "max_pool",
     "one_hot", "relu", "sigmoid", "silu", "softmax", "softplus",
 ]  # fmt: skip
 
-_publish(__name__, [(name, globals()[name]) for name in [*__all__, *_NOT_STARRED]])
+_publish(__name__, [(name, globals()[name]) for name in [*__all__, *_NOT_STARRED] if name not in _LAZY])
+
+
+def __getattr__(name: str) -> object:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    module = _importlib.import_module(f"{__name__}.{_LAZY[name]}")
+    globals()[name] = value = getattr(module, name, module)
+    _publish(__name__, [(name, value)])
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_LAZY})

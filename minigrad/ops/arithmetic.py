@@ -3,24 +3,35 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from minigrad.core.graph import STOP_GRADIENT, Node, apply
-from minigrad.core.tensor import FUNCTIONS, Tensor, as_node, as_tensor, bind, unchanged, wrap
+from minigrad.core.tensor import (
+    FUNCTIONS,
+    Array,
+    Tensor,
+    TensorLike,
+    as_node,
+    as_tensor,
+    bind,
+    unchanged,
+    wrap,
+)
 from minigrad.core.trees import Container, tree_map
 from minigrad.ops.base import OPS, register
 from minigrad.ops.pointwise import BOOL, Elementwise, apply_to_numbers, as_float, astype, chain, declare, promote, where
 from minigrad.ops.roots import ROOTS, Root, power_with_limits, product_with_limits
 
 
-def direction(x: Any, length: Any) -> Any:
+def direction(x: Array, length: Array) -> Array:
     """x / length, the slope of a Euclidean length in its coordinate x, and 0 where the length is."""
     return x / np.where(length == 0, math.inf, length)
 
 
-def _sech_squared(t: Any, x: Any) -> Any:
+def _sech_squared(t: Array, x: Array) -> Array:
     """1 - t² for t = tanh x. Far out t rounds to 1, so the digits come from x, in few passes over memory."""
     if x.size <= 128:  # where the calls are the cost
         return np.square(np.reciprocal(np.cosh(x)))
@@ -31,7 +42,7 @@ def _sech_squared(t: Any, x: Any) -> Any:
     return y
 
 
-def _tanh_slope(t: Any, x: Any) -> Any:
+def _tanh_slope(t: Array, x: Array) -> Array:
     """Plain arrays come from a sweep, in which NumPy's warnings are off already."""
     return _sech_squared(t, x) if type(x) is np.ndarray is type(t) else bind(OPS["tanh_slope"], t, x)
 
@@ -148,7 +159,7 @@ ROOTS[OPS["hypot"]] = Root(lambda node: 2, lambda x, y: x * x + y * y)
 
 
 @register()
-def multiply(x: Any, y: Any, /) -> Tensor:
+def multiply(x: TensorLike, y: TensorLike, /) -> Tensor:
     """x * y."""
     result = _multiply(x, y)
     if type(x) is Tensor is type(y) and (x.node is y.node or x.node.op in ROOTS or y.node.op in ROOTS):
@@ -157,14 +168,14 @@ def multiply(x: Any, y: Any, /) -> Tensor:
 
 
 @register()
-def square(x: Any, /) -> Tensor:
+def square(x: TensorLike, /) -> Tensor:
     """x²."""
     result = _square(x)
     return power_with_limits(result, x.node, 2) if type(x) is Tensor and x.node.inputs else result
 
 
 @register()
-def power(x: Any, y: Any) -> Tensor:
+def power(x: TensorLike, y: TensorLike) -> Tensor:
     """x ** y."""
     if type(y) in (int, float) and y == 2 and getattr(x, "dtype", None) != BOOL:
         return square(x if type(y) is int else as_float(x))
@@ -179,7 +190,14 @@ def power(x: Any, y: Any) -> Tensor:
 
 
 @register()
-def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Tensor:
+def clip(
+    a: TensorLike,
+    a_min: TensorLike | None = None,
+    a_max: TensorLike | None = None,
+    *,
+    min: TensorLike | None = None,
+    max: TensorLike | None = None,
+) -> Tensor:
     """Limit values to an interval; either bound may be None. On a bound the slope is ½, as for any tie."""
     low, high = a_min if min is None else min, a_max if max is None else max
     x = a if type(a) in (int, float) else as_tensor(a)
@@ -190,7 +208,7 @@ def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: 
     return x if high is None else minimum(x, high)
 
 
-def _within(bound: Any, tighter: Any, limit: int) -> Any:
+def _within(bound: TensorLike | None, tighter: Callable[..., Tensor], limit: int) -> TensorLike | None:
     """A Python int beyond the range of a dtype bounds nothing, so the end of that range may stand in for it."""
     if type(bound) is int:
         return max(bound, limit) if tighter is maximum else min(bound, limit)

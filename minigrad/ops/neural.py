@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 import operator
-from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
+from numpy.typing import DTypeLike
 
 from minigrad.core.context import current
-from minigrad.core.tensor import Tensor, as_tensor, bind
+from minigrad.core.tensor import Array, Axis, Tensor, TensorLike, as_tensor, bind
 from minigrad.ops.arithmetic import exp, expm1, isfinite, log, stop_gradient
 from minigrad.ops.base import OPS, composite, primitive
 from minigrad.ops.pointwise import as_float, astype, chain, declare, require, where
@@ -18,17 +18,17 @@ from minigrad.ops.reductions import SUM
 from minigrad.ops.shapes import squeeze
 
 
-def _sigmoid(x: Any) -> Any:
-    small = np.exp(-abs(x))
+def _sigmoid(x: Array) -> Array:
+    small = np.exp(-np.abs(x))
     return np.where(x < 0, small, 1) / (1 + small)
 
 
-def _slope(x: Any) -> Any:
+def _slope(x: Array) -> Array:
     """The sigmoid as derivative rules use it: a plain array stays one."""
     return bind(OPS["sigmoid"], x)
 
 
-def _gap(x: Any, y: Any) -> Any:
+def _gap(x: Array, y: Array) -> Array:
     """x - y, counting equal infinities as a tie."""
     return np.where((x == y) & ~np.isfinite(x), 0, x - y)
 
@@ -56,41 +56,41 @@ logaddexp = declare(
     np.logaddexp,
     lambda out, x, y: _slope(_gap(x, y)),
     lambda out, x, y: _slope(_gap(y, x)),
-    code=lambda x, y: np.maximum(x, y) + np.log1p(np.exp(-abs(_gap(x, y)))),
+    code=lambda x, y: np.maximum(x, y) + np.log1p(np.exp(-np.abs(_gap(x, y)))),
     doc="log(eˣ + eʸ).",
 )
 
 
 @composite
-def gelu(x: Any) -> Tensor:
+def gelu(x: TensorLike) -> Tensor:
     """The Gaussian error linear unit in its tanh form, x/2 · (1 + tanh(√(2/π) (x + 0.044715 x³)))."""
     x = as_float(x)
     return x * sigmoid(math.sqrt(8 / math.pi) * x * (1 + 0.044715 * x * x))
 
 
 @composite
-def silu(x: Any) -> Tensor:
+def silu(x: TensorLike) -> Tensor:
     """x · sigmoid(x), also called swish."""
     x = as_float(x)
     return x * sigmoid(x)
 
 
 @composite
-def elu(x: Any, alpha: float = 1.0) -> Tensor:
+def elu(x: TensorLike, alpha: float = 1.0) -> Tensor:
     """x where it is positive, and alpha · (eˣ − 1) elsewhere."""
     x = as_float(x)
     return where(x > 0, x, alpha * expm1(where(x > 0, 0, x)))  # the branch not taken must not overflow
 
 
 @composite
-def leaky_relu(x: Any, negative_slope: float = 0.01) -> Tensor:
+def leaky_relu(x: TensorLike, negative_slope: float = 0.01) -> Tensor:
     """x where it is positive, and negative_slope · x elsewhere."""
     x = as_float(x)
     return where(x > 0, x, negative_slope * x)
 
 
 @composite
-def one_hot(labels: Any, num_classes: int, dtype: Any = np.float32) -> Tensor:
+def one_hot(labels: TensorLike, num_classes: int, dtype: DTypeLike = np.float32) -> Tensor:
     """A new last axis of `num_classes` zeros, with a 1 at each label. A label that is none of the classes is refused.
 
     >>> one_hot([2, 0], 3, int)
@@ -105,7 +105,7 @@ def one_hot(labels: Any, num_classes: int, dtype: Any = np.float32) -> Tensor:
     return astype(labels[..., None] == np.arange(num_classes), dtype)
 
 
-def _shift(x: Tensor, axis: Any) -> Tensor:
+def _shift(x: Tensor, axis: Axis) -> Tensor:
     """What to subtract so that exp cannot overflow. It cancels in the result, so it needs no derivative."""
     if not x.size:
         return stop_gradient(x).sum(axis, keepdims=True)
@@ -114,7 +114,7 @@ def _shift(x: Tensor, axis: Any) -> Tensor:
 
 
 @composite
-def logsumexp(a: Any, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+def logsumexp(a: TensorLike, axis: Axis = None, *, keepdims: bool = False) -> Tensor:
     """log Σ exp(a), over the given axes or over all.
 
     >>> logsumexp([1000.0, 1000.0])
@@ -127,7 +127,7 @@ def logsumexp(a: Any, axis: Any = None, *, keepdims: bool = False) -> Tensor:
 
 
 @composite
-def softmax(x: Any, axis: Any = -1) -> Tensor:
+def softmax(x: TensorLike, axis: Axis = -1) -> Tensor:
     """exp(x) / Σ exp(x), along the last axis by default."""
     x = as_float(x)
     weights = exp(x - _shift(x, axis))
@@ -135,7 +135,7 @@ def softmax(x: Any, axis: Any = -1) -> Tensor:
 
 
 @composite
-def log_softmax(x: Any, axis: Any = -1) -> Tensor:
+def log_softmax(x: TensorLike, axis: Axis = -1) -> Tensor:
     """x - logsumexp(x), along the last axis by default."""
     x = as_float(x)
     if current().stage or current().observer or type(axis) is not int or not x.size or not x.ndim:
@@ -143,7 +143,7 @@ def log_softmax(x: Any, axis: Any = -1) -> Tensor:
     return bind(LOG_SOFTMAX, x, axis=normalize_axis_index(axis, x.ndim) - x.ndim)
 
 
-def _log_softmax(x: Tensor, axis: Any) -> Tensor:
+def _log_softmax(x: Tensor, axis: Axis) -> Tensor:
     shifted = x - _shift(x, axis)
     return shifted - log(exp(shifted).sum(axis, keepdims=True))
 

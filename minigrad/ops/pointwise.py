@@ -6,19 +6,36 @@ import math
 import sys
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from minigrad.core.arrays import check_dtype
 from minigrad.core.graph import IDENTITY, Node, Op, apply
-from minigrad.core.tensor import FUNCTIONS, NUMBERS, Tensor, as_node, as_tensor, bind, unchanged, wrap
+from minigrad.core.tensor import (
+    FUNCTIONS,
+    NUMBERS,
+    Array,
+    Tensor,
+    TensorLike,
+    as_node,
+    as_tensor,
+    bind,
+    unchanged,
+    wrap,
+)
 from minigrad.ops.base import OPS, register
+
+if TYPE_CHECKING:
+    from minigrad.compiler.cpu.ir import Value
 
 BOOL, UINT64, FLOAT64 = np.dtype(bool), np.dtype(np.uint64), np.dtype(np.float64)
 _UNCHANGED_BY = {"float": "f", "number": "fiu", "same": "fiub", "compare": "fiub", "logic": "b"}  # kinds of dtype
 _MAY_OVERFLOW = {"add", "subtract", "multiply", "square", "power", "negative", "absolute", "floor_divide"}
-Partial = Callable[..., Any]
+Formula = Callable[..., Array]  # in NumPy's functions, so for arrays and Tensors alike
+Partial = Callable[..., Array | float]
+Lowering = Callable[..., "Value"]  # an op's expression in a kernel
 
 
 class Elementwise(Op):
@@ -28,9 +45,15 @@ class Elementwise(Op):
     """
 
     def __init__(
-        self, name: str, value: Any, partials: Sequence[Partial], lower: Any = None, code: Any = None, dtype: Any = None
+        self,
+        name: str,
+        value: Formula,
+        partials: Sequence[Partial],
+        lower: Lowering | None = None,
+        code: Formula | None = None,
+        dtype: DTypeLike | None = None,
     ) -> None:
-        def infer(*inputs: Node, **params: Any) -> tuple[Any, ...]:
+        def infer(*inputs: Node, **params: object) -> tuple[Any, ...]:
             try:
                 shape = np.broadcast_shapes(*(x.shape for x in inputs))
             except ValueError:
@@ -40,7 +63,9 @@ class Elementwise(Op):
                 value.resolve_dtypes((*(x.dtype for x in inputs), None))
             return shape, params.get("dtype", dtype or inputs[-1].dtype)
 
-        def pull(g: Any, out: Any, inputs: Any, wanted: Any, **params: Any) -> list[Any]:
+        def pull(
+            g: Array, out: Array, inputs: Sequence[Array], wanted: Sequence[bool], **params: object
+        ) -> list[Array | None]:
             if len(inputs) == 1:  # one and two inputs are spelled out: this is the hottest code of an eager sweep
                 return [chain(g, partials[0](out, inputs[0]))]
             if len(inputs) == 2:
@@ -51,7 +76,7 @@ class Elementwise(Op):
                 ]
             return [chain(g, partial(out, *inputs)) if want else None for partial, want in zip(partials, wanted)]
 
-        def push(tangents: Any, out: Any, inputs: Any, **params: Any) -> Any:
+        def push(tangents: Sequence[Array | None], out: Array, inputs: Sequence[Array], **params: object) -> Array:
             terms = [chain(t, partial(out, *inputs)) for partial, t in zip(partials, tangents) if t is not None]
             return sum(terms[1:], terms[0])
 
@@ -60,11 +85,11 @@ class Elementwise(Op):
 
 def declare(
     name: str,
-    value: Any,
+    value: Formula,
     *partials: Partial,
     doc: str,
-    lower: Any = None,
-    code: Any = None,
+    lower: Lowering | None = None,
+    code: Formula | None = None,
     casts: str = "float",
 ) -> Callable[..., Tensor]:
     """Enter an elementwise op in the table, and return its public function.
@@ -75,7 +100,7 @@ def declare(
     "logic" takes and gives booleans.
     """
     op = OPS[name] = Elementwise(name, value, partials, lower, code, BOOL if casts == "compare" else None)
-    function = lift(op, len(partials) or value.nin, casts)
+    function = lift(op, value.nin if isinstance(value, np.ufunc) else len(partials), casts)
     function.__doc__ = doc
     function.__module__ = sys._getframe(1).f_globals["__name__"]  # the declaring module, where pickle will look
     return register(name)(function)
@@ -84,14 +109,14 @@ def declare(
 def lift(op: Op, arity: int, casts: str) -> Callable[..., Tensor]:
     """The function that converts and promotes its arguments, then applies the op."""
 
-    def general(*args: Any) -> Tensor:
+    def general(*args: TensorLike) -> Tensor:
         if len(args) != arity:
             raise TypeError(f"{op.name} takes {arity} argument(s), but {len(args)} were given")
         nodes, weak = promote(args, casts)
         return apply_to_numbers(op, nodes) if weak else wrap(apply(op, nodes))
 
     # The usual cases need no promotion: float Tensors of one dtype, and Python numbers.
-    def unary(x: Any, /) -> Tensor:
+    def unary(x: TensorLike, /) -> Tensor:
         if type(x) is Tensor and not (node := x.node).weak and node.dtype.kind == "f":
             return wrap(apply(op, (node,)))
         return general(x)
@@ -136,19 +161,19 @@ def _checked_number(x: Node, ok: Tensor, message: str, error: type[Exception]) -
 
 
 @lru_cache(maxsize=256)
-def _shared_number(x: Any, dtype: np.dtype) -> Node:
+def _shared_number(x: float, dtype: np.dtype) -> Node:
     return Node(np.array(x, dtype), (), dtype, weak=True)
 
 
-def number(x: Any, dtype: np.dtype) -> Node:
+def number(x: float, dtype: np.dtype) -> Node:
     """A Python number as a constant of the given dtype."""
     is_shared = x or type(x) is int  # 0.0 and -0.0 would share a key
     return _shared_number(x, dtype) if is_shared else _shared_number.__wrapped__(x, dtype)
 
 
-def promote(args: Sequence[Any], casts: str = "same") -> tuple[tuple[Node, ...], bool]:
+def promote(args: Sequence[TensorLike], casts: str = "same") -> tuple[tuple[Node, ...], bool]:
     """Nodes of one dtype, by NumPy's rules, and whether all of them stand for Python numbers."""
-    items = [x if type(x) in NUMBERS else as_node(x) for x in args]
+    items: list[Any] = [x if type(x) in NUMBERS else as_node(x) for x in args]
     if len(items) == 2 and type(a := items[0]) is Node and not a.weak and a.dtype.kind in _UNCHANGED_BY[casts]:
         b = items[1]  # kept cheap: an array of a dtype that needs no promotion, and another like it or a number
         if type(b) is Node and b.dtype is a.dtype and not b.weak:
@@ -195,7 +220,7 @@ def _adopt(node: Node, dtype: np.dtype) -> Node:
     return cast(node, dtype, node.weak)
 
 
-def stored_as(x: Any, dtype: Any) -> Tensor:
+def stored_as(x: TensorLike, dtype: DTypeLike) -> Tensor:
     """x as an array of this dtype would store it: arrays are cast, but a Python int that does not fit is refused."""
     x, dtype = as_tensor(x), check_dtype(dtype)
     return astype(wrap(_adopt(x.node, dtype)) if x.node.weak else x, dtype)
@@ -211,7 +236,7 @@ def cast(node: Node, dtype: np.dtype, weak: bool = False) -> Node:
 
 
 @register()
-def astype(x: Any, dtype: Any, copy: bool = True) -> Tensor:
+def astype(x: TensorLike, dtype: DTypeLike, copy: bool = True) -> Tensor:
     """Convert to another dtype. The derivative passes between float types, and stops at integers."""
     x, dtype = as_tensor(x), check_dtype(dtype)
     result = unchanged(x) if x.dtype == dtype else wrap(cast(x.node, dtype))
@@ -220,7 +245,7 @@ def astype(x: Any, dtype: Any, copy: bool = True) -> Tensor:
     return result
 
 
-def as_number(x: Any) -> Tensor:
+def as_number(x: TensorLike) -> Tensor:
     """A 0-d value that promotes as a Python number does: times a float32 array, it gives float32."""
     node = as_node(x)
     if node.shape:
@@ -228,18 +253,18 @@ def as_number(x: Any) -> Tensor:
     return wrap(apply(IDENTITY, (node,), weak=True))
 
 
-def as_float(x: Any) -> Tensor:
+def as_float(x: TensorLike) -> Tensor:
     """A Tensor that is float32 or float64; integers and booleans count as float64."""
     x = as_tensor(x)
     return x if x.dtype.kind == "f" else wrap(cast(x.node, FLOAT64, x.node.weak))
 
 
-def _absorbing_product(a: Any, b: Any) -> Any:
+def _absorbing_product(a: np.ndarray, b: np.ndarray) -> Array:
     with np.errstate(invalid="ignore"):
         return _repaired(a * b, a, b)
 
 
-def _repaired(product: Any, a: Any, b: Any) -> Any:
+def _repaired(product: Any, a: Array, b: Array) -> Array:
     # argmax stops at the first NaN, and is NumPy's cheapest way to find one.
     probe = product.item(product.argmax()) if product.size > 1 else product.size and product.item()
     return product if probe == probe else np.where((a == 0) | (b == 0), 0, product)
@@ -256,7 +281,7 @@ CHAIN = OPS["chain"] = Elementwise(
 _chain = lift(CHAIN, 2, "float")
 
 
-def chain(g: Any, partial: Any) -> Any:
+def chain(g: Array, partial: Any) -> Array:
     """One step of the chain rule: g times a partial derivative, with 0 * inf = 0 * NaN = 0."""
     if type(partial) is np.ndarray is type(g) and partial.dtype is g.dtype:  # the usual case first
         is_ordinary = not partial.ndim and 0 < abs(partial.item()) < math.inf  # so no zero can meet an inf
@@ -284,7 +309,7 @@ WHERE = OPS["where"] = Elementwise(
 
 
 @register()
-def where(condition: Any, x: Any = None, y: Any = None) -> Any:
+def where(condition: TensorLike, x: TensorLike | None = None, y: TensorLike | None = None) -> Any:
     """x where the condition holds, y elsewhere. A NaN in the branch not taken does not reach the derivative.
 
     With the condition alone, the indices where it holds, as in NumPy; their number must be known.
@@ -298,7 +323,7 @@ def where(condition: Any, x: Any = None, y: Any = None) -> Any:
     return wrap(apply(WHERE, (mask, *branches), weak=weak and mask.weak))
 
 
-def _required(ok: Any, x: Any, error: type[Exception], message: str) -> Any:
+def _required(ok: Array, x: Array, error: type[Exception], message: str) -> Array:
     if x.shape != ok.shape:
         x, ok = np.broadcast_arrays(x, ok)
     if not ok.all():
@@ -311,7 +336,7 @@ REQUIRE = OPS["require"] = Elementwise(
 )
 
 
-def require(x: Any, ok: Any, message: str, error: type[Exception] = ValueError) -> Tensor:
+def require(x: TensorLike, ok: TensorLike, message: str, error: type[Exception] = ValueError) -> Tensor:
     """x, after a check that works in compiled code too: raises `error(message)` unless all of `ok` is true.
 
     The check runs only if the result is used.

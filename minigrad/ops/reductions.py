@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import builtins
 import math
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+from numpy.typing import DTypeLike
 
 from minigrad.core.arrays import accurate_sum
-from minigrad.core.graph import Op, Shape, apply
-from minigrad.core.tensor import Tensor, as_tensor, bind, unchanged, wrap
+from minigrad.core.graph import Node, Op, Shape, apply
+from minigrad.core.tensor import Array, Axis, Tensor, TensorLike, as_tensor, bind, unchanged, wrap
 from minigrad.ops.arithmetic import direction, isnan, maximum, minimum, sqrt, square
 from minigrad.ops.base import OPS, composite, linear, primitive, register
 from minigrad.ops.pointwise import FLOAT64, as_float, astype, chain, require, stored_as
@@ -29,16 +31,16 @@ def reduced_shape(shape: Shape, axes: Axes, keepdims: bool = True) -> Shape:
     return tuple(1 if n is None else n for n in lengths if keepdims or n is not None)
 
 
-def _infer(x: Any, axes: Axes, keepdims: bool) -> tuple[Shape, np.dtype]:
+def _infer(x: Node, axes: Axes, keepdims: bool) -> tuple[Shape, np.dtype]:
     return reduced_shape(x.shape, axes, keepdims), x.dtype
 
 
-def _kept(reduced: Any, x: Any, axes: Axes) -> Any:
+def _kept(reduced: Array, x: Array, axes: Axes) -> Array:
     """A reduction's result, in a shape that broadcasts against its input."""
     return reduced.reshape(reduced_shape(x.shape, axes)) if reduced.ndim else reduced
 
 
-def _spread(g: Any, shape: Shape) -> Any:
+def _spread(g: Array, shape: Shape) -> Array:
     """`np.broadcast_to`, which takes longer than filling a small array does."""
     if isinstance(g, Tensor) or math.prod(shape) > 4096:
         return np.broadcast_to(g, shape)
@@ -56,7 +58,7 @@ SUM = linear(
 
 
 def _extremum(name: str, ufunc: np.ufunc) -> Op:
-    def shares(out: Any, x: Any, axes: Axes) -> Any:
+    def shares(out: Array, x: Array, axes: Axes) -> Array:
         winners = (x == _kept(out, x, axes)).astype(x.dtype)
         return winners / winners.sum(axes, keepdims=True)
 
@@ -79,9 +81,9 @@ CUMSUM = linear(
 )
 
 
-def _norm(x: Any, axes: Axes, keepdims: bool, order: float, count: float) -> Any:
+def _norm(x: Array, axes: Axes, keepdims: bool, order: float, count: float) -> Array:
     """(Σ|x|ᵖ / count)^(1/p). Where the powers would leave the range of floats, x is scaled first."""
-    sizes = abs(x)
+    sizes = np.abs(x)
     peak = sizes.max(axes, keepdims=True, initial=0) if order > 0 else sizes.min(axes, keepdims=True, initial=math.inf)
     limit = float(np.finfo(x.dtype).max) ** (0.5 / builtins.max(abs(order), 1))
     scale = np.where(((peak > limit) & (peak < math.inf)) | ((peak < 1 / limit) & (peak > 0)), peak, 1)
@@ -89,11 +91,11 @@ def _norm(x: Any, axes: Axes, keepdims: bool, order: float, count: float) -> Any
     return norms.reshape(reduced_shape(x.shape, axes, keepdims))
 
 
-def _norm_slopes(out: Any, x: Any, axes: Axes, order: float, count: float) -> Any:
+def _norm_slopes(out: Array, x: Array, axes: Axes, order: float, count: float) -> Array:
     out = _kept(out, x, axes)
     slopes = direction(x, out)
     if order != 2:
-        slopes = np.where(out == 0, 0, chain(np.sign(x), abs(slopes) ** (order - 1)))
+        slopes = np.where(out == 0, 0, chain(np.sign(x), np.abs(slopes) ** (order - 1)))
     return slopes if count == 1 else slopes / count
 
 
@@ -117,51 +119,66 @@ NORM = primitive(
 ROOTS[NORM] = Root(lambda node: node.params["order"], _norm_radicand)
 
 
-def vector_norm(x: Tensor, axis: Any, keepdims: bool, order: float = 2, count: float = 1) -> Tensor:
+def vector_norm(x: Tensor, axis: Axis, keepdims: bool, order: float = 2, count: float = 1) -> Tensor:
     """(Σ|x|ᵖ / count)^(1/p) over the given axes, without overflow or underflow, and with slope 0 at 0."""
     return bind(NORM, x, axes=_axes(x, axis), keepdims=bool(keepdims), order=order, count=count)
 
 
-def _axes(x: Tensor, axis: Any) -> Axes:
+def _axes(x: Tensor, axis: Axis) -> Axes:
     ndim = x.ndim
     if type(axis) is int and -ndim <= axis < ndim:
         return (axis % ndim - ndim,)
     return tuple(range(-ndim, 0) if axis is None else sorted([i - ndim for i in normalize_axis_tuple(axis, ndim)]))
 
 
-def _count(x: Tensor, axis: Any) -> int:
+def _count(x: Tensor, axis: Axis) -> int:
     return x.size if axis is None else math.prod([x.shape[i] for i in _axes(x, axis)])
 
 
-def _reduce(op: Op, x: Tensor, axis: Any, keepdims: bool) -> Tensor:
+def _reduce(op: Op, x: Tensor, axis: Axis, keepdims: bool) -> Tensor:
     if op is not SUM and 0 in x.shape and not _count(x, axis):
         raise ValueError(f"{op.name} of no elements: the shape is {x.shape}")
     axes = _axes(x, axis)
     return wrap(apply(op, (x.node,), {"axes": axes, "keepdims": bool(keepdims)})) if axes else unchanged(x)
 
 
-def _accumulable(a: Any, dtype: Any) -> Tensor:
+def _accumulable(a: TensorLike, dtype: DTypeLike | None) -> Tensor:
     a = as_tensor(a)
     if dtype is None and a.dtype.kind == "f" and not a.node.weak:
         return a
-    return astype(a, dtype or {"f": a.dtype, "u": np.uint64}.get(a.dtype.kind, np.int64))
+    widest: dict[str, DTypeLike] = {"f": a.dtype, "u": np.uint64}
+    return astype(a, widest.get(a.dtype.kind, np.int64) if dtype is None else dtype)
 
 
-def _chosen(a: Tensor, mask: Any, neutral: Any) -> Tensor:
+def _chosen(a: Tensor, mask: TensorLike, neutral: TensorLike) -> Tensor:
     """NumPy's `where=`: the elements that the mask leaves out become neutral."""
     return a if mask is True else select(broadcast_to(mask, a.shape), a, astype(neutral, a.dtype))
 
 
 @register()
 def sum(
-    a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, initial: Any = None, where: Any = True
+    a: TensorLike,
+    axis: Axis = None,
+    dtype: DTypeLike | None = None,
+    *,
+    keepdims: bool = False,
+    initial: TensorLike | None = None,
+    where: TensorLike = True,
 ) -> Tensor:
     """The sum over the given axes, or over all."""
     total = _reduce(SUM, _chosen(_accumulable(a, dtype), where, 0), axis, keepdims)
     return total if initial is None else total + stored_as(initial, total.dtype)
 
 
-def _extreme(op: Op, pairwise: Any, a: Tensor, axis: Any, keepdims: bool, initial: Any, mask: Any) -> Tensor:
+def _extreme(
+    op: Op,
+    pairwise: Callable[..., Tensor],
+    a: Tensor,
+    axis: Axis,
+    keepdims: bool,
+    initial: TensorLike | None,
+    mask: TensorLike,
+) -> Tensor:
     if initial is None:
         if mask is not True:
             raise ValueError(f"{op.name} with `where` needs `initial`, for when no element is chosen")
@@ -173,18 +190,34 @@ def _extreme(op: Op, pairwise: Any, a: Tensor, axis: Any, keepdims: bool, initia
 
 
 @register("max", "amax")
-def max(a: Any, axis: Any = None, *, keepdims: bool = False, initial: Any = None, where: Any = True) -> Tensor:
+def max(
+    a: TensorLike,
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    initial: TensorLike | None = None,
+    where: TensorLike = True,
+) -> Tensor:
     """The largest element over the given axes. Ties share the derivative equally."""
     return _extreme(MAX, maximum, as_tensor(a), axis, keepdims, initial, where)
 
 
 @register("min", "amin")
-def min(a: Any, axis: Any = None, *, keepdims: bool = False, initial: Any = None, where: Any = True) -> Tensor:
+def min(
+    a: TensorLike,
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    initial: TensorLike | None = None,
+    where: TensorLike = True,
+) -> Tensor:
     """The smallest element over the given axes. Ties share the derivative equally."""
     return _extreme(MIN, minimum, as_tensor(a), axis, keepdims, initial, where)
 
 
-def _divisor(a: Tensor, axis: Any, keepdims: bool, mask: Any, ddof: float = 0, correction: Any = None) -> Any:
+def _divisor(
+    a: Tensor, axis: Axis, keepdims: bool, mask: TensorLike, ddof: float = 0, correction: float | None = None
+) -> Tensor | float:
     if ddof and correction is not None:
         raise ValueError("ddof and correction are two names for one argument; give one of them")
     ddof = correction or ddof
@@ -196,7 +229,14 @@ def _divisor(a: Tensor, axis: Any, keepdims: bool, mask: Any, ddof: float = 0, c
 
 @register()
 @composite
-def mean(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, where: Any = True) -> Tensor:
+def mean(
+    a: TensorLike,
+    axis: Axis = None,
+    dtype: DTypeLike | None = None,
+    *,
+    keepdims: bool = False,
+    where: TensorLike = True,
+) -> Tensor:
     """The average over the given axes, or over all."""
     if dtype is None:
         a = as_float(a)
@@ -206,7 +246,14 @@ def mean(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False,
 
 
 @register()
-def average(a: Any, axis: Any = None, weights: Any = None, returned: bool = False, *, keepdims: bool = False) -> Any:
+def average(
+    a: TensorLike,
+    axis: Axis = None,
+    weights: TensorLike | None = None,
+    returned: bool = False,
+    *,
+    keepdims: bool = False,
+) -> Any:
     a = as_tensor(a)
     if weights is None:
         result = mean(a, axis, keepdims=keepdims)
@@ -226,16 +273,26 @@ def average(a: Any, axis: Any = None, weights: Any = None, returned: bool = Fals
     return (result, broadcast_to(total, result.shape)) if returned else result
 
 
-def _deviations(a: Any, axis: Any, dtype: Any, mask: Any, center: Any) -> Tensor:
+def _deviations(
+    a: TensorLike, axis: Axis, dtype: DTypeLike | None, mask: TensorLike, center: TensorLike | None
+) -> Tensor:
     a = as_float(a) if dtype is None else astype(a, dtype)
     return _chosen(a - (mean(a, axis, keepdims=True, where=mask) if center is None else center), mask, 0)
 
 
-# fmt: off
 @register()
 @composite
-def var(a: Any, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False, where: Any = True,
-        mean: Any = None, correction: float | None = None) -> Tensor:
+def var(
+    a: TensorLike,
+    axis: Axis = None,
+    dtype: DTypeLike | None = None,
+    *,
+    ddof: float = 0,
+    keepdims: bool = False,
+    where: TensorLike = True,
+    mean: TensorLike | None = None,
+    correction: float | None = None,
+) -> Tensor:
     """The variance, Σ(a - mean)² / (n - ddof). `correction` is another name for `ddof`."""
     deviations = _deviations(a, axis, dtype, where, mean)
     count = _divisor(deviations, axis, keepdims, where, ddof, correction)
@@ -244,20 +301,35 @@ def var(a: Any, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdim
 
 @register()
 @composite
-def std(a: Any, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False, where: Any = True,
-        mean: Any = None, correction: float | None = None) -> Tensor:
+def std(
+    a: TensorLike,
+    axis: Axis = None,
+    dtype: DTypeLike | None = None,
+    *,
+    ddof: float = 0,
+    keepdims: bool = False,
+    where: TensorLike = True,
+    mean: TensorLike | None = None,
+    correction: float | None = None,
+) -> Tensor:
     """The standard deviation: the square root of `var`, also where that would overflow or underflow."""
     deviations = _deviations(a, axis, dtype, where, mean)
     count = _divisor(deviations, axis, keepdims, where, ddof, correction)
     if where is True and count:
         return vector_norm(deviations, axis, keepdims, count=float(count))
     return vector_norm(deviations, axis, keepdims) / sqrt(count)
-# fmt: on
 
 
 @register()
 @composite
-def prod(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, where: Any = True) -> Tensor:
+def prod(
+    a: TensorLike,
+    axis: Axis = None,
+    dtype: DTypeLike | None = None,
+    *,
+    keepdims: bool = False,
+    where: TensorLike = True,
+) -> Tensor:
     """The product over the given axes. It multiplies pairs, never divides, and so is right at zeros to any order."""
     a = _chosen(_accumulable(a, dtype), where, 1)
     axes = _axes(a, axis)
@@ -273,7 +345,7 @@ def prod(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False,
 
 
 @register()
-def cumsum(a: Any, axis: int | None = None, dtype: Any = None) -> Tensor:
+def cumsum(a: TensorLike, axis: int | None = None, dtype: DTypeLike | None = None) -> Tensor:
     """Running sums along an axis; by default, along the flattened array."""
     a = _accumulable(a, dtype)
     if axis is None or not a.ndim:
@@ -281,7 +353,7 @@ def cumsum(a: Any, axis: int | None = None, dtype: Any = None) -> Tensor:
     return bind(CUMSUM, a, axis=normalize_axis_index(axis, a.ndim) - a.ndim)
 
 
-def _first(extremum: Any, a: Any, axis: int | None, keepdims: bool) -> Tensor:
+def _first(extremum: Callable[..., Tensor], a: TensorLike, axis: int | None, keepdims: bool) -> Tensor:
     a = as_tensor(a)
     shape = a.shape if axis is None else (-1,) + (1,) * (a.ndim - 1 - normalize_axis_index(axis, a.ndim))
     positions = np.arange(_count(a, axis)).reshape(shape)
@@ -291,23 +363,23 @@ def _first(extremum: Any, a: Any, axis: int | None, keepdims: bool) -> Tensor:
 
 @register()
 @composite
-def argmax(a: Any, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+def argmax(a: TensorLike, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
     """The position of the first largest element, along an axis or in the flattened array."""
     return _first(max, a, axis, keepdims)
 
 
 @register()
 @composite
-def argmin(a: Any, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+def argmin(a: TensorLike, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
     """The position of the first smallest element, along an axis or in the flattened array."""
     return _first(min, a, axis, keepdims)
 
 
 @register("any")
-def any_true(a: Tensor, axis: Any = None, *, keepdims: bool = False, where: Any = True) -> Tensor:
+def any_true(a: Tensor, axis: Axis = None, *, keepdims: bool = False, where: TensorLike = True) -> Tensor:
     return sum(a != 0, axis, keepdims=keepdims, where=where) > 0
 
 
 @register("all")
-def all_true(a: Tensor, axis: Any = None, *, keepdims: bool = False, where: Any = True) -> Tensor:
+def all_true(a: Tensor, axis: Axis = None, *, keepdims: bool = False, where: TensorLike = True) -> Tensor:
     return sum(a == 0, axis, keepdims=keepdims, where=where) == 0

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from minigrad.core.tensor import Tensor, as_tensor, bind
+from minigrad.core.tensor import Tensor, TensorLike, as_tensor, bind
 from minigrad.ops.base import register
 from minigrad.ops.indexing import EMBED
 from minigrad.ops.pointwise import astype, where
@@ -15,7 +16,7 @@ from minigrad.ops.shapes import along, moveaxis, reshape
 
 
 @register()
-def take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Tensor:
+def take_along_axis(arr: TensorLike, indices: TensorLike, axis: int | None = -1) -> Tensor:
     """Pick from each line along an axis by that line's own indices: `out[i, j] = arr[i, indices[i, j]]`."""
     arr, indices = as_tensor(arr), as_tensor(indices)
     if axis is None:
@@ -30,7 +31,7 @@ def take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Tensor:
 
 
 @register()
-def take(a: Any, indices: Any, axis: int | None = None) -> Tensor:
+def take(a: TensorLike, indices: TensorLike, axis: int | None = None) -> Tensor:
     a, indices = as_tensor(a), as_tensor(indices)
     if indices.dtype.kind == "b" or not indices.size:  # NumPy's take knows no masks
         indices = astype(indices, np.int64)
@@ -38,19 +39,19 @@ def take(a: Any, indices: Any, axis: int | None = None) -> Tensor:
 
 
 @register()
-def repeat(a: Tensor, repeats: Any, axis: int | None = None) -> Tensor:
+def repeat(a: Tensor, repeats: int | Sequence[int], axis: int | None = None) -> Tensor:
     return take(a, np.repeat(np.arange(a.size if axis is None else a.shape[axis]), repeats), axis)
 
 
 @register()
-def diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
+def diagonal(a: TensorLike, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
     a = moveaxis(a, (axis1, axis2), (-2, -1))[..., max(-offset, 0) :, max(offset, 0) :]
     steps = np.arange(min(a.shape[-2:]))
     return a[..., steps, steps]
 
 
 @register()
-def diag(v: Any, k: int = 0) -> Tensor:
+def diag(v: TensorLike, k: int = 0) -> Tensor:
     """The k-th diagonal of a matrix, or the matrix that has a vector as its k-th diagonal."""
     v = as_tensor(v)
     if v.ndim not in (1, 2):
@@ -64,10 +65,10 @@ def diag(v: Any, k: int = 0) -> Tensor:
 
 
 @register()
-def tril(m: Any, k: int = 0) -> Tensor:
+def tril(m: Tensor, k: int = 0) -> Tensor:
     return where(np.tri(m.shape[-2:][0], m.shape[-1], k, bool), m, m.dtype.type(0))
 
 
 @register()
-def triu(m: Any, k: int = 0) -> Tensor:
+def triu(m: Tensor, k: int = 0) -> Tensor:
     return where(np.tri(m.shape[-2:][0], m.shape[-1], k - 1, bool), m.dtype.type(0), m)

@@ -6,19 +6,27 @@ Each element depends on its own counter alone, so the op is elementwise and fuse
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from minigrad.ops.pointwise import UINT64, Elementwise
+
+if TYPE_CHECKING:
+    from minigrad.compiler.cpu.ir import Value
 
 UINT32 = np.dtype(np.uint32)
 _ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
 _PARITY = 0x1BD11BDA
 _WORD = 2**32 - 1
 
+# The one text runs on arrays, on Python's integers and on the values of a kernel, which share only their operators.
+Words = Any
+Pair = tuple[Words, Words]
 
-def _encrypt(key: Any, counter: Any, word: Callable[[Any], Any] = lambda x: x) -> tuple[Any, Any]:
+
+def _encrypt(key: Pair, counter: Pair, word: Callable[[Words], Words] = lambda x: x) -> Pair:
     """The cipher, on pairs of 32-bit words. `word` cuts a number to 32 bits, for a type that does not do so itself."""
     keys = *key, key[0] ^ key[1] ^ _PARITY
     x0, x1 = word(counter[0] + key[0]), word(counter[1] + key[1])
@@ -30,11 +38,11 @@ def _encrypt(key: Any, counter: Any, word: Callable[[Any], Any] = lambda x: x) -
     return x0, x1
 
 
-def _words(x: Any) -> tuple[Any, Any]:
+def _words(x: Words) -> Pair:
     return (x >> 32).astype(UINT32), x.astype(UINT32)
 
 
-def _formed(words: Any, dtype: np.dtype) -> Any:
+def _formed(words: Pair, dtype: np.dtype) -> Words:
     """The two words as 64 bits, or their leading bits as a float in [0, 1)."""
     high, low = words
     if dtype == np.float32:
@@ -45,18 +53,18 @@ def _formed(words: Any, dtype: np.dtype) -> Any:
     return high.astype(UINT64) << 32 | low.astype(UINT64)
 
 
-def _value(key: Any, row: Any, column: Any, dtype: np.dtype) -> Any:
+def _value(key: np.ndarray, row: np.ndarray, column: np.ndarray, dtype: np.dtype) -> np.ndarray:
     key, counter = np.asarray(key), np.add(np.asarray(row), np.asarray(column))
     shape = np.broadcast_shapes(key.shape, counter.shape)
     if key.size == counter.size == 1:  # Python's integers are five times as fast as arrays of one element
         words = _encrypt(divmod(key.item(), 2**32), divmod(counter.item(), 2**32), lambda x: x & _WORD)
-        return _formed(np.array(words, UINT32)[:, None], dtype).reshape(shape)
+        return _formed((np.array([words[0]], UINT32), np.array([words[1]], UINT32)), dtype).reshape(shape)
     return _formed(_encrypt(_words(np.atleast_1d(key)), _words(np.atleast_1d(counter))), dtype)
 
 
-def _lower(k: Any, key: Any, row: Any, column: Any, dtype: np.dtype) -> Any:
+def _lower(k: ModuleType, key: Value, row: Value, column: Value, dtype: np.dtype) -> Value:
     @k.function
-    def threefry(key: Any, counter: Any) -> Any:
+    def threefry(key: Value, counter: Value) -> Value:
         return _formed(_encrypt(_words(key), _words(counter)), UINT64)
 
     bits = threefry(key, row + column)

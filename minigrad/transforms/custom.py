@@ -1,4 +1,4 @@
-"""Users' own ops and derivative rules."""
+"""Users' own derivative rules."""
 
 from __future__ import annotations
 
@@ -8,56 +8,19 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from minigrad.core.arrays import check_dtype, or_zeros
+from minigrad.core.arrays import or_zeros
 from minigrad.core.graph import Op, Parts, Spec
 from minigrad.core.sweeps import sum_to
-from minigrad.core.tensor import NUMBERS, Array, Tensor, as_tensor, bind, copy_of
+from minigrad.core.tensor import Array, Tensor, as_tensor, bind, copy_of
 from minigrad.core.trees import flatten, substituted
 from minigrad.ops.arithmetic import stop_gradient
 from minigrad.ops.base import infer_bundle, unbundle
-from minigrad.ops.pointwise import Elementwise, lift
 from minigrad.ops.shapes import with_batch
 from minigrad.transforms.vmap import mapping
 
 Specs = tuple[Spec, ...]
 # From the cotangents of the results, the results and the arguments, to the cotangents of the arguments.
 Rule = Callable[[list[Tensor], list[Tensor], list[Tensor]], list[Tensor | None]]
-
-
-def elementwise(value: Callable[..., Any], *partials: Callable[..., Any]) -> Callable[..., Tensor]:
-    """Declare an elementwise op that works under every transform.
-
-    `value(*xs)` computes it on arrays. Each input has a `partial(out, *xs)`, its derivative in tensor ops. Under
-    `jit`, a `value` written in supported functions is fused like a built-in op; NumPy runs any other between kernels.
-
-    >>> from minigrad import grad
-    >>> cbrt = elementwise(np.cbrt, lambda out, x: 1 / (3 * out**2))
-    >>> grad(cbrt)(0.125)
-    array(1.33333333)
-    """
-    if not partials or not all(map(callable, (value, *partials))):
-        raise TypeError("elementwise takes the op's function, then one function per input for its partial derivative")
-
-    def checked_value(*xs: Any) -> Any:
-        shape = np.broadcast_shapes(*(x.shape for x in xs))
-        if isinstance(xs[0], Tensor):  # the compiler is trying to trace it
-            result: Any = as_tensor(value(*xs))
-        else:
-            result = np.asarray(value(*(np.broadcast_to(x, shape) for x in xs)))  # read-only: nodes are immutable
-        if result.shape != shape:
-            raise ValueError(f"an elementwise op must keep the shape {shape}, but its value has shape {result.shape}")
-        check_dtype(result.dtype)
-        return result.astype(xs[0].dtype)
-
-    def on_tensors(partial: Callable[..., Any]) -> Callable[..., Any]:
-        def rule(*args: Array) -> Any:
-            result = partial(*map(_own, args))
-            return result if type(result) in NUMBERS else as_tensor(result)
-
-        return rule
-
-    name = getattr(value, "__name__", "<lambda>").replace("<lambda>", "elementwise")
-    return lift(Elementwise(name, checked_value, [on_tensors(p) for p in partials]), len(partials), "float")
 
 
 def _own(x: Array) -> Tensor:

@@ -215,6 +215,62 @@ def test_threads_never_get_the_same_draw():
     assert len(set(found)) == 800
 
 
+def assert_counts_follow(x, probabilities):
+    """Pearson's test, with the rare values in one bin."""
+    counts, expected = np.bincount(np.ravel(x), minlength=len(probabilities)), np.size(x) * np.asarray(probabilities)
+    assert len(counts) == len(expected) and not counts[expected == 0].any()
+    assert stats.chisquare(counts[expected > 0], expected[expected > 0]).pvalue > LEVEL
+
+
+@pytest.mark.parametrize(
+    "draw, law",
+    [
+        (lambda: mg.random.exponential(N), stats.expon()),
+        (lambda: mg.random.gumbel(N), stats.gumbel_r()),
+        (lambda: mg.random.gamma(0.05, N), stats.gamma(0.05)),
+        (lambda: mg.random.gamma(np.full(N, 1e4)), stats.gamma(1e4)),
+        (lambda: mg.random.beta(0.02, np.full(N, 3)), stats.beta(0.02, 3)),
+    ],
+)
+def test_continuous_draws_follow_their_laws(draw, law, same):
+    assert stats.kstest(draw().numpy(), law.cdf).pvalue > LEVEL
+    same(draws(mg.jit(draw)), draws(draw))
+
+
+def test_a_poisson_draw_is_the_quantile_of_a_uniform_one(run):
+    rates = np.geomspace(1e-3, 1e5, 2000)
+    u = draws(mg.random.uniform, 2000, np.float64)[0]
+    np.testing.assert_array_equal(draws(run(mg.random.poisson), rates)[0], stats.poisson.ppf(u, rates))
+    assert not mg.random.poisson(0, 99).any() and abs(mg.random.poisson(1e15).item() - 1e15) < 2e8
+
+
+def test_draws_have_derivatives_in_their_parameters():
+    means = lambda a: mg.random.gamma(a, N).mean() + mg.random.beta(a, 3.0, N).mean()
+    np.testing.assert_allclose(mg.grad(means)(2.0), 1 + 3 / 25, rtol=0.01)
+    mg.check_grads(lambda a, b: (mg.random.gamma(a), mg.random.beta(a, b)), (np.array([0.4, 7.0]), 2.0))
+
+
+def test_permutations_and_choices_follow_their_laws(run):
+    p, many = np.array([0.5, 0, 0.3, 0.2]), lambda f: run(mg.vmap(lambda _: f()))(np.zeros(6000))
+    orders = many(lambda: mg.random.permutation(3))
+    assert_counts_follow(orders[:, 0] * 3 + orders[:, 1], (1 - np.eye(3)).ravel() / 6)
+    assert_counts_follow(run(lambda: mg.random.choice(4, (9, 999), p))(), p)
+    assert_counts_follow(run(lambda: mg.random.choice(np.array([2, 0]), N))(), [0.5, 0, 0.5])
+    pairs = many(lambda: mg.random.choice(4, 2, p, replace=False))
+    assert_counts_follow(pairs[:, 0] * 4 + pairs[:, 1], (np.outer(p / (1 - p), p) * (1 - np.eye(4))).ravel())
+    assert sorted(mg.random.choice(9, 9, replace=False).tolist()) == list(range(9))
+
+
+@pytest.mark.parametrize(
+    "call",
+    ["gamma(0)", "beta(1, -1)", "poisson(-1)", "permutation(-1)", "choice(0)", "choice(2, 3, replace=False)"]
+    + ["choice(2, p=[0.5, 0.6])", "choice(2, p=[1])", "choice(2, 2, [1, 0], False)", "gamma([1, 2], 3)"],
+)
+def test_impossible_draws_are_refused(call):
+    with pytest.raises(ValueError):
+        eval(call, vars(mg.random).copy())
+
+
 FORKS = """
 import os
 import minigrad as mg

@@ -1,3 +1,3 @@
 """The rest of NumPy and SciPy, by subject. Nearly all of it is composed of the ops in the folder above."""
 
-from minigrad.ops.library import arrangement, elementary, methods, order, sequences, special  # noqa: F401
+from minigrad.ops.library import arrangement, elementary, methods, missing, order, sequences, special  # noqa: F401

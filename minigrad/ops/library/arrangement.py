@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import operator
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from minigrad.core.tensor import Tensor, as_tensor, bind, unchanged
+from minigrad.core.tensor import Axis, ShapeLike, Tensor, TensorLike, as_tensor, bind, unchanged
 from minigrad.ops.convolution import WINDOWS
 from minigrad.ops.dispatch import all_on_need, on_need
+from minigrad.ops.pointwise import stored_as
+from minigrad.ops.selection import take
 from minigrad.ops.shapes import (
     as_shape,
     broadcast_to,
+    concatenate,
     expand_dims,
     flip,
     moveaxis,
@@ -23,9 +27,11 @@ from minigrad.ops.shapes import (
     swapaxes,
 )
 
+Index: TypeAlias = slice | TensorLike
+
 
 @on_need()
-def atleast_3d(*arys: Any) -> Any:
+def atleast_3d(*arys: TensorLike) -> Any:
     results = tuple(np.atleast_2d(x)[:, :, None] if x.ndim < 3 else unchanged(x) for x in map(as_tensor, arys))
     return results[0] if len(results) == 1 else results
 
@@ -38,7 +44,7 @@ def rollaxis(a: Tensor, axis: int, start: int = 0) -> Tensor:
 
 
 @on_need()
-def rot90(m: Tensor, k: int = 1, axes: Any = (0, 1)) -> Tensor:
+def rot90(m: Tensor, k: int = 1, axes: Sequence[int] = (0, 1)) -> Tensor:
     first, second = normalize_axis_tuple(axes, m.ndim)
     for _ in range(k % 4):
         m = swapaxes(flip(m, second), first, second)
@@ -46,15 +52,15 @@ def rot90(m: Tensor, k: int = 1, axes: Any = (0, 1)) -> Tensor:
 
 
 @on_need()
-def array_split(ary: Tensor, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
+def array_split(ary: Tensor, indices_or_sections: ShapeLike, axis: int = 0) -> list[Tensor]:
     if np.ndim(indices_or_sections):
         return split(ary, indices_or_sections, axis)
     lengths = [len(piece) for piece in np.array_split(np.arange(ary.shape[axis]), indices_or_sections)]
     return split(ary, np.cumsum(lengths)[:-1], axis)
 
 
-def _split_along(axis: int, least: int) -> Any:
-    def split_along(ary: Tensor, indices_or_sections: Any) -> list[Tensor]:
+def _split_along(axis: int, least: int) -> Callable[..., list[Tensor]]:
+    def split_along(ary: Tensor, indices_or_sections: ShapeLike) -> list[Tensor]:
         if ary.ndim < least:
             raise ValueError(f"this split needs an array of {least} or more axes, but the shape is {ary.shape}")
         return split(ary, indices_or_sections, min(axis, ary.ndim - 1))
@@ -63,7 +69,7 @@ def _split_along(axis: int, least: int) -> Any:
 
 
 @on_need()
-def meshgrid(*xi: Any, copy: bool = True, sparse: bool = False, indexing: str = "xy") -> tuple[Tensor, ...]:
+def meshgrid(*xi: TensorLike, copy: bool = True, sparse: bool = False, indexing: str = "xy") -> tuple[Tensor, ...]:
     """The coordinates of every point of a grid, given those along each axis. "xy" swaps the first two axes."""
     if indexing not in ("xy", "ij"):
         raise ValueError(f"indexing must be 'xy' or 'ij', not {indexing!r}")
@@ -79,7 +85,7 @@ def windows(x: Tensor, width: int) -> Tensor:
 
 
 @on_need("lib.stride_tricks.sliding_window_view")
-def sliding_window_view(x: Any, window_shape: Any, axis: Any = None) -> Tensor:
+def sliding_window_view(x: TensorLike, window_shape: ShapeLike, axis: Axis = None) -> Tensor:
     """Every window of the given shape, along the given axes or all. The axes within a window come last.
 
     >>> sliding_window_view([1, 2, 3], 2)
@@ -98,7 +104,7 @@ def sliding_window_view(x: Any, window_shape: Any, axis: Any = None) -> Tensor:
 
 
 @on_need()
-def kron(a: Any, b: Any) -> Tensor:
+def kron(a: TensorLike, b: TensorLike) -> Tensor:
     """The Kronecker product: a copy of b in place of each element of a, multiplied by it."""
     ndim = max(np.ndim(a), np.ndim(b))
     a, b = (reshape(x, (1,) * (ndim - np.ndim(x)) + np.shape(x)) for x in (a, b))
@@ -107,7 +113,9 @@ def kron(a: Any, b: Any) -> Tensor:
 
 
 @on_need()
-def cross(a: Any, b: Any, axisa: int = -1, axisb: int = -1, axisc: int = -1, axis: int | None = None) -> Tensor:
+def cross(
+    a: TensorLike, b: TensorLike, axisa: int = -1, axisb: int = -1, axisc: int = -1, axis: int | None = None
+) -> Tensor:
     if axis is not None:
         axisa = axisb = axisc = axis
     a, b = moveaxis(a, axisa, -1), moveaxis(b, axisb, -1)
@@ -124,6 +132,49 @@ def cross(a: Any, b: Any, axisa: int = -1, axisb: int = -1, axisc: int = -1, axi
     if a.shape[-1] == b.shape[-1] == 2:
         return component(0, 1)
     return stack([component(1, 2), component(2, 0), component(0, 1)], axisc)
+
+
+def _numbered(x: Tensor, start: int = 0) -> np.ndarray:
+    return np.arange(start, start + x.size).reshape(x.shape)
+
+
+def _plain(index: Index) -> slice | np.ndarray:
+    """Positions that decide a shape, and so must be known."""
+    return index if isinstance(index, slice) else as_tensor(index).numpy() if np.size(index) else np.zeros(0, int)
+
+
+# NumPy rearranges the elements' numbers, by all its rules, and the elements follow them.
+@on_need()
+def delete(arr: TensorLike, obj: Index, axis: int | None = None) -> Tensor:
+    arr = as_tensor(arr)
+    length = arr.size if axis is None else arr.shape[normalize_axis_index(axis, arr.ndim)]
+    return take(arr, np.delete(np.arange(length), _plain(obj)), axis)
+
+
+@on_need()
+def insert(arr: TensorLike, obj: Index, values: TensorLike, axis: int | None = None) -> Tensor:
+    arr = as_tensor(arr)
+    values = stored_as(values, arr.dtype)
+    return concatenate([arr, values], None)[np.insert(_numbered(arr), _plain(obj), _numbered(values, arr.size), axis)]
+
+
+@on_need()
+def block(arrays: TensorLike) -> Tensor:
+    def joined(part: TensorLike) -> tuple[Tensor, int]:
+        """A part as one array, and how deeply its lists were nested."""
+        if isinstance(part, tuple):
+            raise TypeError("block arranges lists, and a tuple is none")
+        if not isinstance(part, list):
+            return unchanged(part), 0
+        blocks = [joined(item) for item in part]
+        depths = {depth for _, depth in blocks}
+        if len(depths) != 1:
+            raise ValueError("block needs lists that are not empty, and are all nested to the same depth")
+        depth = depths.pop() + 1
+        ndim = max(depth, *(x.ndim for x, _ in blocks))
+        return concatenate([reshape(x, (1,) * (ndim - x.ndim) + x.shape) for x, _ in blocks], -depth), depth
+
+    return joined(arrays)[0]
 
 
 all_on_need(

@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
 
 import numpy as np
 
 from minigrad.core.arrays import check_dtype
 from minigrad.core.context import EAGER, using
 from minigrad.core.graph import Op, Spec
-from minigrad.core.tensor import Tensor, as_tensor, bind
-from minigrad.core.trees import flatten
+from minigrad.core.tensor import Array, Tensor, as_tensor, bind
+from minigrad.core.trees import Structure, flatten
 from minigrad.ops.base import infer_bundle, unbundle
 
+Host = Callable[..., tuple[np.ndarray, ...]]  # a flat function of arrays, which Python runs
 
-def _call(*inputs: Any, host: Callable[..., Any], specs: tuple[Spec, ...]) -> list[Any]:
+
+def _call(*inputs: Array, host: Host, specs: tuple[Spec, ...]) -> list[Array]:
     return unbundle(bind(CALLBACK, *inputs, host=host, specs=specs), specs)
 
 
-def _batch(inputs: Any, batched: Any, size: int, host: Any, specs: Any) -> list[Any]:
+def _batch(
+    inputs: Sequence[Tensor], batched: Sequence[bool], size: int, host: Host, specs: tuple[Spec, ...]
+) -> list[Array]:
     def on_each(*arrays: np.ndarray) -> tuple[np.ndarray, ...]:
         results = tuple(np.empty((size, *spec.shape), spec.dtype) for spec in specs)
         for i in range(size):
@@ -30,15 +34,16 @@ def _batch(inputs: Any, batched: Any, size: int, host: Any, specs: Any) -> list[
     return _call(*inputs, host=on_each, specs=tuple(Spec((size, *spec.shape), spec.dtype) for spec in specs))
 
 
-def _no_derivative(*args: Any, **params: Any) -> Any:
+def _no_derivative(*args: object, **params: object) -> NoReturn:
     raise TypeError(
-        "mg.callback has no derivative. Give it one with mg.custom_vjp, or pass its arguments through mg.stop_gradient"
+        "mg.callback has no derivative. Give it one with mg.custom_vjp, or use mg.numeric for one by differences; "
+        "if the result is to count as a constant, pass the arguments through mg.stop_gradient"
     )
 
 
 CALLBACK = Op(
     "callback",
-    value=lambda *arrays, host, specs: host(*arrays),
+    value=lambda *arrays, host, specs: tuple(y.astype(spec.dtype, copy=False) for y, spec in zip(host(*arrays), specs)),
     infer=infer_bundle,
     pull=_no_derivative,
     push=_no_derivative,
@@ -47,13 +52,37 @@ CALLBACK = Op(
 )
 
 
-def _fitted(result: Any, spec: Spec) -> np.ndarray:
-    result = np.asarray(result)
-    if result.shape != spec.shape:
-        raise ValueError(f"the callback returned shape {result.shape}, where `like` has shape {spec.shape}")
-    if not np.can_cast(result.dtype, spec.dtype, "same_kind"):
-        raise TypeError(f"the callback returned {result.dtype}, where `like` has {spec.dtype}")
-    return result.astype(spec.dtype)  # a copy: f may keep what it returned, and change it
+def of_arrays(f: Callable[..., Any], args: object) -> tuple[Callable[..., Any], list[Tensor]]:
+    """The Tensors in a tree of arguments, and f as a function of arrays in their place."""
+    leaves, arguments = flatten(args)
+    moving = [i for i, x in enumerate(leaves) if isinstance(x, Tensor)]
+    fixed = [None if isinstance(x, Tensor) else x for x in leaves]
+
+    def call(*arrays: np.ndarray) -> Any:
+        replaced = dict(zip(moving, map(np.array, arrays)))  # copies, since compiled code reuses its memory
+        with using(EAGER):  # f may use minigrad itself, apart from any trace that is running
+            return f(*arguments.build(replaced.get(i, x) for i, x in enumerate(fixed)))
+
+    return call, [leaves[i] for i in moving]
+
+
+def described(like: object) -> tuple[tuple[Spec, ...], Structure]:
+    """The shapes and dtypes in a tree, and its structure."""
+    examples, structure = flatten(like)
+    if not all(isinstance(x, (Tensor, np.ndarray, np.generic, float, int)) for x in examples):
+        raise TypeError(f"`like` must be an array or a number like the result, or a tree of them, not {like!r}")
+    return tuple(Spec(np.shape(x), check_dtype(np.result_type(x))) for x in examples), structure
+
+
+def checked_leaves(returned: object, specs: Sequence[Spec], structure: Structure) -> tuple[np.ndarray, ...]:
+    """Copies of what a function returned, which it may keep and change."""
+    results = tuple(map(np.array, structure.leaves_of(returned)))
+    for result, spec in zip(results, specs):
+        if result.shape != spec.shape:
+            raise ValueError(f"the function returned shape {result.shape}, where `like` has shape {spec.shape}")
+        if not np.can_cast(result.dtype, spec.dtype, "same_kind"):
+            raise TypeError(f"the function returned {result.dtype}, where `like` has {spec.dtype}")
+    return results
 
 
 def callback(f: Callable[..., Any], like: Any, *args: Any) -> Any:
@@ -62,7 +91,7 @@ def callback(f: Callable[..., Any], like: Any, *args: Any) -> Any:
     `like` is an array, or a tree of them, with the shapes and dtypes of the result. The arguments may be trees; f
     gets a copy of each Tensor as an array, and everything else as it is. Under `vmap` it is called once for each
     example. f must depend on its arguments alone: a call may be dropped, merged with another or made while tracing.
-    `custom_vjp` gives it a derivative.
+    `custom_vjp` gives it a derivative, and `numeric` is a callback with derivatives by differences.
 
     >>> from minigrad import jit
     >>> jit(lambda x: callback(np.cbrt, x, x) + 1)(np.array([8.0, 27.0]))
@@ -70,18 +99,7 @@ def callback(f: Callable[..., Any], like: Any, *args: Any) -> Any:
     """
     if not callable(f):
         raise TypeError(f"callback takes a function, then `like`, then its arguments, but the first is {f!r}")
-    leaves, arguments = flatten(args)
-    examples, result = flatten(like)
-    if not all(isinstance(x, (Tensor, np.ndarray, np.generic, float, int)) for x in examples):
-        raise TypeError(f"`like` must be an array or a number like the result, or a tree of them, not {like!r}")
-    specs = tuple(Spec(np.shape(x), check_dtype(np.result_type(x))) for x in examples)
-    moving = [i for i, x in enumerate(leaves) if isinstance(x, Tensor)]
-    fixed = [None if isinstance(x, Tensor) else x for x in leaves]
-
-    def host(*arrays: Any) -> tuple[np.ndarray, ...]:
-        replaced = dict(zip(moving, map(np.array, arrays)))  # copies, since compiled code reuses its memory
-        with using(EAGER):  # f may use minigrad itself, apart from any trace that is running
-            returned = f(*arguments.build(replaced.get(i, x) for i, x in enumerate(fixed)))
-        return tuple(map(_fitted, result.leaves_of(returned), specs))
-
-    return result.build(map(as_tensor, _call(*(leaves[i] for i in moving), host=host, specs=specs)))
+    call, inputs = of_arrays(f, args)
+    specs, structure = described(like)
+    host = lambda *arrays: checked_leaves(call(*arrays), specs, structure)
+    return structure.build(map(as_tensor, _call(*inputs, host=host, specs=specs)))

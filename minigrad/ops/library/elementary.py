@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from minigrad.core.tensor import Tensor, as_tensor, unchanged, wrap
+from minigrad.core.tensor import Array, Tensor, TensorLike, as_tensor, unchanged, wrap
 from minigrad.ops.arithmetic import arctan2, maximum, minimum, stop_gradient, zero
 from minigrad.ops.dispatch import all_on_need, on_need
 from minigrad.ops.neural import logaddexp
@@ -27,7 +28,7 @@ rint = declare("rint", np.rint, zero, lower=lambda k, x: k.rint(x), doc="The nea
 
 
 @on_need("round", "around")
-def round(a: Any, decimals: int = 0) -> Tensor:
+def round(a: TensorLike, decimals: int = 0) -> Tensor:
     """Round to so many decimals, a half going to the even side. The derivative is 0."""
     a, scale = as_tensor(a), 10.0 ** abs(operator.index(decimals))
     if decimals >= 0:
@@ -53,7 +54,7 @@ def sinc(x: Tensor) -> Tensor:
 
 
 @on_need()
-def logaddexp2(x: Any, y: Any) -> Tensor:
+def logaddexp2(x: TensorLike, y: TensorLike) -> Tensor:
     x, y = map(wrap, promote([x, y], "float")[0])
     larger = stop_gradient(maximum(x, y))
     shift = where(np.isfinite(larger), larger, 0)  # keeps the digits that a change of base would round away
@@ -61,7 +62,13 @@ def logaddexp2(x: Any, y: Any) -> Tensor:
 
 
 @on_need()
-def nan_to_num(x: Tensor, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Tensor:
+def nan_to_num(
+    x: Tensor,
+    copy: bool = True,
+    nan: TensorLike = 0.0,
+    posinf: TensorLike | None = None,
+    neginf: TensorLike | None = None,
+) -> Tensor:
     if not copy:
         raise ValueError("nan_to_num: copy=False is not supported, since a Tensor cannot be changed in place")
     if x.dtype.kind != "f":
@@ -72,7 +79,7 @@ def nan_to_num(x: Tensor, copy: bool = True, nan: Any = 0.0, posinf: Any = None,
 
 
 @on_need()
-def select(condlist: Any, choicelist: Any, default: Any = 0) -> Tensor:
+def select(condlist: Sequence[TensorLike], choicelist: Sequence[TensorLike], default: TensorLike = 0) -> Tensor:
     if len(condlist) != len(choicelist) or not len(condlist):
         raise ValueError("select needs one or more conditions, and as many choices")
     if any(as_tensor(condition).dtype != bool for condition in condlist):
@@ -84,25 +91,27 @@ def select(condlist: Any, choicelist: Any, default: Any = 0) -> Tensor:
 
 
 @on_need()
-def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Tensor:
+def isclose(
+    a: TensorLike, b: TensorLike, rtol: Array | float = 1e-5, atol: Array | float = 1e-8, equal_nan: bool = False
+) -> Tensor:
     a, b = as_tensor(a), as_float(b)
     close = (abs(a - b) <= atol + rtol * abs(b)) & np.isfinite(b) | (a == b)
     return close | (np.isnan(a) & np.isnan(b)) if equal_nan else close
 
 
 @on_need()
-def array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> Any:
+def array_equal(a1: TensorLike, a2: TensorLike, equal_nan: bool = False) -> Any:
     a, b = as_tensor(a1), as_tensor(a2)
     return a.shape == b.shape and ((a == b) | (np.isnan(a) & np.isnan(b) & equal_nan)).all()
 
 
 @on_need()
-def array_equiv(a1: Any, a2: Any) -> Any:
+def array_equiv(a1: TensorLike, a2: TensorLike) -> Any:
     fits = all(m == n or 1 in (m, n) for m, n in zip(np.shape(a1)[::-1], np.shape(a2)[::-1]))
     return fits and np.equal(a1, a2).all()
 
 
-def _skipping_nan(extremum: Any) -> Any:
+def _skipping_nan(extremum: Callable[..., Tensor]) -> Callable[[Tensor, Tensor], Tensor]:
     return lambda x, y: where(np.isnan(x), y, where(np.isnan(y), x, extremum(x, y)))
 
 

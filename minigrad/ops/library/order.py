@@ -3,24 +3,36 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from minigrad.core.tensor import Tensor, as_tensor, bind, unchanged, wrap
+from minigrad.core.graph import TraceError
+from minigrad.core.tensor import (
+    Array,
+    Axis,
+    ShapeLike,
+    Tensor,
+    TensorLike,
+    as_tensor,
+    bind,
+    known_value,
+    unchanged,
+    wrap,
+)
 from minigrad.ops.base import composite, primitive
 from minigrad.ops.dispatch import on_need
 from minigrad.ops.library.elementary import rint
-from minigrad.ops.pointwise import as_float, astype, promote, require, where
+from minigrad.ops.pointwise import as_float, as_number, astype, promote, require, where
 from minigrad.ops.reductions import reduced_shape
 from minigrad.ops.selection import take_along_axis
-from minigrad.ops.shapes import concatenate, moveaxis, reshape
+from minigrad.ops.shapes import concatenate, moveaxis, reshape, zeros_like
 
 INT64 = np.dtype(np.int64)
 
 
-def _search(table: Any, values: Any, side: Any) -> np.ndarray:
+def _search(table: np.ndarray, values: np.ndarray, side: Literal["left", "right"]) -> np.ndarray:
     if table.ndim == 1:
         return np.searchsorted(table, values, side)
     each = np.vectorize(lambda row, values: np.searchsorted(row, values, side), [INT64], signature="(n),(m)->(m)")
@@ -43,7 +55,7 @@ SEARCH = primitive(
 
 
 @on_need()
-def argsort(a: Any, axis: int | None = -1, kind: str | None = None, *, stable: bool | None = None) -> Tensor:
+def argsort(a: TensorLike, axis: int | None = -1, kind: str | None = None, *, stable: bool | None = None) -> Tensor:
     """The positions that would sort along an axis. Every `kind` is stable: equal elements keep their order."""
     np.sort([], kind=kind, stable=stable)  # type: ignore[arg-type]  # NumPy checks the options
     if axis is None or not np.ndim(a):
@@ -53,7 +65,7 @@ def argsort(a: Any, axis: int | None = -1, kind: str | None = None, *, stable: b
 
 @on_need()
 @composite
-def sort(a: Any, axis: int | None = -1, kind: str | None = None, *, stable: bool | None = None) -> Tensor:
+def sort(a: TensorLike, axis: int | None = -1, kind: str | None = None, *, stable: bool | None = None) -> Tensor:
     """Ascending along an axis, with NaN last. Each element takes its derivative with it; equal ones keep their order.
 
     >>> sort([3.0, 1.0, 2.0])
@@ -63,7 +75,7 @@ def sort(a: Any, axis: int | None = -1, kind: str | None = None, *, stable: bool
 
 
 @on_need()
-def argpartition(a: Tensor, kth: Any, axis: int | None = -1, kind: str = "introselect") -> Tensor:
+def argpartition(a: Tensor, kth: ShapeLike, axis: int | None = -1, kind: str = "introselect") -> Tensor:
     """The order within each part is left open, so a sort is a partition at every place."""
     length = a.size if axis is None else a.shape[normalize_axis_index(axis, a.ndim)]
     np.partition(np.zeros(length, bool), kth, kind=kind)  # type: ignore[call-overload]  # NumPy checks the options
@@ -71,12 +83,12 @@ def argpartition(a: Tensor, kth: Any, axis: int | None = -1, kind: str = "intros
 
 
 @on_need()
-def partition(a: Tensor, kth: Any, axis: int | None = -1, kind: str = "introselect") -> Tensor:
+def partition(a: Tensor, kth: ShapeLike, axis: int | None = -1, kind: str = "introselect") -> Tensor:
     return take_along_axis(a, argpartition(a, kth, axis, kind), axis)
 
 
 @on_need()
-def searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None) -> Tensor:
+def searchsorted(a: TensorLike, v: TensorLike, side: str = "left", sorter: TensorLike | None = None) -> Tensor:
     """Where each of v would go in the sorted vector a: before its equals, or with `side="right"` after them."""
     if side not in ("left", "right"):
         raise ValueError(f"side must be 'left' or 'right', not {side!r}")
@@ -86,7 +98,7 @@ def searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None) -> Tens
     return reshape(bind(SEARCH, a if sorter is None else a[sorter], reshape(v, -1), side=side), v.shape)
 
 
-def _sorted_samples(a: Tensor, axis: Any, keepdims: bool) -> tuple[Tensor, tuple[int, ...]]:
+def _sorted_samples(a: Tensor, axis: Axis, keepdims: bool) -> tuple[Tensor, tuple[int, ...]]:
     """The elements that a reduction combines, sorted along the first axis, and the shape of its result."""
     axes = tuple(range(a.ndim)) if axis is None else normalize_axis_tuple(axis, a.ndim)
     shape = reduced_shape(a.shape, tuple(i - a.ndim for i in axes), keepdims)
@@ -102,7 +114,7 @@ def _unless_nan(result: Tensor, samples: Tensor) -> Tensor:
 
 @on_need()
 @composite
-def median(a: Any, axis: Any = None, *, overwrite_input: bool = False, keepdims: bool = False) -> Tensor:
+def median(a: TensorLike, axis: Axis = None, *, overwrite_input: bool = False, keepdims: bool = False) -> Tensor:
     """The middle element, or the mean of the two middle ones, over the given axes or over all."""
     samples, _ = _sorted_samples(as_float(a), axis, keepdims)
     return _unless_nan(samples[(len(samples) - 1) // 2 : len(samples) // 2 + 1].mean(0), samples)
@@ -113,7 +125,13 @@ _ROUNDINGS: dict[str, Any] = {"lower": np.floor, "higher": np.ceil, "nearest": r
 
 @on_need()
 def quantile(
-    a: Any, q: Any, axis: Any = None, *, overwrite_input: bool = False, method: str = "linear", keepdims: bool = False
+    a: TensorLike,
+    q: TensorLike,
+    axis: Axis = None,
+    *,
+    overwrite_input: bool = False,
+    method: str = "linear",
+    keepdims: bool = False,
 ) -> Tensor:
     """The value at place q (n - 1) among the n sorted elements. It is differentiable in q too.
 
@@ -139,6 +157,41 @@ def quantile(
     return _unless_nan(_between(low, high, t), samples)
 
 
+@on_need()
+def percentile(
+    a: TensorLike,
+    q: TensorLike,
+    axis: Axis = None,
+    *,
+    overwrite_input: bool = False,
+    method: str = "linear",
+    keepdims: bool = False,
+) -> Tensor:
+    q = as_tensor(q)
+    share = require(q, (q >= 0) & (q <= 100), "percentiles must be in the range [0, 100]") / 100
+    return quantile(a, as_number(share) if q.node.weak else share, axis, method=method, keepdims=keepdims)
+
+
+@on_need()
+def bincount(x: TensorLike, /, weights: TensorLike | None = None, minlength: int = 0) -> Tensor:
+    """The sum of the weights in each bin. Where x is traced, the number of bins must be given as `minlength`."""
+    x = as_tensor(x)
+    if x.size and x.dtype.kind == "f":
+        raise TypeError(f"bincount needs integers, not {x.dtype}")
+    if x.ndim != 1 or minlength < 0 or (weights is not None and np.shape(weights) != x.shape):
+        raise ValueError("bincount needs a vector, as many weights, and a minlength that is not negative")
+    x = astype(x, INT64)
+    known = known_value(x.node)
+    if known is None and not minlength:
+        raise TraceError("under jit and vmap a shape cannot depend on values: give bincount its length as minlength")
+    length = minlength if known is None else max(minlength, int(known.max(initial=-1)) + 1)
+    x = require(
+        x, (x >= 0) & (x < length), f"bincount: a number is negative, or traced and not below minlength={length}"
+    )
+    amounts = as_tensor(np.int64(1)) if weights is None else astype(weights, np.float64)
+    return zeros_like(amounts, shape=length).at[x].add(amounts)
+
+
 def _between(low: Tensor, high: Tensor, t: Tensor) -> Tensor:
     """low + t (high - low), exact at both ends, and right if one is infinite."""
     with np.errstate(invalid="ignore"):
@@ -148,7 +201,14 @@ def _between(low: Tensor, high: Tensor, t: Tensor) -> Tensor:
 
 
 @on_need()
-def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period: Any = None) -> Tensor:
+def interp(
+    x: TensorLike,
+    xp: TensorLike,
+    fp: TensorLike,
+    left: TensorLike | None = None,
+    right: TensorLike | None = None,
+    period: Array | float | None = None,
+) -> Tensor:
     """The broken line through the points (xp, fp), at x. It is differentiable in all three; xp must increase.
 
     >>> interp([0.5, 9.0], [0.0, 1.0], [10.0, 20.0])
@@ -158,7 +218,7 @@ def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period
     if xp.ndim != 1 or xp.shape != fp.shape or not xp.size:
         raise ValueError(f"xp and fp must be vectors of one length, and not empty, but are {xp.shape} and {fp.shape}")
     if period is not None:
-        period = require(abs(period), period != 0, "period must not be 0")
+        period = require(np.abs(period), period != 0, "period must not be 0")
         order = argsort(xp % period)
         x, xp, fp, left, right = x % period, (xp % period)[order], fp[order], None, None
         xp, fp = concatenate([xp[-1:] - period, xp, xp[:1] + period]), concatenate([fp[-1:], fp, fp[:1]])

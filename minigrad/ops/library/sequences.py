@@ -1,31 +1,34 @@
-"""Functions of a sequence of samples: running products, convolutions, grids, finite differences and covariances."""
+"""Functions of a sequence of samples: running products, polynomials, convolutions, differences and covariances."""
 
 from __future__ import annotations
 
 import math
 import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_tuple
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+from numpy.typing import DTypeLike
 
 from minigrad.core.arrays import filled
 from minigrad.core.graph import Node, Op, Shape
-from minigrad.core.tensor import Tensor, as_tensor, bind, unchanged, wrap
+from minigrad.core.tensor import Array, Axis, Tensor, TensorLike, as_tensor, bind, unchanged, wrap
+from minigrad.ops.arithmetic import sqrt, stop_gradient
 from minigrad.ops.base import OPS, primitive
-from minigrad.ops.dispatch import on_need
+from minigrad.ops.dispatch import all_on_need, on_need
 from minigrad.ops.library.arrangement import windows
 from minigrad.ops.pointwise import as_float, astype, chain, promote, require, where
-from minigrad.ops.reductions import _accumulable, average
-from minigrad.ops.shapes import broadcast_to, concatenate, moveaxis, reshape, squeeze
+from minigrad.ops.reductions import _accumulable, average, cumsum
+from minigrad.ops.shapes import along, broadcast_to, concatenate, moveaxis, reshape, squeeze, zeros_like
 
 
-def _padded(x: Any, before: int, after: int, value: float = 0) -> Any:
+def _padded(x: Array, before: int, after: int, value: float = 0) -> Array:
     ends = [filled((*x.shape[:-1], n), value, x.dtype) for n in (before, after)]
     return np.concatenate([ends[0], x, ends[1]], -1)
 
 
-def _pull_cumprod(g: Any, out: Any, inputs: Any, wanted: Any) -> list[Any]:
+def _pull_cumprod(g: Array, out: Array, inputs: Sequence[Array], wanted: Sequence[bool]) -> list[Array | None]:
     # The cotangent of xᵢ is outᵢ₋₁ rᵢ, where rᵢ = gᵢ + xᵢ₊₁ rᵢ₊₁. Doubling the reach of that recurrence solves it in
     # log n rounds. Nothing is divided, so it is right at zeros, to any order.
     r, factors, reach = g.astype(np.float64), inputs[0][..., 1:].astype(np.float64), 1
@@ -45,7 +48,7 @@ CUMPROD = primitive(
 
 
 @on_need()
-def cumprod(a: Any, axis: int | None = None, dtype: Any = None) -> Tensor:
+def cumprod(a: TensorLike, axis: int | None = None, dtype: DTypeLike | None = None) -> Tensor:
     """Running products along an axis; by default, along the flattened array. The derivatives are right at zeros."""
     a = _accumulable(a, dtype)
     if axis is None or not a.ndim:
@@ -53,19 +56,65 @@ def cumprod(a: Any, axis: int | None = None, dtype: Any = None) -> Tensor:
     return moveaxis(bind(CUMPROD, moveaxis(a, axis, -1)), -1, axis)
 
 
-def _correlate(x: Any, w: Any, before: int, after: int) -> np.ndarray:
+def _cumulative(running: Callable[..., Tensor], neutral: int) -> Callable[..., Tensor]:
+    def cumulative(
+        x: Tensor, /, *, axis: int | None = None, dtype: DTypeLike | None = None, include_initial: bool = False
+    ) -> Tensor:
+        if axis is None and x.ndim > 1:
+            raise ValueError(f"an array of shape {x.shape} has several axes, so `axis` must be given")
+        result = running(x, axis, dtype)
+        if include_initial:
+            result = moveaxis(_padded(moveaxis(result, axis or 0, -1), 1, 0, neutral), -1, axis or 0)
+        return result
+
+    return cumulative
+
+
+all_on_need(cumulative_sum=_cumulative(cumsum, 0), cumulative_prod=_cumulative(cumprod, 1))
+
+
+@on_need()
+def polyval(p: TensorLike, x: TensorLike) -> Tensor:
+    x = unchanged(x)
+    total = zeros_like(x)
+    for coefficient in as_tensor(p):
+        total = total * x + coefficient
+    return total
+
+
+@on_need()
+def vander(x: Tensor, N: int | None = None, increasing: bool = False) -> Tensor:
+    count = x.size if N is None else operator.index(N)
+    if x.ndim != 1 or count < 0:
+        raise ValueError(f"vander needs a vector and a number of columns, not shape {x.shape} and N={N}")
+    copies = broadcast_to(astype(x, np.promote_types(x.dtype, int))[:, None], (len(x), count))
+    powers = cumprod(where(np.arange(count) == 0, 1, copies), 1)
+    return powers if increasing else powers[:, ::-1]
+
+
+@on_need()
+def trapezoid(y: TensorLike, x: TensorLike | None = None, dx: TensorLike = 1.0, axis: int = -1) -> Tensor:
+    y = as_tensor(y)
+    axis = normalize_axis_index(axis, y.ndim) - y.ndim
+    if x is not None:
+        x = as_tensor(x)
+        dx = reshape(np.diff(x), (-1,) + (1,) * (-1 - axis)) if x.ndim == 1 else np.diff(x, axis=axis)
+    return ((along(y, axis, slice(1, None)) + along(y, axis, slice(-1))) * dx / 2.0).sum(axis)
+
+
+def _correlate(x: np.ndarray, w: np.ndarray, before: int, after: int) -> np.ndarray:
     n = w.shape[-1]
     if (before or after) and not np.isfinite(w).all():  # the zeros of a margin must not meet it
         whole = np.vectorize(lambda x, w: np.correlate(x, w, "full"), [x.dtype], signature="(m),(n)->(k)")(x, w)
         return whole[..., n - 1 - before : x.shape[-1] + after]
-    x = _padded(x, before, after) if before or after else x
+    x = np.asarray(_padded(x, before, after)) if before or after else x
     if x.ndim == w.ndim == 1:
         return np.correlate(x, w)
     return np.einsum("...ij,...j->...i", np.lib.stride_tricks.sliding_window_view(x, n, -1), w)
 
 
 def _correlate_in_one_loop(x: Tensor, w: Tensor, before: int, after: int) -> Tensor:
-    products = windows(_padded(x, before, after), w.shape[-1]) * w[..., None, :]
+    products = windows(as_tensor(_padded(x, before, after)), w.shape[-1]) * w[..., None, :]
     if (before or after) and x.dtype.kind == "f":
         is_inside = as_tensor(np.pad(np.ones(x.shape[-1], x.dtype), (before, after)))
         products = where(windows(is_inside, w.shape[-1]) > 0, products, 0)
@@ -77,7 +126,9 @@ def _correlated_shape(x: Node, w: Node, before: int, after: int) -> tuple[Shape,
     return (*np.broadcast_shapes(x.shape[:-1], w.shape[:-1]), length), x.dtype
 
 
-def _pull_correlate(g: Any, out: Any, inputs: Any, wanted: Any, before: int, after: int) -> list[Any]:
+def _pull_correlate(
+    g: Array, out: Array, inputs: Sequence[Array], wanted: Sequence[bool], before: int, after: int
+) -> list[Array | None]:
     x, w = inputs
     reach = w.shape[-1] - 1
     return [
@@ -94,7 +145,7 @@ CORRELATE: Op = primitive(
 
 
 @on_need()
-def convolve(a: Any, v: Any, mode: str = "full") -> Tensor:
+def convolve(a: TensorLike, v: TensorLike, mode: str = "full") -> Tensor:
     """outᵢ = Σⱼ aⱼ vᵢ₋ⱼ for two vectors: wherever they overlap, the "same" length as the longer, or "valid" only.
 
     >>> convolve([1, 2, 3], [1, 1])
@@ -112,7 +163,7 @@ def convolve(a: Any, v: Any, mode: str = "full") -> Tensor:
 
 
 @on_need()
-def correlate(a: Any, v: Any, mode: str = "valid") -> Tensor:
+def correlate(a: TensorLike, v: TensorLike, mode: str = "valid") -> Tensor:
     a, v = as_tensor(a), as_tensor(v)
     if a.ndim != 1 or v.ndim != 1:
         raise ValueError(f"correlate needs two vectors, but the shapes are {a.shape} and {v.shape}")
@@ -121,7 +172,13 @@ def correlate(a: Any, v: Any, mode: str = "valid") -> Tensor:
 
 @on_need()
 def linspace(
-    start: Any, stop: Any, num: int = 50, endpoint: bool = True, retstep: bool = False, dtype: Any = None, axis: int = 0
+    start: TensorLike,
+    stop: TensorLike,
+    num: int = 50,
+    endpoint: bool = True,
+    retstep: bool = False,
+    dtype: DTypeLike | None = None,
+    axis: int = 0,
 ) -> Any:
     if operator.index(num) < 0:
         raise ValueError(f"the number of samples cannot be negative, but num={num}")
@@ -136,7 +193,7 @@ def linspace(
     return (points, step if intervals > 0 else math.nan) if retstep else points
 
 
-def _slopes(f: Tensor, spacing: Any, edge_order: int) -> Tensor:
+def _slopes(f: Tensor, spacing: TensorLike, edge_order: int) -> Tensor:
     """Along the last axis, the slope of the parabola through each sample and its neighbours."""
     n, spacing = f.shape[-1], as_float(spacing)
     if n <= edge_order:
@@ -155,7 +212,7 @@ def _slopes(f: Tensor, spacing: Any, edge_order: int) -> Tensor:
 
 
 @on_need()
-def gradient(f: Any, *varargs: Any, axis: Any = None, edge_order: int = 1) -> Any:
+def gradient(f: TensorLike, *varargs: TensorLike, axis: Axis = None, edge_order: int = 1) -> Any:
     f = as_float(f)
     axes = range(f.ndim) if axis is None else normalize_axis_tuple(axis, f.ndim)
     spacings = varargs or (1.0,)
@@ -169,17 +226,25 @@ def gradient(f: Any, *varargs: Any, axis: Any = None, edge_order: int = 1) -> An
     return results[0] if len(results) == 1 else results
 
 
-def _weights(weights: Any, name: str, count: int, dtype: Any) -> Tensor:
+def _weights(weights: TensorLike, name: str, count: int, dtype: np.dtype) -> Tensor:
     weights = as_tensor(weights)
     if weights.shape != (count,):
         raise ValueError(f"{name} must have one weight for each of {count} observations, not shape {weights.shape}")
     return astype(require(weights, ~(weights < 0), f"{name} cannot be negative"), dtype)
 
 
-# fmt: off
 @on_need()
-def cov(m: Any, y: Any = None, rowvar: bool = True, bias: bool = False, ddof: int | None = None, fweights: Any = None,
-        aweights: Any = None, *, dtype: Any = None) -> Tensor:
+def cov(
+    m: TensorLike,
+    y: TensorLike | None = None,
+    rowvar: bool = True,
+    bias: bool = False,
+    ddof: int | None = None,
+    fweights: TensorLike | None = None,
+    aweights: TensorLike | None = None,
+    *,
+    dtype: DTypeLike | None = None,
+) -> Tensor:
     """The covariance matrix of the rows of m and y, or with `rowvar=False` of their columns.
 
     `fweights` counts repeated observations, and `aweights` gives their importance.
@@ -202,4 +267,15 @@ def cov(m: Any, y: Any = None, rowvar: bool = True, bias: bool = False, ddof: in
     freedom = weights.sum() - ddof * (1 if aweights is None else average(aweights, weights=weights))
     deviations = x - average(x, 1, weights, keepdims=True)
     return squeeze((deviations * weights) @ deviations.T / np.maximum(freedom, 0))
-# fmt: on
+
+
+@on_need()
+def corrcoef(
+    x: TensorLike, y: TensorLike | None = None, rowvar: bool = True, *, dtype: DTypeLike | None = None
+) -> Tensor:
+    covariances = cov(x, y, rowvar, dtype=dtype)
+    if not covariances.ndim:
+        return covariances / covariances
+    deviations = sqrt(covariances.diagonal())
+    result = covariances / deviations[:, None] / deviations
+    return result + stop_gradient(result.clip(-1, 1) - result)  # only rounding is cut off, so the slope stays

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from minigrad.core.graph import Op
-from minigrad.core.tensor import Tensor, bind
+from minigrad.core.tensor import Array, Tensor, TensorLike, bind
 from minigrad.ops.arithmetic import stop_gradient
 from minigrad.ops.base import primitive, register
 from minigrad.ops.linalg.systems import SOLVE, identity_like, lu, square_matrices
@@ -29,13 +30,13 @@ def _det_by_lu(a: Tensor) -> Tensor:
 # The functions from here to the declarations run on arrays eagerly, and on Tensors when they are compiled.
 
 
-def _products_of_others(s: Any) -> Any:
+def _products_of_others(s: Array) -> Array:
     """For each element along the last axis, the product of all the others, found without dividing."""
     before = lambda s: np.cumprod(np.concatenate([np.ones_like(s[..., :1]), s[..., :-1]], -1), -1)
     return before(s) * before(s[..., ::-1])[..., ::-1]
 
 
-def _svd(a: Any) -> tuple[Any, ...]:
+def _svd(a: Array) -> tuple[Any, ...]:
     """U, s and Vᵀ in float64, and det(U Vᵀ), which is made NaN for a matrix that is not finite."""
     finite = np.isfinite(a).all((-2, -1), keepdims=True)
     u, s, vt = np.linalg.svd(np.where(finite, a, 0).astype(np.float64))
@@ -43,14 +44,14 @@ def _svd(a: Any) -> tuple[Any, ...]:
 
 
 @np.errstate(all="ignore")
-def _cofactors(a: Any) -> Any:
+def _cofactors(a: Array) -> Array:
     """det(a) a⁻ᵀ or, where that cannot be formed, ±U diag(products of the other singular values) Vᵀ."""
     det = np.linalg.det(a)[..., None, None]
     regular = np.isfinite(det) & (abs(det) >= np.finfo(a.dtype).tiny)
     result = det * np.linalg.inv(np.where(regular, a, identity_like(a))).mT
     formed = (regular & np.isfinite(result)).all((-2, -1), keepdims=True)
 
-    def mended(_: Any) -> list[Any]:
+    def mended(_: object) -> list[Any]:
         u, s, vt, sign = _svd(np.where(formed, 0, a))
         return [np.where(formed, result, (sign * (u * _products_of_others(s)[..., None, :]) @ vt).astype(a.dtype))]
 
@@ -62,7 +63,7 @@ def _cofactors(a: Any) -> Any:
 
 
 @np.errstate(all="ignore")
-def _cofactor_slope(a: Any, e: Any) -> Any:
+def _cofactor_slope(a: Array, e: Array) -> Array:
     """The derivative of the cofactors in the direction e, worked out in the bases that make a diagonal."""
     u, s, vt, sign = _svd(a)
     eye = np.eye(a.shape[-1], dtype=bool)
@@ -72,7 +73,7 @@ def _cofactor_slope(a: Any, e: Any) -> Any:
     return (sign * u @ slope @ vt).astype(a.dtype)
 
 
-def _pull_slope(g: Any, out: Any, inputs: Any, wanted: Any) -> list[Any]:
+def _pull_slope(g: Array, out: Array, inputs: Sequence[Array], wanted: Sequence[bool]) -> list[Array | None]:
     # The derivative of det along g is the sum over j of det(a with column j taken from g), which gives every order.
     a, e = inputs
     to_a = None
@@ -122,7 +123,7 @@ DET_SIGN = primitive(
 
 
 @register("linalg.det")
-def det(a: Any) -> Tensor:
+def det(a: TensorLike) -> Tensor:
     """The determinant. It has all its derivatives at singular matrices too."""
     return bind(DET, square_matrices(a))
 
@@ -133,7 +134,7 @@ class SlogdetResult(NamedTuple):
 
 
 @register("linalg.slogdet")
-def slogdet(a: Any) -> SlogdetResult:
+def slogdet(a: TensorLike) -> SlogdetResult:
     """The sign of the determinant, and the logarithm of its absolute value."""
     a = square_matrices(a)
     return SlogdetResult(bind(DET_SIGN, stop_gradient(a)), bind(LOGDET, a))

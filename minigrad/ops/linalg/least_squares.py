@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from types import EllipsisType
 from typing import Any
 
 import numpy as np
 from numpy.linalg import LinAlgError
 
 from minigrad.core.graph import is_traced
-from minigrad.core.tensor import Tensor, bind, wrap
+from minigrad.core.tensor import Array, Tensor, TensorLike, bind, wrap
 from minigrad.ops.base import primitive
 from minigrad.ops.dispatch import on_need
 from minigrad.ops.linalg.decompositions import matrices, svd, symmetric
@@ -18,23 +20,23 @@ from minigrad.ops.shapes import zeros_like
 NEGLIGIBLE = 1e-12  # a singular value so far below the largest is taken for a rounded zero
 
 
-def _counts(s: Any, rcond: float) -> Any:
+def _counts(s: Array, rcond: float) -> Array:
     return s > rcond * s[..., :1]
 
 
-def _spectrum(a: Any, rcond: float) -> tuple[Any, ...]:
+def _spectrum(a: Array, rcond: float) -> tuple[Any, ...]:
     """U, s and Vᵀ, and 1 / s with 0 for the singular values that are cut off."""
     u, s, vt = svd(a, full_matrices=False)
     factors: Any = u, s, vt, np.where(_counts(s, rcond), 1 / np.where(s == 0, 1, s), 0)
     return factors if isinstance(a, Tensor) else tuple(x.numpy() for x in factors)
 
 
-def _pseudoinverse(a: Any, rcond: float) -> Any:
+def _pseudoinverse(a: Array, rcond: float) -> Array:
     u, _, vt, inverses = _spectrum(a, rcond)
     return (vt.mT * inverses[..., None, :]) @ u.mT
 
 
-def _pull(g: Any, p: Any, inputs: Any, wanted: Any, rcond: float) -> list[Any]:
+def _pull(g: Array, p: Array, inputs: Sequence[Array], wanted: Sequence[bool], rcond: float) -> list[Array | None]:
     # The rule of Golub and Pereyra (1973), for changes that keep the rank. It needs no singular vectors, which have
     # no derivative where singular values are equal. The products are ordered so that none is larger than a.
     a, g, p = (x.mT if p.shape[-2] > p.shape[-1] else x for x in (inputs[0], g, p))
@@ -58,7 +60,9 @@ PINV = primitive(
 
 
 @on_need("linalg.pinv")
-def pinv(a: Any, rcond: Any = None, hermitian: bool = False, *, rtol: Any = ...) -> Tensor:
+def pinv(
+    a: TensorLike, rcond: float | None = None, hermitian: bool = False, *, rtol: float | EllipsisType | None = ...
+) -> Tensor:
     """The pseudoinverse. Singular values up to `rcond`, by default 1e-15, times the largest count as 0.
 
     `rtol` is another name for `rcond`, for which None means max(m, n) times the precision. The derivative holds the
@@ -69,13 +73,13 @@ def pinv(a: Any, rcond: Any = None, hermitian: bool = False, *, rtol: Any = ...)
         if rcond is not None:
             raise ValueError("rcond and rtol are two names for one argument; give one of them")
         rcond = max(a.shape[-2:]) * np.finfo(a.dtype).eps if rtol is None else rtol
-    if np.ndim(rcond):
+    if rcond is not None and np.ndim(rcond):
         raise ValueError("pinv takes one number as rcond or rtol, not an array")
     return bind(PINV, a, rcond=1e-15 if rcond is None else float(rcond))
 
 
 @on_need("linalg.lstsq")
-def lstsq(a: Any, b: Any, rcond: float | None = None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def lstsq(a: TensorLike, b: TensorLike, rcond: float | None = None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The shortest x that minimizes ‖a x - b‖, the sums of squared residuals, a's rank and its singular values.
 
     As in NumPy, there are no sums unless a is tall and of full rank. Under `jit` and `vmap` a shape cannot depend

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from minigrad.core.tensor import Tensor
+from minigrad.core.tensor import Axis, Tensor, TensorLike
 from minigrad.ops import reductions
 from minigrad.ops.base import composite, register
 from minigrad.ops.dispatch import on_need
@@ -18,7 +17,7 @@ from minigrad.ops.shapes import expand_dims, moveaxis, reshape
 
 @register("linalg.norm")
 @composite
-def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Tensor:
+def norm(x: TensorLike, ord: float | str | None = None, axis: Axis = None, keepdims: bool = False) -> Tensor:
     """A vector norm of any order, or a matrix norm of order "fro", "nuc", ±1, ±2 or ±inf. Its gradient at 0 is 0."""
     x = as_float(x)
     axes = tuple(range(x.ndim)) if axis is None else normalize_axis_tuple(axis, x.ndim)
@@ -42,12 +41,12 @@ def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> T
 
 
 @on_need("linalg.matrix_norm")
-def matrix_norm(x: Tensor, /, *, keepdims: bool = False, ord: Any = "fro") -> Tensor:
+def matrix_norm(x: Tensor, /, *, keepdims: bool = False, ord: float | str | None = "fro") -> Tensor:
     return norm(x, ord, (-2, -1), keepdims)
 
 
 @on_need("linalg.vector_norm")
-def vector_norm(x: Tensor, /, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Tensor:
+def vector_norm(x: Tensor, /, *, axis: Axis = None, keepdims: bool = False, ord: float | str | None = 2) -> Tensor:
     axes = tuple(range(x.ndim)) if axis is None else normalize_axis_tuple(axis, x.ndim)
     lines = moveaxis(x, axes, range(len(axes)))
     result = norm(reshape(lines, (math.prod(lines.shape[: len(axes)]), *lines.shape[len(axes) :])), ord, 0)

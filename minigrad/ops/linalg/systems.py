@@ -4,32 +4,32 @@ from __future__ import annotations
 
 import math
 import operator
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 from numpy.linalg import LinAlgError
 
-from minigrad.core.graph import Op, Shape, Spec
-from minigrad.core.tensor import Tensor, as_tensor, bind, unchanged, wrap
+from minigrad.core.graph import Node, Op, Shape, Spec
+from minigrad.core.tensor import Array, Tensor, TensorLike, as_tensor, bind, unchanged, wrap
 from minigrad.ops.base import infer_bundle, primitive, register, unbundle
 from minigrad.ops.dispatch import on_need
-from minigrad.ops.pointwise import FLOAT64, as_float, promote, require, where
+from minigrad.ops.pointwise import FLOAT64, Formula, as_float, promote, require, where
 from minigrad.ops.shapes import broadcast_to, moveaxis, reshape, with_rank
 
 
-def identity_like(a: Any) -> np.ndarray:
+def identity_like(a: Array) -> np.ndarray:
     return np.eye(a.shape[-1], dtype=a.dtype)
 
 
-def square_matrices(a: Any) -> Tensor:
+def square_matrices(a: TensorLike) -> Tensor:
     a = as_float(a)
     if a.ndim < 2 or a.shape[-1] != a.shape[-2]:
         raise LinAlgError(f"expected a square matrix, or a stack of them, but the shape is {a.shape}")
     return a
 
 
-def _solution_shape(a: Any, b: Any, *pivots: Any, transposed: bool) -> tuple[Shape, np.dtype]:
+def _solution_shape(a: Node, b: Node, *pivots: Node, transposed: bool) -> tuple[Shape, np.dtype]:
     return np.broadcast_shapes(a.shape[:-2], b.shape[:-2]) + b.shape[-2:], b.dtype
 
 
@@ -54,15 +54,17 @@ def _solve_by_lu(a: Tensor, b: Tensor, transposed: bool) -> Tensor:
     return bind(_SOLVE_LU, factors, b, pivots, transposed=transposed)
 
 
-def _solver(name: str, value: Any, part_read: Any, **compiled: Any) -> Op:
+def _solver(name: str, value: Formula, part_read: Formula, **compiled: Callable[..., object]) -> Op:
     """Declare the op x = a⁻¹ b, or a⁻ᵀ b if `transposed`. Its adjoint has the same a, so one factor serves both."""
 
-    def pull(g: Any, x: Any, inputs: Any, wanted: Any, transposed: bool) -> list[Any]:
+    def pull(
+        g: Array, x: Array, inputs: Sequence[Array], wanted: Sequence[bool], transposed: bool
+    ) -> list[Array | None]:
         adjoint = bind(op, inputs[0], g, transposed=not transposed)
         left, right = (x, adjoint) if transposed else (adjoint, x)
         return [part_read(-(left @ right.mT)) if wanted[0] else None, adjoint]
 
-    def batch(inputs: Any, batched: Any, size: int, transposed: bool) -> Tensor:
+    def batch(inputs: Sequence[Array], batched: Sequence[bool], size: int, transposed: bool) -> Tensor:
         rank = max(x.ndim - has for x, has in zip(inputs, batched))
         a, b = (with_rank(x, rank) if has else x for x, has in zip(inputs, batched))
         return _solved(op, a, b, transposed)
@@ -71,7 +73,7 @@ def _solver(name: str, value: Any, part_read: Any, **compiled: Any) -> Op:
     return op
 
 
-def _solved(op: Op, a: Any, b: Any, transposed: bool = False) -> Tensor:
+def _solved(op: Op, a: TensorLike, b: TensorLike, transposed: bool = False) -> Tensor:
     """Apply a solver to a vector, a matrix or a stack of matrices."""
     a, b = map(wrap, promote([square_matrices(a), as_float(b)])[0])
     if not b.ndim or a.shape[-1] != b.shape[-2 if b.ndim > 1 else 0]:
@@ -95,13 +97,13 @@ def _solve_upper(u: np.ndarray, b: np.ndarray) -> np.ndarray:
     return np.concatenate([first, last], -2)
 
 
-def _substitute(a: Any, b: Any, transposed: bool) -> np.ndarray:
+def _substitute(a: np.ndarray, b: np.ndarray, transposed: bool) -> np.ndarray:
     if transposed:
         return _solve_upper(np.tril(a).mT, b)
     return _solve_upper(np.triu(a[..., ::-1, ::-1]), b[..., ::-1, :])[..., ::-1, :]
 
 
-def _pull_cholesky(g: Any, factor: Any, inputs: Any, wanted: Any) -> list[Any]:
+def _pull_cholesky(g: Array, factor: Array, inputs: Sequence[Array], wanted: Sequence[bool]) -> list[Array | None]:
     # S = L⁻ᵀ M L⁻¹, where M mirrors the lower triangle of Lᵀ g (Murray, 2016). Only the lower triangle of the input is
     # read, so it gets all of S's entries there, and half of those on the diagonal.
     lower, m = np.tri(g.shape[-1], dtype=bool), factor.mT @ np.tril(g)
@@ -131,33 +133,39 @@ CHOLESKY = primitive(
 
 
 @register("linalg.solve")
-def solve(a: Any, b: Any) -> Tensor:
+def solve(a: TensorLike, b: TensorLike) -> Tensor:
     """The x with `a @ x == b`, for a vector b, a matrix or a stack of matrices."""
     return _solved(SOLVE, a, b)
 
 
 @register("linalg.inv")
-def inv(a: Any) -> Tensor:
+def inv(a: TensorLike) -> Tensor:
     """The inverse. `solve` is quicker and more accurate than a product with it."""
     return solve(a, identity_like(square_matrices(a)))
 
 
 @register("linalg.cholesky")
-def cholesky(a: Any, *, upper: bool = False) -> Tensor:
+def cholesky(a: TensorLike, *, upper: bool = False) -> Tensor:
     """The lower triangular L with `L @ L.T == a`. As in NumPy, only the lower triangle of a is read, so the gradient
     is lower triangular too; `cholesky((a + a.T) / 2)` has a symmetric one."""
     a = square_matrices(a)
     return bind(CHOLESKY, a.mT).mT if upper else bind(CHOLESKY, a)
 
 
-def finite(x: Any, message: str = "array must not contain infs or NaNs") -> Tensor:
+def finite(x: TensorLike, message: str = "array must not contain infs or NaNs") -> Tensor:
     """x, checked. `LinAlgError` is a `ValueError`, and one from which a line search backs off."""
     return require(x, np.isfinite(as_float(x)), message, LinAlgError)
 
 
-# fmt: off
-def solve_triangular(a: Any, b: Any, trans: Any = 0, lower: bool = False, unit_diagonal: bool = False,
-                     overwrite_b: bool = False, check_finite: bool = True) -> Tensor:
+def solve_triangular(
+    a: TensorLike,
+    b: TensorLike,
+    trans: int | str = 0,
+    lower: bool = False,
+    unit_diagonal: bool = False,
+    overwrite_b: bool = False,
+    check_finite: bool = True,
+) -> Tensor:
     """The x with `a @ x == b`, or `a.T @ x == b` if `trans` is 1 or "T", reading one triangle of a only.
 
     The arguments are SciPy's. `overwrite_b` only permits what never happens to a Tensor.
@@ -172,10 +180,11 @@ def solve_triangular(a: Any, b: Any, trans: Any = 0, lower: bool = False, unit_d
         a = where(np.eye(a.shape[-1], dtype=bool), 1, a)
     transposed = trans not in (0, "N")
     return _solved(SOLVE_LOWER, a, b, transposed) if lower else _solved(SOLVE_LOWER, a.mT, b, not transposed)
-# fmt: on
 
 
-def cho_solve(c_and_lower: tuple[Any, bool], b: Any, overwrite_b: bool = False, check_finite: bool = True) -> Tensor:
+def cho_solve(
+    c_and_lower: tuple[TensorLike, bool], b: TensorLike, overwrite_b: bool = False, check_finite: bool = True
+) -> Tensor:
     """The x with `a @ x == b`, given a's Cholesky factor and whether it is the lower one. The arguments are SciPy's.
 
     >>> cho_solve((cholesky([[4.0, 2.0], [2.0, 2.0]]), True), [6.0, 4.0])
@@ -191,7 +200,7 @@ def cho_solve(c_and_lower: tuple[Any, bool], b: Any, overwrite_b: bool = False, 
 
 
 @on_need("linalg.matrix_power")
-def matrix_power(a: Any, n: int) -> Tensor:
+def matrix_power(a: TensorLike, n: int) -> Tensor:
     """The product of n copies of a, or of -n copies of its inverse, by repeated squaring."""
     a, n = as_tensor(a), operator.index(n)
     square_matrices(a)

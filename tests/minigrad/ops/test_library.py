@@ -57,6 +57,21 @@ np.gradient(w, s, edge_order=2), np.gradient(t, axis=0)
 special.erf(m - 1), special.erfc(3 * m), special.erfinv(m - 1), special.expit(m), special.logit(m / 2)
 special.gamma(3 * m), special.gammaln(9 * m), special.gammaln(-3 * v), special.digamma(m), special.psi(-3 * v)
 special.betaln(m, v), special.xlogy(m, v), special.xlog1py(s, m), special.ndtr(m - 1), special.log_ndtr(9 - 9 * m)
+special.ndtri(v / 2), special.erfcinv(m), special.beta(m, v), np.i0(v), special.i0(v - 1), special.i1(9 * v)
+special.j0(9 * v), special.j1(-v), special.i0e(60 * v), special.i1e(-60 * v), special.i0e(-v)
+special.gammainc(s, v), special.gammaincc(9 * v, 9 * s), special.betainc(s, 3, v / 2), special.betaincc(2, v, s / 2)
+logsumexp(m), logsumexp(m, 1, v, True), logsumexp(t, (0, 2), v - 1, return_sign=True), logsumexp(s, b=u)
+expm(q / 4), expm(9 * (r - r.mT)), expm(q[:1, :1]), np.linalg.multi_dot([u, m, m.T, q]), np.linalg.multi_dot([q, m, v])
+[f(m + np.diag([np.nan] * 4)[:3].astype(m.dtype), 1) for f in (np.nansum, np.nanprod, np.nanmean, np.nanmin, np.nanmax)]
+np.nanvar(np.where(m > 0.7, m, np.nan), ddof=1), np.nanstd(np.where(t > 0.6, t, np.nan), (0, 2), keepdims=True)
+np.nansum(m), np.nanprod(v), np.nanmean(m, 0), np.nanmin(m, initial=1), np.nanmax(t, (0, 1), keepdims=True)
+np.polyval(u, m), np.polyval([1, 2], v), np.polyval(v, 2.0), np.polyval(m, v), np.vander(v), np.vander(u, 5, True)
+np.block([[q, m], [u, v]]), np.block([u, s, 1]), np.block([[[s]], [[s]]]), np.delete(m, [0, -1], 1), np.delete(m, 5)
+np.delete(w, slice(1, 5, 2)), np.insert(v, 1, s), np.insert(m, 1, u, 1), np.insert(m, [0, 3], v, 0), np.insert(m, 2, 7)
+np.corrcoef(m), np.corrcoef(v, v**2), np.corrcoef(m.T, rowvar=False), np.corrcoef(v), np.bincount([0, 3, 3], u)
+np.trapezoid(m), np.trapezoid(m, u, axis=0), np.trapezoid(t, dx=s), np.trapezoid(m, m**2), np.bincount([1, 0, 1], u, 5)
+np.percentile(w, 30), np.percentile(m, [0, 40], 1), np.cumulative_sum(v), np.cumulative_prod(m, axis=1)
+np.cumulative_sum(m, axis=0, include_initial=True), np.cumulative_prod(v, include_initial=True)
 polygamma(0, v), polygamma(1, 9 * m), polygamma(2, -3 * v), polygamma([[1], [4]], v)
 np.linalg.eigh(q), np.linalg.eigh(r, "U"), np.linalg.eigvalsh(r), np.linalg.eigvalsh(q, UPLO="U"), np.linalg.eigh(q[:1, :1])
 np.linalg.svd(q), np.linalg.svd(m), np.linalg.svd(t.mT), np.linalg.svd(t, compute_uv=False)
@@ -74,8 +89,9 @@ solve_triangular(q, m, unit_diagonal=True, check_finite=False), solve_triangular
 cho_solve((q, True), u), cho_solve((q, False), m), cho_solve((np.linalg.cholesky(r), True), t), cho_solve((q, True), t)
 """.strip().splitlines()  # noqa: E501
 # SciPy cannot dispatch these, so they are called by our names.
-SCIPYS = {"polygamma": special.polygamma, **{f: getattr(scipy.linalg, f) for f in ("solve_triangular", "cho_solve")}}
-OURS = {"polygamma": mg.special.polygamma, **{f: getattr(mg.linalg, f) for f in ("solve_triangular", "cho_solve")}}
+SPECIAL, LINALG = ("polygamma", "logsumexp"), ("solve_triangular", "cho_solve", "expm")
+SCIPYS = {f: getattr(special, f) for f in SPECIAL} | {f: getattr(scipy.linalg, f) for f in LINALG}
+OURS = {f: getattr(mg.special, f) for f in SPECIAL} | {f: getattr(mg.linalg, f) for f in LINALG}
 
 
 def case(expression, dtype=np.float64, seed=0):

@@ -5,11 +5,13 @@ import itertools
 
 import numpy as np
 import pytest
+from scipy.sparse import csr_array
 
 import minigrad as mg
 from minigrad.core.graph import Spec
 from minigrad.core.tensor import FUNCTIONS, bind
 from minigrad.extend import require
+from minigrad.ops import sparse  # noqa: F401 (it is loaded at first use, and declares an op)
 from minigrad.ops.base import OPS
 from minigrad.ops.pointwise import chain
 from minigrad.transforms.tracing import trace
@@ -57,6 +59,8 @@ EXAMPLES = {
     "svd": (lambda a: mg.concatenate(mg.linalg.svd(a), None), (2, 3, 2)),
     "qr": (lambda a: mg.concatenate(mg.linalg.qr(a), None), (2, 3, 2)),
     "unless_used": (lambda g: bind(OPS["unless_used"], g, np.ones(3, g.dtype)), (2, 3)),
+    "expm": (lambda a: mg.linalg.expm(9 * (a - a.mT) + a), (2, 3, 3)),
+    "sparse_product": (lambda x: mg.Sparse(csr_array(np.tri(2, 3, 1, x.dtype))) @ x, (3, 2)),
     "pinv": (mg.linalg.pinv, (2, 3, 2)),
     "argsort": (lambda x: mg.sort(x, 0), (3, 2)),
     "searchsorted": (lambda a, v: v * mg.searchsorted(mg.sort(a), v).astype(v.dtype), (4,), (2, 3)),
@@ -69,7 +73,7 @@ DECLARED = sorted(OPS.keys() - EXAMPLES.keys())
 BITWISE = {"bitwise_and", "bitwise_or", "bitwise_xor", "invert"}
 FLOATING = sorted(OPS.keys() - BITWISE)
 FLOATS_ONLY = {"tanh_slope", "solve", "cholesky", "logdet", "det_sign", "det", "cofactors", "cofactor_slope"}
-FLOATS_ONLY |= {"solve_triangular", "eigh", "svd", "qr", "pinv", "normal_hazard", "unless_used"}
+FLOATS_ONLY |= {"solve_triangular", "eigh", "svd", "qr", "pinv", "normal_hazard", "unless_used", "expm"}
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 3.0, 1e-30, 1e30, -1e30, 800.0, -800.0, np.inf, -np.inf, np.nan]
 
 
@@ -79,7 +83,7 @@ def arity(name):
 
 
 def example(name, dtype=np.float64, batch=()):
-    f, *shapes = EXAMPLES[name] if name in EXAMPLES else (FUNCTIONS[name], *[(2, 3), (3,)][: arity(name)])
+    f, *shapes = EXAMPLES[name] if name in EXAMPLES else (FUNCTIONS[name], *[(2, 3), (3,), (3,)][: arity(name)])
     rng = np.random.default_rng(0)
     values = [rng.uniform(0.1, 0.9, batch + shape) for shape in shapes]
     if name == "arccosh":
@@ -158,7 +162,7 @@ def test_bitwise_ops_refuse_floats(name, run):
 def test_special_values(name, dtype, same):
     f, args = example(name, dtype)
     special = np.array(SPECIAL, dtype)
-    args = [np.repeat(special[:, None], len(special), 1), special][: len(args)]
+    args = [np.repeat(special[:, None], len(special), 1), special, special / 4][: len(args)]
     if hasattr(np, name) and name in DECLARED:
         same(f(*args), getattr(np, name)(*args))
     same(mg.jit(derivatives(f))(*args), derivatives(f)(*args))
