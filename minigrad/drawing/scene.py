@@ -122,7 +122,7 @@ class Scene:
         """A title, if the node is not shown as its op, and the inputs to show."""
         if node in self.rewired:
             return self.rewired[node]
-        if hasattr(node, "whole") and not self.in_parts:
+        if hasattr(node, "whole") and not self.in_parts and "conv" not in node.whole[0]:  # which has two operands
             return node.whole[0], [(node.whole[1], "")]
         inputs = node.inputs
         is_ordered = len(inputs) > 1 and node.op.name not in _SYMMETRIC

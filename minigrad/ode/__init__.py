@@ -150,7 +150,7 @@ Mapped = tuple[tuple[bool, ...], ...]
 def _as_loops(*inputs: Array, field: Graph, accuracy: Accuracy, mapped: Mapped, for_derivative: bool = False) -> Array:
     if mapped:
         inner = partial(_as_loops, field=field, accuracy=accuracy, mapped=mapped[:-1], for_derivative=for_derivative)
-        return mapping(inner, tuple(0 if has_axis else None for has_axis in mapped[-1]))(*inputs)
+        return mapping(inner, tuple(0 if has_axis else None for has_axis in mapped[-1]), may_loop=True)(*inputs)
     y0, times, *others = map(as_tensor, inputs)
     return integrate(lambda t, y: field.replay([t, y, *others])[0], y0, times, accuracy, for_derivative)
 

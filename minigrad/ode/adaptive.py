@@ -20,6 +20,10 @@ SAFETY, LEAST_FACTOR, GREATEST_FACTOR = 0.9, 0.2, 10.0
 RESOLUTION = 4 * np.finfo(np.float64).eps  # a step that is smaller, relative to the time, gets nowhere
 
 
+class TooManySteps(RuntimeError, ArithmeticError):
+    """It is an ArithmeticError too, so that a search backs off from parameters that make the equation stiff."""
+
+
 @dataclass(frozen=True)
 class Accuracy:
     rtol: float
@@ -64,7 +68,7 @@ def integrate(f: Field, y0: Tensor, times: Tensor, accuracy: Accuracy, for_deriv
             twin = _choose(accepted, advance(f, following, steering.end)[0], following)
             values = (bind(SURROGATE, solution_of(x), y) for x, y in zip(steering[2:], twin[2:]))
             following = Segment(steering.start, steering.end, *values)
-        size = require((end - last.end) * factor, attempts < accuracy.max_steps, _too_many(accuracy), RuntimeError)
+        size = require((end - last.end) * factor, attempts < accuracy.max_steps, _too_many(accuracy), TooManySteps)
         return _Progress(steering, following, size, attempts + 1)
 
     def reach(progress: _Progress, time: Tensor) -> tuple[_Progress, Tensor]:

@@ -113,11 +113,16 @@ def vmap(f: Callable[..., Any], in_axes: Axes = 0, out_axes: Axes = 0) -> Callab
     >>> vmap(np.dot, in_axes=(0, None))(np.eye(2), np.array([3.0, 4.0]))
     array([3., 4.])
     """
-    return mapping(f, in_axes, out_axes, effects=True)
+    return mapping(f, in_axes, out_axes, effects=True, may_loop=True)
 
 
-def mapping(f: Callable[..., Any], in_axes: Axes = 0, out_axes: Axes = 0, effects: bool = False) -> Callable[..., Any]:
-    """`vmap`; or without `effects` the same for the engine's own use, which takes no place in the random stream."""
+def mapping(
+    f: Callable[..., Any], in_axes: Axes = 0, out_axes: Axes = 0, effects: bool = False, may_loop: bool = False
+) -> Callable[..., Any]:
+    """`vmap`; or without `effects` the same for the engine's own use, which takes no place in the random stream.
+
+    `may_loop` allows `control/examples.py`. A Jacobian does not, since its examples share their values.
+    """
 
     @wraps(f, updated=())
     def batched_f(*args: Any, **kwargs: Any) -> Any:
@@ -148,7 +153,7 @@ def mapping(f: Callable[..., Any], in_axes: Axes = 0, out_axes: Axes = 0, effect
             traced = trace(one_example, specs, effects=effects)
         position = current_stream().take(effects)
         key = position.child(np.arange(size)) if traced.draws else None
-        results = _run_on_batch(traced, list(mapped.values()), key, size)
+        results = _run_on_batch(traced, list(mapped.values()), key, size, may_loop and isinstance(out_axes, int))
         result, changed = traced.build(y for y, _ in results)
         places = _axis_of_each_leaf(out_axes, result, "out_axes") + [axes[i] for i in changed]
         places = [None if i in traced.states and not results[i][1] else axis for i, axis in enumerate(places)]
@@ -159,12 +164,20 @@ def mapping(f: Callable[..., Any], in_axes: Axes = 0, out_axes: Axes = 0, effect
     return batched_f
 
 
-def _run_on_batch(traced: Trace, args: list[Tensor], key: Tensor | None, size: int) -> list[tuple[Tensor, bool]]:
+def _run_on_batch(
+    traced: Trace, args: list[Tensor], key: Tensor | None, size: int, may_loop: bool
+) -> list[tuple[Tensor, bool]]:
     """Run the trace of one example on batched arguments, and write the States that all examples share."""
+    from minigrad.transforms.control.examples import run_by_examples  # here, since loops are batched by this file
+
     has_axes: list[bool] = []
 
     def replay(graph: Graph, inputs: Sequence[Tensor]) -> list[Tensor]:
         flags = [i < len(args) or x is key for i, x in enumerate(inputs)]
+        has_states = traced.states or len(graph.outputs) > len(traced.results)
+        if may_loop and not has_states and (results := run_by_examples(graph, inputs, flags, size)):
+            has_axes.extend([True] * len(results))
+            return results
         outputs = replay_batched(graph, inputs, flags, size)
         has_axes.extend(has_axis for _, has_axis in outputs)
         if any(has_axes[len(traced.results) :]):
