@@ -3,16 +3,17 @@
 from minigrad.compiler.cpu.native import invoke, native, prefetch
 from minigrad.compiler.embedding import Loop, Outline, export, program, why_not_compilable
 from minigrad.compiler.memo import by_name
-from minigrad.core.arrays import borrow
+from minigrad.core.arrays import borrow, to_array
 from minigrad.core.cells import Stateful, check_training, depends_on
 from minigrad.core.context import is_tracing
-from minigrad.core.graph import Node, Spec
-from minigrad.core.tensor import assign, copy_of, is_parameter
+from minigrad.core.graph import Node, Spec, ancestors
+from minigrad.core.tensor import TensorLike, assign, copy_of, is_differentiated, is_parameter
 from minigrad.core.trees import Container, children_of, containers, flatten, is_copy, walk
 from minigrad.debug.tally import tally
 from minigrad.gradients import nonzero_rows, unused_flags
+from minigrad.named_arrays import as_scalar, named_arrays, number_places, replaced
 from minigrad.ops.convolution import as_margins, as_steps, as_window
-from minigrad.ops.pointwise import as_number, require
+from minigrad.ops.pointwise import as_number, chain, require
 from minigrad.pickles import publish
 from minigrad.transforms.graphs import Graph
 from minigrad.transforms.marks import call_as
@@ -23,6 +24,15 @@ from minigrad.transforms.state import sandbox
 from minigrad.transforms.tracing import trace, without_closure
 
 __all__ = [
+    "to_array",
+    "TensorLike",
+    "ancestors",
+    "as_scalar",
+    "named_arrays",
+    "number_places",
+    "replaced",
+    "chain",
+    "is_differentiated",
     "children_of",
     "copy_of",
     "nonzero_rows",

@@ -19,7 +19,9 @@ from minigrad.core.tensor import Tensor, as_node, copy_of
 from minigrad.core.trees import flatten
 from minigrad.transforms import forks
 from minigrad.transforms.control import common_length, same_kind
+from minigrad.transforms.graphs import Graph
 from minigrad.transforms.prepared import Prepared, prepare
+from minigrad.transforms.taps import Token
 from minigrad.transforms.tracing import Trace, trace
 
 Step = Callable[[Any, Any, Any], Any]
@@ -93,7 +95,8 @@ def program(f: Callable[..., Any], outline: Outline, *arrays: Any) -> Program | 
 
 def _pure(f: Callable[..., Any], args: tuple[Any, ...], strict: bool) -> Prepared:
     found = prepare(f, *args, strict=strict)
-    if found.variant.signature.draws or found.variant.signature.written:
+    signature = found.variant.signature
+    if signature.draws or any(place.kind is not Token for place in signature.written):
         raise TraceError("this function must be pure, but it assigns a State or a gradient, or calls mg.random")
     return found
 
@@ -135,16 +138,22 @@ class Loop:
     def retrace(self) -> None:
         """Look the step up again, so that later iterations see what it reaches as it is now. The state stays."""
         found = _pure(*self._call)
-        counts = len(self._buffers), len(self._rows)
+        graph, inputs, carry = found.graph, found.inputs(), self._buffers
+        if found.variant.signature.written:  # the token of the taps joins the carry
+            signature = found.variant.signature
+            token = len(inputs) - len(signature.read) + signature.read.index(signature.written[0])
+            order = sorted(range(len(inputs)), key=lambda i: i >= len(carry) and i != token)
+            graph = Graph([graph.inputs[i] for i in order], graph.nodes, graph.outputs)
+            inputs, carry = [inputs[i] for i in order], [*carry, _own_copy(inputs[token])]
+        counts = len(carry), len(self._rows)
         if "loop" not in found.notes:
             with forks.lock:
-                found.notes["loop"] = remembered(found.graph, ("loop", counts), lambda: loop_tape(found.graph, *counts))
+                found.notes["loop"] = remembered(graph, ("loop", counts), lambda: loop_tape(graph, *counts))
             found.variant.note_size(found.notes["loop"].nbytes)
         if found.notes["loop"] is not self._tape:
             self._tape = found.notes["loop"]
             self._frame = self._tape.frame()
-        borrowed = found.inputs()[sum(counts) :]
-        self._alive = self._frame.point_at(FIRST + 1 + len(self._rows), self._buffers + borrowed)
+        self._alive = self._frame.point_at(FIRST + 1 + len(self._rows), carry + inputs[sum(counts) :])
 
     def run(self, xs: Any) -> None:
         """Do one iteration for each row of xs."""

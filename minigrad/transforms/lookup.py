@@ -26,6 +26,7 @@ from minigrad.transforms.guards.reach import Reach, tracking
 from minigrad.transforms.guards.references import References
 from minigrad.transforms.scopes import Switch, set_training
 from minigrad.transforms.state import State
+from minigrad.transforms.taps import TOKEN, Token
 from minigrad.transforms.tracing import Trace, is_differentiable, trace
 from minigrad.transforms.variants import Fetched, Place, Signature, Variant
 
@@ -131,6 +132,7 @@ class Attempt:
         self.flaw: str | None = None  # why the trace serves this call alone
         self.is_unsettled = False  # whether that is only that its own guards no longer hold
         self._objects: dict[Ref, int] = {}  # that a call must fetch, with their numbers
+        self._token = Ref(self.guards.constant(TOKEN), TOKEN, "tap")
         self._has_strays = False  # whether the trace depends on something that the walk did not meet
 
     def run(self) -> Attempt:
@@ -190,7 +192,8 @@ class Attempt:
         self.reach.close(self.references.shared)
 
         objects = list(self._objects)
-        changed = [objects[i] for i in sorted({place.number for place in signature.written + signature.cleared})]
+        numbers = {number for kind, number in signature.written + signature.cleared if kind is not Token}
+        changed = [objects[number] for number in sorted(numbers)]
         lists = [one.array for one in inputs], [one.given for one in inputs], objects, changed
         result = ", ".join(f"[{', '.join(map(str, items))}]" for items in lists)
         self.variant = Variant(self.key, guards, result, graph, signature)
@@ -265,6 +268,8 @@ class Attempt:
     def _place(self, cell: Cell) -> Place:
         if isinstance(cell, (Parameter, Gradient)):
             return Place(type(cell), self._number(self._ref(cell.tensor)))
+        if cell is TOKEN:
+            return Place(Token, self._number(self._token))
         return Place(State, self._number(self._ref(cell)))
 
     def _module(self, switch: Switch) -> Ref:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
+from types import CodeType
 from typing import Any
 
 import numpy as np
@@ -16,8 +17,8 @@ from minigrad.transforms import cache
 from minigrad.transforms.guards.arguments import Static
 from minigrad.transforms.guards.checks import Check
 from minigrad.transforms.guards.reach import Reach
-from minigrad.transforms.lookup import Function, code_of, find
-from minigrad.transforms.variants import Fetched
+from minigrad.transforms.lookup import Function, code_of, find, key_of
+from minigrad.transforms.variants import Fetched, Variant
 
 COMPILING_SECONDS = 0.15  # a process's first program: loading the compiler, and reading kernels from the disk cache
 TRACING_CALLS = 30  # eager calls that cost as much as one trace with its guards and its plan
@@ -105,17 +106,10 @@ def repays(what: object, seconds: float) -> bool:
     return total >= COMPILING_SECONDS
 
 
-def _charge(key: Hashable, seconds: float) -> None:
-    """Charge an account for a trace, unless it is one of the first few."""
-    _traces[key] = _traces.get(key, 0) + 1
-    if _traces[key] > FREE_TRACES:
-        _accounts[key] = COMPILING_SECONDS - _traces[key] / FREE_TRACES * seconds
-
-
 def _account(what: object) -> Hashable:
     if type(what) is tuple:
         return tuple([_account(part) for part in what])
-    if type(what) in (int, str, bool, float) or isinstance(what, (type, np.dtype)) or what is None:
+    if type(what) in (int, str, bool, float) or isinstance(what, (type, np.dtype, CodeType)) or what is None:
         return what
     return code_of(what)
 
@@ -129,23 +123,32 @@ def auto_jit(f: Function, seconds: float | Callable[..., float], static_argnums:
 
     def call(*args: Any) -> Any:
         context = current()
-        account = f, *[x if i in static else getattr(x, "shape", None) for i, x in enumerate(args)]
-        cost = seconds(*args) if callable(seconds) else seconds
-        if context.stage is None and context.observer is None and repays(account, cost):
-            marked = tuple([Static(x) if i in static else x for i, x in enumerate(args)]) if static else args
-            try:
-                variant, fetched, is_new = find(f, marked, {}, strict=True)
-            except TraceError:
-                pass
-            else:
-                # A function whose closure changes at every call spends its account on traces, and runs eagerly again.
-                if is_new:
-                    _charge(_account(account), TRACING_CALLS * cost)
-                return variant(fetched)
+        if context.stage is None and context.observer is None:
+            marked = list(args)
+            for i in static:
+                marked[i] = Static(args[i])
+            if found := _find_if_repaid(f, tuple(marked), lambda: seconds(*args) if callable(seconds) else seconds):
+                return found[0](found[1])
         leaves, structure = flatten(f(*args))
         return structure.build(release(x) if isinstance(x, Tensor) else x for x in leaves)
 
     return call
+
+
+def _find_if_repaid(f: Function, args: tuple[Any, ...], cost: Callable[[], float]) -> tuple[Variant, Fetched] | None:
+    if found := cache.find(key_of(f, args, True), f, args, {}):
+        return found if type(found[0]) is Variant else None
+    account = _account((f, *[x.value if type(x) is Static else getattr(x, "shape", None) for x in args]))
+    if not repays(account, cost()):
+        return None
+    # A function whose closure changes at every call would be traced at every call, so its traces are charged for.
+    traces = _traces[account] = _traces.get(account, 0) + 1
+    if traces > FREE_TRACES:
+        _accounts[account] = COMPILING_SECONDS - traces / FREE_TRACES * TRACING_CALLS * cost()
+    try:
+        return find(f, args, {}, strict=True)[:2]
+    except TraceError:
+        return None
 
 
 def is_observed() -> bool:

@@ -9,9 +9,11 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from minigrad.core.cells import Cell, Scope
+from minigrad.core.context import current
 from minigrad.core.graph import Node, Shape, Spec, clock
 from minigrad.core.tensor import Tensor, TensorLike, as_tensor, detached, wrap
 from minigrad.ops.pointwise import stored_as
+from minigrad.transforms import claims
 from minigrad.transforms.streams import Position, Stream, current_stream, mixed
 
 
@@ -85,7 +87,12 @@ class State(Cell):
                 f"a State keeps its dtype {self.dtype}, which cannot hold a value of {value.dtype}; "
                 "start it from a value of that kind, or convert with .astype"
             )
-        self.write(detached(stored_as(value, self.dtype).node))
+        node = detached(stored_as(value, self.dtype).node)
+        if current().scope is not None:
+            return self.write(node)
+        claim = claims.claim([self])  # or a compiled call in another thread would overwrite it
+        self.store(node)
+        claims.release(claim)
 
     def holding(self, value: Any) -> State:
         """A new State of the same kind, which holds `value`. Any further axes of that are `stacked`."""

@@ -19,6 +19,7 @@ from minigrad.transforms.graphs import Graph, Simplified, redo_op  # noqa: F401
 from minigrad.transforms.scopes import Lender, Switch, TraceScope
 from minigrad.transforms.state import State
 from minigrad.transforms.streams import Stream
+from minigrad.transforms.taps import TOKEN
 
 MAX_OPS = 30_000  # in a graph that is to be compiled
 
@@ -114,6 +115,9 @@ def trace(
             node.owner = (lambda: None) if spec.parameter else None
         with boundary(stage=_OpCounter(limited), recording=True):
             leaves, structure = flatten(f(*map(wrap, inputs)), buffers, states=True)
+            if not effects:  # such a trace is for a derivative or a check, and its line has run already
+                scope.writes.pop(TOKEN, None)
+                scope.inputs.pop(TOKEN, None)
             writes = {cell: node for cell, node in scope.writes.items() if node is not None}
             outputs = [x.read() if isinstance(x, State) else as_node(x) for x in leaves] + list(writes.values())
             reached = scope.ancestors(outputs)
@@ -149,7 +153,7 @@ def trace(
         switches=list(scope.switches.values()),
         draws=stream.key is not None,
         positions=stream.taken,
-        trains=bool(scope.losses) or not all(isinstance(cell, State) for cell in scope.writes),
+        trains=bool(scope.losses) or any(isinstance(cell, (Parameter, Gradient)) for cell in scope.writes),
         swept=[i for i, node in enumerate(inputs) if node in swept],
     )
 

@@ -20,6 +20,7 @@ from minigrad.transforms.guards.checks import Guards, define
 from minigrad.transforms.scopes import set_training
 from minigrad.transforms.state import State
 from minigrad.transforms.streams import current_stream
+from minigrad.transforms.taps import NO_TOKEN, Token
 from minigrad.transforms.tracing import commit
 
 NODE_BYTES = 400  # roughly, of a node with its tuples
@@ -42,7 +43,8 @@ class Place(NamedTuple):
     number: int
 
     def cell(self, objects: Sequence[Any]) -> Cell:
-        return objects[self.number] if self.kind is State else self.kind(objects[self.number])  # type: ignore[call-arg]
+        x = objects[self.number]
+        return Parameter(x) if self.kind is Parameter else Gradient(x) if self.kind is Gradient else x
 
 
 @dataclass
@@ -136,8 +138,14 @@ class Variant(cache.Entry):
         return outputs[: self._count]
 
 
-_READ = {State: "objects[{}]._array", Parameter: "objects[{}].node.value", Gradient: "objects[{}].stored_grad()"}
+_READ = {
+    Token: "NO_TOKEN",
+    State: "objects[{}]._array",
+    Parameter: "objects[{}].node.value",
+    Gradient: "objects[{}].stored_grad()",
+}
 _WRITE = {
+    Token: "pass",
     State: "state = objects[{0}]; state._array = outputs[{1}]; state.writes += 1",
     Parameter: "Parameter(objects[{0}]).keep(outputs[{1}])",
     Gradient: "objects[{0}]._grad = outputs[{1}]",
@@ -157,7 +165,11 @@ def _plain_run(signature: Signature) -> Callable[..., list[Array]] | None:
     lines += [f"objects[{number}]._grad = None" for _, number in signature.cleared]
     lines += [f"return outputs[:{count}]" if signature.written else "return outputs"]
     source = "def run(program, arrays, objects):\n" + "".join(f"    {line}\n" for line in lines)
-    return define("run", source, {"Parameter": Parameter, "run_with_key": _run_with_key, "signature": signature})
+    return define(
+        "run",
+        source,
+        {"Parameter": Parameter, "run_with_key": _run_with_key, "signature": signature, "NO_TOKEN": NO_TOKEN},
+    )
 
 
 def _run_with_key(

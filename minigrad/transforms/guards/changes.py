@@ -117,7 +117,8 @@ def undo(watches: Iterable[Watch]) -> list[str]:
     """Put back all that has changed, and return its names."""
     changed = [watch for watch in watches if watch.has_changed()]
     for watch in changed:
-        watch.restore()
+        if watch.has_changed():  # another watch may have seen to it
+            watch.restore()
     return [watch.name for watch in changed]
 
 
