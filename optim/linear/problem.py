@@ -42,6 +42,9 @@ class LinearSum(FiniteSum):
 
     is_linear = True  # BRIDGE
 
+    def mixes_rows(self, layout: Layout) -> bool:  # BRIDGE
+        return False
+
     def why_not_compilable(self, layout: Layout, head: Batch) -> str | None:  # BRIDGE
         rows = self.rows[:256]
         return why_not_compilable(layout.isolated((0, -1))(self.outer), _times(rows[0], layout.start), rows[1:])

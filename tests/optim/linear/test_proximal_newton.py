@@ -9,10 +9,10 @@ from scipy import sparse
 from sklearn.linear_model import Ridge
 
 import optim
-from optim.methods.search import proximal_newton
-from optim.methods.search.active_set import lasso_step
-from optim.methods.search.curvature import divide_by_pooled, pooled_axes
-from optim.problems.linear_curvature import hessian_block
+from optim.linear import newton
+from optim.linear.active_set import lasso_step
+from optim.linear.passes import Passes
+from optim.linear.quasi_newton import pool
 from optim.problems.objective import Objective
 
 RNG = np.random.default_rng(0)
@@ -37,18 +37,24 @@ def test_the_lasso_step_is_the_best_over_all_sign_patterns(seed):
 
 @pytest.mark.parametrize("form", [np.asarray, sparse.csr_array, lambda X: sparse.csr_array(X * (X > 2))])
 @pytest.mark.parametrize("intercept", [False, True])
-def test_hessian_blocks_equal_those_of_autodiff(form, intercept):
-    problem = optim.LinearSum(optim.losses.cross_entropy, form(X), LABELS, WEIGHTS, optim.L2(0.1), intercept)
+@pytest.mark.parametrize("is_small", [False, True])
+def test_hessian_blocks_equal_those_of_autodiff(form, intercept, is_small, monkeypatch):
+    if not is_small:
+        monkeypatch.setattr("optim.linear.passes.SMALL", 0)
+    problem = optim.LinearSum(optim.losses.cross_entropy, form(X), LABELS, WEIGHTS, intercept=intercept)
     objective = Objective(problem, (np.zeros((6, 3)), np.zeros(3)) if intercept else np.zeros((6, 3)))
-    x, entries = np.linspace(-1, 1, objective.size), np.array([0, 2, 7, 8, objective.size - 1])
-    assert_allclose(hessian_block(objective, x, entries), objective.hessian(x)[np.ix_(entries, entries)], atol=1e-14)
+    x, columns, rows = np.linspace(-1, 1, objective.size), np.array([3, 0, 5 + intercept]), np.array([4, 1])
+    entries = lambda columns: (3 * columns[:, None] + np.arange(3)).ravel()
+    whole, passes = objective.hessian(x), Passes(problem, (3,))
+    assert_allclose(passes.hessian(x), whole, atol=1e-14)
+    assert_allclose(passes.hessian(x, columns, rows), whole[np.ix_(entries(rows), entries(columns))], atol=1e-14)
 
 
 @pytest.mark.parametrize("max_size", [0, 3000], ids=["diagonal", "hessian"])
 @pytest.mark.parametrize("loss", [optim.losses.poisson, optim.losses.huber])
 @pytest.mark.parametrize("penalty", [None, optim.ElasticNet(0.05, 0.01)])
 def test_it_finds_what_gradient_descent_finds(loss, penalty, max_size, monkeypatch):
-    monkeypatch.setattr(proximal_newton, "MAX_SIZE", max_size)
+    monkeypatch.setattr(newton, "MAX_SIZE", max_size)
     problem, start = optim.LinearSum(loss, X, 2.0 * LABELS, WEIGHTS, penalty, intercept=True), (np.zeros(6), -3.0)
     result = optim.minimize(problem, start, optim.ProximalNewton(), tol=1e-10)
     expected = optim.minimize(problem, start, optim.GD(), tol=1e-10, jit=False)
@@ -80,8 +86,7 @@ def test_the_pooled_hessian_is_exact_for_least_squares(intercept):
     problem = optim.LinearSum(optim.losses.squared, X + 1, X[:, :3] ** 2, WEIGHTS, optim.L2(0.1), intercept)
     objective = Objective(problem, (np.zeros((6, 3)), np.zeros(3)) if intercept else np.zeros((6, 3)))
     x = np.linspace(-1, 1, objective.size)
-    pooled = pooled_axes(problem.pooled_moments(objective, x), 0.1)
-    assert_allclose(divide_by_pooled(pooled, False, objective.hvp(x, x)), x, atol=1e-9)
+    assert_allclose(pool(Passes(problem, (3,)), x, 0.1).solve(objective.hvp(x, x)), x, atol=1e-9)
 
 
 def test_many_classes_on_correlated_columns_take_few_steps(monkeypatch):
@@ -91,7 +96,7 @@ def test_many_classes_on_correlated_columns_take_few_steps(monkeypatch):
     problem = optim.LinearSum(optim.losses.cross_entropy, A, y, penalty=optim.L2(0.01), intercept=True)
     start, options = (np.zeros((70, 50)), np.zeros(50)), {"tol": 1e-4, "steps": 150, "jit": False}
     assert optim.minimize(problem, start, optim.ProximalNewton(), **options).success
-    monkeypatch.setattr(proximal_newton, "_may_pool", lambda *_: False)
+    monkeypatch.setattr(newton.Solver, "_may_pool", lambda *_: False)
     with pytest.warns(optim.ConvergenceWarning, match="budget"):
         optim.minimize(problem, start, optim.ProximalNewton(), **options)
 
@@ -99,7 +104,7 @@ def test_many_classes_on_correlated_columns_take_few_steps(monkeypatch):
 @pytest.mark.parametrize("jit", [False, True])
 @pytest.mark.parametrize("shape, intercept", [((300, 40), True), ((40, 300), True), ((40, 300), False)])
 def test_conjugate_gradients_solve_sparse_ridge(shape, intercept, jit, monkeypatch):
-    monkeypatch.setattr(proximal_newton, "MAX_SIZE", 0)
+    monkeypatch.setattr(newton, "MAX_SIZE", 0)
     rng, (n, d) = np.random.default_rng(0), shape
     A = sparse.random_array(shape, density=0.2, rng=rng) * rng.lognormal(size=d)
     y, weights = rng.normal(3, size=n), rng.integers(3, size=n)
@@ -109,3 +114,14 @@ def test_conjugate_gradients_solve_sparse_ridge(shape, intercept, jit, monkeypat
     exact = Ridge(1e-3 * weights.sum(), fit_intercept=intercept, solver="svd").fit(A.toarray(), y, weights)
     assert result.success and result.value == pytest.approx(problem(result.x), rel=1e-10)
     assert_allclose(result.x[0] if intercept else result.x, exact.coef_, atol=1e-8)
+
+
+@pytest.mark.parametrize("max_size", [0, 3000])
+@pytest.mark.parametrize("penalty", [optim.L2(0.01), optim.L1(0.01)], ids=repr)
+def test_a_run_resumes_bit_for_bit_with_any_curvature(penalty, max_size, tmp_path, monkeypatch):
+    monkeypatch.setattr(newton, "MAX_SIZE", max_size)
+    problem = optim.LinearSum(optim.losses.cross_entropy, X, LABELS, penalty=penalty, intercept=True)
+    start = np.zeros((6, 3)), np.zeros(3)
+    run = lambda steps, **more: optim.minimize(problem, start, optim.ProximalNewton(), steps=steps, tol=0, **more)
+    run(2, checkpoint=tmp_path / "run")
+    assert np.array_equal(run(4, checkpoint=tmp_path / "run").x[0], run(4).x[0])

@@ -9,8 +9,8 @@ from sklearn.linear_model import lasso_path
 import minigrad as mg
 import optim
 from optim import CoordinateDescent, ElasticNet, LinearSum, losses, minimize, penalty_path
-from optim.methods.search import sweeps
-from optim.methods.search.active_set import least_subgradient
+from optim.linear import lasso
+from optim.linear.active_set import least_subgradient
 from optim.problems.objective import Objective
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -40,13 +40,13 @@ def case(name, form=np.asarray, penalty=None, intercept=True, columns=240):
 def violation(problem, x):
     objective = Objective(problem, x)
     v = objective.flatten(x)
-    return np.abs(least_subgradient(v, objective.value_and_grad(v)[1], objective.strengths(problem.penalty.l1))).max()
+    return np.abs(least_subgradient(v, objective.value_and_grad(v)[1], objective.l1)).max()
 
 
 @pytest.fixture(params=["hessian", "columns"])
 def form(request, monkeypatch):
     if request.param == "columns":
-        monkeypatch.setattr(sweeps, "MAX_SIZE", 0)
+        monkeypatch.setattr(lasso, "MAX_SIZE", 0)
     return np.asarray if request.param == "hessian" else sparse.csr_array
 
 
@@ -78,6 +78,15 @@ def test_the_lasso_path_is_scikit_learns(shape):
     assert_allclose(
         penalty_path(LinearSum(losses.squared, A, y), np.zeros(shape[1]), l1=l1, tol=1e-9), theirs.T, atol=1e-6
     )
+
+
+@pytest.mark.parametrize("method", [CoordinateDescent(), optim.ProximalNewton()], ids=repr)
+@pytest.mark.parametrize("name", ["squared", "softmax"])
+def test_the_penalty_may_differ_by_coefficient(name, method, form):
+    strengths = np.resize([0.02, 0.05, 0.1], 240) * (np.arange(240) > 2)
+    problem, start = case(name, form, ElasticNet(strengths[:, None] if name == "softmax" else strengths, 0.01))
+    result = minimize(problem, start, method, tol=1e-9)
+    assert violation(problem, result.x) < 1e-9 and result.x[0][:3].all() and not result.x[0].all()
 
 
 def test_nearly_equal_columns_take_no_longer():
