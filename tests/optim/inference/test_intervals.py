@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 from scipy.special import expit
-from scipy.stats import norm
+from scipy.stats import norm, t
 
 import optim
 from optim import confidence_interval, losses
@@ -27,7 +27,8 @@ def test_the_sandwich_of_a_logistic_regression(form, level):
     A, x = np.column_stack([X, np.ones(200)]), np.append(*result.x)
     p = expit(A @ x)
     inverse = np.linalg.inv((A.T * p * (1 - p)) @ A / 200 + np.diag([0.1, 0.1, 0.1, 0]))
-    half = norm.ppf((1 + level) / 2) * np.sqrt(np.diag(inverse @ np.cov(A.T * (p - Y), bias=True) @ inverse) / 200)
+    leverages = p * (1 - p) * np.sum(A @ inverse * A, axis=1) / 200
+    half = t.ppf((1 + level) / 2, 196) * np.linalg.norm(inverse @ A.T * (p - Y) / (1 - leverages), axis=1) / 200
     low, high = confidence_interval(result, level)
     np.testing.assert_allclose([np.append(*low), np.append(*high)], [x - half, x + half], rtol=1e-9)
 
@@ -106,7 +107,7 @@ def test_sampling_weights_give_the_variance_of_a_weighted_mean(scale):
     y, weights = rng.normal(size=200), scale * rng.exponential(size=200) * (np.arange(200) % 7 > 0)
     result = optim.minimize(optim.FiniteSum(lambda m, y: (m - y) ** 2, y, weights=weights), 0.0, optim.Newton())
     low, high = optim.confidence_interval(result, weights="sampling")
-    error = np.linalg.norm(weights * (y - np.average(y, weights=weights))) / weights.sum()
-    assert (high - low) / 2 == pytest.approx(1.959963985 * error, rel=1e-7)
+    error = np.linalg.norm(weights * (y - np.average(y, weights=weights)) / (weights.sum() - weights))
+    assert (high - low) / 2 == pytest.approx(t.ppf(0.975, np.count_nonzero(weights) - 1) * error, rel=1e-7)
     with pytest.raises(ValueError, match="frequency"):
         optim.confidence_interval(result, weights="survey")

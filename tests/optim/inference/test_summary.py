@@ -108,7 +108,7 @@ def test_any_finite_sum_has_the_sandwich_and_the_inverse_information():
     result = optim.minimize(problem, {"w": np.zeros(3), "b": 0.0})
     reference = sm.Logit(LABELS, with_ones(X))
     assert list(summary(result).names) == ["w[0]", "w[1]", "w[2]", "b"]
-    assert_allclose(summary(result).cov, reference.fit(disp=0, cov_type="HC0").cov_params(), 1e-5)
+    assert_allclose(summary(result).cov, summary(fitted(X, LABELS, losses.logistic)).cov, 1e-5)
     assert_same(summary(result, "model"), reference.fit(disp=0), 1e-5)
 
 
@@ -116,7 +116,7 @@ def test_several_outputs_are_each_as_if_fitted_alone():
     both = fitted(X, np.column_stack([Y, 100 * LABELS]), outputs=(2,))
     reference = sm.OLS(100 * LABELS, with_ones(X))
     assert_allclose(summary(both, "model").pvalue[1::2], reference.fit().pvalues, 1e-6)
-    assert_allclose(summary(both).stderr[1::2], reference.fit(cov_type="HC0").bse, 1e-6)
+    assert_allclose(summary(both).stderr[1::2], reference.fit(cov_type="HC3").bse, 1e-6)
 
 
 def test_least_squares_written_by_hand_is_recognized():
@@ -146,6 +146,54 @@ def test_intervals_cover_at_fifteen_rows():
         return summary(fitted(X, X @ [1, 0, -2] + 3 + rng.normal(size=15))), [1, 0, -2, 3]
 
     assert coverage(simulate, 200) >= 0.93
+
+
+TIMES = np.linspace(0, 4, 15)
+CURVES = {
+    "decay": (lambda p, t: p[0] * np.exp(-p[1] * t) + p[2], [2.5, 1.3, 0.5]),
+    "saturation": (lambda p, t: p[0] * t / (p[1] + t), [3.0, 0.7]),
+    "peak": (lambda p, t: p[0] * np.exp(-((t - p[1]) ** 2) / p[2]), [3.0, 2.0, 0.8]),
+}
+
+
+@pytest.mark.parametrize("curve", CURVES)
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_intervals_of_a_curve_cover_at_fifteen_points(curve, by_hand):
+    f, truth = CURVES[curve]
+
+    def simulate(rng):
+        y = f(truth, TIMES) + 0.05 * rng.normal(size=15)
+        if by_hand:
+            return summary(optim.minimize(optim.FiniteSum(lambda p, t, y: (f(p, t) - y) ** 2, TIMES, y), truth)), truth
+        return summary(optim.minimize(optim.LeastSquares(lambda p, t, y: f(p, t) - y, TIMES, y), truth)), truth
+
+    assert coverage(simulate, 100) >= 0.93
+
+
+def test_a_plain_function_is_a_whole_likelihood():
+    misfit = lambda p: np.sum((Y - p["mean"]) ** 2 / p["spread"] ** 2 / 2 + np.log(p["spread"]))
+    result = optim.minimize(misfit, {"mean": 0.0, "spread": 2.0})
+    assert_allclose(summary(result, "model").stderr, Y.std() / np.sqrt([200, 400]), 1e-6)
+    with pytest.raises(ValueError, match='no rows.*cov="model"'):
+        summary(result)
+    with pytest.raises(ValueError, match="singular"):
+        summary(optim.minimize(lambda p: (p.sum() - 1) ** 2, np.zeros(2)), "model")
+
+
+def test_rows_that_depend_on_each_other_have_no_robust_errors():
+    result = optim.minimize(optim.FiniteSum(lambda m, y: np.log(np.mean((m - y) ** 2)) / 2, Y), 0.0)
+    assert_allclose(summary(result, "model").stderr, Y.std() / np.sqrt(200), 1e-6)
+    with pytest.raises(ValueError, match="one row alone"):
+        summary(result)
+
+
+@pytest.mark.parametrize("make", [optim.LeastSquares, optim.FiniteSum])
+def test_a_compiled_run_has_the_same_table(make):
+    power = 1 if make is optim.LeastSquares else 2
+    problem = make(lambda w, X, y: (X @ w - y) ** power, with_ones(X), Y)
+    for jit in False, True:
+        table = summary(optim.minimize(problem, np.zeros(4), jit=jit))
+        assert_same(table, sm.OLS(Y, with_ones(X)).fit(cov_type="HC3", use_t=True))
 
 
 def test_intervals_cover_with_unequal_noise():
@@ -188,9 +236,8 @@ REFUSALS = {
     "not converged.*budget of 3": lambda: fitted(X, Y, method=optim.GD(0.1), steps=3),
     "not converged.*budget of 1": lambda: fitted(X, LABELS, losses.logistic, method=optim.GD(0.1), steps=1),
     "straight between kinks": lambda: fitted(X, Y, lambda z, y: abs(z - y), steps=20),
-    "no minimum": lambda: optim.minimize(optim.FiniteSum(lambda m, y: y * y * mg.cos(m), Y), 0.0, optim.LBFGS()),
+    "no minimum": lambda: optim.minimize(optim.FiniteSum(lambda m, y: y * y * mg.cos(m), Y), 0.0, steps=0),
     "singular": lambda: optim.minimize(optim.FiniteSum(lambda p, y: (p.sum() - y) ** 2, Y), np.ones(2)),
-    "no sampling": lambda: optim.minimize(lambda x: x * x, 1.0),
     "fixed rows": lambda: optim.minimize(optim.Noisy(lambda x: x * x, 1.0), 1.0, steps=5),
     "no longer has its data": lambda: pickle.loads(pickle.dumps(fitted(X, Y))),
 }
