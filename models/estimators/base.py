@@ -13,15 +13,17 @@ from typing import Any, Self, TypeVar
 import numpy as np
 from sklearn.base import BaseEstimator
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.utils import check_random_state
+from sklearn.utils import Tags, check_random_state
 
 import models
 import optim
+from minigrad import Tensor
 from minigrad.extend import publish
 
 # What an estimator keeps in private: the name in a file or a pickle, which never changes, and the attribute, which may.
 MEMORY = {"seen": "_seen_", "x_units": "_x_units_", "y_units": "_y_units_", "progress": "_progress_"}
 
+RandomState = int | np.random.RandomState | np.random.Generator | None
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 
@@ -33,6 +35,10 @@ class Estimator(BaseEstimator):
 
     _reads_blocks = False  # whether `fit` takes Dask arrays and memory maps without loading them
     result_: optim.Result
+    n_features_in_: int
+    # What `predict` returns, from float columns and in tensor ops. A classifier gives the numbers of the predicted
+    # classes, and then the probabilities.
+    _forward: Callable[[Tensor], Tensor | tuple[Tensor, Tensor]]
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -59,12 +65,12 @@ class Estimator(BaseEstimator):
         params = super().get_params(deep)
         return params | dict(_nested(params)) if deep else params
 
-    def set_params(self, **params: Any) -> Self:
+    def set_params(self, **params: object) -> Self:
         """Change arguments or their fields. A method or kernel is immutable, so it is replaced by a changed copy."""
         own = super().get_params(deep=False)
         return super().set_params(**_changed(own, params, self))
 
-    def __sklearn_tags__(self) -> Any:
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True
         return tags
@@ -82,7 +88,7 @@ def all_or_nothing(fit: Method) -> Method:
     """
 
     @functools.wraps(fit)
-    def guarded(self: Estimator, *args: Any, **kwargs: Any) -> Any:
+    def guarded(self: Estimator, *args: object, **kwargs: object) -> Estimator:
         before = dict(vars(self))
         try:
             if fit.__name__ == "fit":
@@ -128,14 +134,14 @@ def _warn(estimator: Estimator, message: str) -> None:
     warnings.warn(f"{type(estimator).__name__}: {message}", ConvergenceWarning, stacklevel=depth)
 
 
-def draw_seed(random_state: Any) -> int:
+def draw_seed(random_state: RandomState) -> int:
     """A seed from None, an integer, or either kind of NumPy generator."""
     if isinstance(random_state, np.random.Generator):
         return int(random_state.integers(2**31))
     return int(check_random_state(random_state).randint(2**31 - 1))
 
 
-def arguments(value: Any) -> dict[str, Any]:
+def arguments(value: object) -> dict[str, Any]:
     """The arguments that an estimator, a method or a kernel was made with; nothing for any other value."""
     if not dataclasses.is_dataclass(value) or isinstance(value, type):
         return {}
@@ -150,7 +156,7 @@ def _nested(params: dict[str, Any]) -> Iterator[tuple[str, Any]]:
         yield from _nested(fields)
 
 
-def _changed(current: dict[str, Any], changes: dict[str, Any], owner: Any) -> dict[str, Any]:
+def _changed(current: dict[str, Any], changes: dict[str, Any], owner: object) -> dict[str, Any]:
     """The new value of each argument that `changes` sets, as a whole or in one of its fields."""
     values = {}
     for name in dict.fromkeys(key.partition("__")[0] for key in changes):

@@ -4,22 +4,24 @@ import copy
 import functools
 from collections.abc import Callable, Iterator
 from numbers import Real
-from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 import optim
-from models.estimators.base import Method
-from models.tables import spans
+from models.estimators.base import Estimator, Method
+from models.tables import Column, Matrix, Table, spans
+
+CACHED = 2**16  # numbers that fit the processor's cache
 
 
-def is_chunked(*arrays: Any) -> bool:
+def is_chunked(*arrays: Table) -> bool:
     """Whether any of these is a Dask collection."""
     return any(hasattr(a, "__dask_graph__") and a.__dask_graph__() is not None for a in arrays)
 
 
-def is_mapped(X: Any) -> bool:
+def is_mapped(X: Table) -> bool:
     """Whether X is a matrix of numbers in a memory map, or a view of one."""
     base = X
     while isinstance(base, np.ndarray) and not isinstance(base, np.memmap):
@@ -27,12 +29,12 @@ def is_mapped(X: Any) -> bool:
     return isinstance(base, np.memmap) and X.ndim == 2 and X.size > 0 and X.dtype.kind in "biuf"
 
 
-def row_spans(X: Any, numbers: int = 2**16) -> Iterator[slice]:
-    """The rows of X in pieces that fit the processor's cache, so that no temporary is as large as the data."""
+def row_spans(X: Matrix, numbers: int = CACHED) -> Iterator[slice]:
+    """The rows of X in blocks of so many numbers, so that no temporary is as large as the data."""
     return spans(X.shape[0], max(numbers // X.shape[1], 1))
 
 
-def as_array(data: Any) -> Any:
+def as_array(data: Table) -> Matrix:
     """A Dask array for a Dask collection, and otherwise a NumPy array."""
     if not is_chunked(data):
         return np.asarray(data)
@@ -42,12 +44,12 @@ def as_array(data: Any) -> Any:
     return array
 
 
-def each_chunk(f: Callable[[np.ndarray], np.ndarray], vector: Any, dtype: Any) -> Any:
+def each_chunk(f: Callable[[np.ndarray], np.ndarray], vector: Column, dtype: DTypeLike) -> Column:
     """f(vector), which for a Dask array is lazy and goes chunk by chunk."""
     return vector.map_blocks(f, meta=np.empty(0, dtype)) if is_chunked(vector) else f(vector)
 
 
-def aligned(X: Any, y: Any, sample_weight: Any) -> tuple[Any, Any, Any]:
+def aligned(X: Table, y: Table, sample_weight: Table | None) -> tuple[Matrix, Column, Column | None]:
     """X, y and the weights or None, as checked Dask arrays that are cut at the same rows."""
     if isinstance(sample_weight, Real):
         y = as_array(y)
@@ -60,7 +62,7 @@ def aligned(X: Any, y: Any, sample_weight: Any) -> tuple[Any, Any, Any]:
     return problem.X, problem.y, problem.weights
 
 
-def check_columns(estimator: Any, X: Any, reset: bool) -> None:
+def check_columns(estimator: Estimator, X: Table, reset: bool) -> None:
     """Remember the number and the names of X's columns, or compare them with those remembered."""
     validate_data(estimator, X.head(0) if hasattr(X, "head") else X, reset=reset, skip_check_array=True)
 
@@ -69,7 +71,7 @@ def by_blocks(predict: Method) -> Method:
     """Decorate a method from rows to rows, so that it reads a memory map in pieces and maps a Dask array lazily."""
 
     @functools.wraps(predict)
-    def blockwise(self: Any, X: Any) -> Any:
+    def blockwise(self: Estimator, X: Table) -> Matrix:
         if not (is_mapped(X) or is_chunked(X)):
             return predict(self, X)
         check_is_fitted(self)

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 from scipy import linalg, sparse
@@ -10,9 +9,16 @@ from scipy.sparse.linalg import LinearOperator
 
 from models.estimators import blockwise, columns
 from models.estimators.inputs import Data
-from models.tables import dense
+from models.tables import Column, Matrix, dense
 
 MAX_DEPENDENT = 3000  # the most columns among which dependences are sought, at a cost of their number squared
+MAX_ROTATED = 2000  # the most rows of a wide X that are turned into as many columns
+_SAMPLE = 2000  # rows
+_FAR = 100  # a column this many deviations from 0 costs Newton's method four digits
+_RESOLVED = 1e-10  # columns that agree to this share of their spread are dependent, however exact they are
+
+Intercept = float | np.ndarray  # one for each output
+Strength = float | np.ndarray  # of a penalty, or of each on a path
 
 
 @dataclass(frozen=True)
@@ -24,36 +30,37 @@ class Change:
 
     shift: np.ndarray | None = None
     scale: np.ndarray | None = None
-    axes: Any = None  # a matrix, or an operator that multiplies as one
+    axes: np.ndarray | LinearOperator | None = None
     flat: np.ndarray | None = None
-    centre: Any = None
+    centre: np.ndarray | None = None
     rotated: np.ndarray | None = None  # Z, where finding the axes gave it too
 
-    def apply(self, X: Any) -> Any:
+    def apply(self, X: Matrix) -> Matrix:
         """Z. That of a memory map is computed whenever its rows are read."""
         if self.rotated is not None:
             return self.rotated
-        is_change = any(part is not None for part in (self.shift, self.scale, self.axes))
-        return _Changed(X, self) if is_change and blockwise.is_mapped(X) else self.compute(X)
+        if self.shift is None and self.scale is None and self.axes is None:
+            return X
+        return _Changed(X, self) if blockwise.is_mapped(X) else self.compute(X)
 
-    def compute(self, X: Any) -> Any:
+    def compute(self, X: Matrix) -> Matrix:
         if self.shift is not None:
             X = columns.shifted(X, self.shift)
         if self.scale is not None:
             X = X * (1 / self.scale)
         return X if self.axes is None else X @ self.axes
 
-    def strengths(self, l1: Any, l2: Any) -> tuple[Any, Any]:
+    def strengths(self, l1: Strength, l2: Strength) -> tuple[Strength, Strength]:
         """The same penalties on the new columns. Under a penalty, those in use have one scale."""
         factor = 1.0 if self.scale is None or np.isinf(self.scale).all() else float(self.scale.min())
         return l1 / factor, l2 / factor**2
 
-    def redo(self, w: np.ndarray, b: Any) -> tuple[np.ndarray, Any]:
+    def redo(self, w: np.ndarray, b: Intercept) -> tuple[np.ndarray, Intercept]:
         """The v and c that `undo` takes to w and b, as far as the new columns reach."""
         v = w if self.scale is None else (w.T * np.where(self.scale < np.inf, self.scale, 0)).T
         return v if self.axes is None else self.axes.T @ v, b if self.shift is None else b + self.shift @ w
 
-    def undo(self, v: np.ndarray, c: Any) -> tuple[np.ndarray, Any]:
+    def undo(self, v: np.ndarray, c: Intercept) -> tuple[np.ndarray, Intercept]:
         """The shortest w, and the b, for which X @ w + b equals Z @ v + c."""
         w = v if self.axes is None else self.axes @ v
         if self.scale is not None:
@@ -63,6 +70,9 @@ class Change:
             return w, b
         idle = self.flat @ np.linalg.lstsq(self.flat, w)[0]
         return w - idle, b + self.centre @ idle
+
+
+NO_CHANGE = Change()
 
 
 class _Changed:
@@ -78,7 +88,7 @@ class _Changed:
     def __len__(self) -> int:
         return len(self.X)
 
-    def __getitem__(self, rows: Any) -> np.ndarray:
+    def __getitem__(self, rows: slice | np.ndarray) -> np.ndarray:
         return self.change.compute(np.asarray(self.X[rows], np.float64))
 
 
@@ -90,24 +100,30 @@ def suitable_change(data: Data, intercept: bool, l1: float, l2: float, newton: b
     X, weights, (n, d) = data.X, data.weights, data.X.shape
     # A rotation leaves an L2 penalty alone, and n rows span only n directions.
     in_memory = isinstance(X, np.ndarray) and not blockwise.is_mapped(X)
-    rotates = newton and in_memory and l1 == 0 and n < d and n <= 2000
+    rotates = newton and in_memory and l1 == 0 and n < d and n <= MAX_ROTATED
     # The solver would fit the rounding in dependent columns, unless a penalty or its own tolerance hides it.
     seeks_dependences = l1 + l2 == 0 and d <= MAX_DEPENDENT and not rotates
 
     # What all rows show, a sample shows too. So all are read only if the sample gives a reason.
-    stride = max(n // max(2000, 2 * d), 1) if newton and weights is None else 1
+    stride = max(n // max(_SAMPLE, 2 * d), 1) if newton and weights is None else 1
     for rows in [X[::stride], X] if stride > 1 else [X]:
-        mean, deviation = columns.moments(rows, weights, data.precision)
-        centre = mean * bool(intercept)
-        size, noise = np.hypot(deviation, mean - centre), data.precision * np.hypot(deviation, mean)
+        mean, measured = columns.moments(rows, weights)
+        is_exact = not seeks_dependences or data.precision.max() < _RESOLVED / _FAR
+        if newton and not rotates and is_exact and (np.abs(mean) < _FAR * measured).all():
+            return NO_CHANGE
+        centre, deviation = mean * bool(intercept), columns.beyond_rounding(mean, measured, data)
+        size = np.hypot(deviation, mean - centre)
+        noise = data.precision * np.hypot(deviation, mean)
         dropped, flat = (size == 0) & (mean != 0), None
-        if seeks_dependences and np.any((noise > 1e-10 * size) & (size > 0)):
+        if seeks_dependences and np.any((noise > _RESOLVED * size) & (size > 0)):
             dependent, flat = _dependences(rows, weights, centre, size, noise)
             dropped[dependent] = True
         if not dropped.any():
             break
+    if intercept and dropped.any():
+        columns.report_rounding(mean, measured, data)
 
-    shift = _offsets(centre, deviation, beyond=100 if newton else 1)
+    shift = _offsets(centre, deviation, beyond=_FAR if newton else 1)
     scale = None if newton else _scales(np.hypot(deviation, mean if shift is None else mean - shift), l1 + l2 > 0)
     if dropped.any():
         scale = np.where(dropped, np.inf, 1.0 if scale is None else scale)
@@ -163,7 +179,7 @@ def _by_gram(X: np.ndarray, near: Change, intercept: bool, l2: float, noise: np.
     return Change(shift, near.scale, axes, rotated=lower[np.argsort(order)])
 
 
-def _principal_axes(X: Any, noise: np.ndarray) -> np.ndarray:
+def _principal_axes(X: np.ndarray, noise: np.ndarray) -> np.ndarray:
     """Orthonormal directions that span the rows of a wide X, but for those that hold only the columns' `noise`."""
     _, values, axes = np.linalg.svd(np.asarray(X, np.float64), full_matrices=False)
     reach = X.shape[0] + X.shape[1] / 10  # the largest singular value of pure noise grows with both sides
@@ -171,7 +187,9 @@ def _principal_axes(X: Any, noise: np.ndarray) -> np.ndarray:
     return axes[(values >= floor) | (values == values[0])].T
 
 
-def _dependences(X: Any, weights: Any, centre: np.ndarray, size: np.ndarray, noise: np.ndarray) -> tuple[Any, Any]:
+def _dependences(
+    X: Matrix, weights: Column | None, centre: np.ndarray, size: np.ndarray, noise: np.ndarray
+) -> tuple[np.ndarray, np.ndarray | None]:
     """The columns that the others determine to within the `noise` of rounding, and a w for each with X @ w constant.
 
     `size` is the root mean square of each column about `centre`; columns of size 0 are ignored.
@@ -181,7 +199,7 @@ def _dependences(X: Any, weights: Any, centre: np.ndarray, size: np.ndarray, noi
     shift = _offsets(centre, size, beyond=1)
     change, rest = Change(shift, units), (centre if shift is None else centre - shift) / units
 
-    def products(rows: Any, shares: Any) -> Any:
+    def products(rows: Matrix, shares: Column) -> np.ndarray:
         rows = change.compute(rows) * np.sqrt(shares)[:, None]
         return dense(rows.T @ rows)
 
@@ -198,7 +216,7 @@ def _dependences(X: Any, weights: Any, centre: np.ndarray, size: np.ndarray, noi
     pruned = fitted.copy()
     pruned[kept] *= np.abs(fitted[kept]) > np.linalg.norm(inverse, axis=1)[:, None]
 
-    def residuals(w: np.ndarray, rows: Any) -> tuple[np.ndarray]:
+    def residuals(w: np.ndarray, rows: Matrix) -> tuple[np.ndarray]:
         return ((change.compute(rows) @ w - rest @ w) ** 2,)
 
     def holds(w: np.ndarray) -> np.ndarray:
@@ -206,7 +224,7 @@ def _dependences(X: Any, weights: Any, centre: np.ndarray, size: np.ndarray, noi
         step = max(2**24 // X.shape[0], 1) if sparse.issparse(X) else w.shape[1]
         parts = np.hsplit(w, range(step, w.shape[1], step))
         squares = [columns.averages(X, weights, partial(residuals, part))[0] for part in parts]
-        return np.concatenate(squares) <= (np.maximum(noise, 1e-10 * size) / units) ** 2 @ w**2
+        return np.concatenate(squares) <= (np.maximum(noise, _RESOLVED * size) / units) ** 2 @ w**2
 
     w = np.where(holds(pruned), pruned, fitted)
     found = holds(w)

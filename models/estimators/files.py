@@ -16,6 +16,7 @@ from sklearn.model_selection import KFold, StratifiedKFold, TimeSeriesSplit
 import minigrad as mg
 import models
 import optim
+from minigrad.extend import publish
 from models.estimators.base import Estimator, arguments, learned
 from models.nn.layers import MLP
 from optim.schedules import cosine, power, warmup
@@ -59,7 +60,7 @@ def save(path: str | os.PathLike[str], estimator: Estimator) -> None:
     mg.save(path, {"format": FORMAT, "version": VERSION, "estimator": tree})
 
 
-def load(path: str | os.PathLike[str]) -> Any:
+def load(path: str | os.PathLike[str]) -> Estimator:
     """Read an estimator that `save` wrote. A damaged, foreign or newer file raises ValueError."""
     match mg.load(path):
         case {"format": str(name), "version": int(version), "estimator": tree} if name == FORMAT:
@@ -80,11 +81,14 @@ def load(path: str | os.PathLike[str]) -> Any:
     return estimator
 
 
+publish("models", [("save", save), ("load", load)])
+
+
 def _encode_all(fields: dict[Any, Any], place: str) -> dict[Any, Any]:
     return {key: _encode(x, f"{place}.{key}".lstrip(".")) for key, x in fields.items()}
 
 
-def _encode(x: Any, place: str) -> Any:
+def _encode(x: object, place: str) -> Any:
     def tagged(name: str, fields: dict[Any, Any]) -> dict[str, Any]:
         return {"type": name, "fields": _encode_all(fields, place)}
 

@@ -1,27 +1,37 @@
 """`KernelRegressor`: its arguments, its data and what it keeps. The solvers are in `models.kernels`."""
 
-from dataclasses import dataclass
-from typing import Any, Self
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 from sklearn.base import MultiOutputMixin, RegressorMixin
 from sklearn.utils.metaestimators import available_if
 
+import minigrad as mg
+from minigrad import Tensor
 from models.checks import check_count, check_flag, check_number, check_scale
 from models.estimators import inputs
-from models.estimators.base import Estimator, all_or_nothing, draw_seed, report
-from models.kernels.functions import Gaussian, as_kernel, check_definite, wave
+from models.estimators.base import Estimator, RandomState, all_or_nothing, draw_seed, report
+from models.kernels.functions import Gaussian, Kernel, Radial, as_kernel, check_definite, wave
 from models.kernels.one_pass import Progress
-from models.kernels.pairwise import Pairwise
+from models.kernels.pairwise import Pair, Pairwise
 from models.kernels.ridge import BLOCK, Expansion, Rows
 from models.kernels.solvers import MAX_COMPONENTS, MAX_NUMBERS, NAMES, Fit, Solvers
-from models.tables import dense, spans
+from models.runs import Solver
+from models.tables import Table, dense, spans
 
 
 def _learns_online(self: "KernelRegressor") -> bool:
     if self.solver not in ("auto", "asgd"):
         raise AttributeError(f"partial_fit needs solver='asgd' or 'auto', not {self.solver!r}")
     return True
+
+
+def _stands_for(given: Kernel, fitted: Kernel) -> bool:
+    if isinstance(given, Radial) and isinstance(fitted, Radial) and given.bandwidth is None:
+        given = replace(given, bandwidth=fitted.bandwidth)
+    return given == fitted
 
 
 @dataclass(eq=False, repr=False)
@@ -44,24 +54,24 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, Estimator):
     array([1. , 0.5])
     """
 
-    kernel: Any = None
+    kernel: Kernel | Pair | None = None
     l2: float | None = None
-    solver: Any = "auto"
+    solver: Solver | str = "auto"
     n_components: int | None = None
-    lr: Any = None
+    lr: float | Callable[[int], float] | None = None
     fit_intercept: bool = True
     tol: float | None = None
     epochs: int | None = None
-    random_state: Any = None
+    random_state: RandomState = None
 
-    def set_params(self, **params: Any) -> Self:
+    def set_params(self, **params: object) -> Self:
         """Change arguments or their fields. `kernel__bandwidth` applies to the default kernel too."""
         if params.get("kernel", self.kernel) is None and any(name.startswith("kernel__") for name in params):
             params["kernel"] = Gaussian()
         return super().set_params(**params)
 
     @all_or_nothing
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def fit(self, X: Table, y: Table, sample_weight: Table | None = None) -> Self:
         """Learn from the rows of X and the targets y. A row of weight 2 counts as two rows."""
         solvers = self._solvers(self.solver)
         rows, shape = self._rows(X, y, sample_weight, reset=True)
@@ -73,7 +83,7 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, Estimator):
 
     @available_if(_learns_online)
     @all_or_nothing
-    def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def partial_fit(self, X: Table, y: Table, sample_weight: Table | None = None) -> Self:
         """Take one step of averaged SGD on each row, in order, going on from all that has been learned."""
         solvers, first = self._solvers("asgd"), not hasattr(self, "dual_coef_")
         rows, shape = self._rows(X, y, sample_weight, reset=first)
@@ -85,18 +95,21 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, Estimator):
             shape, last = self.dual_coef_.shape[1:], Progress(**self._progress_)
             if self.solver_ == "features":
                 raise ValueError("partial_fit cannot go on from a fit by solver='features'; fit again")
+            if not _stands_for(solvers.kernel, self.kernel_):
+                raise ValueError(f"partial_fit goes on with {self.kernel_!r}, but kernel has changed; call fit")
             if rows.y.shape[1] != len(last.intercept):
                 raise ValueError(f"y has {rows.y.shape[1]} columns, but it had {len(last.intercept)} before")
             coef, intercept = self.dual_coef_.reshape(last.coef.shape), np.atleast_1d(self.intercept_)
+            if not self.fit_intercept:
+                intercept, last = 0 * intercept, last._replace(intercept=0 * last.intercept)
             start = self.kernel_, Expansion(self.centres_, coef, intercept), last
         self._keep(solvers.resume(rows, *start), rows, shape)
         return self
 
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: Table) -> np.ndarray:
         """The fitted function at the rows of X, computed in small blocks."""
         X = inputs.for_prediction(self, X)
-        pair = wave if self.solver_ == "features" else self.kernel_.pair
-        pairwise = Pairwise(pair, X.shape[0] * len(self.centres_), X.shape[1])
+        pairwise = Pairwise(self._pair(), X.shape[0] * len(self.centres_), X.shape[1])
         parts = []
         for span in spans(X.shape[0], min(BLOCK, MAX_NUMBERS // X.shape[1] + 1)):
             block = dense(X[span], np.float64)
@@ -104,7 +117,15 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, Estimator):
             parts.append(pairwise.times(block, self.centres_, self.dual_coef_))
         return np.concatenate(parts) + self.intercept_
 
-    def _solvers(self, solver: Any) -> Solvers:
+    def _forward(self, X: Tensor) -> Tensor:
+        one_row = mg.vmap(self._pair(), in_axes=(None, 0))
+        values = mg.vmap(one_row, in_axes=(0, None))(X.astype(np.float64), self.centres_)
+        return values @ self.dual_coef_ + self.intercept_
+
+    def _pair(self) -> Pair:
+        return wave if self.solver_ == "features" else self.kernel_.pair
+
+    def _solvers(self, solver: Solver | str) -> Solvers:
         """The arguments, once they have been checked."""
         is_method = solver not in NAMES
         if is_method and (isinstance(solver, (str, type)) or not hasattr(solver, "__dict__")):
@@ -127,7 +148,7 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, Estimator):
         kernel = as_kernel(self.kernel)
         return Solvers(kernel, l2, self.n_components, self.lr, self.fit_intercept, self.tol, self.epochs, rng)
 
-    def _rows(self, X: Any, y: Any, sample_weight: Any, reset: bool) -> tuple[Rows, tuple[int, ...]]:
+    def _rows(self, X: Table, y: Table, sample_weight: Table | None, reset: bool) -> tuple[Rows, tuple[int, ...]]:
         """The rows that have any weight, and the shape of one row of y."""
         X, y, weights, *_ = inputs.for_training(self, X, y, sample_weight, reset)
         if hasattr(X, "toarray") and X.shape[0] * X.shape[1] > MAX_NUMBERS:

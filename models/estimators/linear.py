@@ -2,17 +2,21 @@
 
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 import minigrad as mg
-import optim
+from minigrad import Tensor
 from models.estimators import blockwise, columns
-from models.estimators.classifier import Classifier
+from models.estimators.classifier import Classifier, ClassWeight
+from models.estimators.conditioning import Intercept
 from models.estimators.inputs import Data
-from models.estimators.linear_model import LinearModel
+from models.estimators.linear_model import LinearModel, Targets
 from models.estimators.minimizer import Loss, Regressor
+from models.tables import Table
+from optim import losses
+
+_FAR = 10  # a y nearer to 0 than so many deviations costs no digit
 
 
 class LinearRegression(Regressor, LinearModel):
@@ -23,8 +27,14 @@ class LinearRegression(Regressor, LinearModel):
     `coef_`, `intercept_` and `result_`, and `summary()` gives their standard errors.
 
     `l1="cv"` or `l2="cv"` tries 100 penalties on the folds of `cv`, which is a number, a splitter of scikit-learn or a
-    list of (train, test) rows. `l1_` and `l2_` are the penalties in use, and `path_` is what was tried.
-    With `warm_start`, a fit starts from the last one.
+    list of (train, test) rows. `l1_` and `l2_` are the penalties in use, and `path_` is what was tried; see
+    `PenaltyPath`. With `warm_start`, a fit starts from the last one.
+
+    The default solver is `optim.ProximalNewton(unit_free=True)`. Its `tol`, 1e-10, bounds the Newton decrement
+    relative to the spread of y. Rank is judged at the precision of each column's dtype: without a penalty, columns
+    that agree to within 4 roundings, or to 1e-10 of their spread, count as dependent, and the shortest of the optima
+    is returned. Beyond 3,000 columns it may be another of them, and dependence up to rounding is found only in a
+    dense X of at most 2,000 rows.
 
     >>> model = LinearRegression().fit([[0], [1], [2]], [100, 102, 104])
     >>> model.coef_.round(9), round(model.intercept_, 9)
@@ -32,11 +42,11 @@ class LinearRegression(Regressor, LinearModel):
     """
 
     @blockwise.by_blocks
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: Table) -> np.ndarray:
         """X @ coef_.T + intercept_."""
         return self._scores(X)
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+    def score(self, X: Table, y: Table, sample_weight: Table | None = None) -> float:
         """R², the share of the variance of y that is explained, averaged over its columns."""
         if not blockwise.is_chunked(X, y, sample_weight):
             return super().score(X, y, sample_weight)
@@ -49,17 +59,14 @@ class LinearRegression(Regressor, LinearModel):
         # As in scikit-learn, a constant column scores 1 if it is met exactly, and otherwise 0.
         return float(np.mean(1 - np.divide(error, spread, out=np.sign(error), where=spread > 0) ** 2))
 
-    def _fit(self, data: Data, level: Any = 0, unit: float = 1) -> None:
+    def _targets(self, data: Data) -> Targets:
         """Least squares follows the origin and the unit of y, so both are taken out."""
         mean, deviation = columns.moments(data.y.reshape(len(data.y), -1), data.weights, name="y")
-        centre = mean * bool(self.fit_intercept)
-        sizes = np.hypot(deviation, mean - centre)
-        level = centre * (np.abs(centre) > 10 * deviation)  # nearer to 0 it costs no digit, and is only the start
-        super()._fit(data, level.reshape(data.shape), float(sizes[sizes > 0].min()) if sizes.any() else 1.0)
-
-    def _origin(self, data: Data) -> tuple[np.ndarray, Any]:
-        (mean,) = columns.averages(data.y.reshape(len(data.y), -1), data.weights, lambda rows: (rows,))
-        return super()._origin(data)[0], mean.reshape(data.shape) * bool(self.fit_intercept)
+        if not self.fit_intercept:
+            mean, deviation = 0 * mean, np.hypot(mean, deviation)
+        level = mean * (np.abs(mean) > _FAR * deviation)
+        unit = min(filter(None, deviation.tolist()), default=1.0)
+        return Targets(level.reshape(data.shape) if level.any() else None, (mean - level).reshape(data.shape), unit)
 
 
 @dataclass(eq=False, repr=False)
@@ -76,12 +83,11 @@ class LogisticRegression(Classifier, LinearModel):
 
     l2: float | str | None = None
     _: KW_ONLY
-    class_weight: Any = None
+    class_weight: ClassWeight = None
 
     def _for_inference(self, data: Data) -> tuple[Loss, Data]:
-        loss: Any = self._loss()
-        if data.shape and not self.l1:  # among coefficients that sum to 0 over the classes, nothing changes
-            loss = replace(loss, f=_centred_cross_entropy, curvature=(0.0, 1.5))
+        loss = self._loss()
+        assert isinstance(loss, losses.Loss)
         if (factors := data.class_factors) is None:
             return loss, data
         # Class weights make a row matter more without making it more rows, so they go into the loss.
@@ -90,18 +96,13 @@ class LogisticRegression(Classifier, LinearModel):
         weighted, bounds = partial(_class_weighted, loss, factors), (0.0, loss.curvature[1] * factors.max())
         return replace(loss, f=weighted, curvature=bounds, likelihood="none"), data._replace(weights=repeats)
 
-    def _coefficients(self) -> tuple[np.ndarray, Any]:
+    def _coefficients(self) -> tuple[np.ndarray, Intercept]:
         return (self.coef_[0], self.intercept_[0]) if len(self.coef_) == 1 else (self.coef_.T, self.intercept_)
 
-    def _as_attributes(self, w: np.ndarray, b: Any) -> tuple[np.ndarray, Any]:
+    def _as_attributes(self, w: np.ndarray, b: Intercept) -> tuple[np.ndarray, Intercept]:
         # Adding one number to all of a softmax's intercepts changes nothing; the convention is that they sum to 0.
-        return np.atleast_2d(w.T).copy(), b - b.mean() if w.ndim == 2 else np.array([b])
+        return np.atleast_2d(w.T).copy(), b - np.mean(b) if w.ndim == 2 else np.array([b])
 
 
-def _class_weighted(loss: Loss, factors: np.ndarray, scores: Any, labels: Any) -> Any:
+def _class_weighted(loss: Loss, factors: np.ndarray, scores: Tensor, labels: Tensor) -> Tensor:
     return loss(scores, labels) * mg.Tensor(factors)[labels]
-
-
-def _centred_cross_entropy(logits: Any, labels: Any) -> Any:
-    """Of all the optima of the cross-entropy this keeps one, whose logits sum to 0, so that intervals exist."""
-    return optim.losses.cross_entropy(logits, labels) + logits.mean(axis=1) ** 2

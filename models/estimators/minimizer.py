@@ -1,18 +1,21 @@
 """The base of the estimators that minimize a loss over rows with `optim`, all at once or piece by piece."""
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from sklearn.base import MultiOutputMixin, RegressorMixin
 
 import optim
+from minigrad import Tensor
 from models.estimators import inputs
 from models.estimators.base import Estimator, all_or_nothing
 from models.estimators.inputs import Data
-from models.runs import run
+from models.runs import Solver, run
+from models.tables import Table
+from optim.leaves import Tree
 
-Loss = Callable[..., Any]
+Loss = Callable[..., Tensor]
 
 
 class Minimizer(Estimator):
@@ -20,21 +23,25 @@ class Minimizer(Estimator):
 
     _fit: Callable[[Data], None]
     _partial_fit: Callable[[Data], None]
-    _scores: Callable[[Any], np.ndarray]
+    _scores: Callable[[Table], np.ndarray]  # from rows as a user holds them
+    _forward_scores: Callable[[Tensor], Tensor]  # the same from float columns, in tensor ops
     _score_shape: Callable[[], tuple[int, ...]]  # for one row, once fitted
     _loss: Callable[[], Loss]
+    _seen_: dict  # docs/files.md lists its keys
 
     def _count(self, data: Data) -> None:
         """Add these rows to the tally of all that were seen."""
         seen, n = {"rows": 0, "weight": 0.0} | getattr(self, "_seen_", {}), len(data.y)
         weight = float(n if data.weights is None else data.weights.sum())
-        self._seen_: dict[str, Any] = seen | {"rows": seen["rows"] + n, "weight": seen["weight"] + weight}
+        self._seen_ = seen | {"rows": seen["rows"] + n, "weight": seen["weight"] + weight}
 
     def _mean_weight(self) -> float:
         """Of all rows so far. Across calls the size of the weights matters, so a piece's penalty counts by this."""
         return self._seen_["weight"] / self._seen_["rows"]
 
-    def _pass_over(self, problem: Any, x: Any, method: Any, batch_size: int, afresh: bool = False) -> None:
+    def _pass_over(
+        self, problem: optim.Problem, x: Tree, method: Solver, batch_size: int, afresh: bool = False
+    ) -> None:
         """One pass in order, with the step count, moments and average of the last call unless the solver is another."""
         last = None if afresh else getattr(self, "result_", None)
         state = last.state if last is not None and _kinds(last.method) == _kinds(method) else None
@@ -46,13 +53,13 @@ class Regressor(MultiOutputMixin, RegressorMixin, Minimizer):
     """A model of one number for each row, or several."""
 
     @all_or_nothing
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def fit(self, X: Table, y: Table, sample_weight: Table | None = None) -> Self:
         """Learn afresh from the rows of X and the targets y. A row of weight 2 counts as two rows."""
         self._fit(inputs.for_training(self, X, y, sample_weight, chunks=self._reads_blocks))
         return self
 
     @all_or_nothing
-    def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def partial_fit(self, X: Table, y: Table, sample_weight: Table | None = None) -> Self:
         """Go on with one pass over these rows, in order. Scale the columns first, and for a network y too."""
         first = not hasattr(self, "result_")
         data = inputs.for_training(self, X, y, sample_weight, reset=first)
@@ -61,9 +68,12 @@ class Regressor(MultiOutputMixin, RegressorMixin, Minimizer):
         self._partial_fit(data)
         return self
 
+    def _forward(self, X: Tensor) -> Tensor:
+        return self._forward_scores(X)
+
     def _loss(self) -> Loss:
         return optim.losses.squared
 
 
-def _kinds(method: Any) -> list[type]:
+def _kinds(method: Solver) -> list[type]:
     return [type(method), *_kinds(method.method)] if hasattr(method, "method") else [type(method)]

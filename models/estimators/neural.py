@@ -2,25 +2,25 @@
 
 import math
 import zlib
-from collections.abc import Iterator
-from dataclasses import KW_ONLY, dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
-from scipy import sparse
 
 import optim
+from minigrad import Tensor
 from models.checks import check_count, check_flag, check_number
 from models.estimators import columns, inputs
-from models.estimators.base import draw_seed, report
-from models.estimators.classifier import Classifier
+from models.estimators.base import RandomState, draw_seed, report
+from models.estimators.classifier import Classifier, ClassWeight, Scores
 from models.estimators.inputs import Data
 from models.estimators.minimizer import Loss, Minimizer, Regressor
 from models.estimators.validation import folds, held_out, noise_variance
-from models.nn.layers import MLP, Activation, Linear
-from models.runs import chosen_solver, is_full_batch, run
-from models.tables import dense, spans
+from models.nn.layers import MLP, Activation
+from models.runs import Solver, chosen_solver, is_full_batch, run
+from models.tables import Column, Matrix, Table, dense, spans
 
 LR = 0.002  # Adam's default step on minibatches; on exact gradients it is ten times as long
 PATIENCE = 10  # epochs without progress that end a fit
@@ -29,24 +29,25 @@ LEAST_STEPS = 2000  # the default budget allows this many, however few steps an 
 PRECISIONS = (0.5, 1.25, 3.0, 7.5, 19.0)  # the default penalties of a classifier, times the number of rows
 MAX_VALIDATED = 5000  # on more rows than this, a classifier takes the first of those penalties untried
 MAX_DENSE = 2**28  # the most numbers that a sparse X is expanded to
+_BLOCK_NUMBERS = 2**20  # of X, that are standardized at once for a prediction
 
 
 @dataclass(eq=False, repr=False)
 class NeuralModel(Minimizer):
     """Trains an `MLP` on mean loss + l2/2·‖parameters‖². A subclass supplies the loss and the default penalty."""
 
-    hidden: Any = (100,)
+    hidden: int | Sequence[int] = (100,)
     activation: Activation = "relu"
     l2: float | None = None
-    solver: Any = "auto"
+    solver: Solver | str = "auto"
     batch_size: int | None = None
     early_stopping: bool = False
     _: KW_ONLY
     tol: float = 1e-4
     epochs: int | None = None
-    random_state: Any = None
+    random_state: RandomState = None
 
-    def _precision(self, X: np.ndarray, y: np.ndarray, weights: Any) -> float:
+    def _precision(self, X: np.ndarray, y: np.ndarray, weights: np.ndarray | None) -> float:
         """The default penalty for these standardized rows, times their total weight."""
         raise NotImplementedError
 
@@ -57,7 +58,10 @@ class NeuralModel(Minimizer):
         if weights is not None and not weights.all():
             X, y, weights = _take(weights > 0, X, y, weights)
         self._count(data._replace(y=y, weights=weights))
-        mean, deviation = columns.moments(columns.as_array(X), weights, data.precision)
+        self._seen_["layers"] = self._layers()
+        mean, measured = columns.moments(columns.as_array(X), weights)
+        columns.report_rounding(mean, measured, data)
+        deviation = columns.beyond_rounding(mean, measured, data)
         # A constant column is its own unit.
         self._x_units_ = mean, np.select([deviation > 0, mean != 0], [deviation, np.abs(mean)], 1.0)
         X = self._standardized(X)
@@ -85,10 +89,10 @@ class NeuralModel(Minimizer):
         if result.status == "stopped":  # by this estimator's own rule of convergence
             reason = "the loss on held-out rows or the objective" if self.early_stopping else "the objective"
             message = f"Converged at step {result.steps}: {reason} has stopped falling."
-            result = replace(result, status="converged", success=True, message=message)
+            result.status, result.success, result.message = "converged", True, message
         elif result.status == "budget" and self.tol and "callback" in options:
             message = f"It did not converge: the objective was still falling after {options['epochs']} epochs."
-            result = replace(result, success=False, message=message)
+            result.success, result.message = False, message
         if result.status != "stalled":  # at the kinks of relu, that is how a line search normally ends
             report(self, result)
         self.result_, self._seen_["checksum"] = result, _checksum(result.x)
@@ -116,15 +120,14 @@ class NeuralModel(Minimizer):
         if first:
             self._x_units_ = np.zeros(data.X.shape[1]), np.ones(data.X.shape[1])
         self._count(data)
+        if self._seen_.setdefault("layers", self._layers()) != self._layers():
+            raise ValueError("hidden or activation has changed, but partial_fit goes on with its network; call fit")
         X = self._standardized(data.X)
         network = self._network(X, draw_seed(self.random_state)) if first else self.result_.x
         problem = self._problem(X, data.y, data.weights, l2=self._l2() * self._mean_weight())
-        # A user's activation may read anything, and so may layers that were put into the network since the last call.
-        is_ours = all(type(part) in (MLP, Linear) for part in (network, *network.layers))
-        name = (self._loss(), self._score_shape()) if is_ours and isinstance(network.activation, str) else None
         # The solver's state would override parameters that the user has assigned or frozen since the last call.
         is_edited = self._seen_.get("checksum") not in (None, _checksum(network))
-        self._pass_over(problem.as_piece(name), network, method, min(self.batch_size or 32, len(X)), afresh=is_edited)
+        self._pass_over(problem.as_piece(), network, method, min(self.batch_size or 32, len(X)), afresh=is_edited)
         self._seen_["checksum"] = _checksum(self.result_.x)
 
     def _check_arguments(self) -> None:
@@ -136,8 +139,12 @@ class NeuralModel(Minimizer):
         check_number("tol", self.tol)
         check_flag("early_stopping", self.early_stopping)
 
-    def _widths(self) -> list[Any]:
+    def _widths(self) -> list[int]:
         return list(self.hidden) if np.ndim(self.hidden) else [self.hidden]
+
+    def _layers(self) -> list[int | str]:
+        """The arguments that shape the network, as a file can hold them."""
+        return [*map(int, self._widths()), self.activation if isinstance(self.activation, str) else "a function"]
 
     def _l2(self) -> float:
         """The penalty: the user's, or else the one that `fit` chose, or else one that falls as rows arrive."""
@@ -145,16 +152,15 @@ class NeuralModel(Minimizer):
             return float(self.l2)
         return self._seen_.get("l2", PRECISIONS[0] / self._seen_["weight"])
 
-    def _network(self, X: np.ndarray, seed: Any) -> MLP:
+    def _network(self, X: np.ndarray, seed: int | np.random.Generator) -> MLP:
         return MLP([X.shape[1], *self._widths(), math.prod(self._score_shape())], self.activation, seed, X.dtype)
 
-    def _problem(self, *rows: Any, l2: float = 0) -> optim.FiniteSum:
-        X, y, weights = rows
+    def _problem(self, X: np.ndarray, y: np.ndarray, weights: np.ndarray | None, l2: float = 0) -> optim.FiniteSum:
         of_network = partial(_network_loss, self._loss(), self._score_shape())
         return optim.FiniteSum(of_network, X, y, weights=weights, penalty=optim.L2(l2) if l2 else None)
 
-    def _standardized(self, X: Any) -> np.ndarray:
-        if sparse.issparse(X) and math.prod(X.shape) > MAX_DENSE:
+    def _standardized(self, X: Matrix) -> np.ndarray:
+        if not isinstance(X, np.ndarray) and math.prod(X.shape) > MAX_DENSE:
             raise ValueError(
                 f"a network works on dense rows, and a sparse X of shape {X.shape} is too large to expand; "
                 "use partial_fit on pieces, reduce the columns with TruncatedSVD, or use a linear model"
@@ -164,11 +170,20 @@ class NeuralModel(Minimizer):
         X /= scale
         return X
 
-    def _scores(self, X: Any) -> np.ndarray:
+    def _scores(self, X: Table) -> np.ndarray:
         X = inputs.for_prediction(self, X)
-        rows = max(2**20 // max([X.shape[1], *self._widths()]), 1)
-        parts = [self.result_.x.predict(self._standardized(X[span])) for span in spans(X.shape[0], rows)]
-        return np.concatenate(parts).reshape(-1, *self._score_shape())
+        network, n = self.result_.x, X.shape[0]
+        rows = max(_BLOCK_NUMBERS // X.shape[1], 1)
+        if n <= rows:
+            scores = network.predict(self._standardized(X))
+        else:
+            scores = np.concatenate([network.predict(self._standardized(X[span])) for span in spans(n, rows)])
+        return scores.reshape(n, *self._score_shape())
+
+    def _forward_scores(self, X: Tensor) -> Tensor:
+        mean, scale = self._x_units_
+        scores = self.result_.x(((X - mean) / scale).astype(X.dtype))
+        return scores if self._score_shape() else scores[:, 0]
 
 
 @dataclass(eq=False, repr=False)
@@ -185,9 +200,9 @@ class MLPClassifier(Classifier, NeuralModel):
     """
 
     _: KW_ONLY
-    class_weight: Any = None
+    class_weight: ClassWeight = None
 
-    def _precision(self, X: np.ndarray, y: np.ndarray, weights: Any) -> float:
+    def _precision(self, X: np.ndarray, y: np.ndarray, weights: np.ndarray | None) -> float:
         """The penalty, times the number of rows, with the least cross-validated loss.
 
         No cheap estimate tells noisy labels from a clean but intricate rule, so short runs of the network itself do.
@@ -233,11 +248,16 @@ class MLPRegressor(Regressor, NeuralModel):
     True
     """
 
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: Table) -> np.ndarray:
         """The network's output, in the units of y."""
-        scores = self._scores(X)
+        return self._in_units_of_y(self._scores(X))
+
+    def _forward(self, X: Tensor) -> Tensor:
+        return self._in_units_of_y(self._forward_scores(X))
+
+    def _in_units_of_y(self, scores: Scores) -> Scores:
         mean, scale = self._y_units_
-        return mean + scale * scores
+        return scores * scale + mean
 
     def _fit(self, data: Data) -> None:
         mean, scale = columns.moments(data.y.reshape(len(data.y), -1), data.weights, name="y")
@@ -253,7 +273,7 @@ class MLPRegressor(Regressor, NeuralModel):
         self._y_units_ = mean, scale
         return data._replace(y=(data.y - mean) / np.where(scale > 0, scale, 1))
 
-    def _precision(self, X: np.ndarray, y: np.ndarray, weights: Any) -> float:
+    def _precision(self, X: np.ndarray, y: np.ndarray, weights: np.ndarray | None) -> float:
         """As in Bayesian regression, the noise's variance over that of the weights, which is about 1/20."""
         return 20 * noise_variance(X, y)
 
@@ -261,7 +281,7 @@ class MLPRegressor(Regressor, NeuralModel):
         return self._y_units_[0].shape
 
 
-def _network_loss(loss: Loss, shape: tuple[int, ...], network: MLP, X: Any, y: Any) -> Any:
+def _network_loss(loss: Loss, shape: tuple[int, ...], network: MLP, X: Tensor, y: Tensor) -> Tensor:
     return loss(network(X).reshape(len(X), *shape), y)
 
 
@@ -269,7 +289,9 @@ def _checksum(network: MLP) -> int:
     return zlib.crc32(b"".join(parameter.detach().numpy().tobytes() for parameter in network.parameters()))
 
 
-def _take(rows: np.ndarray, X: Any, y: np.ndarray, weights: Any) -> tuple[Any, np.ndarray, Any]:
+def _take(
+    rows: np.ndarray, X: Matrix, y: np.ndarray, weights: Column | None
+) -> tuple[Matrix, np.ndarray, Column | None]:
     return X[rows], y[rows], None if weights is None else weights[rows]
 
 

@@ -75,7 +75,7 @@ def test_offsets_and_weights_match_statsmodels(family):
 @pytest.mark.parametrize("family", TARGETS)
 def test_penalized_fits_are_optimal(family, form):
     l1 = 0.08 if family == "poisson" else 0.03
-    model = GLM(family, l1=l1, l2=0.01).fit(form(X), TARGETS[family], WEIGHTS, OFFSET)
+    model = GLM(family, l1=l1, l2=0.01, delta=1).fit(form(X), TARGETS[family], WEIGHTS, OFFSET)
     w = model.coef_
     slopes = SLOPES[family](X @ w + model.intercept_ + OFFSET, TARGETS[family]) * WEIGHTS / WEIGHTS.sum()
     grad = X.T @ slopes + 0.01 * w
@@ -102,7 +102,9 @@ def test_huber_goes_from_least_squares_to_the_median():
     y = 1e5 * TARGETS["huber"]
     assert_allclose(parameters(GLM("huber", delta=1e12).fit(X, y)), parameters(models.LinearRegression().fit(X, y)))
     assert_allclose(
-        parameters(GLM("huber").fit(X, y)), parameters(linear_model.QuantileRegressor(alpha=0).fit(X, y)), atol=10
+        parameters(GLM("huber", delta=1).fit(X, y)),
+        parameters(linear_model.QuantileRegressor(alpha=0).fit(X, y)),
+        atol=10,
     )
 
 

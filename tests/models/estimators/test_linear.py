@@ -7,6 +7,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 from scipy.special import expit
+from scipy.stats import t
 from sklearn import datasets, linear_model
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.preprocessing import scale
@@ -215,8 +216,8 @@ def test_intervals_are_those_of_the_sandwich_formula():
     X = X * [1, 10, 100, 0.1, 1] + 300
     model = LinearRegression().fit(X, y)
     A = np.column_stack([X, np.ones(len(y))])
-    influence = np.linalg.pinv(A) * (y - model.predict(X))
-    half = 1.959964 * np.linalg.norm(influence, axis=1)
+    influence = np.linalg.pinv(A) * (y - model.predict(X)) / (1 - np.diag(A @ np.linalg.pinv(A)))
+    half = t.ppf(0.975, 194) * np.linalg.norm(influence, axis=1)
     low, high = (np.append(*end) for end in optim.confidence_interval(model.result_))
     assert_allclose([low + half, high - half], [np.append(model.coef_, model.intercept_)] * 2, rtol=1e-4)
 
@@ -226,9 +227,11 @@ def test_multinomial_intervals_are_those_of_the_sandwich_formula():
     classes = labels + (y > 1)
     model = LogisticRegression(l2=0).fit(X, classes)
     A, P = np.column_stack([X, np.ones(len(y))]), model.predict_proba(X)
-    hessian = sum(np.kron(np.outer(a, a), np.diag(p) - np.outer(p, p)) for a, p in zip(A, P))
-    gradients = [np.kron(a, residual) for a, residual in zip(A, P - np.eye(3)[classes])]
-    half = 1.959964 * np.linalg.norm(gradients @ np.linalg.pinv(hessian, 1e-10), axis=0)
+    hessians = np.array([np.kron(np.outer(a, a), np.diag(p) - np.outer(p, p)) for a, p in zip(A, P)])
+    gradients = np.array([np.kron(a, residual) for a, residual in zip(A, P - np.eye(3)[classes])])
+    pulls = gradients @ np.linalg.pinv(hessians.sum(axis=0), 1e-10)
+    leverages = np.einsum("ni,nij,nj->n", pulls, hessians, pulls) / np.sum(pulls * gradients, axis=1)
+    half = t.ppf(0.975, 194) * np.linalg.norm(pulls.T / (1 - leverages), axis=1)
     low, high = (np.append(*end) for end in optim.confidence_interval(model.result_))
     assert_allclose((high - low) / 2, half, rtol=1e-5)
 
@@ -261,10 +264,13 @@ def test_class_weights_are_importance_and_sample_weights_are_rows_in_an_interval
     labels, counts = (y > 2).astype(int), 1 + np.arange(200) % 3
     model = LogisticRegression(l2=0, class_weight={1: 5}).fit(X, labels, counts)
     A, p, factors = np.column_stack([X, np.ones(200)]), model.predict_proba(X)[:, 1], 1 + 4 * labels
-    influence = np.linalg.solve(A.T * (counts * factors * p * (1 - p)) @ A, A.T * factors * (p - labels))
-    for options, repeats in ({}, counts), ({"weights": "sampling"}, counts**2):
+    pulls = np.linalg.solve(A.T * (counts * factors * p * (1 - p)) @ A, A.T * factors)
+    leverages = p * (1 - p) * np.sum(A.T * pulls, axis=0)
+    for options, importance, rows in ({}, 1, counts.sum()), ({"weights": "sampling"}, counts, 200):
+        influence = pulls * (p - labels) / (1 - importance * leverages)
+        half = t.ppf(0.975, rows - 6) * np.sqrt(influence**2 @ (counts * importance))
         low, high = (np.append(*end) for end in model.confidence_interval(**options))
-        assert_allclose((high - low) / 2, 1.959964 * np.sqrt(influence**2 @ repeats), rtol=1e-5)
+        assert_allclose((high - low) / 2, half, rtol=1e-5)
     assert model.result_.problem(model.result_.x) == pytest.approx(model.result_.value)
 
 

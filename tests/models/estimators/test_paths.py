@@ -138,11 +138,12 @@ def test_constant_columns_leave_the_mean(name):
     assert_allclose(LinearRegression(**{name: "cv"}).fit(np.ones((90, 2)), Y).predict([[1, 1]]), Y.mean())
 
 
-def test_a_fold_that_lacks_a_class_is_skipped():
+def test_a_fold_that_lacks_a_class_trains_on_one_of_its_rows():
     first, rest = np.arange(30), np.arange(30, 90)
-    y, good = np.where(np.arange(90) == 40, 2, np.minimum(CLASSES, 1)), (rest, first)
-    fits = [LogisticRegression(l2="cv", cv=cv).fit(X, y) for cv in ([good], [good, (first, rest)])]
-    assert_array_equal(fits[0].path_.losses, fits[1].path_.losses)
+    y = np.where(np.isin(np.arange(90), [40, 50]), 2, np.minimum(CLASSES, 1))
+    mended = np.append(first, 40), np.setdiff1d(rest, [40, 50])
+    fits = [LogisticRegression(l2="cv", cv=[fold]).fit(X, y) for fold in ((first, rest), mended)]
+    assert_allclose(fits[0].path_.losses, fits[1].path_.losses)
 
 
 def test_it_needs_all_rows_at_hand():

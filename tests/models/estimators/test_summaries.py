@@ -63,7 +63,7 @@ def test_shares_of_trials():
     trials = y.sum(axis=1)
     model = GLM("binomial").fit(X, y.iloc[:, 0] / trials, trials)
     assert_agrees(model.summary("model"), sm.GLM(y, A, sm.families.Binomial()).fit(tol=1e-13))
-    assert "share of w trials" in str(model.summary()) and not model.summary(weights="sampling").notes
+    assert_allclose(model.summary().cov, model.summary(weights="sampling").cov)
 
 
 def test_many_classes_are_named_and_their_contrasts_agree():
