@@ -6,7 +6,7 @@ import numpy as np
 
 from optim.data.sources import Source
 from optim.methods import Backtracking, Nesterov, SearchMethod
-from optim.methods.search import legacy, stopping
+from optim.methods.search import stopping
 from optim.methods.search.dilation import MAX_SIZE, Dilation, has_crossed_kink
 from optim.methods.search.state import RUNNING, SOLVED, STALLED, STATUSES, Iterate, Progress, SearchState
 from optim.penalties import Constraint
@@ -30,8 +30,6 @@ class SearchRun(Run):
         self.first_method: SearchMethod[Any] = plan.method
         if not isinstance(plan.method, SearchMethod):
             self.first_method = Backtracking(plan.method if isinstance(plan.method, Nesterov) else None)
-        if isinstance(plan.method, legacy.Search):
-            self.first_method = legacy.Adapted(plan.method)
         self.method = self.first_method
         self.tol = stopping.Tolerance(plan.tol, plan.has_tol)
         objective.tol = plan.tol

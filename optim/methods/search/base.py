@@ -213,11 +213,3 @@ def _stall(objective: FlatObjective, state: SearchState[Any]) -> tuple[Number, C
     noise = stopping.measure_noise(objective, state.at, old.first)
     is_news = (old.outcome == STUCK) & (noise > 2 * old.noise)
     return np.maximum(noise, old.noise), choose(is_news, RETRY, STUCK)
-
-
-def __getattr__(name: str) -> Any:
-    if name in ("Search", "State", "attempt"):
-        from optim.methods.search import legacy
-
-        return getattr(legacy, name)
-    raise AttributeError(name)

@@ -128,11 +128,3 @@ def _interpolate(low: _Sample, high: _Sample, noise: Number) -> Number:
     fraction = np.minimum(np.maximum(choose(np.isfinite(fraction), fraction, fallback), least), 0.9)
     spans_orders = (low.t > 0) & (100 * low.t < high.t)
     return choose(spans_orders, np.sqrt(low.t * high.t), low.t + width * fraction)
-
-
-def __getattr__(name: str):  # type: ignore[no-untyped-def]
-    if name in ("Line", "line_search"):
-        from optim.methods.search import legacy
-
-        return getattr(legacy, name)
-    raise AttributeError(name)

@@ -235,11 +235,3 @@ class BFGS(QuasiNewton[Array]):
 
     def restored(self, objective: FlatObjective, saved: Any) -> Estimate[Array]:
         return Estimate(*saved)
-
-
-def __getattr__(name: str) -> Any:
-    if name == "inverse_hessian_times":
-        from optim.methods.search import legacy
-
-        return legacy.inverse_hessian_times
-    raise AttributeError(name)
