@@ -11,8 +11,9 @@ import numpy as np
 
 from minigrad.compiler.cpu.target import target
 from minigrad.compiler.kernels import nests, unrolling
+from minigrad.compiler.kernels.bodies import Literal, Name, Operation, Result
 from minigrad.compiler.kernels.functions import Function
-from minigrad.compiler.kernels.nests import FAR, Array, Axis, Literal, Name, Nest, Operation, Result
+from minigrad.compiler.kernels.nests import FAR, Array, Axis, Nest
 from minigrad.compiler.kernels.steps import Cut, Inline, Step
 from minigrad.compiler.kernels.views import View
 from minigrad.core.graph import Shape

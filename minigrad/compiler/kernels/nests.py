@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import itertools
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -11,39 +11,11 @@ import numpy as np
 from minigrad.compiler.cpu import ir
 from minigrad.compiler.cpu.arithmetic import ACROSS_LANES, COMBINE
 from minigrad.compiler.cpu.ir import Kernel, Value
-from minigrad.compiler.kernels import vocabulary
-from minigrad.compiler.kernels.views import View
+from minigrad.compiler.kernels import bodies
+from minigrad.compiler.kernels.bodies import Name, Operation, literal_value, neutral
 
 STILL, NEXT, FAR = 0, 1, 2  # an array's stride in a loop: 0, 1, or one that the kernel gets as an argument
 Axis = tuple[int, list[int]]  # a loop's length, and the stride of each array in it
-
-
-class Literal(NamedTuple):
-    """A constant of a formula. It is kept as text, since 0.0 == -0.0."""
-
-    text: str
-    dtype: np.dtype
-
-
-Name = str | Literal  # "a0" is the first array read, and "v0" the result of the first operation
-
-
-def literal_value(literal: Literal) -> Value:
-    return ir.value(float(literal.text) if literal.dtype.kind == "f" else int(literal.text), literal.dtype)
-
-
-class Result(NamedTuple):
-    """A value that a loop stores. A reduction's view has stride 0 along the reduced axes."""
-
-    view: View
-    value: Name
-    reduction: str | None = None
-
-
-class Operation(NamedTuple):
-    lower: Callable[..., Value] | None  # None checks that the operand is true
-    operands: tuple[Name, ...]
-    params: tuple[tuple[str, Any], ...] = ()
 
 
 class Array(NamedTuple):
@@ -70,14 +42,6 @@ def kernel(nest: Nest) -> tuple[Kernel, float]:
     """The kernel, and a guess at the cycles of one turn. Its numbers are the lengths, and then each FAR stride."""
     writer = _Writer(nest)
     return writer.k, writer.cycles
-
-
-def neutral(reduction: str, dtype: np.dtype) -> Value:
-    """Where a reduction starts."""
-    if reduction == "sum" or dtype.kind == "b":
-        return ir.value(reduction == "min", dtype)
-    low, high = (-np.inf, np.inf) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    return ir.value(low if reduction == "max" else high, dtype)
 
 
 class _Writer:
@@ -142,17 +106,14 @@ class _Writer:
         return self.values[name] if isinstance(name, str) else literal_value(name)
 
     def compute(self) -> None:
-        checks = 0
-        for number, (lower, operands, params) in enumerate(self.nest.operations):
-            values = [self.get(name) for name in operands]
-            if lower is None:
-                bad, checks = ~values[0], checks + 1
-                with self.k.when((bad if bad.lanes == 1 else bad & ir.first(self.live, bad.lanes)).any()):
-                    self.k.leave(checks)
-            else:
-                result = lower(vocabulary, *values, **dict(params))
-                self.cycles += _cycles(result)
-                self.values[f"v{number}"] = self.k.let(f"v{number}", result)
+        statuses = itertools.count(1)
+
+        def check(ok: Value) -> None:
+            with self.k.rarely((~ok if ok.lanes == 1 else ~ok & ir.first(self.live, ok.lanes)).any()):
+                self.k.leave(next(statuses))
+
+        wanted = [array.value for array in self.nest.arrays if array.value is not None]
+        self.cycles += bodies.compute(self.k, self.nest.operations, self.values, wanted, check)
 
     def result(self, i: int, array: Array) -> None:
         x = self.get(array.value or "")
@@ -174,14 +135,3 @@ class _Writer:
             earlier = ir.where(sum(returns[1:], returns[0]) > 0, self.load(i), neutral(reduction, array.dtype))
             total = COMBINE[reduction](earlier, total)
         self.store(i, total)
-
-
-def _cycles(x: Value) -> float:
-    """Roughly, for a full vector."""
-    if x.op == "call":
-        own = 40.0 * x.lanes
-    elif x.op == "function" and x.detail.__module__.endswith("vecmath"):
-        own = 16.0
-    else:
-        own = 8.0 if x.op == "/" or x.detail == "sqrt" else 0.5 * bool(x.args)
-    return own + sum(map(_cycles, x.args))

@@ -10,9 +10,10 @@ from minigrad.compiler.cpu import ir
 from minigrad.compiler.cpu.arithmetic import ACROSS_LANES, COMBINE
 from minigrad.compiler.cpu.ir import Pointer, Value
 from minigrad.compiler.cpu.target import target
-from minigrad.compiler.kernels import vocabulary
+from minigrad.compiler.kernels import bodies
+from minigrad.compiler.kernels.bodies import Name, Operation, Result, literal_value, neutral
 from minigrad.compiler.kernels.functions import COPIED_BYTES, Function, Index, offset_of
-from minigrad.compiler.kernels.nests import Axis, Name, Operation, Result, literal_value, neutral
+from minigrad.compiler.kernels.nests import Axis
 from minigrad.compiler.kernels.views import View
 
 UNROLLED = 200  # instructions that unrolling may make of one loop
@@ -148,11 +149,8 @@ class FixedNest:
     def _compute(self, at: Position, values: dict[Name, Value]) -> None:
         get = lambda name: values[name] if isinstance(name, str) else literal_value(name)
         errors = iter(self.errors)
-        for number, (lower, operands, params) in enumerate(self.operations):
-            if lower is None:
-                self.f.fail_if((~get(operands[0])).any(), next(errors))
-            else:
-                values[f"v{number}"] = self.f.let("v", lower(vocabulary, *map(get, operands), **dict(params)))
+        check = lambda ok: self.f.fail_if((~ok).any(), next(errors))
+        bodies.compute(self.f, self.operations, values, [result.value for result in self.results.values()], check)
         for i, result in self.results.items():
             if i not in self.totals:
                 self._store(i, at, get(result.value))

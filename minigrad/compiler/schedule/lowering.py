@@ -11,9 +11,9 @@ import numpy as np
 
 from minigrad.compiler.cpu.ir import ARENA
 from minigrad.compiler.kernels import csr, moves, ordering, products
+from minigrad.compiler.kernels.bodies import Literal, Name
 from minigrad.compiler.kernels.lapack import Lapack
 from minigrad.compiler.kernels.loops import INLINED_SIZE, FusedLoop, fill
-from minigrad.compiler.kernels.nests import Literal, Name
 from minigrad.compiler.kernels.steps import Step
 from minigrad.compiler.kernels.views import Buffer, View
 from minigrad.compiler.schedule.fusion import (
