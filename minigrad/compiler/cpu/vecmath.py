@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from fractions import Fraction
+from functools import cache
 
 import numpy as np
 
@@ -17,6 +18,11 @@ HALF_PI = Fraction("3.14159265358979323846264338327950288419716939937510582") / 
 # ln 2 in two parts, the first so short that its product with any exponent is exact.
 LN2_HIGH = 0.693359375
 LN2_LOW = -2.1219444005469058277e-4
+# Taylor series, without the leading terms, which are added last. Those of odd functions are in the square.
+_EXP = tuple(1 / math.factorial(k) for k in range(2, 15))
+_ARTANH = tuple(2 / (2 * k + 1) for k in range(1, 12))
+_SIN = tuple((-1) ** k / math.factorial(2 * k + 1) for k in range(1, 12))
+_ARCTAN = tuple((-1) ** k / (2 * k + 1) for k in range(1, 28))
 
 
 def _single(x: Value) -> bool:
@@ -40,6 +46,20 @@ def _polynomial(x: Value, coefficients: list[float]) -> Value:
     return fma(horner(square, coefficients[1::2]), x, horner(square, coefficients[::2]))
 
 
+@cache
+def _economized(series: tuple[float, ...], low: float, high: float, terms: int) -> list[float]:
+    """So many coefficients that are nearly as good as a longer series on an interval (Lanczos's economization).
+
+    The last term goes by subtracting a Chebyshev polynomial, which of all with that last term stays closest to 0.
+    """
+    coefficients = np.array(series)
+    for degree in reversed(range(terms, len(series))):
+        nodes = np.cos(np.pi * (np.arange(degree) + 0.5) / degree)
+        monic = np.poly((low + high) / 2 + (high - low) / 2 * nodes)[::-1]
+        coefficients = (coefficients - coefficients[-1] * monic)[:-1]
+    return coefficients.tolist()
+
+
 def _clamped(x: Value, low: float, high: float) -> Value:
     x = where(x < low, low, x)  # written so that NaN stays NaN
     return where(x > high, high, x)
@@ -55,29 +75,32 @@ def _power_of_two(n: Value, like: Value) -> Value:
     return ((n + (info.maxexp - 1)) << info.nmant).view(like.dtype)
 
 
-def _split_exponential(x: Value) -> tuple[Value, Value]:
-    """The integer n and the q with eˣ = 2ⁿ(1 + q), where 1 + q lies between √½ and √2."""
-    magic = _rounder(x)
+def _split_exponential(x: Value) -> tuple[Value, Value, Value]:
+    """The integer n and the q with eˣ = 2ⁿ(1 + q), where 1 + q lies between √½ and √2; and 2ⁿ, if that is normal."""
+    info = np.finfo(x.dtype)
+    magic = value(_rounder(x).detail + (info.maxexp - 1), x.dtype)  # the low bits are then the exponent of 2ⁿ
     shifted = fma(x, 1 / math.log(2), magic)
     n = shifted - magic
     r = fma(n, -LN2_LOW, fma(n, -LN2_HIGH, x))
-    series = _polynomial(r, [1 / math.factorial(k) for k in range(2, 8 if _single(x) else 14)])
-    return _bits(shifted) - _bits(magic), fma(r * r, series, r)
+    series = _economized(_EXP, -0.35, 0.35, 5 if _single(x) else 10)
+    q = fma(r * r, _polynomial(r, series), r)
+    return _bits(shifted) - _bits(magic), q, (_bits(shifted) << info.nmant).view(x.dtype)
 
 
 @function
 def exp(x: Value) -> Value:
-    low, high = (-104, 89) if _single(x) else (-745.2, 710)
-    n, q = _split_exponential(where(x > high, high, x))
-    # 2ⁿ comes in two factors, so that the result can be subnormal or infinite. An underflow, as in a masked softmax,
-    # would cost some processors a hundred cycles, so where the result is 0 both its factors are.
+    low, normal, high = (-104, 86, 89) if _single(x) else (-745.2, 707, 710)
+    n, q, scale = _split_exponential(x)
+    # Far out, 2ⁿ comes in two factors, so that the result can be subnormal or infinite. An underflow, as in a masked
+    # softmax, would cost some processors a hundred cycles, so where the result is 0 both its factors are.
     first = _power_of_two(n >> 1, x)
-    return where(x < low, 0, fma(q, first, first)) * where(x < low, 0, _power_of_two(n - (n >> 1), x))
+    far = where(x < low, 0, fma(q, first, first)) * where(x < low, 0, _power_of_two(n - (n >> 1), x))
+    return seldom(absolute(x) > normal, where(x > high, math.inf, far), fma(q, scale, scale))
 
 
 @function
 def expm1(x: Value) -> Value:
-    n, q = _split_exponential(_clamped(x, -40, 89 if _single(x) else 710))
+    n, q, _ = _split_exponential(_clamped(x, -40, 89 if _single(x) else 710))
     half = _power_of_two(n - 1, x)
     return copysign(where(n == 0, q, 2 * fma(half, q, half - 0.5)), x)
 
@@ -86,8 +109,7 @@ def _growth(x: Value) -> tuple[Value, Value]:
     """e^(2|x|) − 1, and whether x is so far out that a smaller one stood in for it."""
     limit = 44.1 if _single(x) else 354.5
     is_far = absolute(x) > limit
-    n, q = _split_exponential(2 * where(is_far, limit, absolute(x)))
-    scale = _power_of_two(n, x)
+    _, q, scale = _split_exponential(2 * where(is_far, limit, absolute(x)))
     return fma(scale, q, scale - 1), is_far
 
 
@@ -120,7 +142,8 @@ def _split_any_number(x: Value) -> tuple[Value, Value]:
 def _logarithm(k: Value, f: Value, correction: Value | float) -> Value:
     """log(2ᵏ(1 + f)) + correction."""
     s = f / (f + 2)  # log(1 + f) = 2 artanh(s) = f - s(f - 2s²/3 - 2s⁴/5 - …)
-    tail = s * s * _polynomial(s * s, [2 / (2 * k + 3) for k in range(4 if _single(f) else 10)])
+    series = _economized(_ARTANH, 0, 0.03, 3 if _single(f) else 7)
+    tail = s * s * _polynomial(s * s, series)
     return fma(k, LN2_HIGH, f + fma(s, tail - f, fma(k, LN2_LOW, correction)))
 
 
@@ -131,14 +154,17 @@ def _with_edges(x: Value, logarithm: Value) -> Value:
 
 @function
 def log(x: Value) -> Value:
-    return _with_edges(x, _logarithm(*_split_any_number(x), 0.0))
+    is_odd = ~((x >= np.finfo(x.dtype).tiny) & (x < math.inf))
+    usual = _logarithm(*_split_number(seldom(is_odd, x * 2.0**60, x)), -0.0)
+    return seldom(is_odd, _with_edges(x, usual - 60 * math.log(2)), usual)
 
 
 @function
 def log1p(x: Value) -> Value:
     u = x + 1
     lost = x - (u - 1)  # what rounding took from 1 + x
-    return copysign(_with_edges(u, _logarithm(*_split_number(u), lost / u)), x)
+    usual = copysign(_logarithm(*_split_number(u), lost / u), x)
+    return seldom(~((u > 0) & (u < math.inf)), _with_edges(u, usual), usual)
 
 
 def _exact_sum(a: Value, b: Value) -> tuple[Value, Value]:
@@ -197,7 +223,7 @@ def _wave(x: Value, name: str, quarters: int) -> Value:
     for i in range(1, 5):
         part = Fraction(round(left * 2 ** (digits * i - 1)), 2 ** (digits * i - 1)) if i < 4 else left
         r, left = fma(multiple, -float(part), r), left - part
-    series = [(-1) ** k / math.factorial(2 * k + 1) for k in range(1, 7 if _single(x) else 11)]
+    series = _economized(_SIN, 0, 2.5, 5 if _single(x) else 8)
     sine = fma(r * (r * r), _polynomial(r * r, series), r)
     result = (_bits(sine) ^ (_bits(shifted) << (8 * x.dtype.itemsize - 1))).view(x.dtype)
     return seldom(absolute(x) > (6e3 if _single(x) else 4e6), library(name, x), result)
@@ -218,7 +244,7 @@ def arctan(x: Value) -> Value:
     size = absolute(x)
     far, middle = size > 1 + math.sqrt(2), size > 0.5
     r = where(far, -1, where(middle, size - 1, size)) / where(far, size, where(middle, size + 1, 1))
-    series = [(-1) ** k / (2 * k + 1) for k in range(1, 12 if _single(x) else 26)]
+    series = _economized(_ARCTAN, 0, 0.25, 6 if _single(x) else 13)
     turned = where(far, math.pi / 2, where(middle, value(math.pi / 4, x.dtype), 0))
     return copysign(turned + fma(r * (r * r), _polynomial(r * r, series), r), x)
 
