@@ -90,12 +90,12 @@ def _compile(module: Module) -> bytes:
     with llvm.create_context() as context, llvm.parse_assembly(module.text, context) as parsed:
         parsed.triple, parsed.data_layout = machine.triple, str(machine.target_data)
         parsed.verify()
-        # Kernels come vectorized, with their invariants outside their loops, so a few passes are enough.
+        # Kernels come vectorized, with their invariants outside their loops, so a few passes are enough. The emitter
+        # shares equal instructions: NewGVN, the only such pass that llvmlite offers, aborts on some functions.
         passes = llvm.create_new_module_pass_manager()
         passes.add_sroa_pass()
         if module.symbol == "inlined":  # its arrays have become numbers, which go in and out of vectors
             passes.add_instruction_combine_pass()
-        passes.add_new_gvn_pass()
         passes.add_loop_rotate_pass()
         passes.add_jump_threading_pass()
         passes.add_simplify_cfg_pass()

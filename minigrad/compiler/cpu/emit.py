@@ -7,8 +7,10 @@ No fast-math flag is set, so NaN and inf behave, and LLVM changes the order of n
 from __future__ import annotations
 
 import itertools
+import re
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -36,6 +38,7 @@ _OPERATORS = {
         for symbol, name in (("<", "lt"), ("<=", "le"), (">", "gt"), (">=", "ge"))
     },
 }
+_HAS_EFFECTS = re.compile(r"load|phi|atomic|cmpxchg|call (?!.*@llvm\.(?!masked))")  # or depends on memory
 _BYTE = np.dtype(np.uint8)
 
 
@@ -99,14 +102,27 @@ class _Emitter:
         self.links: dict[str, int] = {}
         self.names = {id(ARGS): "%args", id(SLOTS): "%slots"}
         self.known: dict[int, tuple[Value, str]] = {}  # the parts of the current statement that are computed already
+        self.available: dict[str, str] = {}  # the names of the pure instructions that have surely run, by their text
         self.after: dict[int, int] = {}  # for each `let`, the line that ends it
         self.count = itertools.count()
         self.label = "start"
 
     def write(self, instruction: str) -> str:
+        if instruction in self.available:
+            return self.available[instruction]
         name = f"%t{next(self.count)}"
         self.lines.append(f"{name} = {instruction}")
+        if not _HAS_EFFECTS.match(instruction):
+            self.available[instruction] = name
         return name
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        """Code that may not run, so that what it computes is not available after it."""
+        count = len(self.available)
+        yield
+        while len(self.available) > count:
+            self.available.popitem()
 
     def allocate(self, kind: str) -> str:
         name = f"%t{next(self.count)}"
@@ -133,7 +149,8 @@ class _Emitter:
         for side, code in ("yes", yes), ("no", no):
             self.begin(f"{side}{number}", leaving)
             self.known, leaving = dict(known), f"br label %end{number}"
-            incoming.append(f"[{code()}, %{self.label}]")
+            with self.scope():
+                incoming.append(f"[{code()}, %{self.label}]")
         self.begin(f"end{number}", leaving)
         self.known = known
         return kind and self.write(f"phi {kind} {', '.join(incoming)}")
@@ -142,7 +159,8 @@ class _Emitter:
         number = next(self.count)
         self.begin(f"test{number}", f"br label %test{number}")
         self.begin(f"turn{number}", f"br i1 {test()}, label %turn{number}, label %after{number}")
-        body()
+        with self.scope():
+            body()
         self.begin(f"after{number}", f"br label %test{number}")
 
     def counted(self, start: str, stop: str, step: str, body: Callable[[str], None]) -> None:

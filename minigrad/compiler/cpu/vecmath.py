@@ -121,7 +121,7 @@ def tanh(x: Value) -> Value:
 
 @function
 def tanh_slope(t: Value, x: Value) -> Value:
-    """(1 + |t|)(1 − |t|). In a loop that has t = tanh x, LLVM computes the exponential only once."""
+    """(1 + |t|)(1 − |t|). In a loop that has t = tanh x, the exponential is computed only once."""
     grown, is_far = _growth(x)
     return where(is_far, 0, fma(absolute(t), 2, 2) / (grown + 2))
 

@@ -263,8 +263,7 @@ class ScanRewriter(Rewriter):
             elif node in wanted and node.dtype is not BUNDLE:
                 kept.add(node)
                 at_hand.add(node)
-        tapped = {x for x in kept if x.op is PICK and x.inputs[0].op.name == "tap"}  # a tap must not run twice
-        return kept if loop.length * _bytes(kept - histories) <= KEPT_BYTES else histories | tapped
+        return kept if loop.length * _bytes(kept - histories) <= KEPT_BYTES else histories
 
 
 def _bytes(nodes: Iterable[Node]) -> int:

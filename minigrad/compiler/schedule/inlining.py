@@ -20,7 +20,7 @@ LEAST_SAVING = 4000  # cycles in a call; less is lost beside what Python spends 
 LEAST_SHARE = 0.15  # of the time of the loop's body in which it is saved
 BEATS_THREADS = 0.5  # a smaller share is worth less than a second core
 FUNCTION_SIZE = 40_000  # instructions; LLVM's time grows faster than a function does
-PROGRAM_SIZE = 100_000  # instructions in all functions, which bounds the first call
+PROGRAM_SIZE = 60_000  # instructions in all functions, which bounds the first call
 ONCE_STEPS = 500  # code that runs once in a call has the least to gain, and a longer stretch would not repay compiling
 POLL_CYCLES = 10**7  # between two looks at the clock, at most
 
