@@ -6,7 +6,7 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, wraps
 from numbers import Real
 from typing import Any
 
@@ -16,15 +16,18 @@ from minigrad.core.autodiff import record
 from minigrad.core.context import is_tracing
 from minigrad.core.graph import Op, Shape, Spec, live_tags
 from minigrad.core.tensor import Array, Tensor, TensorLike, as_tensor, bind, boundary, copy_of, release
-from minigrad.core.trees import Structure, flatten
+from minigrad.core.trees import Structure, flatten, substituted
 from minigrad.ode.adaptive import Accuracy, integrate
 from minigrad.ode.dormand_prince import Field
 from minigrad.ops.pointwise import as_float, require, where
 from minigrad.ops.shapes import concatenate
 from minigrad.transforms.graphs import Graph
 from minigrad.transforms.marks import marked
+from minigrad.transforms.prepared import auto_jit
 from minigrad.transforms.tracing import trace
 from minigrad.transforms.vmap import mapping
+
+EAGER_SECONDS = 0.1  # a typical solution in Python, so the second one is compiled
 
 
 @marked("control")
@@ -45,7 +48,7 @@ def odeint(
     raise RuntimeError, as they do for a stiff equation.
 
     Derivatives in y0, t, args and whatever f closes over are those of the steps taken, which are then chosen to suit
-    the derivative too.
+    the derivative too. An equation that is solved again is compiled, if it can be traced.
 
     >>> from minigrad import grad
     >>> decay = lambda k: odeint(lambda t, y: -k * y, 1.0, [0, 1, 2])
@@ -59,10 +62,24 @@ def odeint(
     if operator.index(max_steps) < 1:
         raise ValueError(f"max_steps must be at least 1, not {max_steps}")
     accuracy = Accuracy(float(rtol), float(atol), operator.index(max_steps))
-    t = as_tensor(t)
+    # Numbers are passed in, so that new values find the same compiled program. The rest is closed over.
+    leaves, structure = flatten(args)
+    numbers = [i for i, x in enumerate(leaves) if isinstance(x, (Tensor, np.ndarray, np.floating, float))]
+    others = substituted(leaves, numbers, [None] * len(numbers))
+
+    @wraps(f, updated=())  # so that each equation has its own count of calls
+    def solve(y0: Any, t: Tensor, *values: TensorLike) -> Any:
+        return _solve(f, y0, t, structure.build(substituted(others, numbers, values)), accuracy)
+
+    inputs = _with_vectors(y0), as_tensor(t), *(leaves[i] for i in numbers)
+    order = len(live_tags(x.node for x in flatten(inputs)[0] if isinstance(x, Tensor)))
+    return (solve if order > 1 else auto_jit(solve, EAGER_SECONDS))(*inputs)  # higher derivatives compile slowly
+
+
+def _solve(f: Callable[..., Any], y0: Any, t: Tensor, args: tuple[Any, ...], accuracy: Accuracy) -> Any:
     direction, elapsed = _elapsed(t)
     time_dtype = as_float(t).dtype
-    leaves, structure = flatten(_with_vectors(y0))
+    leaves, structure = flatten(y0)
     parts = [as_float(leaf) for leaf in leaves]
     if not sum(part.size for part in parts):
         raise ValueError("odeint needs a y0 that holds at least one number")

@@ -5,7 +5,7 @@ import pytest
 from scipy.integrate import solve_ivp
 
 import minigrad as mg
-from minigrad.ode import odeint
+from minigrad import odeint
 
 both_ways = pytest.mark.parametrize("compiled", [lambda f: f, mg.jit], ids=["eager", "compiled"])
 TIMES = np.array([0.0, 0.0, 0.3, 1.0, 2.5])
@@ -108,3 +108,11 @@ def test_stiffness_is_named_and_a_blow_up_is_nan(compiled):
 def test_bad_input_is_named(f, t, options, message):
     with pytest.raises(ValueError, match=message):
         odeint(f, np.ones(2), t, **options)
+
+
+def test_repeated_calls_follow_their_arguments_and_closure():
+    rate = [1.0]
+    f = lambda t, y, k, n, kind: -rate[0] * k * y**n if kind == "decay" else y
+    for k in 1.0, 2.0, 3.0:
+        rate[0] = 1 / k**2
+        np.testing.assert_allclose(odeint(f, 1.0, [0, 1], k, 1, "decay")[-1], np.exp(-1 / k), rtol=1e-5)
