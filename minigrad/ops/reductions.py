@@ -15,7 +15,7 @@ from numpy.typing import DTypeLike
 from minigrad.core.arrays import accurate_sum
 from minigrad.core.graph import Node, Op, Shape, apply
 from minigrad.core.tensor import Array, Axis, Tensor, TensorLike, as_tensor, bind, unchanged, wrap
-from minigrad.ops.arithmetic import direction, isnan, maximum, minimum, sqrt, square
+from minigrad.ops.arithmetic import direction, isfinite, isnan, maximum, minimum, multiply, sqrt, square
 from minigrad.ops.base import OPS, composite, linear, primitive, register
 from minigrad.ops.pointwise import FLOAT64, as_float, astype, chain, require, stored_as
 from minigrad.ops.pointwise import where as select
@@ -337,11 +337,15 @@ def prod(
     factors = reshape(moveaxis(a, axes, range(len(axes))), (_count(a, axis), *shape))
     if a.dtype == np.float32:  # a pair may leave float32's range, although the whole product does not
         factors = astype(factors, np.float64)
+    times = chain if a.dtype.kind == "f" else multiply  # a factor of 0 absorbs a partial product that overflows
     while len(factors) > 1:
         half = len(factors) // 2
-        pairs = factors[: 2 * half : 2] * factors[1 : 2 * half : 2]
+        pairs = times(factors[: 2 * half : 2], factors[1 : 2 * half : 2])
         factors = concatenate([pairs, factors[-1:]]) if len(factors) % 2 else pairs
-    return astype(factors[0] if len(factors) else ones_like(a, shape=shape) + sum(factors, 0), a.dtype)
+    product = factors[0] if len(factors) else ones_like(a, shape=shape) + sum(factors, 0)
+    if a.dtype.kind == "f":  # but it does not absorb a factor that is itself inf or NaN
+        product = select((product == 0) & any_true(~isfinite(a), axis, keepdims=keepdims), math.nan, product)
+    return astype(product, a.dtype)
 
 
 @register()

@@ -85,8 +85,7 @@ class _UserFunction:
         try:
             return self.f(*args)
         except Exception:
-            may_be_scalar = isinstance(self.f, FunctionType) or getattr(self.f, "__module__", None) == "math"
-            if not may_be_scalar or stays_in_numpy():
+            if isinstance(self.f, np.ufunc) or stays_in_numpy():
                 raise
         result = self.scalar(*args)
         self.is_scalar = True

@@ -172,3 +172,7 @@ def test_special_values(name, dtype, same):
 def test_special_values_in_reductions(name, run, same):
     x = np.array(list(itertools.product([0.0, -2.0, np.inf, -np.inf, np.nan], repeat=3)))
     same(run(lambda x: getattr(mg, name)(x, 1))(x), getattr(np, name)(x, 1))
+
+
+def test_a_zero_among_huge_factors(run):
+    assert run(mg.prod)(np.r_[0.0, np.full(300, 1e3)]).item() == 0
