@@ -17,6 +17,7 @@ from minigrad.files import load, save
 from minigrad.core.graph import TraceError
 from minigrad.transforms.jit import jit
 from minigrad.transforms.state import State
+from minigrad.transforms.taps import tap
 from minigrad import random  # noqa: F401
 from minigrad.pickles import publish as _publish
 from minigrad.ode import odeint
@@ -63,8 +64,8 @@ _NOT_STARRED = ["random", "round", "special", "stats"]
 __all__ = [
     # Tensors and transforms
     "Tensor", "TraceError", "check_grads", "custom_vjp", "detect_anomaly", "draw", "elementwise", "grad", "hessian",
-    "hvp", "jacfwd", "jacrev", "jit", "jvp", "load", "no_grad", "save", "stop_gradient", "tree_map",
-    "value_and_grad", "vjp", "vmap",
+    "hvp", "jacfwd", "jacrev", "jit", "jvp", "load", "no_grad", "save", "stop_gradient", "tap",
+    "tree_map", "value_and_grad", "vjp", "vmap",
     # Control flow, state and randomness
     "State", "checkpoint", "cond", "odeint", "scan", "while_loop",
     # Elementwise ops

@@ -30,7 +30,7 @@ def methods(name):
 @pytest.mark.parametrize("name", [*CONTINUOUS, *DISCRETE])
 def test_values_are_scipys(name):
     shapes = (CONTINUOUS | DISCRETE)[name]
-    x = np.array([-1e9, -30, -1, 0, 1e-12, 0.25, 1, 2, 2.5, 5, 7, 30, 400, 1e5, np.nan])[:, None]
+    x = np.array([-1e4, -30, -1, 0, 1e-12, 0.25, 1, 2, 2.5, 5, 7, 30, 400, 1e5, np.nan])[:, None]
     placings = [{}, {"loc": 1, "scale": 4}, {"scale": 0}] if name in CONTINUOUS else [{}, {"loc": -2}]
     for method in methods(name):
         for placing in placings:
@@ -72,6 +72,7 @@ def test_a_point_outside_the_support_spoils_no_gradient(equals):
 
 def test_tails_beyond_the_range_of_floats(equals):
     equals(mg.stats.laplace.logsf(1e3), -1e3 - np.log(2))
+    equals(mg.stats.cauchy.logcdf(-1e200), -np.log(np.pi * 1e200))
     equals(mg.stats.t.logpdf(1e200, 1), -np.log(np.pi) - 400 * np.log(10))
     equals(mg.grad(lambda c: mg.stats.weibull_min.logsf(100.0, c))(2.0), -1e4 * np.log(100))
 

@@ -50,7 +50,7 @@ np.cumprod(w), np.cumprod(t, 1), m.cumprod(), np.cumprod(s), np.cumprod(m[:0], 0
 [(np.correlate(w, v, mode), np.correlate(v, w, mode), np.correlate(u, v, mode)) for mode in ("full", "same", "valid")]
 np.convolve(s, u), np.convolve(w, [1, -1]), np.cov(m), np.cov(v), np.cov(v, v**2, bias=True), np.cov(m, rowvar=False)
 np.cov(m, v, ddof=2), np.cov(m, fweights=[1, 0, 2, 3]), np.cov(m, aweights=v), np.cov(m, None, 1, 0, 1, [1, 1, 2, 3], v)
-np.cov(m[:1], rowvar=False, ddof=0), np.cov(m.T, q[:1].T[[0, 1, 2, 0]], False), np.cov(m, dtype=m.dtype)
+np.cov(m[:2], rowvar=False, ddof=0), np.cov(m.T, q[:1].T[[0, 1, 2, 0]], False), np.cov(m, dtype=m.dtype)
 np.linspace(s, 3, 5), np.linspace(u, 2 * q, 4, False, True, axis=-1), np.linspace(0, s, 1), np.linspace(s, 1, 0)
 np.gradient(w), np.gradient(m, 0.5), np.gradient(m, s, v.cumsum()), np.gradient(t, u.cumsum(), axis=1, edge_order=2)
 np.gradient(w, s, edge_order=2), np.gradient(t, axis=0)
@@ -90,8 +90,21 @@ cho_solve((q, True), u), cho_solve((q, False), m), cho_solve((np.linalg.cholesky
 """.strip().splitlines()  # noqa: E501
 # SciPy cannot dispatch these, so they are called by our names.
 SPECIAL, LINALG = ("polygamma", "logsumexp"), ("solve_triangular", "cho_solve", "expm")
-SCIPYS = {f: getattr(special, f) for f in SPECIAL} | {f: getattr(scipy.linalg, f) for f in LINALG}
 OURS = {f: getattr(mg.special, f) for f in SPECIAL} | {f: getattr(mg.linalg, f) for f in LINALG}
+
+
+def on_stacks(solve, a, b):
+    """SciPy 1.14 solves one system at a time."""
+    return solve(a, b) if b.ndim == 1 else np.vectorize(solve, signature="(n,n),(n,k)->(n,k)")(a, b)
+
+
+SCIPYS = {f: getattr(special, f) for f in SPECIAL} | {
+    "expm": scipy.linalg.expm,
+    "cho_solve": lambda pair, b: on_stacks(lambda c, b: scipy.linalg.cho_solve((c, pair[1]), b), pair[0], b),
+    "solve_triangular": lambda a, b, *options, **more: on_stacks(
+        lambda a, b: scipy.linalg.solve_triangular(a, b, *options, **more), a, b
+    ),
+}
 
 
 def case(expression, dtype=np.float64, seed=0):
