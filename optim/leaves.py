@@ -1,7 +1,7 @@
 """Parameters come as any tree. Inside a method they are the list of its leaves."""
 
 import copy
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from numbers import Real
 from typing import Any
@@ -64,6 +64,7 @@ class Layout:
     def __init__(self, x0: Any) -> None:
         leaves, self.structure = flatten(lists_as_arrays(x0), tied=True)
         self.given = self.start = [_as_parameter(leaf) for leaf in leaves]
+        self.kinds = tuple([(leaf.shape, leaf.dtype.char) for leaf in self.start])
         self.size = sum(leaf.size for leaf in self.start)
         if self.size == 0:
             raise ValueError("x0 has no parameters to optimize")
@@ -77,10 +78,9 @@ class Layout:
         leaves, structure = flatten(x)
         return cls(structure.build([np.ones(np.shape(leaf), as_tensor(leaf).dtype) for leaf in leaves]))
 
-    @property
-    def kind(self) -> Hashable:
-        """Equal for trees that differ only in the values of their leaves, as long as neither has changed."""
-        return self.structure.root
+    def __reaches__(self) -> tuple[object, ...]:
+        """All that a traced function of the leaves depends on, for the guards. The values of x0 are no part of it."""
+        return self.structure.root, self.states, self.kinds, self.evaluates, self.refusal
 
     def confine(self, limits: tuple[np.ndarray, np.ndarray] | None) -> None:
         """Move the `start` from the x0 that was `given` into these bounds, and keep later points there."""

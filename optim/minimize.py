@@ -1,40 +1,38 @@
-"""`minimize`, which is the whole algorithm from top to bottom: settle, start, loop, report. And `find_root`."""
+"""`minimize`, which settles what was left open, starts a run and has it driven to its end. And `find_root`."""
 
 import math
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterable
 from typing import Any
 
-import numpy as np
-
-from minigrad.extend import sandbox
-from optim.leaves import FIXED
-from optim.methods import local_steps
+from optim.data.sources import Source
+from optim.leaves import Tree
+from optim.methods import Method, SearchMethod, local_steps
+from optim.problems.base import Problem
 from optim.problems.bounds import with_bounds
 from optim.problems.objective import Objective
-from optim.problems.stream import Equation
+from optim.problems.stream import Equation, Sample
 from optim.result import ConvergenceWarning, Result
 from optim.run import states
 from optim.run.backend import Backend
-from optim.run.base import Point, Run
+from optim.run.base import Run
 from optim.run.checkpoint import Checkpoint
+from optim.run.driver import Driver
 from optim.run.first_order import FirstOrderRun
-from optim.run.history import History, Observers
+from optim.run.history import History
 from optim.run.local import LocalRun
-from optim.run.pace import Pace
-from optim.run.plan import Plan, make_plan, searches, why_states_are_lost, with_step_size
+from optim.run.observers import Monitor, Observers
+from optim.run.plan import Plan, derive_step_size, make_plan, plan_history, searches, why_states_are_lost
 from optim.run.search import SearchRun
-from optim.run.status import Judge
 
 
 def minimize(
-    problem: Any,
-    x0: Any,
-    method: Any = None,
+    problem: Problem | Callable[[Tree], Any],
+    x0: Tree,
+    method: Method | SearchMethod | None = None,
     *,
-    bounds: Any = None,
+    bounds: tuple[Tree, Tree] | None = None,
     steps: int | None = None,
     epochs: float | None = None,
     batch_size: int | None = None,
@@ -42,14 +40,14 @@ def minimize(
     tol: float | None = None,
     seed: int | None = 0,
     record: int | Iterable[int] | None = None,
-    monitor: dict[str, Callable[[Any], Any]] | None = None,
-    validation: Any = None,
+    monitor: dict[str, Monitor] | None = None,
+    validation: Monitor | None = None,
     patience: int | None = None,
-    callback: Callable[[Result], Any] | None = None,
+    callback: Callable[[Result], object] | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
     progress: bool | None = None,
     jit: bool | str = "auto",
-    state: Any = None,
+    state: dict[str, Any] | None = None,
 ) -> Result:
     """Minimize a function or a problem from x0, which is any tree of arrays or a module, and is never changed.
 
@@ -61,9 +59,9 @@ def minimize(
     tol            stop once the norm of the full (proximal) gradient is this small. The default is 1e-8 (1e-4 in
                    float32) or, with patience or for a sampling method with a budget, 0, which never stops
     seed           fixes the rows, the noise and what `mg.random` draws
-    record         how many points the history has, or the steps to keep
+    record         how many points the history has, or the steps to keep. Each is then a full pass
     monitor        {name: function of x}, added to the history
-    validation     a problem that is evaluated at recorded points
+    validation     a problem, or any function of x that gives a number; the lower the better
     patience       stop after so many recorded points without a new best on validation, and return the best
     callback       called with the result so far at recorded points; return True to stop
     checkpoint     a path that is saved every few seconds; the same call resumes from it exactly
@@ -82,109 +80,67 @@ def minimize(
     if tol is None and patience is not None:
         tol = 0  # validation says when to stop
     plan = make_plan(objective, method, steps, epochs, batch_size, sampling, tol, seed)
-    held_out = None if validation is None else Objective(validation, x0)
-    observers = Observers(record, {} if monitor is None else monitor, held_out, patience, callback)
+    observers = Observers(monitor, validation, patience, callback, x0)
+    plan_history(plan, objective.problem, record, is_watched=bool(observers) or checkpoint is not None)
 
-    # Start, or resume. On large data, that takes passes of its own.
-    with _on_ctrl_c(lambda: _unstarted(objective, plan)):
+    driver = None
+    try:
+        # Start, or resume. On large data, that takes passes of its own.
         run = _start(objective, plan, state)
+        observers.prepare(run)
         backend = Backend(run, jit)
+        backend.review()
         run.begin()
         history = History(run, observers)
-        judge, saver, pace = Judge(history), Checkpoint(checkpoint, history, state), Pace(history, progress)
-
-    # Loop: look at the run, and take the steps up to the next look.
-    interrupted = lambda: _report(judge, backend, "stopped", history.best or run.point(patient=False))
-    with _on_ctrl_c(interrupted), closing(pace):
-        with saver.saving_on_errors():
-            while True:
-                stop = history.next_look()
-                if status := (history.is_due() and _record(judge, backend)) or judge.status():
-                    break
-                while run.steps < stop and not run.ended:
-                    backend.review()
-                    pace.advance(stop)
-                    saver.save_if_due()
-            if status != "diverged":
-                saver.save()
-
-        # Report.
-        point = history.finite if status == "diverged" else None
-        status = judge.final(status)
-        result = _report(judge, backend, status, history.best or point or run.point())
+        driver = Driver(history, backend, Checkpoint(checkpoint, history, state), progress)
+        result = driver.result()
+    except KeyboardInterrupt as interrupt:
+        interrupt.result = driver.interrupted() if driver else _unstarted(objective, plan)  # type: ignore[attr-defined]
+        raise
     if not result.success:
         warnings.warn(result.message, ConvergenceWarning, stacklevel=2)
     return result
 
 
-def _start(objective: Objective, plan: Plan, state: Any) -> Run:
+def _start(objective: Objective, plan: Plan, state: dict[str, Any] | None) -> Run:
     """The method at its first point, with its source of rows and its step size."""
     problem, layout = objective.problem, objective.layout
-    objective.seed, x = plan.seed, layout.join(layout.start)
-    x = x if objective.penalty.has_l1 else objective.prox(x, 0.0)  # into the constraint
-    is_whole = plan.batch_size is None or local_steps(plan.method)
-    source = None if is_whole else problem.source(layout.start, plan.batch_size, plan.sampling, plan.seed)
-    head = source.head() if source else ()
-    layout.refusal = why_states_are_lost(plan, problem)
-    objective.try_loss(x, head)  # BRIDGE
-    objective.load = problem.survey(layout, head)
-    is_sampled = plan.batch_size is not None and not plan.method.rule.remembers
-    objective.problem = problem = problem.in_blocks(layout, objective.load, is_sampled)
-    source = source or problem.whole_source()
-    source.serves_states = bool(layout.states)
-    with sandbox((plan.seed, FIXED)):
-        plan = with_step_size(plan, objective, x, head)
+    objective.seed = plan.seed
+    x = layout.join(layout.start)
+    if not (objective.penalty.smooth or objective.penalty.has_l1):
+        x = objective.prox(x, 0.0)  # into the constraint
+    source = _source(objective, plan)
 
+    run: Run
     if searches(plan, problem):
         if state is not None:
             raise ValueError("only a first-order method with a step size can continue from a state; start from its x")
-        return SearchRun(objective, plan, source, x)
-    run = (LocalRun if local_steps(plan.method) else FirstOrderRun)(objective, plan, source, x)
-    if state is not None:
-        states.take_over(run, state)
+        run = SearchRun(objective, plan, source, x)
+    else:
+        if plan.method.rule.lr is None:
+            derive_step_size(plan, objective, x, source.head())
+        run = (LocalRun if local_steps(plan.method) else FirstOrderRun)(objective, plan, source, x)
+        if state is not None:
+            states.take_over(run, state)
+    run.problem = problem
     return run
 
 
-def _record(judge: Judge, backend: Backend) -> str | None:
-    """Add the present point to the history, and show it to the callback. The status, if that ends the run."""
-    point, observers = judge.run.point(), judge.history.observers
-    if not judge.is_finite(point):
-        return "diverged"
-    judge.history.record()
-    if observers.callback is None:
-        return None
-    answer = observers.callback(_report(judge, backend, "running", point))
-    # It may have changed whatever the functions close over.
-    judge.called_back = True
-    backend.refresh()
-    if observers.validation:
-        observers.validation.use_jit(False)
-    return "stopped" if isinstance(answer, bool | np.bool_) and answer else None
-
-
-def _report(judge: Judge, backend: Backend, status: str, point: Point) -> Result:
-    run, plan, objective = judge.run, judge.plan, judge.run.objective
-    last = (point.x, point.cells) if status == "diverged" else (run.iterate(), run.cells())
-    return Result(
-        x=objective.unflatten(point.x, point.cells),
-        value=point.value,
-        grad_norm=point.grad_norm,
-        steps=run.steps,
-        epochs=run.steps / plan.epoch,
-        status=status,
-        success=judge.is_success(status, point),
-        message=judge.explain(status, point),
-        history=judge.history.arrays(),
-        last=objective.unflatten(*last),
-        backend="numba" if objective.jit else "numpy",
-        backend_reason=backend.reason,
-        method=plan.method,
-        problem=objective.problem,
-        x0=objective.layout.tree(objective.layout.start),
-        batch_size=plan.batch_size,
-        sampling=plan.sampling,
-        **({} if status == "diverged" else run.details()),
-    )
+def _source(objective: Objective, plan: Plan) -> Source:
+    """Where the steps get their rows. On the way the loss is surveyed, which a stream needs its first rows for."""
+    problem, layout = objective.problem, objective.layout
+    source = None
+    if plan.batch_size and not local_steps(plan.method):
+        source = problem.source(layout.start, plan.batch_size, plan.sampling, plan.seed)
+        source.epochs = plan.stream_epochs or 1
+        source.serves_states = bool(layout.states)
+    if layout.states:
+        layout.refusal = why_states_are_lost(plan, problem)
+    objective.survey = problem.survey(layout, source.head() if source else ())
+    is_sampled = plan.batch_size is not None and not plan.method.rule.remembers
+    objective.problem = problem.in_blocks(layout, objective.survey, is_sampled)
+    objective.use_jit(False)
+    return source or objective.problem.whole_source()
 
 
 def _unstarted(objective: Objective, plan: Plan) -> Result:
@@ -192,16 +148,7 @@ def _unstarted(objective: Objective, plan: Plan) -> Result:
     return Result(x, math.nan, math.nan, 0, 0.0, "stopped", False, message, last=x, method=plan.method)
 
 
-@contextmanager
-def _on_ctrl_c(result: Callable[[], Result]) -> Iterator[None]:
-    try:
-        yield
-    except KeyboardInterrupt as interrupt:
-        interrupt.result = result()  # type: ignore[attr-defined]
-        raise
-
-
-def find_root(h: Callable[..., Any], x0: Any, sample: Any, method: Any = None, **same: Any) -> Result:
+def find_root(h: Callable[..., Any], x0: Tree, sample: Sample, method: Method | None = None, **same: Any) -> Result:
     """Solve E h(x, *row) = 0 by x ← x − γₖh(x, *batch) (Robbins and Monro, 1951).
 
     h returns one value like x for each row, and need not be a gradient; but −h must lead towards the root.

@@ -1,15 +1,27 @@
 """What `minimize` returns."""
 
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from optim.leaves import Tree
 from optim.run.plots import plot_result
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+Makers = dict[str, Callable[["Result"], Any]]  # for each field that is made when it is first read, how
 
 
 class ConvergenceWarning(RuntimeWarning, UserWarning):
     """A run diverged, or ended before it met its tolerance."""
+
+
+def _none() -> Any:
+    """A default of None that is no attribute of the class, where it would hide a field that is still to be made."""
+    return field(default_factory=lambda: None)
 
 
 @dataclass(repr=False, eq=False)
@@ -18,7 +30,8 @@ class Result:
 
     x          the answer, a tree like x0: the last iterate, an average, or the best on validation
     value      the objective at x, penalty included; for a stream, the running loss
-    grad_norm  the norm of the full (proximal) gradient at x; NaN for a stream
+    grad_norm  the norm of the full (proximal) gradient at x; NaN for a stream. Where the run had no need of it, it is
+               computed when it is first read, and is NaN if the problem has changed since
     status     "converged", "budget", "stalled", "stopped" or "diverged" ("running" inside a callback)
     success    false after divergence, and where a positive `tol` was not met
     history    arrays by name, with one entry for each recorded step
@@ -28,7 +41,7 @@ class Result:
     state      what `minimize(..., state=)` needs to continue a first-order method
     """
 
-    x: Any
+    x: Tree
     value: float
     grad_norm: float
     steps: int
@@ -37,20 +50,34 @@ class Result:
     success: bool
     message: str
     history: dict[str, np.ndarray] = field(default_factory=dict)
-    last: Any = None
+    last: Tree = _none()
     backend: str = "numpy"
     method: Any = None
-    state: Any = None
+    state: Any = _none()
     # What `compare` and `confidence_interval` read.
     problem: Any = None
-    x0: Any = None
+    x0: Tree = _none()
     batch_size: int | None = None
     sampling: str = "replace"
-    scaling: Any = None
-    averaged_steps: int = 0
+    scaling: Tree = _none()
+    averaged_steps: int = field(default_factory=int)
     backend_reason: str = ""
 
-    def plot(self, ax: Any = None) -> Any:
+    @classmethod
+    def deferring(cls, known: dict[str, Any], makers: Makers) -> "Result":
+        """A result whose other fields are made when they are first read, since most are never."""
+        result = cls.__new__(cls)
+        vars(result).update(known, _makers=makers)
+        return result
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self.__dataclass_fields__:
+            raise AttributeError(f"a Result has no attribute {name!r}")
+        maker = vars(self).get("_makers", {}).get(name)
+        value = vars(self)[name] = maker(self) if maker else self.__dataclass_fields__[name].default_factory()  # type: ignore[misc]
+        return value
+
+    def plot(self, ax: "Axes | None" = None) -> "Axes":
         """Draw the history, and return the matplotlib axes."""
         return plot_result(self, ax)
 
@@ -69,4 +96,10 @@ class Result:
         return "\n".join(["Result", *(f"{name:>11}: {text}" for name, text in lines.items())])
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"problem": None}  # a pickled result does not carry the data along
+        """A pickled result does not carry the data along."""
+        state = vars(self) | {entry.name: getattr(self, entry.name) for entry in fields(self)}
+        state.pop("_makers", None)
+        return state | {"problem": None}
+
+    def __copy__(self) -> "Result":
+        return self.deferring(vars(self), vars(self).get("_makers", {}))

@@ -137,18 +137,18 @@ def take_apart(arguments: Sequence[Data]) -> tuple[dict[str, Data], Nesting | No
     ({"array 1['ids']": [1, 2], 'array 2': [0, 1]}, ({'ids': 0}, 1))
     """
     arrays: dict[str, Data] = {}
-
-    def visit(name: str, data: Data) -> object:
-        if isinstance(data, dict):
-            return {key: visit(f"{name}[{key!r}]", part) for key, part in data.items()}
-        if isinstance(data, tuple) and _holds_arrays(data):
-            parts = [visit(f"{name}[{i}]", part) for i, part in enumerate(data)]
-            return type(data)(*parts) if hasattr(data, "_fields") else tuple(parts)
-        arrays[name] = Expanded(name, data) if is_sparse(data) else data
-        return len(arrays) - 1
-
-    nesting = tuple([visit(f"array {i + 1}", data) for i, data in enumerate(arguments)])
+    nesting = tuple([_collect(arrays, f"array {i + 1}", data) for i, data in enumerate(arguments)])
     return arrays, None if nesting == tuple(range(len(nesting))) else nesting
+
+
+def _collect(arrays: dict[str, Data], name: str, data: Data) -> object:
+    if isinstance(data, dict):
+        return {key: _collect(arrays, f"{name}[{key!r}]", part) for key, part in data.items()}
+    if isinstance(data, tuple) and _holds_arrays(data):
+        parts = [_collect(arrays, f"{name}[{i}]", part) for i, part in enumerate(data)]
+        return type(data)(*parts) if hasattr(data, "_fields") else tuple(parts)
+    arrays[name] = Expanded(name, data) if is_sparse(data) else data
+    return len(arrays) - 1
 
 
 def _holds_arrays(parts: tuple[Data, ...]) -> bool:

@@ -17,14 +17,14 @@ import numpy as np
 
 import minigrad as mg
 from minigrad import Tensor
-from minigrad.extend import flatten, sandbox, why_not_compilable
+from minigrad.extend import flatten, sandbox
 from optim import methods
 from optim.data.checks import checksum, is_plain
 from optim.data.rows import OnDask, Streamed, Table
 from optim.data.sources import Batch, Source
 from optim.leaves import FIXED, Layout, Leaves, Tree, lists_as_arrays, number
 from optim.penalties import Bounds, Box, Constraint, Penalty
-from optim.problems.survey import Survey, survey_function
+from optim.problems.survey import Survey, remembered, survey_function
 from optim.problems.terms import Terms, Wrap
 
 if TYPE_CHECKING:
@@ -69,9 +69,7 @@ class Problem:
         return Survey()
 
     def why_not_compilable(self, layout: Layout, head: Batch) -> str | None:
-        rows = next(self.first_blocks(head, 256))  # enough that two random masks will differ
-        total = layout.isolated((0, FIXED))(lambda x, rows: self.total(layout.build(x), rows))
-        return why_not_compilable(total, layout.start, rows)
+        return None
 
     # END BRIDGE
 
@@ -100,8 +98,13 @@ class Problem:
 
     def survey(self, layout: Layout, head: Batch = ()) -> Survey:
         """Try the loss out, and refuse one that would give a wrong optimum silently. A stream gives its `head`."""
-        total = self.total
-        return survey_function(lambda x, *batch: total(x, batch), layout, next(self.first_blocks(head, 32)))
+        total, batch = self.total, self.example(head)
+        look = partial(survey_function, lambda x, *batch: total(x, batch), layout, batch)
+        return remembered(total, total, layout, batch, look)
+
+    def example(self, head: Batch) -> Batch:
+        """A batch to try the loss on."""
+        return next(self.first_blocks(head, 32))
 
     def in_blocks(self, layout: Layout, survey: Survey, is_sampled: bool = False) -> Self:
         """The problem with the blocks that this loss allows. If it `is_sampled`, its full passes only report."""
@@ -156,7 +159,7 @@ class Problem:
 
     # Sampling
 
-    def default_method(self, objective: "Objective", batch_size: int | None) -> methods.Method | methods.Search:
+    def default_method(self, objective: "Objective", batch_size: int | None) -> methods.Method | methods.SearchMethod:
         """What `method=None` stands for."""
         if not self.is_exact:
             return methods.Averaged(methods.SGD())
@@ -203,13 +206,6 @@ class Problem:
     def row_curvature(self, objective: "Objective", v: np.ndarray) -> float | None:
         """The greatest curvature of any one row at v, if there are rows."""
 
-    def diagonal(self, objective: "Objective", v: np.ndarray, grad: np.ndarray) -> np.ndarray:
-        """The Hessian's diagonal or, where that would be dear, its curvature along the gradient for all entries."""
-        if v.size <= 200 and self.n * v.size**2 <= 1e7:
-            return np.diag(objective.hessian(v))
-        u = grad / (np.abs(grad).max() or 1.0)
-        return np.full(v.size, u @ objective.hvp(v, u) / (u @ u or 1.0))
-
     # Checks, and the fingerprint
 
     def check(self, x: Tree) -> None:
@@ -235,6 +231,11 @@ class Function(Problem):
     def __init__(self, f: Callable[[Any], Any]) -> None:
         self.f = as_function("the problem", f)
         self.total = partial(_scalar, f)
+
+    def survey(self, layout: Layout, head: Batch = ()) -> Survey:
+        return remembered(
+            self.f, self.total, layout, (), partial(survey_function, partial(self.total, batch=()), layout)
+        )
 
 
 def as_problem(problem: Problem | Callable[[Tree], Any]) -> Problem:

@@ -16,7 +16,7 @@ from optim.leaves import Layout, Leaves, Tree, as_tensor
 from optim.penalties import Penalty
 from optim.problems.base import Problem, as_function, as_penalty
 from optim.problems.sums import FiniteSum, total_loss
-from optim.problems.survey import MORE_TRIAL_ROWS, Loss, Survey, survey_rows
+from optim.problems.survey import MORE_TRIAL_ROWS, Loss, Survey, remembered, survey_rows
 from optim.schedules import power
 
 if TYPE_CHECKING:
@@ -67,9 +67,9 @@ class Stream(Problem):
     def survey(self, layout: Layout, head: Batch = ()) -> Survey:
         n = len(head[0])
         rows = tuple(array[np.arange(MORE_TRIAL_ROWS) * n // MORE_TRIAL_ROWS] for array in head)
-        return survey_rows(self.row_loss, layout, rows, n)
+        return remembered(self.loss, self.total, layout, head, partial(survey_rows, self.row_loss, layout, rows, n))
 
-    def default_method(self, objective: "Objective", batch_size: int | None) -> methods.Method | methods.Search:
+    def default_method(self, objective: "Objective", batch_size: int | None) -> methods.Method | methods.SearchMethod:
         is_network = objective.layout.is_network and objective.penalty.smooth
         return methods.Adam() if is_network else super().default_method(objective, batch_size)
 

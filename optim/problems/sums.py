@@ -13,7 +13,7 @@ from minigrad import Tensor
 from minigrad.extend import RowUse, flatten
 from optim import methods
 from optim.data import chunks
-from optim.data.checks import as_dense, as_rows, column_names, is_sparse
+from optim.data.checks import as_dense, as_plain, as_rows, column_names, is_sparse
 from optim.data.rows import Data, Expanded, InMemory, OnDask, Table, checked, on_arrays, table_of, take_apart
 from optim.data.sampling import RowSource
 from optim.data.sources import BLOCK_NUMBERS, Batch, Source, join
@@ -21,7 +21,7 @@ from optim.leaves import Layout, Leaves, Tree
 from optim.penalties import Penalty
 from optim.problems import rowwise
 from optim.problems.base import Problem, alone, as_function, as_penalty, at_point
-from optim.problems.survey import MORE_TRIAL_ROWS, Loss, Survey, adds_up, row_use, survey_rows
+from optim.problems.survey import MORE_TRIAL_ROWS, Loss, Survey, adds_up, remembered, row_use, survey_rows
 
 if TYPE_CHECKING:
     from optim.problems.objective import Objective
@@ -30,6 +30,7 @@ ONE_PIECE = (
     2**25
 )  # numbers that the loss may compute on all rows at once, where they cannot be cut and there is a choice
 ROWS_TIMES_PARAMETERS = 2**18  # below this no pass is cut into blocks, not even that of a Hessian
+_APART = (RowUse.APART, RowUse.MEAN, RowUse.SHARED)
 
 
 class FiniteSum(Problem):
@@ -127,7 +128,26 @@ class FiniteSum(Problem):
 
     def survey(self, layout: Layout, head: Batch = ()) -> Survey:
         n = self.n
-        return self.probe(lambda part: survey_rows(part.row_loss, layout, part._spread(MORE_TRIAL_ROWS), n))
+        look = lambda part: survey_rows(part.row_loss, layout, part._spread(MORE_TRIAL_ROWS), n)
+        return remembered(self.loss, self.total, layout, self.data, partial(self.probe, look))
+
+    def example(self, head: Batch) -> Batch:
+        return tuple(_like(array, self._block_size(None)) for array in self.data)
+
+    def mixes_rows(self, layout: Layout) -> bool:
+        """Whether the loss of a batch is other than the mean of its rows' own losses.
+
+        Where the graph cannot tell, as for a loss that branches on values, a sample of the rows does.
+        """
+        survey = self.survey(layout)
+        use = self._row_use(layout, survey)
+        return use not in _APART and (bool(use and survey.is_scalar) or not self._sample_adds_up(layout))
+
+    def _row_use(self, layout: Layout, survey: Survey) -> RowUse | None:
+        key = "row use", self.n
+        if key not in survey.notes:
+            survey.notes[key] = row_use(self.row_loss, layout, tuple(_like(array, self.n) for array in self.arrays))
+        return survey.notes[key]
 
     def _spread(self, count: int) -> Batch:
         """So many rows of the arrays, from first to last."""
@@ -143,13 +163,11 @@ class FiniteSum(Problem):
         if not is_shared_out and (is_small or (survey.writes_state and not is_sampled)):
             problem.in_one_piece = True
             return problem
-        use = row_use(self.row_loss, layout, tuple(_like(array) for array in self.arrays))
-        if use in (RowUse.APART, RowUse.MEAN, RowUse.SHARED):
+        if self._row_use(layout, survey) in _APART:
             return problem
         if not is_shared_out and self.n * (survey.numbers + self.width) <= ONE_PIECE:
             problem.in_one_piece = True
-        # What the graph cannot tell of a loss for each row, a sample may.
-        elif not is_sampled and ((use and survey.is_scalar) or not self._sample_adds_up(layout)):
+        elif not is_sampled and self.mixes_rows(layout):
             if not isinstance(self.rows, InMemory):
                 raise ValueError(
                     "the loss combines its rows in another way than by a mean, so it needs them all at once, but they "
@@ -183,7 +201,7 @@ class FiniteSum(Problem):
 
     # Sampling
 
-    def default_method(self, objective: "Objective", batch_size: int | None) -> methods.Method | methods.Search:
+    def default_method(self, objective: "Objective", batch_size: int | None) -> methods.Method | methods.SearchMethod:
         if objective.layout.is_network and objective.penalty.smooth:
             method: methods.Method = methods.Adam()
         elif batch_size:
@@ -207,6 +225,12 @@ class FiniteSum(Problem):
         each = mg.vmap(lambda *row: gradient(x, tuple(array[None] for array in row)))(*batch)
         return each, lambda rows: [leaf.sum(axis=0) for leaf in rows]
 
+    def table_size(self, x: Leaves) -> int:
+        """The bytes of `new_table`, found without making it."""
+        one_row = copy.copy(self)
+        one_row.n = 1
+        return self.n * sum(table.nbytes for table in one_row.new_table(x))
+
     def new_table(self, x: Leaves) -> Leaves:
         """Zeros, with room for the `row_gradients` of all rows."""
         return [np.zeros((self.n, *leaf.shape), leaf.dtype) for leaf in x]
@@ -228,9 +252,9 @@ def total_loss(loss: Callable[..., Any], weighted: bool, x: Tree, batch: Batch) 
     raise ValueError(f"the loss must return one value a row, shape ({rows},), {allowed}; it returned shape {shape}")
 
 
-def _like(array: np.ndarray) -> np.ndarray:
-    """An array of the same shape and dtype, which takes no memory."""
-    return np.broadcast_to(np.zeros((), array.dtype), array.shape)
+def _like(array: np.ndarray, rows: int) -> np.ndarray:
+    """So many rows of the array's shape and dtype, which take no memory."""
+    return np.broadcast_to(np.zeros((), as_plain(np.zeros(1, array.dtype)).dtype), (rows, *array.shape[1:]))
 
 
 def _relative(weights: np.ndarray) -> np.ndarray:

@@ -1,8 +1,9 @@
 """A first look at a loss: what it costs, whether its rows may be cut into blocks, and whether it has a known slip."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 import minigrad as mg
 from minigrad import Tensor
 from minigrad.core.graph import Node, ancestors
-from minigrad.extend import RowUse, analyze_rows, evaluating, tally
+from minigrad.extend import RowUse, analyze_rows, evaluating, notes, tally
 from optim.data.sources import Batch
 from optim.leaves import FIXED, Layout, to_numpy
 
@@ -30,10 +31,23 @@ class Survey(NamedTuple):
     numbers: float = 0  # that the ops compute for each row
     writes_state: bool = False
     is_scalar: bool = False  # whether it returns one number for the whole batch
+    notes: dict[Hashable, Any] = {}  # noqa: RUF012 (each that is `remembered` has its own) what else is known of the loss
 
     def block_rows(self, size: int, most: int) -> int:
         """How many rows a block may have for x of this size, so that what the loss computes takes little memory."""
         return min(32 * max(int(max(ACTIVATIONS, size) / self.numbers / 32), 1), most) if self.numbers else most
+
+
+def remembered(loss: Loss, total: Loss, layout: Layout, batch: Batch, look: Callable[[], Survey]) -> Survey:
+    """What `look()` gave for the same loss, x and kind of rows, as long as all that they reach is the same."""
+    kinds = tuple([(array.shape[1:], array.dtype) for array in batch])
+    known = notes(partial(loss, total, layout), kinds)  # never called: it is known by the loss's code
+    if "survey" in known:
+        return known["survey"]
+    survey = look()._replace(notes={})
+    if survey.ops:  # or it failed, and may not with other rows
+        known["survey"] = survey
+    return survey
 
 
 def survey_function(f: Loss, layout: Layout, batch: Batch = ()) -> Survey:

@@ -1,18 +1,25 @@
 """The value and the derivatives of a loss on one block of rows, eager or compiled."""
 
+import math
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
 import minigrad as mg
+from minigrad.extend import auto_jit, prepare
 from optim.data.checks import as_dense
 from optim.data.chunks import Resident
 from optim.data.sources import Batch
 from optim.leaves import Layout, Leaves, Tree, to_numpy
 
-Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]  # `mg.jit`, or the identity
+Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]  # compiles a function, or leaves it as it is
+
+
+def wrap_for(jit: bool | str) -> Wrap:
+    """Under "auto", a function that compiled code could not stand in for runs eagerly."""
+    return partial(auto_jit, seconds=math.inf) if jit == "auto" else mg.jit if jit else lambda f: f
 
 
 class Terms(Resident):
@@ -48,6 +55,16 @@ class Terms(Resident):
             parts = getattr(self, name)(block, *args)
         self.draws = box.drew
         return parts
+
+    def check(self, block: Batch, strict: bool) -> None:
+        """Raise TraceError if the loss cannot be compiled for blocks like this one."""
+        prepare(self.f, self.layout.start, block, strict=strict)
+
+    def cells_after(self, block: Batch, x: Leaves, cells: Leaves, key: tuple[int, ...]) -> Leaves:
+        """What the loss leaves in the States of x."""
+        with mg.no_grad(), self.layout.isolated(key, cells):
+            self._value([mg.Tensor(leaf) for leaf in x], block)
+            return [to_numpy(cell) for cell in self.layout.cells()]
 
     def value(self, block: Batch, x: Leaves) -> Leaves:
         return [to_numpy(self._value([mg.Tensor(leaf) for leaf in x], block))]

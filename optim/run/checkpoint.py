@@ -1,13 +1,17 @@
 """Saving a run, and resuming it. docs/files.md states what the file holds."""
 
+import math
 import os
 import time
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any
 
+import numpy as np
+
 import minigrad as mg
+from optim.data.rows import Streamed
+from optim.leaves import Leaves
 from optim.run.base import Point, Run
 from optim.run.fingerprint import Fingerprint
 from optim.run.history import History
@@ -20,8 +24,10 @@ INTERVAL = 3.0  # seconds between saves, unless saving is so slow that this woul
 class Checkpoint:
     """A file that holds a run and its history, beside the fingerprint of their call. With no path, it does nothing."""
 
-    def __init__(self, path: Any, history: History, state: Any) -> None:
-        self.run, self.history, self.due = history.run, history, 0.0
+    def __init__(self, path: str | os.PathLike[str] | None, history: History, state: dict[str, Any] | None) -> None:
+        self.run = history.run
+        self.history = history
+        self.due = math.inf if path is None else 0.0
         self.path = None if path is None else os.fspath(path)
         if self.path is not None:
             self.fingerprint = Fingerprint(self.run, history.observers, state)
@@ -50,14 +56,21 @@ class Checkpoint:
         history.rows, history.latest = kept["rows"], kept["latest"]
         history.offered, history.stride = kept["offered"], kept["stride"]
         history.best_score, history.waited = kept["best_score"], kept["waited"]
-        history.first, history.finite, history.best = (p and Point(*p) for p in kept["points"])
-        if history.finite and history.is_current() and not run.knows_point:
+        history.first, history.finite, history.best = (p and _as_point(run, *p) for p in kept["points"])
+        if history.first and not history.first.is_exact:  # it had a pass, as the start of any run that is saved
+            history.first = history.first._replace(is_exact=True)
+        if (
+            history.finite
+            and history.is_current()
+            and not run.knows_point
+            and (history.finite.has_gradient or not run.plan.tol)
+        ):
             run.measured = steps, history.finite  # a stream's running loss cannot be measured again
 
     def save(self, essential: bool = False) -> None:
         """Write atomically. Unless the save is `essential`, a failure costs a warning and not the run."""
         run, history, began = self.run, self.history, time.monotonic()
-        if self.path is None or run.is_torn or not run.is_finite():
+        if self.path is None or run.is_torn or run.source.is_cut_short or not run.is_finite():
             return
         kept: dict[str, Any] = {"rows": history.rows, "offered": history.offered, "stride": history.stride}
         kept |= {"latest": history.latest, "best_score": history.best_score, "waited": history.waited}
@@ -81,14 +94,17 @@ class Checkpoint:
         if time.monotonic() > self.due:
             self.save()
 
-    @contextmanager
-    def saving_on_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except (KeyboardInterrupt, Exception):
-            with suppress(Exception):  # the first error is the one to report
-                self.save()
-            raise
+    def save_after_error(self) -> None:
+        with suppress(Exception):  # the first error is the one to report
+            self.save()
+
+
+def _as_point(run: Run, x: np.ndarray, value: float, grad_norm: float, cells: Leaves | None = None) -> Point:
+    """A saved point without a gradient may have the mean loss of some steps for its value."""
+    if not math.isnan(grad_norm):
+        return Point(x, value, grad_norm, cells)
+    is_stream = isinstance(run.objective.problem.rows, Streamed)
+    return Point(x, value, grad_norm, cells, has_gradient=False, is_exact=is_stream)
 
 
 def _from_format_1(saved: dict[str, Any]) -> dict[str, Any]:

@@ -14,15 +14,15 @@ from optim.data.sources import Batch
 from optim.leaves import FIXED, Layout, to_numpy
 from optim.problems.base import Problem
 from optim.run.base import Run
-from optim.run.history import Observers
+from optim.run.observers import Observers
 
 
 class Fingerprint:
     """Functions cannot be compared, so a schedule and a loss are known by their values."""
 
-    def __init__(self, run: Run, observers: Observers, state: Any) -> None:
+    def __init__(self, run: Run, observers: Observers, state: dict[str, Any] | None) -> None:
         self.plan, self.problem, self.layout = run.plan, run.objective.problem, run.objective.layout
-        self.rows = run.objective.load.block_rows(self.layout.size, 1024)  # in a block that the loss is tried on
+        self.rows = run.objective.survey.block_rows(self.layout.size, 1024)  # in a block that the loss is tried on
         self.head, self.start = run.source.head(), self.layout.join(self.layout.start)
         validation, cells = observers.validation, list(map(to_numpy, self.layout.cells()))
         self.validation = validation
@@ -37,7 +37,7 @@ class Fingerprint:
             "monitor": sorted(map(str, observers.monitor)),
             "use of patience": observers.patience is not None,
             "state": state and _describe({"k": state["k"], "method": state["method"]}, []),
-            "validation": validation and _describe(validation.value(self.start), []),
+            "validation": validation and _describe(float(validation.value(self.start)), []),
             "validation data": validation and validation.problem.fingerprint(())["data"],
         }
 
@@ -47,7 +47,7 @@ class Fingerprint:
         loss = self.problem.probe(partial(_probe, self.layout, self.head, self.rows))
         call, held_out = self.exact | _describe(self.given, ks), self.validation
         call["validation loss"] = held_out and held_out.problem.probe(partial(_probe, held_out.layout, (), self.rows))
-        return {"call": call, "rows": self.rows, "loss": loss, "witness": [x, self._witness(x)]}
+        return {"call": call, "rows": self.rows, "loss": loss, "witness": [x, self._slope_at(x)]}
 
     def differences(self, saved: dict[str, Any]) -> list[str]:
         """In what this call differs from a checkpoint's. A check that lacks its data in the file is skipped."""
@@ -60,11 +60,11 @@ class Fingerprint:
             # Near an optimum the gradient is all rounding, which another machine would not repeat.
             rounding = 100 * self.layout.eps * np.nan_to_num(np.abs(now["witness"][1][[0, 1, 1]]))
             x, was = saved["witness"]
-            is_same = np.allclose(self._witness(x), was, rtol=1e-5, atol=rounding, equal_nan=True)
+            is_same = np.allclose(self._slope_at(x), was, rtol=1e-5, atol=rounding, equal_nan=True)
         return [] if is_same else ["loss"]
 
-    def _witness(self, v: np.ndarray) -> np.ndarray:
-        return self.problem.probe(partial(_witness, self.layout, self.head, self.rows, v))
+    def _slope_at(self, v: np.ndarray) -> np.ndarray:
+        return self.problem.probe(partial(_value_and_slope, self.layout, self.head, self.rows, v))
 
 
 class _Fields(dict[str, Any]):
@@ -73,12 +73,12 @@ class _Fields(dict[str, Any]):
     defaults: dict[str, Any]
 
 
-def _saved_name(thing: Any) -> str:
+def _saved_name(thing: object) -> str:
     """A public class goes by its name, which stays. Any other says what it is `saved_as`."""
     return vars(type(thing)).get("saved_as", type(thing).__name__)
 
 
-def _describe(thing: Any, ks: list[int], name: str = "") -> Any:
+def _describe(thing: object, ks: list[int], name: str = "") -> Any:
     """A method or a penalty in terms that a file can hold. Schedules are evaluated at the steps `ks`."""
     if thing is None or isinstance(thing, str | bool):
         return thing
@@ -112,7 +112,7 @@ def _probe(layout: Layout, head: Batch, count: int, problem: Problem) -> list[An
     return first if _same(first, second) else None
 
 
-def _witness(layout: Layout, head: Batch, count: int, v: np.ndarray, problem: Problem) -> np.ndarray:
+def _value_and_slope(layout: Layout, head: Batch, count: int, v: np.ndarray, problem: Problem) -> np.ndarray:
     """The loss of the first rows at v, with the length of its gradient and one projection of it."""
     value, grad = 0.0, np.zeros(layout.size)
     try:

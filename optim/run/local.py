@@ -4,7 +4,6 @@ A round is a pure function of the state, the seed and the rows. Nothing else liv
 """
 
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -16,6 +15,7 @@ from optim.leaves import Leaves
 from optim.methods import local_steps
 from optim.problems.objective import Objective
 from optim.problems.sums import FiniteSum
+from optim.result import Makers
 from optim.run import states
 from optim.run.executors import Compiled
 from optim.run.first_order import FirstOrderRun
@@ -27,20 +27,19 @@ class LocalRun(FirstOrderRun):
 
     def __init__(self, objective: Objective, plan: Plan, source: Source, start: np.ndarray) -> None:
         super().__init__(objective, plan, source, start)
-        self.walker = Walker(objective, plan, False)
+        self.runner = ChunkRunner(objective, plan, False)
 
-    def compile(self, jit: bool | str, check: Any) -> None:
-        self.walker = Walker(self.objective, self.plan, bool(jit))
+    def compile(self, jit: bool | str) -> None:
+        self.runner = ChunkRunner(self.objective, self.plan, jit)
         if jit:
-            check()
-            self.objective.problem.probe(self.walker.try_out)
+            self.objective.problem.probe(self.runner.try_out)
 
     def advance(self, count: int) -> None:
         if self.period:  # an anchor on all the rows also corrects for chunks that are unlike each other
             self.renew()
         buffers = extend.flatten(self.state)[0]
-        walk = partial(self.walker.walk, buffers, self.first_k, self.steps * local_steps(self.method))
-        weight, *sums = self.objective.problem.fold(walk)
+        on_chunk = partial(self.runner.take_round, buffers, self.first_k, self.steps * local_steps(self.method))
+        weight, *sums = self.objective.problem.fold(on_chunk)
         with self.commit(1), np.errstate(all="ignore"):
             for buffer, total in zip(buffers, sums):
                 buffer[...] = total / weight if buffer.dtype.kind == "f" else np.rint(total / weight)
@@ -52,27 +51,36 @@ class LocalRun(FirstOrderRun):
     def passes(self) -> float:
         return self.rule.gradients_per_row * self.steps / self.plan.epoch + (self.period and self.steps)
 
-    def details(self) -> dict[str, Any]:
-        return {"state": states.state_of(self, self.first_k + self.steps * local_steps(self.method))}
+    def _summed_steps(self) -> int:
+        return super()._summed_steps() * local_steps(self.method)
+
+    def total_steps(self) -> int:
+        return self.first_k + self.steps * local_steps(self.method)
+
+    def details(self, is_final: bool) -> Makers:
+        """A mean of several chains has no interval by random scaling."""
+        return {name: maker for name, maker in super().details(is_final).items() if name in ("last", "state")}
 
 
-class Walker(Resident):
+class ChunkRunner(Resident):
     """Takes the local steps on any chunk. It lends each thread a run, whose compiled loop serves every round."""
 
-    def __init__(self, objective: Objective, plan: Plan, compiled: bool) -> None:
-        self.objective, self.plan, self.compiled = objective, plan, compiled
+    def __init__(self, objective: Objective, plan: Plan, jit: bool | str) -> None:
+        self.objective = objective
+        self.plan = plan
+        self.jit = jit
         self.idle: dict[tuple[np.dtype, ...], list[FirstOrderRun]] = {}  # by the dtypes of the rows
 
     def try_out(self, part: FiniteSum) -> None:
         self._new_run(self._source(part))
 
-    def walk(self, state: Leaves, first_k: int, done: int, part: FiniteSum) -> Leaves:
+    def take_round(self, state: Leaves, first_k: int, done: int, part: FiniteSum) -> Leaves:
         """The chunk's weight, followed by the state after the local steps times that weight."""
         weight = np.float64(part.n if part.weights is None else as_plain(part.weights).sum())
         if weight == 0:
             return [weight, *(np.zeros(leaf.shape) for leaf in state)]
         if part.weights is not None:  # of mean 1 within the chunk, so that the steps are as long as elsewhere
-            part = part.part((*part.arrays, part.weights * (part.n / weight)), part.first_row)
+            part = part.part((*part.arrays, part.weights * (part.n / weight)), part.rows.first_row)
         source = self._source(part)
         idle = self.idle.setdefault(tuple(array.dtype for array in part.data), [])
         try:
@@ -80,7 +88,7 @@ class Walker(Resident):
         except IndexError:
             run = self._new_run(source)
         run.source = run.step.source = source
-        run.first_k, run.steps, run.chunk = first_k, done, part.first_row
+        run.first_k, run.steps, run.chunk = first_k, done, part.rows.first_row
         states.write(run.state, state)
         while (left := done + local_steps(run.method) - run.steps) > 0:
             run.advance(left)
@@ -93,7 +101,7 @@ class Walker(Resident):
         plan = self.plan
         assert plan.batch_size
         # Each chunk draws rows of its own, and the first draws those of the plain method.
-        source = part.source([], plan.batch_size, plan.sampling, plan.seed + (part.first_row << 64))
+        source = part.source([], plan.batch_size, plan.sampling, plan.seed + (part.rows.first_row << 64))
         source.fixed = ()  # a loop that read the rows in place would be tied to this chunk
         return source
 
@@ -101,6 +109,6 @@ class Walker(Resident):
         layout = self.objective.layout
         run = FirstOrderRun(self.objective, self.plan, source, layout.join(layout.start))
         run.chunk, run.period = 0, 0  # a renewed memory comes with the state
-        if self.compiled:
-            run.executor = Compiled(run.step, run.state, run.draw(1, gathers=True)[1], lambda: None)
+        if self.jit:
+            run.executor = Compiled(run.step, run.state, run.example_draws(), strict=self.jit == "auto")
         return run

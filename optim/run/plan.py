@@ -1,20 +1,31 @@
 """From the arguments of `minimize` to a plan: what was left open is filled in, and what cannot work is refused."""
 
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from minigrad.extend import sandbox
 from optim.data.checks import as_count, check_number
-from optim.methods import GD, Method, Nesterov, Search, local_steps
+from optim.data.rows import OnDask, Streamed, Table
+from optim.data.sources import Batch
+from optim.leaves import FIXED
+from optim.methods import GD, Method, Nesterov, SearchMethod, local_steps
 from optim.methods.first_order.roles import Role, roles_of
+from optim.methods.search.stopping import default_tol
+from optim.problems.base import Problem
 from optim.problems.objective import Objective
 from optim.problems.smoothness import Smoothness
 from optim.schedules import power
 
+DEFAULT_STEPS = 10_000  # of a method that takes all rows
+DEFAULT_EPOCHS = 100
+EPOCHS_TO_CONVERGE = 1000  # for a sampling method that reaches the optimum
 
-@dataclass(frozen=True)
+
+@dataclass(slots=True)
 class Plan:
     method: Any
     batch_size: int | None  # None is all rows
@@ -23,60 +34,104 @@ class Plan:
     steps: float  # the budget; infinite for a stream that is read to its end
     epoch: float  # steps in an epoch
     tol: float
-    has_method: bool  # whether the user chose it
+    # Whether the user chose them
+    has_method: bool
     has_budget: bool
     has_tol: bool
+    is_search: bool = False  # whether the method is a `SearchMethod`
+    stream_epochs: int = 0  # how often an iterable stream is read, if that was given
+    # What `record` asks for, if anything
+    recorded_steps: frozenset[int] = frozenset()
+    recorded_points: int | None = None
+    has_exact_points: bool = True  # whether each recorded point gets a full pass, with the gradient
+    has_running_loss: bool = False  # or else the mean loss of the steps since the last one
+    is_watched: bool = False  # whether anything looks at the run before it ends
 
 
 def make_plan(
-    objective: Objective, method: Any, steps: Any, epochs: Any, batch_size: Any, sampling: str, tol: Any, seed: Any
+    objective: Objective,
+    method: Method | SearchMethod | None,
+    steps: int | None,
+    epochs: float | None,
+    batch_size: int | None,
+    sampling: str,
+    tol: float | None,
+    seed: int | None,
 ) -> Plan:
-    problem = objective.problem
-    has_method, has_budget, has_tol = method is not None, steps is not None or epochs is not None, tol is not None
+    problem, rows = objective.problem, objective.problem.rows
+    has_method = method is not None
+    has_tol = tol is not None
+    is_stream = isinstance(rows, Streamed)
+    has_budget = steps is not None or (epochs is not None and not is_stream)
     if sampling not in ("replace", "shuffle", "order"):
         raise ValueError(f'sampling must be "replace", "shuffle" or "order", not {sampling!r}')
     if batch_size is not None:
         batch_size = as_count("batch_size", batch_size)
     if method is None:
         method = problem.default_method(objective, batch_size)
+    is_search = not isinstance(method, Method)
     if isinstance(method, Method):
         method = method.for_leaves(_roles(objective))
         batch_size = problem.batch_size(batch_size, method.rule.default_batch)
-    elif not isinstance(method, Search):
+    elif not isinstance(method, SearchMethod):
         hint = f"{method.__name__}(), with its brackets" if isinstance(method, type) else "optim.Adam(1e-3)"
         raise TypeError(f"method must be an object such as {hint}, not {method!r}")
     _check(objective, method, batch_size, sampling)
 
-    epoch = problem.n / batch_size if batch_size and problem.has_rows else 1.0
-    if local_steps(method):  # a step is a round, in which every chunk takes its local steps
-        epoch /= local_steps(method) * problem.parts
-    if tol is None:  # about the square root of the precision, so that the value is as good as the numbers allow
-        tol = 0.0 if batch_size and (has_budget or problem.is_endless) else 1e-8 if objective.eps < 1e-10 else 1e-4
+    epoch = 1.0
+    if batch_size and isinstance(rows, Table):
+        # Under `LocalSGD` a step is a round, in which every chunk takes its local steps.
+        epoch = problem.n / batch_size / (local_steps(method) * rows.chunks or 1)
+    if tol is None:
+        tol = 0.0 if batch_size and (has_budget or is_stream) else default_tol(objective.eps)
     check_number("tol", tol)
-    if tol and problem.is_endless:
+    if tol and is_stream:
         raise ValueError("tol bounds the full gradient, which a stream does not have; give steps, or validation")
     budget = _budget(problem, method, steps, epochs, epoch, batch_size)
     seed = int(np.random.default_rng().integers(2**63)) if seed is None else as_count("seed", seed, least=0)
-    return Plan(method, batch_size, sampling, seed, budget, epoch, float(tol), has_method, has_budget, has_tol)
+    plan = Plan(
+        method, batch_size, sampling, seed, budget, epoch, float(tol), has_method, has_budget, has_tol, is_search
+    )
+    if is_stream and epochs is not None:
+        plan.stream_epochs = as_count("the epochs of a Stream", epochs)
+    return plan
+
+
+def plan_history(plan: Plan, problem: Problem, record: int | Iterable[int] | None, is_watched: bool) -> None:
+    """Fill in what the history is to hold. Full passes would cost a sampling method more than its steps."""
+    if isinstance(record, Iterable):
+        plan.recorded_steps = frozenset([0, *(as_count("each step to record", step, least=0) for step in record)])
+    elif record is not None:
+        plan.recorded_points = max(as_count("record", record, least=0), 2)
+    has_inner_points = record is not None and plan.recorded_points != 2
+    plan.is_watched = is_watched or has_inner_points
+    if isinstance(problem.rows, Streamed):
+        plan.has_exact_points, plan.has_running_loss = False, True
+    elif isinstance(problem.rows, Table) and plan.batch_size and not plan.tol and not has_inner_points:
+        plan.has_exact_points = record is not None and not plan.has_budget  # then the grid is that of the checks
+        plan.has_running_loss = record is None
 
 
 def _roles(objective: Objective) -> list[Role]:
     """Weight decay skips what the penalty skips, such as an intercept."""
     layout = objective.layout
-    roles, penalized = roles_of(layout.structure.build(layout.start)), len(objective.problem.penalized(layout.start))
+    roles = roles_of(layout.structure.build(layout.start))
+    penalized = len(objective.problem.penalized(layout.start))
     return roles[:penalized] + [role._replace(decays=False) for role in roles[penalized:]]
 
 
-def searches(plan: Plan, problem: Any) -> bool:
+def searches(plan: Plan, problem: Problem) -> bool:
     """Whether steps are found by a line search, as those of `GD()` and `Nesterov()` are where L is not known."""
+    if plan.is_search:
+        return True
     is_open = type(plan.method) in (GD, Nesterov) and plan.method.lr is None and plan.batch_size is None
-    return isinstance(plan.method, Search) or (is_open and not problem.global_constants())
+    return is_open and not problem.global_constants()
 
 
-def why_states_are_lost(plan: Plan, problem: Any) -> str:
+def why_states_are_lost(plan: Plan, problem: Problem) -> str:
     """Why this run could not carry what the loss writes to the States in x. Empty if it can."""
     advice = "; use SGD or Adam with a step size, or call .eval() on the module"
-    if problem.chunked:
+    if isinstance(problem.rows, OnDask):
         return "Dask's workers would each write their own; call .eval() on the module, or compute the arrays"
     if searches(plan, problem):
         return f"{type(plan.method).__name__} tries several points for each step{advice}"
@@ -85,13 +140,12 @@ def why_states_are_lost(plan: Plan, problem: Any) -> str:
     return ""
 
 
-def with_step_size(plan: Plan, objective: Objective, x: np.ndarray, head: Any) -> Plan:
-    """The plan with `lr=None` filled in. It stays None where the steps are to be found by backtracking."""
+def derive_step_size(plan: Plan, objective: Objective, x: np.ndarray, head: Batch) -> None:
+    """Fill in a first-order method's `lr=None`."""
     method, problem = plan.method, objective.problem
-    if searches(plan, problem) or method.rule.lr is not None:
-        return plan
     try:
-        lr = method.derived_lr(Smoothness(problem, objective.unflatten(x), head, plan.batch_size))
+        with sandbox((plan.seed, FIXED)):
+            lr = method.derived_lr(Smoothness(problem, objective.unflatten(x), head, plan.batch_size))
     except ValueError as error:
         if not objective.layout.states:
             raise
@@ -99,12 +153,12 @@ def with_step_size(plan: Plan, objective: Objective, x: np.ndarray, head: Any) -
     if not plan.has_method and not problem.is_exact:
         # Slow enough to forget the start, and fast enough to leave an average unbiased.
         lr = power(lr * 100**0.505, 0.505, offset=100)
-    return replace(plan, method=method.with_lr(lr))
+    plan.method = method.with_lr(lr)
 
 
-def _check(objective: Objective, method: Any, batch_size: int | None, sampling: str) -> None:
+def _check(objective: Objective, method: Method | SearchMethod, batch_size: int | None, sampling: str) -> None:
     problem, penalty = objective.problem, objective.penalty
-    if problem.chunked and batch_size and isinstance(method, Method) and not local_steps(method):
+    if isinstance(problem.rows, OnDask) and batch_size and isinstance(method, Method) and not local_steps(method):
         raise ValueError(
             f"{type(method).__name__} draws rows from all the data at each step, so it cannot run on Dask arrays. "
             "These can: LBFGS, Newton, ProximalNewton, GD and Nesterov on all rows, and LocalSGD(method, local_steps) "
@@ -119,21 +173,31 @@ def _check(objective: Objective, method: Any, batch_size: int | None, sampling: 
         )
 
 
-def _budget(problem: Any, method: Any, steps: Any, epochs: Any, epoch: float, batch_size: int | None) -> float:
+def _budget(
+    problem: Problem,
+    method: Method | SearchMethod,
+    steps: int | None,
+    epochs: float | None,
+    epoch: float,
+    batch_size: int | None,
+) -> float:
     if steps is not None and epochs is not None:
         raise ValueError("give the budget in steps or in epochs, not both")
     if steps is not None:
         return as_count("steps", steps, least=0)
-    if problem.is_endless:
-        if epochs is not None:
-            raise ValueError("a Stream has no epochs; give the budget in steps")
-        if not problem.runs_dry:
+    if isinstance(rows := problem.rows, Streamed):
+        if epochs is not None and not rows.can_be_reread:
+            raise ValueError(
+                "this Stream has no epochs, since it cannot be read again; give the budget in steps, or give the "
+                "Stream a list, or an object whose __iter__ starts anew"
+            )
+        if not rows.ends:
             raise ValueError("this stream never ends, so give a budget: steps=...")
         return math.inf
     if epochs is None:
-        if not (batch_size and problem.has_rows):
-            return 10_000
-        epochs = max(1000, 10_000 / epoch) if method.rule.reduces_variance else 100
+        if not (batch_size and isinstance(rows, Table) and isinstance(method, Method)):
+            return DEFAULT_STEPS
+        epochs = max(EPOCHS_TO_CONVERGE, DEFAULT_STEPS / epoch) if method.rule.reduces_variance else DEFAULT_EPOCHS
     check_number("epochs", epochs)
     return steps_in(epochs, epoch)
 

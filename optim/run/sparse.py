@@ -17,29 +17,33 @@ import numpy as np
 import minigrad as mg
 from minigrad import extend
 from minigrad.extend import invoke, prefetch
-from optim.data.checks import as_plain
+from optim.data.checks import as_plain, is_sparse
+from optim.data.rows import Table
 from optim.data.sources import Draws
-from optim.methods.first_order.base import State
+from optim.methods.first_order.base import Method, State
 from optim.problems.objective import Objective
 from optim.run.executors import Commit, Eager
 from optim.run.step import Step
 
+Array = np.ndarray
+
 # The four numbers of a weight lie side by side, so that one cache line brings them all.
 _U, _MEAN, _STAMP, _ANCHOR = range(4)
+_LEAST_SCALE = 1e-100  # below it, the scale is multiplied into the weights
 
 
-def applies(objective: Objective, method: Any) -> bool:
-    has_form = "sparse_form" in vars(type(method)) and method.sparse_form() is not None  # a subclass may step otherwise
-    return (
-        objective.problem.sparse and has_form and objective.penalty.is_elastic_net and not np.ndim(objective.penalty.l1)
-    )
+def applies(objective: Objective, method: Method) -> bool:
+    rows = objective.problem.rows
+    has_form = "sparse_form" in vars(type(method))  # a subclass may step otherwise
+    if not (has_form and isinstance(rows, Table) and is_sparse(rows.data[0])):
+        return False
+    return method.sparse_form() is not None and objective.penalty.is_elastic_net  # type: ignore[attr-defined]
 
 
-def attempt(step: Step, state: State, check: Any) -> "Lazy | None":
+def attempt(step: Step, state: State, strict: bool) -> "Lazy | None":
     """None for a loss that the loop below cannot call, such as one that draws random numbers."""
-    check()
     try:
-        return Lazy(step, state)
+        return Lazy(step, state, strict)
     except mg.TraceError:
         return None
 
@@ -49,23 +53,22 @@ class Lazy(Eager):
 
     is_lazy = True
 
-    def __init__(self, step: Step, state: State) -> None:
-        super().__init__(step, state | {"table": [table.astype(np.float64) for table in state["table"]]})
-        problem: Any = step.objective.problem
-        w, b, penalty = step.objective.layout.start[0], step.source.batch_size, step.objective.penalty
-        self.X, self.y, self.outputs = problem.X, as_plain(problem.y), w[0].size
-        self.weights = np.ones(1) if problem.weights is None else problem.data[-1]
-        # Row weights multiply the slopes in the loop, but only the weighted sum insists on one loss a row.
-        ones = () if problem.weights is None else (np.ones(b),)
-        slopes = mg.grad(lambda z, y: problem.outer(z, (y, *ones)))
-        self.loss = extend.export(slopes, np.zeros((b, *w.shape[1:])), self.y[np.zeros(b, int)])
+    def __init__(self, step: Step, state: State, strict: bool) -> None:
+        super().__init__(step, state | {"table": [np.asarray(table, np.float64) for table in state["table"]]})
+        self.problem: Any = step.objective.problem
+        self.X, *rest = self.problem.data
+        self.y, *self.weights = map(as_plain, rest)
+        w, b = step.objective.layout.start[0], step.source.batch_size
+        self.outputs = w[0].size
+        l1 = step.objective.penalty.l1
+        self.l1 = np.ascontiguousarray(np.broadcast_to(l1, w.shape) if np.ndim(l1) else l1, np.float64)
+        derivative = mg.value_and_grad if "running" in state else mg.grad
+        examples = tuple(array[np.zeros(b, int)] for array in (self.y, *self.weights))
+        self.loss = extend.export(derivative(self.problem.outer), np.zeros((b, *w.shape[1:])), examples, strict=strict)
         self.reload()
-        sizes = b, problem.n, len(w), self.outputs, self.y[0].size, len(self.clock)
-        flags = len(ones), problem.intercept, "anchor" in state["memory"], len(state["table"])
-        self.settings = np.array([*sizes, *flags, penalty.l1, penalty.l2, step.method.sparse_form()], np.float64)  # type: ignore[attr-defined]
         self._call(self.cells, self.now, {})  # compiles the loop now, while Ctrl-C is still heard
 
-    def reload(self, own: Any = None) -> None:
+    def reload(self, own: list[Array] | None = None) -> None:
         """Make the lazy form from the buffers. The intercept is one more row of weights, which is never behind."""
         d, memory = self.X.shape[1], self._state["memory"]
         self.cells = np.zeros((d + 1, self.outputs, 4))
@@ -82,7 +85,7 @@ class Lazy(Eager):
         for buffer, saved in zip(self.own_form(), own or []):
             buffer[...] = saved
 
-    def own_form(self) -> Any:
+    def own_form(self) -> list[Array]:
         return [self.cells, self.clock, self.now]
 
     def retrace(self) -> None:
@@ -91,7 +94,12 @@ class Lazy(Eager):
     def take(self, draws: Draws, commit: Commit) -> None:
         with commit(len(draws["k"])):
             self.is_settled = False
-            self._call(self.cells, self.now, draws)
+            if "first_loss" in self._state and np.isnan(self._state["first_loss"]):
+                self._call(self.cells, self.now, {name: array[:1] for name, array in draws.items()})
+                self._state["first_loss"][...] = self.loss.outputs[0] / self.step.source.batch_size
+                draws = {name: array[1:] for name, array in draws.items()}
+            if len(draws["k"]):
+                self._call(self.cells, self.now, draws)
 
     @property
     def state(self) -> State:
@@ -107,36 +115,51 @@ class Lazy(Eager):
             self.is_settled = True
         return state
 
-    def _call(self, cells: np.ndarray, now: np.ndarray, draws: Draws) -> None:
+    def _call(self, cells: Array, now: Array, draws: Draws) -> None:
         """Take the steps of `draws` or, if there are none, catch every coordinate up."""
-        rows, lr = draws.get("rows", np.zeros(0, np.int64)), draws.get("lr", np.zeros(0))
-        data = self.X.indptr, self.X.indices, self.X.data, self.y, self.weights
-        draw = rows, lr, draws.get("first", np.ones(1, bool)).view(np.uint8), len(lr)
-        work = np.zeros((2, self.step.source.batch_size, self.outputs))
-        state = cells, self.clock, now, (self._state["table"] or [np.zeros(1)])[0], work
-        if _steps(*data, *draw, *state, self.loss.handle, *self.loss.inputs, *self.loss.outputs, self.settings):
+        state, problem, b = self._state, self.problem, self.step.source.batch_size
+        unused = np.zeros(1)
+        z, targets, *row_weights = self.loss.inputs
+        *values, slopes = self.loss.outputs
+        lrs = draws.get("lr", unused[:0])
+        # fmt: off
+        has_failed = _steps(
+            self.X.indptr, self.X.indices, self.X.data, _as_bits(self.y), (self.weights or [unused])[0],
+            draws.get("rows", np.zeros(0, np.int64)), lrs, _as_bits(draws.get("first", np.ones(1, bool))), len(lrs),
+            cells, self.clock, now, (state["table"] or [unused])[0], state.get("running", unused),
+            self.loss.handle, z, _as_bits(targets), (row_weights or [unused])[0], (values or [unused])[0], slopes,
+            np.zeros((2, b, self.outputs)), b, *self.X.shape, self.outputs, self.y[0].size, len(self.clock),
+            len(self.weights), problem.intercept, "anchor" in state["memory"], len(state["table"]),
+            self.l1, self.l1.size > 1, float(self.step.objective.penalty.l2), self.step.method.sparse_form(),  # type: ignore[attr-defined]
+        )
+        # fmt: on
+        if has_failed:
             self.loss()  # raises what the loss raised
+
+
+def _as_bits(array: Array) -> Array:
+    """The loop only copies labels, so unsigned integers of their size stand for any dtype."""
+    return array.view(f"u{array.itemsize}")
 
 
 # fmt: off
 @extend.native
 def _steps(
-    indptr: Any, columns: Any, entries: Any, y: Any, weights: Any,
-    rows: Any, lrs: Any, first: Any, steps: int,
-    cells: Any, clock: Any, now: Any, table: Any, work: Any,
-    loss: Any, z: Any, targets: Any, slopes: Any,
-    settings: Any,
+    indptr: Array, columns: Array, entries: Array, y: Array, weights: Array,  # the data
+    rows: Array, lrs: Array, first: Array, steps: int,  # the draws
+    cells: Array, clock: Array, now: Array, table: Array, running: Array,  # the state
+    loss: Array, z: Array, targets: Array, row_weights: Array, value: Array, slopes: Array,  # a call of the loss
+    work: Array, b: int, n: int, d: int, outputs: int, y_width: int, clock_size: int,
+    weighted: int, intercept: int, anchored: int, tabled: int,
+    l1s: Array, l1_stride: int, l2: float, fresh: float,
 ) -> int:
     # fmt: on
-    U, MEAN, STAMP, ANCHOR = 0, 1, 2, 3
-    b, n, d, outputs = int(settings[0]), int(settings[1]), int(settings[2]), int(settings[3])
-    y_width, clock_size, weighted, intercept = int(settings[4]), int(settings[5]), int(settings[6]), int(settings[7])
-    anchored, tabled, l1, l2, fresh = int(settings[8]), int(settings[9]), settings[10], settings[11], settings[12]
     bias = 4 * d * outputs  # where the intercept's cells begin
 
     def catch_up(cell: int, t: int) -> float:
-        u, m, stamp = cells[cell + U], cells[cell + MEAN], cells[cell + STAMP]
+        u, m, stamp = cells[cell + _U], cells[cell + _MEAN], cells[cell + _STAMP]
         missed = clock[t] - stamp
+        l1 = l1s[l1_stride * (cell >> 2)]
         if l1 == 0:
             u -= missed * m
         elif missed > 0:
@@ -157,13 +180,13 @@ def _steps(
                 u -= (clock[low] - stamp) * (m + l1)
                 u = min(u - (clock[high] - clock[low]) * (m - l1), 0.0) - (clock[t] - clock[high]) * (m - l1)
             u = sign * u + 0.0
-        cells[cell + U], cells[cell + STAMP] = u, clock[t]
+        cells[cell + _U], cells[cell + _STAMP] = u, clock[t]
         return u
 
     def reset(t: int, scale: float) -> None:
         for cell in range(0, bias, 4):
-            cells[cell + U] = scale * catch_up(cell, t)
-            cells[cell + STAMP] = 0.0
+            cells[cell + _U] = scale * catch_up(cell, t)
+            cells[cell + _STAMP] = 0.0
 
     t, scale = int(now[0]), now[1]
     for step in range(steps):
@@ -186,26 +209,27 @@ def _steps(
                 for p in range(indptr[row], indptr[row + 1]):
                     cell = 4 * (columns[p] * outputs + c)
                     at_x += entries[p] * catch_up(cell, t)
-                    at_anchor += entries[p] * cells[cell + ANCHOR]
-                z[i * outputs + c] = scale * at_x + cells[bias + 4 * c + U]
-                work[(b + i) * outputs + c] = at_anchor + cells[bias + 4 * c + ANCHOR]
+                    at_anchor += entries[p] * cells[cell + _ANCHOR]
+                z[i * outputs + c] = scale * at_x + cells[bias + 4 * c + _U]
+                work[(b + i) * outputs + c] = at_anchor + cells[bias + 4 * c + _ANCHOR]
             for c in range(y_width):
                 targets[i * y_width + c] = y[row * y_width + c]
+            if weighted:
+                row_weights[i] = weights[row]
 
         # Each row's slope, less what is remembered of it.
         if invoke(loss):
             return 1
-        for i in range(b):
-            row = rows[step * b + i]
-            for c in range(outputs):
-                work[i * outputs + c] = slopes[i * outputs + c] * (weights[row] if weighted else 1.0)
+        running[0] += value[0] / b
+        for i in range(b * outputs):
+            work[i] = slopes[i]
         if anchored:
             for i in range(b * outputs):
                 z[i] = work[b * outputs + i]
             if invoke(loss):
                 return 1
             for i in range(b * outputs):
-                work[i] -= slopes[i] * (weights[rows[step * b + i // outputs]] if weighted else 1.0)
+                work[i] -= slopes[i]
         elif tabled:
             for i in range(b * outputs):
                 work[b * outputs + i] = work[i]
@@ -215,7 +239,7 @@ def _steps(
 
         lr = lrs[step]
         scale *= 1 - lr * l2
-        if scale < 1e-100 or t + 1 == clock_size:
+        if scale < _LEAST_SCALE or t + 1 == clock_size:
             reset(t, scale)
             t, scale = 0, 1.0
         clock[t + 1] = clock[t] + lr / scale
@@ -231,13 +255,13 @@ def _steps(
                 scaled = move / scale
                 for p in range(indptr[row], indptr[row + 1]):
                     cell = 4 * (columns[p] * outputs + c)
-                    cells[cell + U] -= scaled * entries[p]
-                    cells[cell + MEAN] += remembered * entries[p]
+                    cells[cell + _U] -= scaled * entries[p]
+                    cells[cell + _MEAN] += remembered * entries[p]
                 if intercept:
-                    cells[bias + 4 * c + U] -= move
-                    cells[bias + 4 * c + MEAN] += remembered
+                    cells[bias + 4 * c + _U] -= move
+                    cells[bias + 4 * c + _MEAN] += remembered
         for c in range(outputs * intercept):
-            cells[bias + 4 * c + U] -= lr * cells[bias + 4 * c + MEAN]
+            cells[bias + 4 * c + _U] -= lr * cells[bias + 4 * c + _MEAN]
 
     if steps == 0:
         reset(t, scale)

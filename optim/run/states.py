@@ -4,14 +4,18 @@ docs/files.md states the names. They are the keys of the methods' states, and ow
 """
 
 import re
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from minigrad.extend import flatten
-from optim.leaves import to_numpy
+from optim.leaves import Layout, Leaves, Tree, to_numpy
+from optim.methods.first_order.base import Method, State
 
-FORMAT = 2
+if TYPE_CHECKING:
+    from optim.run.first_order import FirstOrderRun
+
+FORMAT = 3
 _LEAF = re.compile(r"\b(x|rule|mean|spread)\.(\d+)")  # where the name of a state's array has the number of its leaf
 
 
@@ -22,12 +26,12 @@ def check_format(saved: dict[str, Any], what: str) -> int:
     return found
 
 
-def by_name(tree: Any, copy: bool = False) -> dict[str, np.ndarray]:
+def by_name(tree: Tree, copy: bool = False) -> dict[str, np.ndarray]:
     leaves, structure = flatten(tree)
     return {name: leaf.copy() if copy else leaf for name, leaf in zip(structure.paths, leaves)}
 
 
-def write(tree: Any, arrays: dict[str, Any] | list[Any]) -> None:
+def write(tree: Tree, arrays: dict[str, Any] | list[Any]) -> None:
     """Copy arrays into a tree of buffers, by name or else in order. A buffer that has none stays as it is."""
     buffers = by_name(tree)
     _copy(buffers, arrays if isinstance(arrays, dict) else dict(zip(buffers, arrays)))
@@ -39,14 +43,19 @@ def _copy(buffers: dict[str, np.ndarray], arrays: dict[str, Any]) -> None:
         np.copyto(buffers[name], to_numpy(array), casting="unsafe")
 
 
-def state_of(run: Any, k: int) -> dict[str, Any]:
+def state_of(method: Method, layout: Layout, own: State, cells: Leaves, k: int) -> dict[str, Any]:
     """The `state` of a result."""
-    arrays, names = by_name(run.state["method"], copy=True), list(run.objective.layout.structure.paths)
-    cells = dict(zip(run.objective.layout.structure.state_paths, run.cells()))
-    return {"format": FORMAT, "k": k, "method": arrays, "names": names, "keeps": run.rule.keeps, "cells": cells}
+    return {
+        "format": FORMAT,
+        "k": k,
+        "method": by_name(own, copy=True),
+        "names": list(layout.structure.paths),
+        "keeps": method.rule.keeps,
+        "cells": dict(zip(layout.structure.state_paths, cells)),
+    }
 
 
-def take_over(run: Any, state: Any) -> None:
+def take_over(run: "FirstOrderRun", state: dict[str, Any]) -> None:
     """Have a new run continue from the `state` of an earlier result."""
     if not isinstance(state, dict) or not state.keys() >= {"k", "method"}:
         raise TypeError("state must be the `state` of an earlier result")

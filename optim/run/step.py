@@ -1,15 +1,23 @@
 """One step of a first-order method, as a pure function of tensors. Every executor runs this same function."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 import minigrad as mg
 from minigrad import Tensor
 from optim.data.sources import Batch, Draws, Source
-from optim.leaves import Leaves, as_tensor, number
-from optim.methods.first_order.base import Clock, Method, Oracle, Rows, State
+from optim.leaves import Leaves, Tree, as_tensor, number
+from optim.methods.first_order.base import Clock, Method, Oracle, Rows, Rule, State
 from optim.problems.objective import Objective
+
+
+class Fixed(NamedTuple):
+    """What all steps of a run read. It is an argument and no constant, so that one compiled loop serves every run."""
+
+    rows: Batch
+    seed: np.ndarray
+    l2: np.ndarray | None
 
 
 class AllRows(Rows):
@@ -21,23 +29,51 @@ class AllRows(Rows):
 
 
 class Step:
-    """`step(state, draw, fixed) -> state`. Of the state, "method" is the method's own, "memory" is its
-    estimate's, "table" has the drawn rows of its tables, "cells" the values of the States in x, and "running"
-    adds up what a stream has seen.
+    """`step(state, draw, fixed) -> state`. The state has these parts:
+
+    method      the method's own state
+    memory      that of its gradient estimate
+    table       the drawn rows of the estimate's tables
+    cells       the values of the States in x
+    running     the sum of the steps' losses since the last recorded point, if the history needs it
+    first_loss  the loss of the first batch, likewise
     """
 
     def __init__(self, objective: Objective, method: Method, source: Source) -> None:
-        self.objective, self.method, self.source = objective, method, source
-        layout = objective.layout
-        self.penalized = len(objective.problem.penalized(layout.start))
+        self.objective = objective
+        self.method = method
+        self.source = source
+        self.penalized = len(objective.problem.penalized(objective.layout.start))
+        problem, penalty = objective.problem, objective.penalty
+        self._reached = (
+            (type(problem), problem.total) if _is_ours(problem) else problem,
+            type(source).batch,
+            objective.layout,
+            _without_step_sizes(method),
+            penalty.l1 if penalty.is_elastic_net else penalty,
+            self.penalized,
+            type(method.rule).estimate is not Rule.estimate and problem.n,
+        )
 
-    def __call__(self, state: State, draw: Draws, fixed: Batch) -> State:
-        objective, batch = self.objective, self.source.batch(draw, fixed)
+    def __reaches__(self) -> tuple[object, ...]:
+        """All that a trace of the step depends on, for the guards. Data and step sizes are arguments."""
+        return self._reached
+
+    @property
+    def fixed(self) -> Fixed:
+        l2 = self.objective.penalty.l2
+        seed = np.array(self.objective.seed % 2**64, np.uint64)
+        return Fixed(self.source.fixed, seed, np.array(l2, np.float64) if l2 else None)
+
+    def __call__(self, state: State, draw: Draws, fixed: Fixed) -> State:
+        key = fixed.seed, draw["k"].astype(np.int64), draw.get("chunk", 0), 0  # what decides the random draws
         kind = AllRows if self.source.in_blocks else Rows
-        rows = kind(objective, batch, draw.get("first"), self.key(draw), state["cells"])
+        rows = kind(self.objective, self.source.batch(draw, fixed.rows), draw.get("first"), key, state["cells"])
         new = dict(state)
+        points = []  # at which the method has asked for a gradient
 
         def gradient(x: Leaves) -> Leaves:
+            points.append(x)
             stored = {"stored": state["table"]} if state["table"] else {}
             g, memory = self.method.rule.estimate(x, rows, state["memory"] | stored)
             new["memory"] = {name: part for name, part in memory.items() if name not in stored}
@@ -45,32 +81,50 @@ class Step:
             g = [as_tensor(part) for part in g]
             if "noise" in draw:
                 g = [part + number(draw["sigma"]) * noise for part, noise in zip(g, draw["noise"])]
-            if "l2" in draw:
-                l2 = draw["l2"]
-                g[: self.penalized] = [part + number(l2) * leaf for part, leaf in zip(g[: self.penalized], x)]
+            if fixed.l2 is not None:
+                g[: self.penalized] = [part + number(fixed.l2) * leaf for part, leaf in zip(g[: self.penalized], x)]
             return g
 
         clock = Clock(number(draw["k"]), number(draw["lr"]), number(draw.get("next_lr", draw["lr"])), draw.get("rates"))
         new["method"] = self.method.next_state(state["method"], Oracle(gradient, self.prox), clock)
-        if "running" in state:
-            new["running"] = state["running"] + rows.seen[0][0]
         if rows.seen:
             new["cells"] = rows.seen[0][1]
+        if "running" in state:
+            loss = rows.seen[0][0] if rows.seen else self._loss(points[0], rows)
+            new["running"] = state["running"] + loss
+            if "first_loss" in state:
+                new["first_loss"] = mg.where(np.isnan(state["first_loss"]), loss, state["first_loss"])
         return conform(new, state)
 
-    def key(self, draw: Draws) -> tuple[Any, ...]:
-        """What decides a step's random draws: the seed, the step, the chunk and the block."""
-        return self.objective.seed, draw["k"].astype(np.int64), draw.get("chunk", 0), 0
+    def _loss(self, x: Leaves, rows: Rows) -> Tensor:
+        """The mean loss of the rows, where the estimate did not see it. Compiled code shares the forward pass."""
+        layout = self.objective.layout
+        with layout.isolated(rows.key, rows.cells):
+            return self.objective.problem.total(layout.build(x), rows.batch) / rows.size
 
     def prox(self, x: Leaves, lr: Tensor) -> Leaves:
         moved = self.objective.penalty.prox(self.objective.problem.constrained(x), lr)
         return [*moved, *x[len(moved) :]]
 
 
-def conform(new: Any, old: Any) -> Any:
+def _is_ours(thing: object) -> bool:
+    """Whether we know what its methods read. Those of a user's subclass may read anything."""
+    return type(thing).__module__.partition(".")[0] == "optim"
+
+
+def _without_step_sizes(part: object) -> object:
+    """The settings of a method, and of the methods inside it."""
+    if isinstance(part, Method) and _is_ours(part):
+        return type(part), _without_step_sizes(vars(part) | {"lr": None})
+    if type(part) is dict:
+        return tuple(part), _without_step_sizes(tuple(part.values()))
+    return tuple([_without_step_sizes(entry) for entry in part]) if type(part) is tuple else part
+
+
+def conform(new: Tree, old: Tree) -> Tree:
     """The new state in the shapes and dtypes of the old one."""
 
-    def fit(was: Any, now: Any) -> Tensor:
+    def fit(was: Tensor, now: Any) -> Tensor:
         now = as_tensor(now)
         if now.shape != was.shape:
             raise ValueError(
@@ -82,7 +136,7 @@ def conform(new: Any, old: Any) -> Any:
     return mg.tree_map(fit, old, new)
 
 
-def as_buffer(value: Any) -> np.ndarray:
+def as_buffer(value: Tensor | np.ndarray | float) -> np.ndarray:
     """An array of its own. A Python number in a rule's first state may well go on to be fractional."""
     if isinstance(value, Tensor):
         return np.array(value.numpy(), order="C")

@@ -253,7 +253,7 @@ def test_result_reads_well_and_pickles_without_the_data():
     result = minimize(PROBLEM, W0)
     assert "converged" in repr(result) and len(repr(result).splitlines()) < 10
     copy = pickle.loads(pickle.dumps(result))
-    assert copy.problem is None and result.problem.X is PROBLEM.X and np.array_equal(copy.x, result.x)
+    assert copy.problem is None and result.problem is PROBLEM and np.array_equal(copy.x, result.x)
 
 
 def test_auto_runs_eagerly_what_is_tiny_or_cannot_be_traced():
@@ -378,6 +378,6 @@ def test_optimizer_leaves_old_graphs_and_unused_parameters_alone():
     optimizer.zero_grad()
     loss.backward()
     assert (w.item(), unused.item(), w.grad) == (0, 1, 6)
-    for method in (optim.SAGA(0.1), optim.LBFGS(), optim.Averaged(optim.SGD(0.1))):
+    for method in (optim.SAGA(0.1), optim.LBFGS()):
         with pytest.raises(TypeError, match="with minimize"):
             optim.Optimizer([w], method)

@@ -31,7 +31,7 @@ def bowl(x):
         (lambda: minimize(bowl, 1.0, SGD(0.1), steps=5, jit=False), "numpy", "jit=False"),
         (lambda: minimize(bowl, 1.0), "numpy", "the search ended before"),
         (lambda: minimize(lambda x: x * x if x > 0 else -x, 1.0, SGD(0.1), steps=1500), "numpy", "cannot be compiled"),
-        (lambda: minimize(bowl, 1.0, Shaken(), steps=1500), "numpy", "random numbers of its own"),
+        (lambda: minimize(bowl, 1.0, Shaken(), steps=1500), "numpy", "draws from noise"),
     ],
 )
 def test_the_result_says_why(call, backend, reason):
@@ -89,7 +89,8 @@ def test_the_work_of_the_loss_decides_the_backend_and_the_blocks_of_a_pass(width
     seen = []
 
     def loss(w, X):
-        seen.append(len(X) * isinstance(X, np.ndarray))
+        if isinstance(X, np.ndarray):
+            seen.append(len(X))
         return mg.tanh(X * w + np.linspace(0, 1, width)).mean(axis=1)
 
     result = minimize(optim.FiniteSum(loss, noise.normal(size=(300, 1))), 1.0, optim.Adam(), steps=100, record=2)

@@ -32,15 +32,15 @@ def test_a_checkpoint_has_the_stated_names(method, names, tmp_path):
     assert saved.keys() == {"kind", "format", "steps", "seconds", "run", "history"} | FINGERPRINT
     assert saved["run"]["arrays"].keys() == {name.replace("#", leaf) for name in names.split() for leaf in "01"}
     assert {f"method.{name}" for name in state["method"]} <= saved["run"]["arrays"].keys()
-    assert saved["format"] == state["format"] == 2
+    assert saved["format"] == state["format"] == 3
 
 
 def test_a_newer_format_is_refused(tmp_path):
     call = {"problem": PROBLEM, "x0": START, "method": optim.SGD(0.01), "steps": 3}
     state = minimize(**call, checkpoint=tmp_path / "run").state
-    mg.save(tmp_path / "run", mg.load(tmp_path / "run") | {"format": 3})
-    for more in {"checkpoint": tmp_path / "run"}, {"state": state | {"format": 3}}:
-        with pytest.raises(ValueError, match="newer format 3"):
+    mg.save(tmp_path / "run", mg.load(tmp_path / "run") | {"format": 4})
+    for more in {"checkpoint": tmp_path / "run"}, {"state": state | {"format": 4}}:
+        with pytest.raises(ValueError, match="newer format 4"):
             minimize(**call, **more)
 
 
