@@ -5,26 +5,21 @@ from __future__ import annotations
 import ctypes
 import weakref
 from collections.abc import Callable, Sequence
-from functools import cache as memoized
+from contextlib import suppress
 from functools import partial
 from types import SimpleNamespace
-from typing import Any
 
 import numpy as np
 
-from minigrad.compiler.cpu import cache, signals, threads
+from minigrad.compiler.cpu import cache, entry, signals, threads
+from minigrad.compiler.cpu.entry import Entry
 from minigrad.compiler.cpu.ir import (
     ARENA,
-    ARGS,
     CONSTANTS,
-    FIRST,
     POSITION,
     SIGNALS,
-    SLOTS,
     THREADS,
     Kernel,
-    plumbing,
-    pointer,
 )
 from minigrad.compiler.kernels.steps import Step
 from minigrad.compiler.kernels.views import View
@@ -34,37 +29,13 @@ from minigrad.compiler.schedule.lowering import lower
 from minigrad.compiler.schedule.memory import aligned_empty, lay_out
 from minigrad.compiler.schedule.pieces import Pieces
 from minigrad.compiler.schedule.plan import Plan
+from minigrad.core.graph import Spec
 from minigrad.transforms.cache import remembered
 from minigrad.transforms.graphs import Graph
 
 BYTE = np.dtype(np.uint8)
 OWN_ARENA = 1 << 20  # bytes. Programs that need more share their arenas
 STEP_BYTES = 4000  # roughly, of the Python objects that describe a step and its nodes
-# Where Python's and NumPy's C interfaces put an object's fields, in words from its address.
-_HEADER = object.__basicsize__ // 8
-_TYPE, _LENGTH, _ITEMS = _HEADER - 1, _HEADER, tuple.__basicsize__ // 8
-_DATA, _FLAGS = _HEADER, _HEADER + 6
-_PLAIN = 0x101  # NumPy's flags for C-contiguous and aligned
-
-
-@plumbing
-def locate(k: Kernel) -> None:
-    """Put addresses in slots. ARGS is a Python tuple: the type ndarray, then arrays. Fails at one that is not plain.
-
-    In Python, asking some thirty arrays for their flags and addresses takes as long as a small step's kernels.
-    """
-    for i in k.range("i", ARGS[_LENGTH] - 1):
-        array = k.let("array", pointer(ARGS[_ITEMS + 1 + i]))
-        with k.when(array[_TYPE] != ARGS[_ITEMS]):
-            k.leave(1)
-        with k.when(array[_FLAGS] & _PLAIN != _PLAIN):
-            k.leave(1)
-        k.store(SLOTS, i, array[_DATA])
-
-
-@memoized
-def _locator() -> Callable[[tuple[Any, ...], int], int]:
-    return ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.py_object, ctypes.c_void_p)(cache.address(locate()))
 
 
 class Frame:
@@ -90,13 +61,12 @@ class Frame:
         interface = {"data": (address, False), "shape": view.shape, "strides": strides, "typestr": view.dtype.str}
         return np.asarray(SimpleNamespace(__array_interface__={**interface, "version": 3}))
 
-    def point_at(self, first_slot: int, arrays: Sequence[Any], new: Sequence[np.ndarray] = ()) -> Any:
-        """Put the addresses of arrays, then of `new` ones, in consecutive slots. Keep the result alive for the run."""
-        if first_slot + len(arrays) + len(new) > len(self.slots):
+    def point_at(self, first_slot: int, arrays: Sequence[np.ndarray | np.generic]) -> object:
+        """Put the addresses of arrays in consecutive slots. Keep the result alive for the run."""
+        if first_slot + len(arrays) > len(self.slots):
             raise ValueError("more arrays than the program has slots for")
-        if _locator()((np.ndarray, *arrays, *new), self.address + 8 * first_slot):
-            plain = [x if x.flags.num & _PLAIN == _PLAIN else x.copy() for x in map(np.asarray, arrays)]
-            return self.point_at(first_slot, plain, new)
+        if entry.locator()((np.ndarray, *arrays), self.address + 8 * first_slot):
+            return self.point_at(first_slot, entry.plain(arrays))
         return arrays
 
 
@@ -191,10 +161,15 @@ class Tape:
         slots[POSITION] = 0
         if self.is_shared:
             slots[THREADS] = min(most_threads, threads.allowed())
-        while event := self._drive(self.address, frame.address):
+        self.go_on(frame, self._drive(self.address, frame.address))
+
+    def go_on(self, frame: Frame, event: int) -> None:
+        """Do what the driver came back for, and let it go on, until it is through."""
+        while event:
             if event >= signals.INTERRUPTED:
                 signals.reraise(frame.signals)
             self._events[event - 1](frame)
+            event = self._drive(self.address, frame.address)
 
 
 def plan_for(graph: Graph) -> Plan:
@@ -239,36 +214,39 @@ class Program:
 
     def __init__(self, graph: Graph) -> None:
         self.tape = tape_for(graph)
-        self._shapes, self._dtypes = [y.shape for y in graph.outputs], [y.dtype for y in graph.outputs]
-        self._idle: list[Frame] = []  # frames are reused; a call that finds none, in another thread say, makes one
+        self._inputs = len(graph.inputs)
+        self._results = [Spec(y.shape, y.dtype) for y in graph.outputs]
+        self._idle: list[tuple[Frame, Entry]] = []  # a call that finds none, in another thread say, makes one
         self._borrows = self.tape.arena_bytes > OWN_ARENA
         if self._borrows:
             weakref.finalize(self, _drop_arenas, self.tape.arena_bytes)
 
-    def __call__(self, *inputs: Any) -> list[np.ndarray]:
-        outputs = [*map(np.empty, self._shapes, self._dtypes)]
-        frame = _pop(self._idle) or Frame(self.tape.plan, 0 if self._borrows else self.tape.arena_bytes)
-        alive = frame.point_at(FIRST, inputs, outputs)
+    def __call__(self, *inputs: np.ndarray | np.generic) -> list[np.ndarray]:
+        try:
+            frame, door = idle = self._idle.pop()
+        except IndexError:
+            frame = Frame(self.tape.plan, 0 if self._borrows else self.tape.arena_bytes)
+            frame, door = idle = frame, Entry(self.tape.address, frame.address, self._inputs, self._results)
+        if self.tape.is_shared:
+            frame.slots[THREADS] = threads.allowed()
         if self._borrows:
-            self._run_in_shared_arena(frame)
-        else:
-            self.tape.run(frame)
-        del alive
-        self._idle.append(frame)
-        return outputs
-
-    def _run_in_shared_arena(self, frame: Frame) -> None:
-        arena = _pop(_idle_arenas)
-        if arena is None or len(arena) < self.tape.arena_bytes:
-            del arena  # before its successor is made
-            arena = aligned_empty((self.tape.arena_bytes,), BYTE)
-        frame.slots[ARENA] = arena.ctypes.data
-        self.tape.run(frame)
-        _idle_arenas.append(arena)
+            arena = _borrow_arena(self.tape.arena_bytes)
+            frame.slots[ARENA] = arena.ctypes.data
+        if (results := door.run(*inputs)) is None:
+            copies = entry.plain(inputs)
+            if (results := door.run(*copies)) is None:
+                raise ValueError(f"the program takes {self._inputs} arrays, but got {len(inputs)}")
+        if event := door.words[entry.EVENT]:
+            self.tape.go_on(frame, event)
+        if self._borrows:
+            _idle_arenas.append(arena)
+        self._idle.append(idle)
+        return results
 
 
-def _pop(idle: list[Any]) -> Any:
-    try:
-        return idle.pop()
-    except IndexError:
-        return None
+def _borrow_arena(size: int) -> np.ndarray:
+    with suppress(IndexError):
+        if len(arena := _idle_arenas.pop()) >= size:
+            return arena
+        del arena  # before its successor is made
+    return aligned_empty((size,), BYTE)

@@ -14,6 +14,7 @@ from minigrad.transforms.forks import lock
 
 _SCIPY = {"lapack": "linalg.cython_lapack", "blas": "linalg.cython_blas", "special": "special.cython_special"}
 _ALL_DOUBLES = rb"double \((double, )+int __pyx_skip_dispatch\)"
+_NUMPY_API = {"PyArray_NewFromDescr": 94}  # places in its table of functions, which its binary interface fixes
 _registered: list[int] = []
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
@@ -37,11 +38,14 @@ def register(address: int) -> str:
 
 
 def address(name: str) -> int:
-    """Of a function of the C library, such as "tan", of SciPy, such as "lapack.dpotrf", or of "python."."""
+    """Of a function of the C library, such as "tan", of another, such as "lapack.dpotrf" or "python.Py_IncRef"."""
     library, _, function = name.rpartition(".")
     try:
         if library == "registered":
             return _registered[int(function)]
+        if library == "numpy":
+            table = _capsule_pointer(importlib.import_module("numpy._core._multiarray_umath")._ARRAY_API, None)
+            return ctypes.c_int64.from_address(table + 8 * _NUMPY_API[function]).value
         if library == "python":
             code = ctypes.pythonapi[function]
         elif library:

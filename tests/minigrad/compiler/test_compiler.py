@@ -326,3 +326,21 @@ def test_a_profile_counts_turns_and_changes_no_state():
 
     assert [row.calls for row in mg.jit(f).profile(random(7)) if "tanh" in row.ops] == [7]
     assert count.value == 0
+
+
+def test_calls_leak_nothing_and_take_any_layout():
+    f, x = mg.jit(lambda x: (x + 1, x.sum(), x > 0, x[:0])), random(5, 4)
+    for given in x, np.asfortranarray(x), np.repeat(x, 2, 0)[::2]:
+        assert_same(f, given)
+    tracemalloc.start()
+    for _ in range(2000):
+        f(x), f(x.T.copy().T)
+    held = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert held < 20_000
+    assert all(y.flags.owndata and y.flags.writeable for y in f(x))
+
+
+def test_a_result_that_cannot_be_allocated():
+    with pytest.raises(MemoryError):
+        mg.jit(lambda x: x * np.broadcast_to(x, (1 << 55,)))(np.ones(1))
