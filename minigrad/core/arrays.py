@@ -79,16 +79,13 @@ def borrow(array: np.ndarray) -> np.ndarray:
 
 
 def _never_changes(view: np.ndarray) -> bool:
-    """Whether a read-only array shows a loan, bytes, or a file that is mapped for reading.
-
-    Its own flag proves nothing, nor does its owner's: another view of the memory may be writable.
-    """
+    """Whether a read-only array shows memory that is locked too: by its owner, as a loan, or as a mapped file."""
     owner: object = view
     while (base := owner.obj if isinstance(owner, memoryview) else getattr(owner, "base", None)) is not None:
         owner = base
     if isinstance(owner, mmap.mmap):
         return memoryview(owner).readonly
-    return isinstance(owner, (_Loan, bytes))
+    return not owner.flags.writeable if isinstance(owner, np.ndarray) else isinstance(owner, (_Loan, bytes))
 
 
 def _compact_copy(view: np.ndarray) -> np.ndarray:

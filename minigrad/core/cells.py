@@ -7,12 +7,15 @@ read becomes a hidden input of the graph and each write a hidden output, so the 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
 
 from minigrad.core.context import current, using
-from minigrad.core.graph import Frozen, Node, TraceError, clock
+from minigrad.core.graph import Frozen, Node, Op, TraceError, clock
+
+if TYPE_CHECKING:
+    from minigrad.core.tensor import Tensor
 
 T = TypeVar("T")
 
@@ -20,7 +23,8 @@ T = TypeVar("T")
 class Stateful:
     """Base class of objects whose changes a trace follows by itself, through cells and `depends_on`.
 
-    Trees carry such an object along, and `jit` takes it as an argument and knows it by identity.
+    Trees carry such an object along, and `jit` takes it as an argument. Guards follow what its `__reaches__()`
+    returns, if it has that.
     """
 
     __slots__ = ()
@@ -33,38 +37,41 @@ class Cell(Stateful):
     born = -1  # on the nodes' clock. A cell made during a trace is that trace's own business
 
     def stored(self) -> Node | None:
+        """What the cell's own storage holds."""
         raise NotImplementedError
 
     def store(self, node: Any) -> None:
+        """Put a node, or None, in the cell's own storage."""
         raise NotImplementedError
 
-    def array(self) -> Any:
-        """What is stored, as compiled code takes it."""
-        raise NotImplementedError
-
-    def keep(self, array: Any) -> None:
+    def keep(self, array: np.ndarray) -> None:
         """Store an array that nothing else holds, as compiled code makes them."""
         raise NotImplementedError
 
     def read(self) -> Any:
+        """The node that the running code sees: the open scope's, or else the stored one."""
         scope = current().scope
         return self.stored() if scope is None else scope.read(self)
 
     def write(self, node: Node | None) -> None:
+        """Assign the cell: in the open scope, or else for good."""
         scope = current().scope
-        self.store(node) if scope is None else scope.write(self, node)
+        if scope is None:
+            self.store(node)
+        else:
+            scope.write(self, node)
 
 
 class Scope:
     """What one trace has done to cells, and what else its graph rests on."""
 
     def __init__(self) -> None:
-        self.outer, self.began = current().scope, next(clock)
+        self.outer = current().scope
+        self.began = next(clock)
         self.inputs: dict[Cell, Node | None] = {}  # a placeholder for each cell that was read before it was written
         self.writes: dict[Cell, Node | None] = {}
-        self.moved: dict[Cell, Any] = {}  # what the parameters held before the trace pointed them at traced values
-        self.guards: list[tuple[Callable[[], Any], Any]] = []
-        self.modes: dict[int, tuple[Any, bool]] = {}  # each module that it put in a mode, by id
+        self.moved: dict[Parameter, Node] = {}  # what the parameters that it assigned held before, and will again
+        self.guards: list[tuple[Callable[[], object], object]] = []  # see `depends_on`
         self.losses: list[Node] = []  # where `backward` started
 
     def read(self, cell: Cell) -> Node | None:
@@ -82,7 +89,7 @@ class Scope:
             return cell.store(node)
         self.writes[cell] = node
         if type(cell) is Parameter:  # ops take its node straight from the handle, so the handle itself must move
-            self.moved.setdefault(cell, cell.tensor.node)
+            self.moved.setdefault(cell, cell.stored())
             cell.store(node)
 
     def copied(self, value: np.ndarray, source: np.ndarray) -> None:
@@ -96,10 +103,11 @@ class Scope:
     def __exit__(self, *exception: object) -> None:
         self._block.__exit__()
         for cell, node in self.moved.items():
-            cell.tensor.node = node  # type: ignore[attr-defined]
+            cell.tensor.node = node
 
 
 def open_scopes() -> Iterator[Scope]:
+    """The scopes of this thread, innermost first."""
     scope = current().scope
     while scope is not None:
         yield scope
@@ -108,7 +116,8 @@ def open_scopes() -> Iterator[Scope]:
 
 def depends_on(probe: Callable[[], T]) -> T:
     """`probe()`, a plain Python value. A jitted function that asked for it is traced again when it has changed."""
-    value, scope = probe(), current().scope
+    value = probe()
+    scope = current().scope
     while scope is not None:
         scope.guards.append((probe, value))
         scope = scope.outer
@@ -118,13 +127,13 @@ def depends_on(probe: Callable[[], T]) -> T:
 class _OfTensor(Cell):
     __slots__ = ("tensor",)
 
-    def __init__(self, tensor: Any) -> None:
+    def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor
 
     def __hash__(self) -> int:
         return id(self.tensor)
 
-    def __eq__(self, other: Any) -> bool:
+    def __eq__(self, other: object) -> bool:
         return type(other) is type(self) and other.tensor is self.tensor
 
 
@@ -137,23 +146,21 @@ class Parameter(_OfTensor):
         return self.tensor.node
 
     def store(self, node: Any) -> None:
-        """Take over a new node, which nothing else may use."""
-        old = self.tensor.node
-        if type(old) is Frozen:
-            node = Frozen(node.value, node.shape, node.dtype, op=node.op, inputs=node.inputs)
-            node.handle = old.handle
-        node.tags, node.name, node.owner = old.tags, old.name, old.owner
-        self.tensor.node = node
+        keep_value(self.tensor, node.value, node.op, node.inputs)
 
-    def array(self) -> Any:
-        return self.tensor.node.value
+    def keep(self, array: np.ndarray) -> None:
+        keep_value(self.tensor, array)
 
-    def keep(self, array: Any) -> None:
-        old = self.tensor.node
-        if type(old) is Frozen:
-            return self.store(Node(array, old.shape, old.dtype))
-        self.tensor.node = node = Node(array, old.shape, old.dtype, False, old.tags)  # `store`, at half the cost
-        node.name, node.owner = old.name, old.owner
+
+def keep_value(parameter: Tensor, value: np.ndarray, op: Op | None = None, inputs: tuple[Node, ...] = ()) -> None:
+    """Point a parameter at a new node, which is frozen or tracked as the old one was."""
+    old = parameter.node
+    node = type(old)(value, old.shape, old.dtype, False, old.tags, op, inputs)
+    node.name = old.name
+    node.owner = old.owner
+    if type(old) is Frozen:
+        node.handle = old.handle  # type: ignore[attr-defined]
+    parameter.node = node
 
 
 class Gradient(_OfTensor):
@@ -171,21 +178,14 @@ class Gradient(_OfTensor):
     def is_none(self) -> bool:
         return (self.tensor._grad if current().scope is None else self.read()) is None
 
-    def array(self) -> Any:
-        return self.tensor.stored_grad()
-
-    def keep(self, array: Any) -> None:
+    def keep(self, array: np.ndarray) -> None:
         self.tensor._grad = array
-
-
-class CannotTrain(TraceError):
-    """A step of training was taken where it cannot reach the parameters."""
 
 
 def check_training(what: str) -> None:
     """Refuse `backward` or an optimizer's step under a derivative or `vmap`."""
     if (transform := current().copying) is not None:
-        raise CannotTrain(
+        raise TraceError(
             f"{what} cannot run under {transform}, since it changes parameters or their gradients in place. "
             "Use mg.grad, and return the new parameters."
         )

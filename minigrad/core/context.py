@@ -39,10 +39,11 @@ class Context:
     swept: Tag | None = None
     for_backward: bool = False  # whether a stored graph is being replayed for `backward` to sweep
 
-    # For pictures, profiles and `detect_anomaly`.
+    # For those who watch: pictures, profiles, `detect_anomaly` and solvers.
     observer: Observer | None = None
     redoing: Node | None = None  # the node of a stored graph that is being replayed
     place: tuple[Any, ...] | None = None  # the boxes that a picture will draw round an op, outermost first
+    on_cut: Callable[[str], None] | None = None  # hears, by name, of each `.item()` or kin that cuts off a derivative
 
     # Kept for the layers above the core, which never reads them.
     stream: Any = None  # of random keys; None for the global one

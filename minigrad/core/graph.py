@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minigrad.core.context import _CURRENT, EAGER, Context, current, is_tracing, using  # noqa: F401
+from minigrad.core.context import Context, current
 
 Shape = tuple[int, ...]
 
@@ -87,8 +87,14 @@ NO_PARAMS: dict[str, Any] = {}
 class Node:
     """One value, and how it was made. Nodes point only at their inputs, so a graph has no reference cycle."""
 
-    __slots__ = ("dtype", "inputs", "name", "op", "order", "owner", "params", "shape", "tags", "value", "weak", "whole")
-    whole: tuple[str, Node]  # only on the result of a composite: its name and its argument, for pictures
+    __slots__ = (
+        "dtype", "inputs", "memory_order", "name", "op", "order", "owner", "params", "shape", "tags", "value", "weak",
+        "whole",
+    )  # fmt: skip
+    memory_order: tuple[int, ...]  # only on a traced node, once `ops.views` has inferred how NumPy would lay it out
+    # Only on the result of a composite, for pictures and export: its name, its first argument, and all its arguments
+    # and keywords if an observer was there to need them.
+    whole: tuple[str, Node, tuple[tuple[Any, ...], dict[str, Any]] | None]
 
     def __init__(
         self,
@@ -132,32 +138,9 @@ class Frozen(Node):
     handle: Callable[[], Any]  # a weak reference to its Tensor
 
 
-MODE = _CURRENT  # BRIDGE: this, `Field` and `setting` go once their users have moved
-
-
-class Field:
+class Field:  # BRIDGE
     def __init__(self, name: str) -> None:
         self.name = name
-
-    def get(self) -> Any:
-        return getattr(current(), self.name)
-
-
-def setting(variable: Any, value: Any) -> Any:
-    if type(variable) is Field:
-        return using(**{variable.name: value})
-    return using(value) if variable is MODE else _setting(variable, value)
-
-
-class _setting:
-    def __init__(self, variable: Any, value: Any) -> None:
-        self.variable, self.value = variable, value
-
-    def __enter__(self) -> None:
-        self.token = self.variable.set(self.value)
-
-    def __exit__(self, *exception: object) -> None:
-        self.variable.reset(self.token)
 
 
 def live_tags(nodes: Iterable[Node]) -> tuple[Tag, ...]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from functools import lru_cache
 from heapq import heappop, heappush
 from operator import attrgetter
@@ -10,13 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.core.arrays import accurate_sum, filled, or_zeros
+from minigrad.core.arrays import Shaped, accurate_sum, filled, or_zeros
 from minigrad.core.context import current, using
 from minigrad.core.graph import (
     BUNDLE,
     IDENTITY,
     NO_BACKWARD,
-    Field,
     Node,
     Parts,
     Patch,
@@ -26,12 +25,10 @@ from minigrad.core.graph import (
     apply,
     live_tags,
 )
-from minigrad.core.tensor import Tensor, as_node, as_tensor, wrap
-
-SWEPT = Field("swept")  # BRIDGE
+from minigrad.core.tensor import Array, Tensor, as_node, wrap
 
 
-def watch(x: Any, tag: Tag) -> Node:
+def watch(x: object, tag: Tag) -> Node:
     """A fresh start for a transform: the value of x, tracked by `tag` and by whatever tracked x before."""
     node = as_node(x)
     weak = node.weak
@@ -45,11 +42,11 @@ def watch(x: Any, tag: Tag) -> Node:
     return start
 
 
-def _view_of(nodes: Sequence[Node]) -> Callable[[Node], Any]:
+def _form_for_rules(outputs: Sequence[Node]) -> Callable[[Node], Array]:
     """How the rules of a sweep see a node: as a Tensor if their work must be recorded, else as a bare array."""
-    mode = current()
-    recorded = mode.stage or mode.observer or live_tags(nodes) or any(node.value is None for node in nodes)
-    return wrap if recorded else attrgetter("value")
+    context = current()
+    is_recorded = context.stage or context.observer or live_tags(outputs) or any(y.value is None for y in outputs)
+    return wrap if is_recorded else attrgetter("value")
 
 
 @lru_cache(maxsize=1024)
@@ -57,29 +54,39 @@ def _broadcast_axes(large: Shape, small: Shape) -> tuple[int, ...]:
     return tuple(axis for axis in range(-len(large), 0) if axis < -len(small) or large[axis] != small[axis])
 
 
-def sum_to(g: Any, node: Node) -> Any:
+def sum_to(g: Array, like: Shaped) -> Any:
     """Undo broadcasting and promotion, so that no rule has to."""
-    if g.shape != node.shape:
-        axes = _broadcast_axes(g.shape, node.shape)
-        g = accurate_sum(g, axes) if type(g) is np.ndarray else as_tensor(g).sum(axes)
-        g = g if g.shape == node.shape else g.reshape(node.shape)
-    return g if g.dtype == node.dtype else g.astype(node.dtype)
+    if g.shape != like.shape:
+        axes = _broadcast_axes(g.shape, like.shape)
+        g = g.sum(axes) if isinstance(g, Tensor) else accurate_sum(g, axes)
+        g = g if g.shape == like.shape else g.reshape(like.shape)
+    return g if g.dtype == like.dtype else g.astype(like.dtype)
 
 
 def reverse(
-    tag: Tag, outputs: Sequence[Node], cotangents: Sequence[Any], starts: Any = (), keep: bool = False
+    tag: Tag,
+    outputs: Sequence[Node],
+    cotangents: Sequence[Array | None],
+    starts: Container[Node] = (),
+    keep: Container[Node] | bool = (),
 ) -> dict[Node, Any]:
-    """Carry cotangents from the outputs back to the parameters and `starts`. With `keep`, return every node's."""
-    pending: dict[Node, Any] = {}
+    """Carry cotangents from the outputs back to the parameters and `starts`, and return theirs.
+
+    `keep` has further nodes whose cotangents are wanted, or is True for all.
+    """
+    pending: dict[Node, Any] = {}  # the sum so far, for each node in the queue
     reached: dict[Node, Any] = {}
     # Newest first: a node is visited after everything that used it, so its cotangent is complete.
     queue: list[tuple[int, Node]] = []
-    observer, node = current().observer, None
-    see = _view_of(outputs)
+    observer = current().observer
+    see = _form_for_rules(outputs)
     # Infinite partial derivatives are routine here, and the chain rule deals with them.
     with np.errstate(all="ignore"), using(sweep="reverse", swept=tag):
-        parents, results = outputs, [wrap(as_node(g)) if see is wrap else g for g in cotangents]
+        node = None
+        parents = outputs
+        results: Sequence[Any] = [wrap(as_node(g)) for g in cotangents] if see is wrap else cotangents
         while True:
+            # Hand what the last rule gave on to its node's inputs.
             for parent, g in zip(parents, results):
                 if g is None or tag not in parent.tags:
                     continue
@@ -96,9 +103,12 @@ def reverse(
                 pending[parent] = g if total is None else total + g
             if not queue:
                 return reached
+
+            # Run the rule of the newest node.
             node = heappop(queue)[1]
-            g, parents = pending.pop(node), () if node.owner or node in starts else node.inputs
-            if keep or not parents:
+            g = pending.pop(node)
+            parents = () if node.owner or node in starts else node.inputs
+            if not parents or (keep and (keep is True or node in keep)):
                 reached[node] = g
             if parents:
                 inputs, wanted = [], []
@@ -108,9 +118,10 @@ def reverse(
                 results = node.op.pull(g, see(node), inputs, wanted, **node.params)
 
 
-def forward(tag: Tag, starts: Sequence[Node], tangents: Sequence[Any], outputs: Sequence[Node]) -> list[Any]:
+def forward(tag: Tag, starts: Sequence[Node], tangents: Sequence[Array], outputs: Sequence[Node]) -> list[Any]:
     """Carry tangents from the starts to the outputs; None stands for zero."""
-    observer, see = current().observer, _view_of(outputs)
+    observer = current().observer
+    see = _form_for_rules(outputs)
     with np.errstate(all="ignore"), using(sweep="forward", swept=tag):
         known = {node: wrap(as_node(t)) if see is wrap else t for node, t in zip(starts, tangents)}
         for node in ancestors(outputs, lambda node: tag in node.tags and node not in known):
@@ -130,7 +141,7 @@ def forward(tag: Tag, starts: Sequence[Node], tangents: Sequence[Any], outputs: 
     return [known.get(node) for node in outputs]
 
 
-def _transposed_pull(node: Node, tangents: list[Any], see: Callable[[Node], Any]) -> Any:
+def _transposed_pull(node: Node, tangents: list[Array | None], see: Callable[[Node], Array]) -> Any:
     """Forward mode for an op with only a reverse rule. That rule is linear, g -> Jᵀg, so its own pullback is J."""
     wanted = [t is not None for t in tangents]
     specs = node.params["specs"] if node.dtype is BUNDLE else [node]
@@ -138,11 +149,8 @@ def _transposed_pull(node: Node, tangents: list[Any], see: Callable[[Node], Any]
         seeds = {i: watch(filled(x.shape, 0, x.dtype), tag) for i, x in enumerate(specs) if x.dtype.kind == "f"}
         g = Parts({i: wrap(seed) for i, seed in seeds.items()}) if node.dtype is BUNDLE else wrap(seeds[0])
         results = node.op.pull(g, see(node), [*map(see, node.inputs)], wanted, **node.params)
-        pairs = [
-            (as_node(sum_to(result, x)), t)
-            for x, result, t in zip(node.inputs, results, tangents)
-            if t is not None and result is not None
-        ]
-    reached = reverse(tag, [result for result, _ in pairs], [t for _, t in pairs], set(seeds.values()))
+        moving = [i for i, result in enumerate(results) if wanted[i] and result is not None]
+        outputs = [as_node(sum_to(results[i], node.inputs[i])) for i in moving]
+    reached = reverse(tag, outputs, [tangents[i] for i in moving], set(seeds.values()))
     parts = Parts({i: reached[seed] for i, seed in seeds.items() if seed in reached})
     return parts if node.dtype is BUNDLE else parts.get(0)

@@ -14,7 +14,6 @@ import numpy as np
 from minigrad.core.cells import Cell, Stateful
 from minigrad.core.context import current
 from minigrad.core.tensor import Tensor, is_parameter, wrap
-from minigrad.snapshots import snapshot
 
 Path: TypeAlias = tuple[Hashable, ...]  # the keys that lead from the root to a part
 PLACES = "_leaf_places"  # the attribute in which a rebuilt container remembers where its leaves are
@@ -103,23 +102,12 @@ class _State:
 
 
 class _Attribute:
-    """What a container holds that is no leaf. Equal to another that held the same when first compared."""
+    """What a container holds that is no leaf."""
 
-    __slots__ = ("_key", "value")
+    __slots__ = ("value",)
 
     def __init__(self, value: object) -> None:
-        self.value, self._key = value, None
-
-    @property
-    def key(self) -> Any:
-        self._key = self._key or snapshot(self.value)
-        return self._key
-
-    def __hash__(self) -> int:
-        return hash(self.key)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Attribute) and self.key == other.key
+        self.value = value
 
 
 class _Branch(NamedTuple):

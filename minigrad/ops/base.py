@@ -6,7 +6,11 @@ from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import Any, TypeVar, cast
 
-from minigrad.core.graph import BUNDLE, Op, Parts, Spec
+import numpy as np
+
+from minigrad.core.arrays import Shaped
+from minigrad.core.context import current
+from minigrad.core.graph import BUNDLE, Node, Op, Parts, Shape, Spec
 from minigrad.core.tensor import FUNCTIONS, Tensor, bind
 
 OPS: dict[str, Op] = {}
@@ -44,16 +48,23 @@ def composite(function: F) -> F:
     """Mark a function of one array that is made of several ops, so that a picture can show it as one."""
 
     @wraps(function)
-    def marked(*args: Any, **kwargs: Any) -> Any:
+    def marked(*args: object, **kwargs: object) -> Any:
         result = function(*args, **kwargs)
         if args and isinstance(args[0], Tensor) and result.node.inputs and result.node is not args[0].node:
-            result.node.whole = function.__name__, args[0].node
+            call = None
+            if current().observer is not None:
+                call = tuple(map(_unwrapped, args)), {key: _unwrapped(x) for key, x in kwargs.items()}
+            result.node.whole = function.__name__, args[0].node, call
         return result
 
     return cast(F, marked)
 
 
-def infer_bundle(*inputs: Any, **params: Any) -> tuple[Any, ...]:
+def _unwrapped(x: object) -> object:
+    return x.node if isinstance(x, Tensor) else x
+
+
+def infer_bundle(*inputs: Node, **params: object) -> tuple[Shape, np.dtype]:
     return (), BUNDLE
 
 
@@ -72,6 +83,6 @@ PICK: Op = Op(
 )
 
 
-def unbundle(results: Any, specs: Sequence[Any]) -> list[Any]:
+def unbundle(results: object, specs: Sequence[Shaped]) -> list[Any]:
     """The separate results of an op that has several, given anything with their shapes and dtypes."""
     return [bind(PICK, results, index=index, spec=Spec(x.shape, x.dtype)) for index, x in enumerate(specs)]

@@ -5,34 +5,53 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+from numpy.typing import DTypeLike
 
-from minigrad.core.arrays import filled, or_zeros  # noqa: F401 BRIDGE
-from minigrad.core.graph import Op, Shape
-from minigrad.core.tensor import FUNCTIONS, Tensor, as_tensor, bind, unchanged, wrap
+from minigrad.core.arrays import Shaped, or_zeros
+from minigrad.core.graph import Node, Op, Shape, apply
+from minigrad.core.tensor import (
+    FUNCTIONS,
+    Array,
+    Axis,
+    ShapeLike,
+    Tensor,
+    TensorLike,
+    as_tensor,
+    bind,
+    unchanged,
+    wrap,
+)
 from minigrad.ops.base import linear, primitive, register
 from minigrad.ops.pointwise import astype, promote, stored_as
+from minigrad.ops.views import View, in_c_order, inverse, layout_of, order_of, strided, strides_of, view_of
 
 
 def as_shape(shape: Any) -> Shape:
+    """A shape, given as a sequence or as one length."""
+    if type(shape) is int:
+        return (shape,)
     return tuple(map(operator.index, shape)) if type(shape) is tuple or np.ndim(shape) else (operator.index(shape),)
+
+
+_NO_BYTES = np.dtype([])
 
 
 def _hollow(x: Tensor) -> np.ndarray:
     """An array of x's shape that takes no memory: NumPy works out shapes and errors on it for us."""
-    return np.empty(x.shape, dtype=[])
+    return np.empty(x.shape, _NO_BYTES)
 
 
-def with_rank(x: Any, ndim: int) -> Any:
+def with_rank(x: Array, ndim: int) -> Any:
     """A batched value with axes of length 1 after the batch axis, so that each example has `ndim` axes."""
     return x.reshape(x.shape[:1] + (1,) * (ndim + 1 - x.ndim) + x.shape[1:])
 
 
-def with_batch(inputs: Sequence[Any], batched: Sequence[bool], size: int) -> list[Tensor]:
+def with_batch(inputs: Sequence[Tensor], batched: Sequence[bool], size: int) -> list[Tensor]:
     """The inputs, all with a batch axis."""
     return [x if has else broadcast_to(x, (size, *x.shape)) for x, has in zip(inputs, batched)]
 
@@ -63,12 +82,14 @@ BROADCAST: Op = linear(
 )
 
 
-def _split_cotangent(g: Any, out: Any, inputs: Any, wanted: Any, axis: int) -> list[Any]:
+def _split_cotangent(
+    g: Array, out: Array, inputs: Sequence[Array], wanted: Sequence[bool], axis: int
+) -> list[Array | None]:
     edges = itertools.pairwise(itertools.accumulate((x.shape[axis] for x in inputs), initial=0))
     return [along(g, axis, slice(*edge)) if want else None for edge, want in zip(edges, wanted)]
 
 
-def _joined_shape(*inputs: Any, axis: int) -> tuple[Shape, np.dtype]:
+def _joined_shape(*inputs: Shaped, axis: int) -> tuple[Shape, np.dtype]:
     shape = list(inputs[0].shape)
     shape[axis] = sum(x.shape[axis] for x in inputs)
     return tuple(shape), inputs[0].dtype
@@ -92,72 +113,163 @@ CONCATENATE: Op = primitive(
 )
 
 
-def along(x: Any, axis: int, index: Any) -> Any:
+def along(x: Array, axis: int, index: object) -> Any:
     """Index one axis."""
     return x[(slice(None),) * (axis % x.ndim) + (index,)]
 
 
+class _Reshaped(View):
+    __slots__ = ()
+
+    def read(self, parent: Node) -> Node:
+        if parent.shape == self.shape:
+            return unchanged(wrap(parent)).node
+        return apply(RESHAPE, (parent,), {"shape": self.shape})
+
+    def of_array(self, parent: np.ndarray) -> np.ndarray:
+        return parent.reshape(self.shape)
+
+    def locate(self, positions: Array) -> Array:
+        return positions
+
+    def put(self, values: Tensor) -> Tensor:
+        return reshape(values, self.parent.shape)
+
+
+class Transposed(View):
+    """A view with the axes in another order."""
+
+    __slots__ = ("axes",)
+
+    def __init__(self, axes: tuple[int, ...]) -> None:
+        self.axes = axes
+
+    def read(self, parent: Node) -> Node:
+        return apply(TRANSPOSE, (parent,), {"axes": self.axes})
+
+    def of_array(self, parent: np.ndarray) -> np.ndarray:
+        return parent.transpose(self.axes)
+
+    def locate(self, positions: Array) -> Array:
+        strides = strides_of(self.parent.shape)
+        return strided(positions, self.shape, [strides[axis] for axis in self.axes])
+
+    def put(self, values: Tensor) -> Tensor:
+        return transpose(values, inverse(self.axes))
+
+
+class _Broadcast(View):
+    __slots__ = ()
+    is_writable = False
+
+    def read(self, parent: Node) -> Node:
+        if parent.shape == self.shape:
+            return unchanged(wrap(parent)).node
+        return apply(BROADCAST, (parent,), {"shape": self.shape})
+
+    def of_array(self, parent: np.ndarray) -> np.ndarray:
+        return np.broadcast_to(parent, self.shape)
+
+    def locate(self, positions: Array) -> Array:
+        shape = self.parent.shape
+        strides = [0 if length == 1 else stride for length, stride in zip(shape, strides_of(shape))]
+        return strided(positions, self.shape, strides)
+
+
 @register()
-def reshape(a: Any, shape: Any, order: str = "C") -> Tensor:
-    """The same elements in another shape; one length may be -1."""
-    a, shape = as_tensor(a), as_shape(shape)
-    if order == "F":
-        return reshape(a.T, shape[::-1]).T
+def reshape(a: TensorLike, shape: ShapeLike, order: str = "C", *, copy: bool | None = None) -> Tensor:
+    """The same elements in another shape; one length may be -1. It is a view where NumPy's would be."""
+    x, shape = as_tensor(a), as_shape(shape)
     if order != "C":
-        raise ValueError(f"order must be 'C' or 'F', not {order!r}: a Tensor has no memory layout")
-    shape = _hollow(a).reshape(shape).shape
-    return unchanged(a) if shape == a.shape else bind(RESHAPE, a, shape=shape)
+        return reshape(x, shape, copy=copy) if _order(x, order) == "C" else reshape(x.T, shape[::-1], copy=copy).T
+    shape = _hollow(x).reshape(shape).shape
+    if not copy and _can_view(x, shape):
+        return view_of(x, _Reshaped(), shape)
+    if copy is False:
+        raise ValueError(f"cannot reshape this view to {shape} without a copy")
+    return in_c_order(x if shape == x.shape else bind(RESHAPE, x, shape=shape))
+
+
+def _can_view(x: Tensor, shape: Shape) -> bool:
+    if len(x._shape) < 2 or (x._source is None and not order_of(x)):
+        return True
+    try:
+        layout_of(x).reshape(shape, copy=False)
+    except ValueError:
+        return False
+    return True
+
+
+def _order(x: Tensor, order: str) -> str:
+    """The order "C" or "F", where "A" stands for the one that x is laid out in."""
+    if order == "A":
+        return "F" if layout_of(x).flags.fnc else "C"
+    if order not in ("C", "F"):
+        raise ValueError(f"order must be 'C', 'F' or 'A', not {order!r}")
+    return order
 
 
 @register()
-def transpose(a: Any, axes: Any = None) -> Tensor:
+def ravel(a: Tensor, order: str = "C") -> Tensor:
+    """The elements along one axis: a view if they lie next to each other in that order."""
+    if order == "K":
+        return ravel(transpose(a, order_of(a) or range(a.ndim)))
+    x = a if order == "C" or _order(a, order) == "C" else a.T
+    is_contiguous = not order_of(x) if x._source is None else layout_of(x).flags.c_contiguous
+    return reshape(x, -1, copy=None if is_contiguous else True)
+
+
+@register()
+def transpose(a: TensorLike, axes: Axis = None) -> Tensor:
     """Permute the axes; by default, reverse them."""
-    a = as_tensor(a)
-    axes = tuple(reversed(range(a.ndim))) if axes is None else normalize_axis_tuple(axes, a.ndim)
-    if len(axes) != a.ndim:
-        raise ValueError(f"axes {axes} are not a permutation of the {a.ndim} axes of the array")
-    return unchanged(a) if axes == tuple(range(a.ndim)) else bind(TRANSPOSE, a, axes=axes)
+    x = as_tensor(a)
+    same = tuple(range(x.ndim))
+    axes = same[::-1] if axes is None else normalize_axis_tuple(axes, x.ndim)  # type: ignore[arg-type]
+    if len(axes) != len(same):
+        raise ValueError(f"axes {axes} are not a permutation of the {x.ndim} axes of the array")
+    shape = tuple([x._shape[axis] for axis in axes])
+    return view_of(x, _Reshaped() if axes == same else Transposed(axes), shape)
 
 
 @register()
-def broadcast_to(array: Any, shape: Any) -> Tensor:
-    """Repeat the array along new leading axes and along its axes of length 1."""
-    array, shape = as_tensor(array), as_shape(shape)
-    if array.ndim > len(shape) or any(n not in (1, m) for n, m in zip(array.shape[::-1], shape[::-1])):
-        raise ValueError(f"cannot broadcast shape {array.shape} to {shape}")
-    return unchanged(array) if shape == array.shape else bind(BROADCAST, array, shape=shape)
+def broadcast_to(array: TensorLike, shape: ShapeLike) -> Tensor:
+    """Repeat the array along new leading axes and along its axes of length 1. That of an array is read-only."""
+    x, shape = as_tensor(array), as_shape(shape)
+    if x.ndim > len(shape) or any(n not in (1, m) for n, m in zip(x.shape[::-1], shape[::-1])):
+        raise ValueError(f"cannot broadcast shape {x.shape} to {shape}")
+    return view_of(x, _Broadcast(), shape)
 
 
 @register()
-def squeeze(a: Any, axis: Any = None) -> Tensor:
+def squeeze(a: TensorLike, axis: Axis = None) -> Tensor:
     """Drop the given axes of length 1, or all of them."""
-    a = as_tensor(a)
-    return reshape(a, _hollow(a).squeeze(axis).shape)
+    x = as_tensor(a)
+    return view_of(x, _Reshaped(), _hollow(x).squeeze(axis).shape)  # type: ignore[arg-type]
 
 
 @register()
-def expand_dims(a: Any, axis: Any) -> Tensor:
+def expand_dims(a: TensorLike, axis: int | Sequence[int]) -> Tensor:
     """Insert axes of length 1."""
-    a = as_tensor(a)
+    x = as_tensor(a)
     if type(axis) is int:
-        place = normalize_axis_index(axis, a.ndim + 1)
-        return bind(RESHAPE, a, shape=(*a.shape[:place], 1, *a.shape[place:]))
-    return reshape(a, np.expand_dims(_hollow(a), axis).shape)
+        place = normalize_axis_index(axis, x.ndim + 1)
+        return view_of(x, _Reshaped(), (*x._shape[:place], 1, *x._shape[place:]))
+    return view_of(x, _Reshaped(), np.expand_dims(_hollow(x), axis).shape)
 
 
 @register()
-def moveaxis(a: Any, source: Any, destination: Any) -> Tensor:
+def moveaxis(a: TensorLike, source: Any, destination: Any) -> Tensor:
     """Move axes to new positions, keeping the order of the others."""
-    a = as_tensor(a)
-    sources, destinations = normalize_axis_tuple(source, a.ndim), normalize_axis_tuple(destination, a.ndim)
-    order = [axis for axis in range(a.ndim) if axis not in sources]
+    x = as_tensor(a)
+    sources, destinations = normalize_axis_tuple(source, x.ndim), normalize_axis_tuple(destination, x.ndim)
+    order = [axis for axis in range(x.ndim) if axis not in sources]
     for position, axis in sorted(zip(destinations, sources, strict=True)):
         order.insert(position, axis)
-    return transpose(a, order)
+    return transpose(x, order)
 
 
 @register()
-def swapaxes(a: Any, axis1: int, axis2: int) -> Tensor:
+def swapaxes(a: Array, axis1: int, axis2: int) -> Tensor:
     order = list(range(a.ndim))
     first, second = normalize_axis_index(axis1, a.ndim), normalize_axis_index(axis2, a.ndim)
     order[first], order[second] = second, first
@@ -165,112 +277,185 @@ def swapaxes(a: Any, axis1: int, axis2: int) -> Tensor:
 
 
 @register("concatenate", "concat")
-def concatenate(arrays: Any, axis: int | None = 0) -> Tensor:
+def concatenate(arrays: Iterable[TensorLike], axis: int | None = 0, *, dtype: DTypeLike | None = None) -> Tensor:
     """Join arrays along an existing axis; with `axis=None`, flatten them first."""
-    if not (arrays := list(arrays)):
-        raise ValueError("need at least one array to concatenate")
-    parts = [wrap(node) for node in promote(arrays)[0]]
+    parts = _promoted(arrays, dtype, "concatenate")
     if axis is None:
-        parts, axis = [reshape(x, -1) for x in parts], 0
-    ndim = parts[0].ndim
+        parts, axis = [reshape(wrap(x), -1).node for x in parts], 0
+    return _joined(parts, axis)
+
+
+@register()
+def stack(arrays: Iterable[TensorLike], axis: int = 0, *, dtype: DTypeLike | None = None) -> Tensor:
+    """Join arrays of one shape along a new axis."""
+    parts = _promoted(arrays, dtype, "stack")
+    place = normalize_axis_index(axis, len(parts[0].shape) + 1)
+    return _joined([apply(RESHAPE, (x,), {"shape": (*x.shape[:place], 1, *x.shape[place:])}) for x in parts], place)
+
+
+def _promoted(arrays: Iterable[TensorLike], dtype: DTypeLike | None, verb: str) -> Sequence[Node]:
+    parts = list(arrays) if dtype is None else [astype(x, dtype) for x in arrays]
+    if not parts:
+        raise ValueError(f"need at least one array to {verb}")
+    return promote(parts)[0]
+
+
+def _joined(parts: Sequence[Node], axis: int) -> Tensor:
+    ndim = len(parts[0].shape)
     axis = normalize_axis_index(axis, ndim)
-    if len({(x.ndim, x.shape[:axis], x.shape[axis + 1 :]) for x in parts}) > 1:
+    if len({(len(x.shape), x.shape[:axis], x.shape[axis + 1 :]) for x in parts}) > 1:
         shapes = ", ".join(dict.fromkeys(str(x.shape) for x in parts))
         raise ValueError(f"cannot join shapes {shapes} along axis {axis}: the other axes must match")
-    return bind(CONCATENATE, *parts, axis=axis - ndim)
+    return wrap(apply(CONCATENATE, tuple(parts), {"axis": axis - ndim}))
 
 
 @register()
-def stack(arrays: Any, axis: int = 0) -> Tensor:
-    """Join arrays of one shape along a new axis."""
-    if not (arrays := list(arrays)):
-        raise ValueError("need at least one array to stack")
-    return concatenate([expand_dims(wrap(node), axis) for node in promote(arrays)[0]], axis)
-
-
-@register()
-def roll(a: Any, shift: Any, axis: Any = None) -> Tensor:
+def roll(a: TensorLike, shift: int | Sequence[int], axis: Axis = None) -> Tensor:
     """Shift elements cyclically along axes; by default, along the flattened array."""
-    a = as_tensor(a)
+    x = unchanged(a)
     if axis is None:
-        return reshape(roll(reshape(a, -1), shift, 0), a.shape)
+        return reshape(roll(reshape(x, -1), shift, 0), x.shape)
     for by, which in np.broadcast(shift, axis):
-        length = a.shape[normalize_axis_index(which, a.ndim)]
+        length = x.shape[normalize_axis_index(which, x.ndim)]
         cut = length - operator.index(by) % max(length, 1)
-        a = concatenate([along(a, which, slice(cut, None)), along(a, which, slice(cut))], which)
-    return a
-
-
-@register()
-def pad(array: Any, pad_width: Any, mode: str = "constant", constant_values: Any = 0) -> Tensor:
-    """Extend each axis at both ends, with a constant or by the mode "edge", "reflect", "symmetric" or "wrap"."""
-    if mode not in ("constant", "edge", "reflect", "symmetric", "wrap"):
-        raise ValueError(f"pad supports the modes constant, edge, reflect, symmetric and wrap, not {mode!r}")
-    x = as_tensor(array)
-    widths = np.broadcast_to(pad_width, (x.ndim, 2))
-    values = astype(broadcast_to(constant_values, (x.ndim, 2)), x.dtype)
-    for axis, width in enumerate(widths):
-        sources = np.pad(np.arange(x.shape[axis]), width, mode)  # type: ignore[call-overload]
-        if mode == "constant":
-            ends = [broadcast_to(values[axis, i], (*x.shape[:axis], width[i], *x.shape[axis + 1 :])) for i in (0, 1)]
-            x = concatenate([ends[0], x, ends[1]], axis)
-        else:
-            x = along(x, axis, sources)
+        x = concatenate([along(x, which, slice(cut, None)), along(x, which, slice(cut))], which)
     return x
 
 
-@register()
-def full_like(a: Any, fill_value: Any, dtype: Any = None, shape: Any = None) -> Tensor:
-    a = a if isinstance(a, (Tensor, np.ndarray)) else as_tensor(a)
-    value = stored_as(fill_value, a.dtype if dtype is None else dtype)
-    return broadcast_to(value, a.shape if shape is None else shape)
+_PAD_STATISTICS = {"mean": "mean", "median": "median", "maximum": "max", "minimum": "min"}
+_PAD_MODES = ("constant", "edge", "reflect", "symmetric", "wrap", *_PAD_STATISTICS)
 
 
 @register()
-def zeros_like(a: Any, dtype: Any = None, shape: Any = None) -> Tensor:
-    """Zeros of the same shape and dtype."""
-    return full_like(a, 0, dtype, shape)
+def pad(array: TensorLike, pad_width: Any, mode: str = "constant", constant_values: TensorLike = 0) -> Tensor:
+    """Extend each axis at both ends.
+
+    The modes are NumPy's "constant", "edge", "reflect", "symmetric", "wrap", "mean", "median", "maximum" and "minimum".
+    """
+    if mode not in _PAD_MODES:
+        raise ValueError(f"pad supports the modes {', '.join(_PAD_MODES)}, not {mode!r}")
+    x = unchanged(array)
+    values = astype(broadcast_to(constant_values, (x.ndim, 2)), x.dtype)
+    for axis, width in enumerate(np.broadcast_to(pad_width, (x.ndim, 2))):
+        sources = np.pad(np.arange(x.shape[axis]), width, mode)  # type: ignore[call-overload]
+        if mode == "constant":
+            fills = [values[axis, 0], values[axis, 1]]
+        elif mode in _PAD_STATISTICS:
+            statistic = FUNCTIONS[_PAD_STATISTICS[mode]](x, axis, keepdims=True)
+            fills = 2 * [astype(statistic if x.dtype.kind == "f" else np.round(statistic), x.dtype)]
+        else:
+            x = along(x, axis, sources)
+            continue
+        before, after = (
+            broadcast_to(fill, (*x.shape[:axis], n, *x.shape[axis + 1 :])) for fill, n in zip(fills, width)
+        )
+        x = concatenate([before, x, after], axis)
+    return x
+
+
+def in_order(x: Tensor, like: Tensor, order: str | None) -> Tensor:
+    """A copy of x that is laid out in the order "C" or "F", or for "K" and "A" as `like` is."""
+    if order in ("K", None):
+        axes = order_of(like) if like.ndim == x.ndim else ()
+    else:
+        axes = () if _order(like, order) == "C" else tuple(range(x.ndim))[::-1]  # type: ignore[arg-type]
+    return transpose(in_c_order(transpose(x, axes)), inverse(axes)) if axes else in_c_order(x)
 
 
 @register()
-def ones_like(a: Any, dtype: Any = None, shape: Any = None) -> Tensor:
+def full_like(
+    a: TensorLike,
+    fill_value: TensorLike,
+    dtype: DTypeLike | None = None,
+    order: str | None = "K",
+    subok: bool = True,
+    shape: ShapeLike | None = None,
+    *,
+    device: str | None = None,
+) -> Tensor:
+    """An array of the same shape and dtype, filled with a value."""
+    like = a if isinstance(a, (Tensor, np.ndarray)) and a.dtype != object else as_tensor(a)
+    value = stored_as(fill_value, like.dtype if dtype is None else dtype)
+    full = broadcast_to(value, like.shape if shape is None else shape)
+    return in_order(full, like if isinstance(like, Tensor) else full, order)
+
+
+@register()
+def zeros_like(
+    a: TensorLike,
+    dtype: DTypeLike | None = None,
+    order: str | None = "K",
+    subok: bool = True,
+    shape: ShapeLike | None = None,
+    *,
+    device: str | None = None,
+) -> Tensor:
+    """Zeros of the same shape and dtype: a Tensor to fill."""
+    return full_like(a, 0, dtype, order, shape=shape)
+
+
+@register()
+def ones_like(
+    a: TensorLike,
+    dtype: DTypeLike | None = None,
+    order: str | None = "K",
+    subok: bool = True,
+    shape: ShapeLike | None = None,
+    *,
+    device: str | None = None,
+) -> Tensor:
     """Ones of the same shape and dtype."""
-    return full_like(a, 1, dtype, shape)
+    return full_like(a, 1, dtype, order, shape=shape)
 
 
 @register()
-def flip(m: Tensor, axis: Any = None) -> Tensor:
-    axes = range(m.ndim) if axis is None else normalize_axis_tuple(axis, m.ndim)
+def flip(m: Tensor, axis: Axis = None) -> Tensor:
+    axes = range(m.ndim) if axis is None else normalize_axis_tuple(axis, m.ndim)  # type: ignore[arg-type]
     return m[tuple(slice(None, None, -1 if i in axes else 1) for i in range(m.ndim))]
 
 
 @register()
-def split(ary: Tensor, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
+def split(ary: Tensor, indices_or_sections: int | Sequence[int] | np.ndarray, axis: int = 0) -> list[Tensor]:
     pieces = np.split(np.arange(ary.shape[axis]), indices_or_sections)
     return [along(ary, axis, slice(piece[0], piece[-1] + 1) if len(piece) else slice(0)) for piece in pieces]
 
 
 @register()
-def tile(A: Tensor, reps: Any) -> Tensor:
+def tile(A: TensorLike, reps: ShapeLike) -> Tensor:
     x = _at_least(A, len(reps := as_shape(reps)))
     reps = (1,) * (x.ndim - len(reps)) + reps
     copies = broadcast_to(expand_dims(x, tuple(range(0, 2 * x.ndim, 2))), sum(zip(reps, x.shape), ()))
-    return reshape(copies, tuple(map(operator.mul, reps, x.shape)))
+    return reshape(copies, tuple(map(operator.mul, reps, x.shape)), copy=True)
 
 
 @register()
-def diff(a: Tensor, n: int = 1, axis: int = -1) -> Tensor:
+def diff(
+    a: TensorLike, n: int = 1, axis: int = -1, prepend: TensorLike | None = None, append: TensorLike | None = None
+) -> Tensor:
     if n < 0:
         raise ValueError(f"the order of a difference cannot be negative, but it is {n}")
-    difference = operator.ne if a.dtype.kind == "b" else operator.sub
+    x = unchanged(a)
+    if n == 0:
+        return x
+    axis = normalize_axis_index(axis, x.ndim)
+    if prepend is not None or append is not None:
+        parts = [unchanged(part) for part in (prepend, x, append) if part is not None]
+        one_row = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
+        x = concatenate([part if part.shape else broadcast_to(part, one_row) for part in parts], axis)
+    difference = operator.ne if x.dtype.kind == "b" else operator.sub
     for _ in range(n):
-        a = difference(along(a, normalize_axis_index(axis, a.ndim), slice(1, None)), along(a, axis, slice(-1)))
-    return unchanged(a)
+        x = difference(along(x, axis, slice(1, None)), along(x, axis, slice(-1)))
+    return x
 
 
-def _at_least(x: Any, ndim: int) -> Tensor:
-    x = as_tensor(x)
-    return reshape(x, (1,) * (ndim - x.ndim) + x.shape)
+def _at_least(array: TensorLike, ndim: int) -> Tensor:
+    x = as_tensor(array)
+    return view_of(x, _Reshaped(), (1,) * (ndim - x.ndim) + x.shape)
+
+
+def _each_at_least(arrays: Sequence[TensorLike], ndim: int) -> Tensor | tuple[Tensor, ...]:
+    results = tuple(_at_least(x, ndim) for x in arrays)
+    return results[0] if len(results) == 1 else results
 
 
 # Functions that are reached through NumPy alone.
@@ -279,12 +464,12 @@ FUNCTIONS.update(
     ndim=lambda a: a.ndim,
     result_type=lambda *xs: np.result_type(*(x.dtype if isinstance(x, Tensor) else x for x in xs)),
     size=lambda a, axis=None: math.prod(a.shape) if axis is None else a.shape[axis],
-    ravel=lambda a, order="C": reshape(a, -1, order),
+    flatten=lambda a, order="C": unchanged(ravel(a, order)),
     matrix_transpose=lambda x: swapaxes(x, -1, -2),
-    atleast_1d=lambda x: _at_least(x, 1),
-    atleast_2d=lambda x: _at_least(x, 2),
+    atleast_1d=lambda *arys: _each_at_least(arys, 1),
+    atleast_2d=lambda *arys: _each_at_least(arys, 2),
     vstack=lambda tup: concatenate([_at_least(x, 2) for x in tup]),
-    hstack=lambda tup: concatenate([_at_least(x, 1) for x in tup], 1 if np.ndim(tup[0]) > 1 else 0),
-    column_stack=lambda tup: concatenate([x if np.ndim(x) > 1 else reshape(x, (-1, 1)) for x in tup], 1),
+    hstack=lambda tup: concatenate([_at_least(x, 1) for x in tup], 1 if _at_least(tup[0], 1).ndim > 1 else 0),
+    column_stack=lambda tup: concatenate([x if x.ndim > 1 else reshape(x, (-1, 1)) for x in map(as_tensor, tup)], 1),
     append=lambda arr, values, axis=None: concatenate([unchanged(arr), unchanged(values)], axis),
 )

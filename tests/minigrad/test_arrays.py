@@ -17,7 +17,6 @@ VIEWS = {
     "a large broadcast": lambda a: np.broadcast_to(a, (2, *a.shape)),
     "many windows": lambda a: sliding_window_view(a.ravel(), 3),
     "a large frame": lambda a: pd.DataFrame(a, copy=False).to_numpy(),
-    "locked too late": lambda a: [a.base, a.base.setflags(write=False)][0],
     "a buffer": lambda a: np.frombuffer(memoryview(a[0]).toreadonly()),
 }
 

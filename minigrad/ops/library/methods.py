@@ -1,25 +1,61 @@
-"""An array's methods for the functions of this folder. They are attached here, so that the core need not list them."""
+"""An array's rarer methods. They are attached here, so that the core need not list them."""
 
 from __future__ import annotations
 
-from typing import NoReturn
+from collections.abc import Callable
 
 import numpy as np
 
-from minigrad.core.tensor import Tensor, _method
+from minigrad.core.tensor import FUNCTIONS, Tensor, TensorLike, array_method
+from minigrad.ops.assignment import Flat, overwrite
+from minigrad.ops.creation import copy
+
+# On an array of objects, NumPy's `np.sin` calls the method `sin` of each element.
+_UFUNCS = """
+arccos arccosh arcsin arcsinh arctan arctan2 arctanh cbrt cos cosh deg2rad degrees exp exp2 expm1 fabs fmod hypot log
+log10 log1p log2 rad2deg radians rint sin sinh sqrt tan tanh
+"""
 
 
-def _in_place(*args: object, **kwargs: object) -> NoReturn:
-    raise TypeError("a Tensor cannot be changed in place; write x = np.sort(x) or x = np.partition(x, kth)")
+def _as_method(ufunc: np.ufunc) -> Callable[..., Tensor]:
+    def method(self: Tensor, *others: TensorLike) -> Tensor:
+        return ufunc(self, *others)
+
+    method.__doc__ = f"The same as `np.{ufunc.__name__}(self)`."
+    return method
+
+
+def _in_place(function: Callable[..., Tensor]) -> Callable[..., None]:
+    def method(self: Tensor, *args: object, **kwargs: object) -> None:
+        overwrite(self, function(self, *args, **kwargs))
+
+    method.__doc__ = f"Overwrite the Tensor with `np.{function.__name__}(self, ...)`."
+    return method
+
+
+def _round(self: Tensor, ndigits: int | None = None) -> Tensor:
+    return np.round(self).astype(np.int64) if ndigits is None else np.round(self, ndigits)
 
 
 _METHODS = {
-    **{name: _method(name) for name in ("argpartition", "argsort", "conjugate", "cumprod", "round", "searchsorted")},
-    **{name: property(_method(name)) for name in ("real", "imag")},
-    "conj": _method("conjugate"),
+    **{name: array_method(name) for name in ("argpartition", "argsort", "cumprod", "put", "round", "searchsorted")},
+    **{name: _as_method(getattr(np, name)) for name in _UFUNCS.split()},
+    "conj": _as_method(np.conjugate),
+    "conjugate": _as_method(np.conjugate),
+    "real": property(np.real, doc="The Tensor itself, as a view."),
+    "imag": property(np.imag, doc="Zeros."),
+    "flat": property(Flat, overwrite, doc="The elements in C order, to read and to write."),
+    "itemsize": property(lambda self: self.dtype.itemsize, doc="The bytes of one element."),
+    "nbytes": property(lambda self: self.size * self.dtype.itemsize, doc="The bytes of all elements."),
     "nonzero": lambda self: np.nonzero(self),
-    "sort": _in_place,
-    "partition": _in_place,
+    "fill": overwrite,
+    "sort": _in_place(np.sort),
+    "partition": _in_place(np.partition),
+    "__round__": _round,
+    "__floor__": _as_method(np.floor),
+    "__ceil__": _as_method(np.ceil),
+    "__divmod__": lambda self, other: (self // other, self % other),
 }
 for _name, _attribute in _METHODS.items():
     setattr(Tensor, _name, _attribute)
+FUNCTIONS["copy"] = copy  # BRIDGE

@@ -1,14 +1,13 @@
 """The Tensor as Python and NumPy see it: what is recorded, what is refused, and that no gradient is lost."""
 
 import copy
-import math
 import pickle
 import weakref
 
 import numpy as np
 import pandas as pd
 import pytest
-from scipy import sparse, special
+from scipy import sparse
 
 import minigrad as mg
 from minigrad.extend import as_number, assign, require
@@ -16,44 +15,6 @@ from minigrad.extend import as_number, assign, require
 
 def parameter(data=(1.0, 2.0)):
     return mg.Tensor(data, requires_grad=True, name="w")
-
-
-def add_in_place(t):
-    array = np.zeros(2)
-    array += t
-
-
-def write_into(t):
-    np.zeros(2)[:] = t
-
-
-LOSSES = {
-    "float": lambda t: float(t[0]),
-    "math": lambda t: math.sin(t[0]),
-    "asarray": np.asarray,
-    "array of tensors": lambda t: np.array([t[0], t[1]]),
-    "list for an op": lambda t: mg.sum([t, t]),
-    "Tensor": mg.Tensor,
-    "in place": add_in_place,
-    "assignment": write_into,
-    "out": lambda t: np.exp(t, out=np.zeros(2)),
-    "out of a function": lambda t: np.cumsum(t, out=np.zeros(2)),
-    "unsupported function": np.fft.fft,
-    "unsupported ufunc": np.cbrt,
-    "unsupported argument": lambda t: np.add(t, 1, dtype=np.float32),
-    "scipy": special.i0,
-    "A.dot": lambda t: np.eye(2).dot(t),
-    "sparse": lambda t: sparse.eye_array(2).tocsr() @ t,
-    "frame": lambda t: pd.DataFrame(np.eye(2)) @ t,
-}
-
-
-@pytest.mark.parametrize("name", LOSSES)
-def test_a_gradient_is_never_lost_in_silence(name, run):
-    with pytest.raises(TypeError, match=r"mg\.|\.item\(\)"):
-        run(LOSSES[name])(parameter())
-    with pytest.raises(TypeError, match=r"mg\.|\.item\(\)"):
-        run(mg.grad(LOSSES[name]))(np.ones(2))
 
 
 def test_the_ways_out(equals):
@@ -92,23 +53,10 @@ def test_advice_on_a_function_that_we_lack():
     for f in (np.unique, np.nonzero):
         with pytest.raises(mg.TraceError, match=f"minigrad has no {f.__name__}, and NumPy cannot take over"):
             mg.jit(f)(np.ones(2))
-    with pytest.raises(TypeError, match=r"\.at\[i\]"):
-        np.add.at(mg.Tensor([1.0]), [0], 1)
-
-
-def test_a_tensor_cannot_be_written(run):
-    def f(x):
-        x[0] = 1
-
-    with pytest.raises(TypeError, match=r"\.at"):
-        run(f)(mg.Tensor([1.0]))
 
 
 def test_augmented_assignment(equals):
     w = alias = parameter()
-    total = first = w * 1
-    total += w
-    equals(first, [1, 2])
     with pytest.raises(ValueError, match="no_grad"):
         w -= 1
     with mg.no_grad():
@@ -261,3 +209,16 @@ def test_require_and_as_number(run, equals):
     equals(mg.grad(lambda x: f(x, 3.0))(2.0), 3)
     with pytest.raises(ArithmeticError, match="must be positive"):
         f(np.array([1.0, -2.0]), 3.0)
+
+
+def test_an_intermediate_result_may_keep_its_gradient(equals):
+    w = parameter()
+    h = 3 * w
+    y = (h * h).sum()
+    h.retain_grad()
+    y.backward()
+    y.backward()
+    equals([h.grad, w.grad], [[12, 24], [36, 72]])
+    alive = weakref.ref(h)
+    del h
+    assert alive() is None

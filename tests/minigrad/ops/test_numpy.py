@@ -7,6 +7,7 @@ from scipy import special
 import minigrad as mg
 from minigrad.core.tensor import FUNCTIONS
 from minigrad.extend import flatten
+from minigrad.ops.assignment import WRITERS
 from minigrad.ops.base import OPS
 from minigrad.ops.dispatch import ON_NEED
 
@@ -60,6 +61,11 @@ np.split(m, 2, 1), np.split(v, [1, 1, 9]), np.tile(v, (2, 2)), np.tile(m, 2), np
 np.take(m, [0, -1, 0]), t.take([[1], [0]], -1), np.take(v, (True, False)), np.take(m, 1, 1), np.take(v, [])
 np.take_along_axis(m, m.argmax(1, keepdims=True), 1), np.take_along_axis(m, np.array([5, 5]), None)
 np.zeros_like(m) + v, np.ones_like(m, dtype=int), np.full_like(m, s), np.zeros_like(s, shape=(2,))
+np.diff(v, prepend=0), np.diff(m, 2, 0, v[None], s), [np.pad(m, (2, 1), mode) for mode in ("mean", "maximum")]
+np.zeros_like(m, float, "C"), np.reshape(t.T, -1, "A"), np.ravel(t.mT, "K"), np.stack([u, u], dtype=float)
+np.zeros(2, like=s), np.ones((2, 1), int, like=s), np.empty(0, like=s), np.full(3, s, like=s), np.eye(2, 3, 1, like=s)
+np.identity(2, like=s), np.tri(2, like=s), np.arange(3, like=s), np.ascontiguousarray(m.T, like=m)
+np.array([[s, 1], u[:2]], like=s), np.array(u, ndmin=2, like=u), np.asarray(m, like=m), np.asanyarray([s], like=s)
 v * np.size(t) * np.ndim(t) * np.shape(t)[0] * np.size(t, 1) * len(m), v.astype(np.result_type(v, 1))
 """.strip().splitlines()
 NEURAL = {
@@ -115,8 +121,9 @@ def test_compiled(expression, same):
 
 def test_every_function_that_numpy_dispatches_has_an_expression():
     text = " ".join(EXPRESSIONS)
-    not_numpys = {"array_function", "array_ufunc", "at", "backward", "from_frozen", "getitem", "stop_gradient"}
-    tested_in_library = ON_NEED | {"expit", "psi"}
+    not_numpys = {"array_function", "array_ufunc", "at", "backward", "getitem", "stop_gradient"}
+    not_numpys |= {"call_method", "from_elements", "in_place", "setitem"}
+    tested_in_library = ON_NEED | WRITERS | {"expit", "psi"}
     names = FUNCTIONS.keys() - OPS.keys() - not_numpys - tested_in_library - {"as_array"}
     assert [name for name in names if f".{name}(" not in text] == []
 

@@ -1,3 +1,0 @@
-"""Moved to `minigrad.core.arrays`."""
-
-from minigrad.core.arrays import *  # noqa: F403
