@@ -110,7 +110,7 @@ def learned(estimator: Estimator) -> dict[str, Any]:
 def report(estimator: Estimator, result: optim.Result, advice: str = "Raise `epochs` or `tol`.") -> None:
     """Warn, as scikit-learn's estimators do, if the run fell short."""
     if not result.success:
-        _warn(estimator, f"{result.message} {advice}")
+        warn(f"{type(estimator).__name__}: {result.message} {advice}", ConvergenceWarning)
 
 
 @contextmanager
@@ -122,16 +122,14 @@ def gathered_shortfalls(estimator: Estimator, message: str) -> Iterator[None]:
     for entry in others:
         warnings.warn_explicit(entry.message, entry.category, entry.filename, entry.lineno)
     if len(others) < len(caught):
-        _warn(estimator, message)
+        warn(f"{type(estimator).__name__}: {message}", ConvergenceWarning)
 
 
-def _warn(estimator: Estimator, message: str) -> None:
-    frames = walk_stack(sys._getframe())
-    ours = takewhile(
-        lambda entry: entry[0].f_globals.get("__name__", "").startswith((__package__, "contextlib")), frames
-    )
-    depth = len(list(ours)) + 1  # points at the user's line
-    warnings.warn(f"{type(estimator).__name__}: {message}", ConvergenceWarning, stacklevel=depth)
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Warn at the user's line."""
+    is_ours = lambda entry: entry[0].f_globals.get("__name__", "").startswith((__package__, "contextlib"))
+    depth = len(list(takewhile(is_ours, walk_stack(sys._getframe()))))
+    warnings.warn(message, category, stacklevel=depth + 1)
 
 
 def draw_seed(random_state: RandomState) -> int:

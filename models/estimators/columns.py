@@ -1,12 +1,12 @@
 """Statistics of the columns of X, wherever it lies, and without a temporary as large as it."""
 
-import warnings
 from collections.abc import Callable, Sequence
 
 import numpy as np
 from scipy import sparse
 
 from models.estimators import blockwise
+from models.estimators.base import warn
 from models.estimators.inputs import EPSILONS, ROUNDINGS, Data
 from models.tables import Column, Matrix, dense
 
@@ -81,7 +81,7 @@ def report_rounding(mean: np.ndarray, deviation: np.ndarray, data: Data) -> None
     )
     if is_doubtful.any():
         raise ValueError(f"{found}; if the values are exact, convert X to float64, and otherwise drop the column")
-    warnings.warn(f"{found}, so it is left out; if the values are exact, subtract their mean first", stacklevel=2)
+    warn(f"{found}, so it is left out; if the values are exact, subtract their mean first")
 
 
 def averages(X: Matrix, weights: Column | None, terms: Callable[[Matrix], Sequence[Matrix]]) -> np.ndarray:

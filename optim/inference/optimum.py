@@ -81,7 +81,8 @@ class Optimum:
 
     def _compiled(self, f: Callable[..., Any], loss: Callable[..., Any]) -> Callable[..., Any]:
         """f on this loss and layout: compiled if the run was, and otherwise once a series of calls repays it."""
-        return auto_jit(partial(f, loss, self.objective.layout), math.inf if self.is_compiled else _EAGER_SECONDS)
+        f = partial(f, loss, self.objective.layout)
+        return mg.jit(f) if self.is_compiled else auto_jit(f, _EAGER_SECONDS)
 
     def _mean(self, term: Callable[[Batch], Any]) -> list[np.ndarray]:
         sums = self.problem.reduce(lambda block: term(as_dense(block)), rows=self.block_rows)

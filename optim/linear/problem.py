@@ -8,7 +8,7 @@ import numpy as np
 
 import minigrad as mg
 from minigrad import Tensor
-from minigrad.extend import flatten, why_not_compilable
+from minigrad.extend import flatten
 from optim import losses, methods
 from optim.data.checks import is_sparse
 from optim.data.rows import Data, OnDask
@@ -41,13 +41,6 @@ class LinearSum(FiniteSum):
     """
 
     is_linear = True  # BRIDGE
-
-    def mixes_rows(self, layout: Layout) -> bool:  # BRIDGE
-        return False
-
-    def why_not_compilable(self, layout: Layout, head: Batch) -> str | None:  # BRIDGE
-        rows = self.rows[:256]
-        return why_not_compilable(layout.isolated((0, -1))(self.outer), _times(rows[0], layout.start), rows[1:])
 
     def __init__(
         self,

@@ -85,7 +85,7 @@ def test_files_of_format_2_open_and_learn_on(name):
 
 def test_a_glm_and_its_path_open_from_format_2():
     model = models.load(DATA / "format2/glm.npz")
-    fresh = models.GLM("gamma", l1="cv", cv=KFold(3)).fit(FRAME, 1 + TARGET)
+    fresh = models.GLM("gamma", l1="cv", cv=KFold(3), delta=1.0).fit(FRAME, 1 + TARGET)
     assert repr(model) == repr(fresh) and model.path_.columns.tolist() == list(FRAME)
     assert model.l1_ == model.path_.penalties[model.path_.best]
     assert_allclose(model.path_.coefs[model.path_.best], model.coef_, atol=1e-5)

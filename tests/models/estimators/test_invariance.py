@@ -13,7 +13,7 @@ from sklearn.base import clone, is_classifier
 import optim
 from models import KernelRegressor, LinearRegression, LogisticRegression, MLPClassifier, MLPRegressor
 
-pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning", "ignore:column 1 of X varies")
 rng = np.random.default_rng(0)
 COUNTS = rng.integers(5, size=(40, 3)) * rng.integers(2, size=(40, 3)) + [0, 0, 200]
 X = rng.normal(size=(60, 3))

@@ -1,3 +1,0 @@
-"""BRIDGE"""
-
-from optim.linear.problem import LinearSum  # noqa: F401
