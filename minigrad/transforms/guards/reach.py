@@ -453,8 +453,6 @@ class Reach:
             self._escaped.append(ref)
         elif hasattr(type(x), "__reaches__"):
             self.follow(self.guards.load(f"{ref}.__reaches__()", x.__reaches__(), ref.name))
-        elif isinstance(x, Stateful) and is_ours(x):  # BRIDGE
-            self.guards.identical(ref)
         elif type(x) in (np.ndarray, np.memmap) and not x.dtype.hasobject:
             self._array(ref)
         elif isinstance(x, (dict, *_COLLECTIONS)):
