@@ -21,9 +21,11 @@ from minigrad.transforms.guards import changes
 from minigrad.transforms.guards.arguments import ArgumentGuards, Call, Input, Static
 from minigrad.transforms.guards.checks import Check, Ref
 from minigrad.transforms.guards.contents import is_atom
+from minigrad.transforms.guards.instances import own_attributes
 from minigrad.transforms.guards.libraries import is_library, is_our_file
-from minigrad.transforms.guards.reach import Reach, tracking
+from minigrad.transforms.guards.reach import Reach
 from minigrad.transforms.guards.references import References
+from minigrad.transforms.guards.values import tracking
 from minigrad.transforms.scopes import Switch, set_training
 from minigrad.transforms.state import State
 from minigrad.transforms.taps import TOKEN, Token
@@ -41,7 +43,7 @@ def code_of(f: Any) -> object:
             f = f.__func__
         elif kind is partial:
             f = f.func
-        elif "__wrapped__" in getattr(f, "__dict__", ()):
+        elif "__wrapped__" in (own_attributes(f) or ()):
             f = f.__wrapped__
         else:
             return f.__code__ if kind is FunctionType else kind
@@ -90,13 +92,13 @@ def _trace_strictly(call: Call, key: Hashable, is_first: bool = True) -> Attempt
     try:
         attempt.run()
     except Exception as error:
-        changed = changes.undo(attempt.reach.watches + attempt.hidden_generator)
+        changed = changes.undo(attempt.watches)
         if _is_our_fault(error):
             raise
         message = str(error) if isinstance(error, TraceError) else f"{type(error).__name__}: {error}"
-        attempt.reach.close(set())
+        attempt.reach.close(set(), set())
         raise attempt.refusal(message, is_lasting=bool(changed)) from error
-    if changed := changes.undo(attempt.reach.watches + attempt.hidden_generator):
+    if changed := changes.undo(attempt.watches):
         raise attempt.refusal(f"it changes {changed[0]}, which compiled code would not do", is_lasting=True)
     if attempt.flaw is None:
         return attempt
@@ -128,27 +130,28 @@ class Attempt:
         self.arguments = ArgumentGuards(reach, call)
         reach.start(call.f)
         self.references = References(self.guards, list(reach.arrays))
-        self.hidden_generator = changes.watch_global_generator()
+        self.watches = reach.watches + reach.hazards.unnamed_draws
         self.flaw: str | None = None  # why the trace serves this call alone
         self.is_unsettled = False  # whether that is only that its own guards no longer hold
         self._objects: dict[Ref, int] = {}  # that a call must fetch, with their numbers
+        self._in_any_mode: set[Ref] = set()  # modules whose mode the function sets before it matters
         self._token = Ref(self.guards.constant(TOKEN), TOKEN, "tap")
         self._has_strays = False  # whether the trace depends on something that the walk did not meet
 
     def run(self) -> Attempt:
-        reach, call = self.reach, self.call
+        hazards, call = self.reach.hazards, self.call
         try:
             traced = self._trace()
         except BaseException:
-            changes.undo(reach.generators.values())
+            hazards.rewind()
             raise
-        changes.refuse_draws(reach.generators.values())
+        hazards.refuse_draws()
         traced.check_arguments(list(call.nodes.values()))
-        if reach.unpredictable is not None:
-            self.flaw = f"it reads {reach.unpredictable}, which differs from call to call"
-        elif any(watch.has_changed() for watch in self.hidden_generator):
+        if hazards.unpredictable is not None:
+            self.flaw = f"it reads {hazards.unpredictable}, which differs from call to call"
+        elif any(watch.has_changed() for watch in hazards.unnamed_draws):
             self.flaw = "np.random's global generator moved while it ran"
-        elif reach.makes_generator and not traced.graph.same_as(self._trace().graph):
+        elif hazards.makes_generator and not traced.graph.same_as(self._trace().graph):
             self.flaw = "it differs from call to call, as with random numbers of its own"
         self._make_variant(traced)
         failed = self.variant.check(call.f, call.args, call.kwargs)
@@ -189,7 +192,7 @@ class Attempt:
         holds_objects = self._has_strays or graph.calls_python() or _returns_objects(traced)
         if holds_objects:  # then an equal object will not do: a callback would go on using the old one
             self.reach.require_identities(of_arguments=self._has_strays)
-        self.reach.close(self.references.shared)
+        self.reach.close(self.references.shared, self._in_any_mode)
 
         objects = list(self._objects)
         numbers = {number for kind, number in signature.written + signature.cleared if kind is not Token}
@@ -279,7 +282,7 @@ class Attempt:
             return self.arguments.modules[id(original)]
         ref = self._ref(switch.module)
         if switch.is_first:
-            self.reach.in_any_mode.add(ref)
+            self._in_any_mode.add(ref)
         return ref
 
 

@@ -80,9 +80,9 @@ def notes(f: object, key: Hashable = None) -> dict[Hashable, Any]:
         return found[0].notes
     reach = Reach()
     reach.start(f)
-    reach.close(set())
+    reach.close(set(), set())
     entry = _Notes(key, reach.guards.compile())
-    if reach.unpredictable is None:
+    if reach.hazards.unpredictable is None:
         cache.add(entry, reach.guards)
     return entry.notes
 

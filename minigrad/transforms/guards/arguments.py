@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from minigrad.core.tensor import NUMBERS, Tensor, as_node, is_parameter
 from minigrad.core.trees import Container, Path, children_of, containers, flatten, substituted
 from minigrad.transforms.guards.checks import Ref
 from minigrad.transforms.guards.reach import Reach
+from minigrad.transforms.guards.values import same_node, same_shape
 from minigrad.transforms.state import State
 
 
@@ -96,6 +98,7 @@ class ArgumentGuards:
             first = self._shared.setdefault(id(x), ref)
             if first is not ref:
                 guards.require(f"{ref} is {first}", ref, of_value=False)
+                ref.children = first.children
                 return self.reach.cover(ref)
         children = children_of(x)
         if place in self._places:
@@ -125,23 +128,21 @@ class ArgumentGuards:
         for key, child in zip(children, refs):
             self._visit(child, (*place, key), in_module or is_module)
         if is_module and not in_module:
-            self.reach.require_distinct([*self._shared.values()])
-        if type(x) not in (list, tuple, dict):
-            self.reach.escape_class(ref)
+            guards.distinct([*self._shared.values()])
 
     def _input(self, ref: Ref) -> Input:
         x, guards = ref.value, self.guards
         guards.same_type(ref)
         if isinstance(x, Tensor):
             node = guards.load(f"{ref}.node", x.node, ref.name)
-            guards.require(f"{node}.owner is None and {self.reach.same_node(node)}", ref, of_value=False)
+            guards.require(f"{node}.owner is None and {same_node(guards, node)}", ref, of_value=False)
             return Input(ref.variable, f"{node}.value", x)
         array = ref
         if type(x) is not np.ndarray or x.dtype not in DTYPES:
             convert = np.array if type(x) in NUMBERS else _as_array
             array = guards.load(f"{guards.constant(convert)}({ref})", _as_array(x), ref.name)
         if type(x) not in (float, bool):
-            guards.require(self.reach.same_shape(array), ref, of_value=False)
+            guards.require(same_shape(guards, array), ref, of_value=False)
         return Input(ref.variable, array.variable, x)
 
 
@@ -150,6 +151,8 @@ def _as_array(x: object) -> np.ndarray:
 
 
 def _argument_names(f: Callable[..., Any], count: int) -> list[str]:
-    code = getattr(f, "__code__", None)
-    named = [] if code is None else list(code.co_varnames[hasattr(f, "__self__") : code.co_argcount])
+    plain = f.__func__ if isinstance(f, MethodType) else f
+    named = []
+    if isinstance(plain, FunctionType):
+        named = list(plain.__code__.co_varnames[plain is not f : plain.__code__.co_argcount])
     return (named + [f"args[{i}]" for i in range(len(named), count)])[:count]

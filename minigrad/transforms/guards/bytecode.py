@@ -21,9 +21,10 @@ class Step(NamedTuple):
 
     "item" and "get" have a constant key, and "item at" has the `Use` of the variable that is the key. "alias" leads to
     a local variable that was assigned the value. "set" assigns an attribute, or with no key an item.
+    "argument" passes the value to a function, and has the `Use` of that and the argument's position.
     """
 
-    kind: Literal["attribute", "item", "get", "item at", "length", "alias", "set"]
+    kind: Literal["attribute", "item", "get", "item at", "length", "alias", "set", "argument"]
     key: Hashable = None
 
 
@@ -35,6 +36,11 @@ class Use:
     is_whole: bool = False
     is_called_bare: bool = False  # with no arguments
     is_assigned: bool = False  # of a variable
+
+    @property
+    def is_read(self) -> bool:
+        """False for a variable that is only assigned, as a counter is."""
+        return self.is_whole or bool(self.steps) or not self.is_assigned
 
     def then(self, step: Step) -> Use:
         return self.steps.setdefault(step, Use())
@@ -58,8 +64,8 @@ class Reading:
 
     globals: dict[str, Use] = field(default_factory=dict)
     free: dict[str, Use] = field(default_factory=dict)  # the variables of its closure
-    first: Use = field(default_factory=Use)  # its first argument, which in a method is `self`
-    attributes: set[str] = field(default_factory=set)  # those that it reads of any other value
+    parameters: list[Use] = field(default_factory=list)  # the positional ones
+    attributes: set[str] = field(default_factory=set)  # those that it reads of unknown values: all but `self`
     imports: set[str] = field(default_factory=set)
 
 
@@ -69,8 +75,10 @@ _readings: weakref.WeakKeyDictionary[CodeType, Reading] = weakref.WeakKeyDiction
 def read(code: CodeType) -> Reading:
     if (reading := _readings.get(code)) is None:
         reading = Reading(free={name: Use() for name in code.co_freevars})
-        first = {code.co_varnames[0]: reading.first} if code.co_argcount else {}
-        _Reader(code, reading, reading.free | first).read()
+        parameters = {name: Use() for name in code.co_varnames[: code.co_argcount]}
+        reading.parameters = list(parameters.values())
+        _Reader(code, reading, reading.free | parameters).read()
+        reading.attributes.update(*(use.attributes() for use in reading.parameters[1:]))
         _readings[code] = reading
     return reading
 
@@ -95,6 +103,7 @@ _NAMES = {
     "test for None": "POP_JUMP_IF_NONE POP_JUMP_IF_NOT_NONE POP_JUMP_FORWARD_IF_NONE POP_JUMP_FORWARD_IF_NOT_NONE",
     "": "PRECALL PUSH_NULL EXTENDED_ARG NOP NOT_TAKEN",
 }
+_OPERANDS = {"constant": 0, "attribute": 1, "UNARY_NEGATIVE": 1, "BINARY_OP": 2, "subscript": 2}
 _NAME_OF = {opname: name for name, opnames in _NAMES.items() for opname in opnames.split()}
 
 
@@ -125,6 +134,7 @@ class _Reader:
         self.variables = dict(known)
         self.instructions = _instructions(code)
         self.position = 0
+        self.stack: list[Use | None] = []  # the top of Python's stack, as far as it is known
         # The variables that may hold anything: the arguments, and those assigned something other than a chain.
         arguments = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount + 2]  # with *args and **kwargs
         self.unknown = {self.variable(name) for name in arguments if name not in known}
@@ -153,7 +163,9 @@ class _Reader:
             name, argument = instruction
             if name in ("global", "variable"):
                 self.load(instruction)
-            elif name.startswith("store "):
+                continue
+            self.compute(instruction)
+            if name.startswith("store "):
                 self.use_of(instruction).is_assigned = True
                 self.unknown.add(self.use_of(instruction))
             elif name == "attribute":
@@ -168,6 +180,22 @@ class _Reader:
                 _Reader(argument, self.reading, {free: self.variable(free) for free in argument.co_freevars}).read()
         self.reading.attributes.update(*(use.attributes() for use in self.unknown))
 
+    def compute(self, instruction: _Instruction) -> None:
+        """Take an instruction's operands from the stack. Of one that is not known, that may be anything there."""
+        name, argument = instruction
+        count = _OPERANDS.get(name, len(self.stack))
+        if name == "CALL" and isinstance(argument, int):
+            count = argument + 1
+        is_known = (name in _OPERANDS or name == "CALL") and count <= len(self.stack)
+        start = len(self.stack) - count if is_known else 0
+        operands, self.stack = self.stack[start:], self.stack[:start] + [None] * is_known
+        for position, use in enumerate(operands):
+            if use is not None and is_known and name == "CALL" and position and operands[0] is not None:
+                use.then(Step("argument", (operands[0], position - 1)))
+            elif use is not None:
+                use.is_whole = True
+                use.is_called_bare |= instruction == _call(0) and use is operands[-1]
+
     def load(self, instruction: _Instruction) -> None:
         use = self.use_of(instruction)
         if self.take("constant", "augment", _Instruction(f"store {instruction.name}", instruction.argument)):
@@ -175,7 +203,11 @@ class _Reader:
         elif instruction == ("global", "len") and (inner := self.take("global|variable")):
             use.is_whole = True
             measured = self.chain(self.use_of(inner[0]))
-            self.end(measured.then(Step("length")) if self.take(_call(1)) else measured)
+            if self.take(_call(1)):
+                self.end(measured.then(Step("length")))
+            else:
+                self.stack.append(None)
+                self.end(measured)
         else:
             self.end(self.chain(use))
 
@@ -196,7 +228,7 @@ class _Reader:
                 return use
 
     def end(self, use: Use) -> None:
-        """See what becomes of the value at the end of a chain."""
+        """See whether the value at the end of a chain is only written to, named or tested. If not, it is an operand."""
         copy_1, copy_2 = _Instruction("COPY", 1), _Instruction("COPY", 2)
         key = "constant|global|variable"
         if found := self.take("STORE_ATTR") or self.take(copy_1, "attribute", "constant", "augment")[1:]:
@@ -213,8 +245,8 @@ class _Reader:
             use.steps[Step("alias", target)] = target
             use.is_whole |= found[0].argument in self.code.co_freevars  # other functions see that variable
         elif not self.take("test for None"):
-            use.is_whole = True
-            use.is_called_bare |= bool(self.take(_call(0)))
+            return self.stack.append(use)
+        self.compute(_Instruction("statement"))
 
 
 def _typed(key: Hashable) -> tuple[type, Hashable]:

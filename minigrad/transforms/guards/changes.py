@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import pickle
-import random
-import sys
 from collections import deque
 from collections.abc import Callable, Iterable
 from functools import cached_property
@@ -13,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minigrad.core.graph import TraceError
+from minigrad.transforms.guards.contents import COMPARED_BYTES
 from minigrad.transforms.scopes import MODE
 
 MISSING = object()
@@ -33,13 +30,21 @@ class Watch(NamedTuple):
         return len(now) != len(self.before) or not all(map(is_same, now, self.before))
 
 
-def watch_collection(name: str, items: list[Any] | deque[Any] | set[Any]) -> Watch:
-    before = list(items)
-    fill = items.update if isinstance(items, set) else items.extend
-    return Watch(name, lambda: list(items), before, lambda: (items.clear(), fill(before)))
+def watch_contents(name: str, x: object) -> list[Watch]:
+    """A watch on the items of a collection or an array, if they can change and are not too many to copy."""
+    if isinstance(x, dict):
+        return [_watch_dict(name, x)]
+    if isinstance(x, (list, deque, set)):
+        items = list(x)
+        fill = x.update if isinstance(x, set) else x.extend
+        return [Watch(name, lambda: list(x), items, lambda: (x.clear(), fill(items)))]
+    if isinstance(x, np.ndarray) and x.flags.writeable and x.nbytes <= COMPARED_BYTES:
+        copy = x.copy()
+        return [Watch(name, lambda: [x.tobytes()], [copy.tobytes()], lambda: np.copyto(x, copy))]
+    return []
 
 
-def watch_dict(name: str, mapping: dict[Any, Any], ignored: Iterable[str] = ()) -> Watch:
+def _watch_dict(name: str, mapping: dict[Any, Any], ignored: Iterable[str] = ()) -> Watch:
     before = dict(mapping)
     skipped = set(ignored)
     read = lambda: [part for pair in list(mapping.items()) if pair[0] not in skipped for part in pair]
@@ -49,13 +54,19 @@ def watch_dict(name: str, mapping: dict[Any, Any], ignored: Iterable[str] = ()) 
 def watch_attributes(name: str, x: object) -> Watch:
     """The attributes of an instance, but for those that only cache a value."""
     caches = [key for kind in type(x).__mro__ for key, found in vars(kind).items() if type(found) is cached_property]
-    return watch_dict(name, vars(x), [*caches, MODE])
+    return _watch_dict(name, vars(x), [*caches, MODE])
 
 
 def watch_attribute(name: str, x: object, attribute: str) -> Watch:
-    before = getattr(x, attribute, MISSING)
+    def read() -> list[object]:
+        try:
+            return [getattr(x, attribute)]
+        except Exception:  # whatever a user's `__getattr__` raises
+            return [MISSING]
+
+    [before] = read()
     restore = lambda: delattr(x, attribute) if before is MISSING else setattr(x, attribute, before)
-    return Watch(name, lambda: [getattr(x, attribute, MISSING)], [before], restore)
+    return Watch(name, read, [before], restore)
 
 
 def watch_global(name: str, namespace: dict[str, Any]) -> Watch:
@@ -77,42 +88,6 @@ def watch_cell(name: str, cell: CellType) -> Watch:
     return Watch(name, lambda: [contents_of(cell)], [before], restore)
 
 
-def watch_array(name: str, array: np.ndarray, before: bytes) -> Watch:
-    restore = lambda: np.copyto(array, np.frombuffer(before, array.dtype).reshape(array.shape))
-    return Watch(name, lambda: [array.tobytes()], [before], restore)
-
-
-def is_generator(x: object) -> bool:
-    """Whether x is one of Python's or NumPy's generators of random numbers."""
-    if isinstance(x, random.Random):
-        return not isinstance(x, random.SystemRandom)
-    if "numpy.random" not in sys.modules:  # NumPy loads it at first use
-        return False
-    return isinstance(x, (np.random.Generator, np.random.RandomState, np.random.BitGenerator))
-
-
-def global_generator() -> object:
-    """The generator behind `np.random.normal` and its kin, on which SciPy, pandas and scikit-learn fall back."""
-    return np.random.normal.__self__  # type: ignore[attr-defined]
-
-
-def watch_global_generator() -> list[Watch]:
-    """For a library that draws from it unasked."""
-    return [watch_generator("np.random", global_generator())] if "numpy.random" in sys.modules else []
-
-
-def watch_generator(name: str, generator: Any) -> Watch:
-    if isinstance(generator, random.Random):
-        get, put = generator.getstate, generator.setstate
-    elif hasattr(generator, "get_state"):
-        get, put = lambda: generator.get_state(legacy=False), generator.set_state
-    else:
-        bits = getattr(generator, "bit_generator", generator)
-        get, put = lambda: bits.state, lambda state: setattr(bits, "state", state)
-    before = get()
-    return Watch(name, lambda: [pickle.dumps(get())], [pickle.dumps(before)], lambda: put(before))
-
-
 def undo(watches: Iterable[Watch]) -> list[str]:
     """Put back all that has changed, and return its names."""
     changed = [watch for watch in watches if watch.has_changed()]
@@ -120,12 +95,3 @@ def undo(watches: Iterable[Watch]) -> list[str]:
         if watch.has_changed():  # another watch may have seen to it
             watch.restore()
     return [watch.name for watch in changed]
-
-
-def refuse_draws(generators: Iterable[Watch]) -> None:
-    """Rewind the generators that a trace has moved, and raise if there was one."""
-    if names := undo(generators):
-        raise TraceError(
-            f"the function draws from {names[0]}, a generator of NumPy's or Python's. A trace would draw once, and use "
-            "those numbers for ever. Draw with mg.random, or draw outside and pass the numbers as an argument."
-        )

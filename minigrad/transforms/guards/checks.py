@@ -123,6 +123,13 @@ class Guards:
         kind = type(ref.value)
         self.require(f"type({ref}) is {self.constant(kind) if is_library(kind) else self.weakly(kind)}", ref, False)
 
+    def distinct(self, refs: list[Ref]) -> None:
+        """Guard that no two of these are one object."""
+        if len(refs) > 1:
+            hashes_by_id = lambda ref: type(ref.value).__hash__ is object.__hash__
+            items = ", ".join(ref.variable if hashes_by_id(ref) else f"id({ref})" for ref in refs)
+            self.require(f"len({{{items}}}) == {len(refs)}", refs[0], of_value=False)
+
     def source(self, result: str, with_values: bool = True) -> str:
         lines = [line.text for line in self.lines if with_values or not line.of_value]
         body = "".join(f"        {line}\n" for line in [*lines, f"return {result}"])

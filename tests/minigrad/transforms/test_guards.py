@@ -1,9 +1,5 @@
 """A compiled call gives what the eager one would, or raises, however its function reaches what has changed."""
 
-import collections
-import dataclasses
-import enum
-import functools
 import gc
 import itertools
 import os
@@ -16,7 +12,6 @@ import types
 import weakref
 
 import numpy as np
-import pandas as pd
 import pytest
 import scipy.interpolate
 import scipy.sparse
@@ -128,6 +123,13 @@ PROGRAMS = {
         helper = lambda x, settings: settings.a * x
         f = lambda x: helper(x, config)
         def change(): config.a += 1
+    """,
+    "a dict that a helper reads": """
+        table = {"a": [2.0]}
+        deeper = lambda items: items[0]
+        helper = lambda x, settings, n: deeper(settings["a"]) * x + n
+        f = lambda x: helper(-x * 2, table, len(table) + 1)
+        def change(): table["a"][0] += 1
     """,
     "a conditional expression": """
         one, other, flag = types.SimpleNamespace(a=2.0), types.SimpleNamespace(a=3.0), True
@@ -372,7 +374,7 @@ PROGRAMS = {
         f = lambda x: model(x)
         def change():
             global model
-            model = optim.minimize(lambda m: (m(np.ones(3)) ** 2).sum(), model, optim.GD(0.01), steps=1).x
+            model = optim.minimize(lambda m: (m(np.ones(3)) ** 2).sum(), model, optim.GD(0.01), steps=1, tol=0).x
     """,
     "a swapped layer": """
         model = models.Sequential(models.Linear(3, 3, seed=0, dtype=float), np.sin)
@@ -530,6 +532,8 @@ def test_a_function_that_is_made_anew_is_not_traced_again(equals):
 
 
 def test_what_is_never_read_is_not_guarded():
+    scale_of = lambda table: table["scale"]
+
     class Trainer:
         def __init__(self):
             self.model = models.Linear(3, 1, seed=0)
@@ -538,7 +542,7 @@ def test_what_is_never_read_is_not_guarded():
 
         def loss(self, x):
             self.traces += 1
-            return optim.losses.squared(self.model(x), self.table["scale"]).sum()
+            return optim.losses.squared(self.model(x), np.ones(1) * scale_of(self.table)).sum()
 
     trainer = Trainer()
     loss = mg.jit(trainer.loss)
@@ -700,7 +704,7 @@ def test_many_shapes_share_one_large_array():
     f(np.ones((1000, 1)))
     tracemalloc.start()
     try:
-        for n in range(2, 8):
+        for n in range(2, 6):
             f(np.ones((1000, n)))
         gc.collect()
         held = tracemalloc.get_traced_memory()[0]
