@@ -1,8 +1,7 @@
 """For libraries built on the engine, such as `optim` and `models`. Programs that only use them need none of this."""
 
 from minigrad.compiler.cpu.native import invoke, native, prefetch
-from minigrad.compiler.embedding import Loop, Outline, export, program, why_not_compilable
-from minigrad.compiler.memo import by_name
+from minigrad.compiler.embedding import Loop, export
 from minigrad.core.arrays import borrow, to_array
 from minigrad.core.cells import Stateful, check_training, depends_on
 from minigrad.core.context import is_tracing
@@ -55,7 +54,6 @@ __all__ = [
     "treats_rows_apart",
     "Container",
     "Loop",
-    "Outline",
     "Stateful",
     "as_margins",
     "as_number",
@@ -63,7 +61,6 @@ __all__ = [
     "as_window",
     "assign",
     "borrow",
-    "by_name",
     "call_as",
     "check_training",
     "depends_on",
@@ -77,12 +74,10 @@ __all__ = [
     "is_training",
     "native",
     "prefetch",
-    "program",
     "publish",
     "require",
     "sandbox",
     "set_training",
     "tally",
-    "why_not_compilable",
     "without_closure",
 ]

@@ -3,47 +3,27 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from minigrad.compiler.cpu.ir import FIRST
 from minigrad.compiler.listing import source
-from minigrad.compiler.memo import by_name, remembered
-from minigrad.compiler.program import Program, loop_tape
+from minigrad.compiler.program import loop_tape
 from minigrad.compiler.schedule.memory import aligned_empty
 from minigrad.core.graph import Spec, TraceError
 from minigrad.core.tensor import Tensor, as_node, copy_of
 from minigrad.core.trees import flatten
 from minigrad.transforms import forks
+from minigrad.transforms.cache import remembered
 from minigrad.transforms.control import common_length, same_kind
 from minigrad.transforms.graphs import Graph
 from minigrad.transforms.prepared import Prepared, prepare
 from minigrad.transforms.taps import Token
-from minigrad.transforms.tracing import Trace, trace
 
 Step = Callable[[Any, Any, Any], Any]
-
-
-def _trace_call(f: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Trace, list[Any]]:
-    """Trace f on arguments like these; also returns the values of its graph's inputs."""
-    leaves, structure = flatten(args)
-    nodes = [as_node(x, copy=False) for x in leaves]
-    traced = trace(lambda *flat: f(*structure.build(flat)), [x.spec for x in nodes], limited=True)
-    return traced, [x.value for x in nodes] + [x.node.value for x in traced.captured]
-
-
-def why_not_compilable(f: Callable[..., Any], *args: Any) -> str | None:
-    """Why a compiled `f(*args)` would fail, or differ from the eager one; None if it would not."""
-    try:
-        first, second = _trace_call(f, args)[0], _trace_call(f, args)[0]
-    except TraceError as error:
-        return str(error)
-    return (
-        None if first.graph.same_as(second.graph) else "it differs from call to call, as with random numbers of its own"
-    )
 
 
 def _own_copy(x: Any) -> np.ndarray:
@@ -51,46 +31,6 @@ def _own_copy(x: Any) -> np.ndarray:
     array = aligned_empty(value.shape, value.dtype)
     array[...] = value
     return array
-
-
-class Outline(NamedTuple):
-    """A promise that a function is determined by the graph of `f`, a shorter one of the same arguments, and `settings`.
-
-    Once the function has been compiled, only f is traced. `check()` runs before that first time, and may refuse.
-    A `name` promises more: that f is pure, and the same wherever that name is given. Then not even f is traced again.
-    """
-
-    f: Callable[..., Any]
-    settings: Any
-    check: Callable[[], None] = lambda: None
-    name: Hashable = None
-
-
-def _by_outline(outline: Outline, args: tuple[Any, ...], build: Callable[[], Any]) -> tuple[Any, list[Any]] | None:
-    """What `build()` gave for an equal outline, and the arguments' values. None if f reads anything but these."""
-
-    def checked() -> Any:
-        outline.check()
-        return build()
-
-    def by_graph() -> Any:
-        traced, _ = _trace_call(outline.f, args)
-        key = traced.graph.key()
-        return None if traced.captured else checked() if key is None else by_name((key, outline.settings), checked)
-
-    nodes = [as_node(x, copy=False) for x in flatten(args)[0]]
-    key = "named", outline.name, outline.settings, *(x.spec for x in nodes)
-    built = by_graph() if outline.name is None else by_name(key, by_graph)
-    return built and (built, [x.value for x in nodes])
-
-
-def program(f: Callable[..., Any], outline: Outline, *arrays: Any) -> Program | None:
-    """f compiled, from arrays like these to the list of its result's leaves. None if it is no pure function of them."""
-    try:
-        found = _by_outline(outline, arrays, lambda: Program(_trace_call(f, arrays)[0].graph))
-    except TraceError:
-        return None
-    return found and found[0]
 
 
 def _pure(f: Callable[..., Any], args: tuple[Any, ...], strict: bool) -> Prepared:
@@ -120,9 +60,7 @@ class Loop:
     array(60.)
     """
 
-    def __init__(
-        self, step: Step, state: Any, xs: Any, fixed: Any = (), outline: Any = None, strict: bool = False
-    ) -> None:
+    def __init__(self, step: Step, state: Any, xs: Any, fixed: Any = (), strict: bool = False) -> None:
         leaves, structure = flatten(state)
         self._buffers = [_own_copy(x) for x in leaves]
         self.state = structure.build(self._buffers)
@@ -131,8 +69,6 @@ class Loop:
         row = self._xs.build(np.empty(spec.shape, spec.dtype) for spec in self._rows)
         self._call = partial(_iteration, step), (self.state, row, fixed), strict
         self._tape: Any = None
-        if outline:  # BRIDGE
-            outline.check()
         self.retrace()
 
     def retrace(self) -> None:

@@ -10,7 +10,8 @@ from minigrad.core.graph import BACKWARD, Node, Op, Parts, Spec, Tag, apply, liv
 from minigrad.core.tensor import as_node, as_tensor, release, wrap
 from minigrad.ops.base import infer_bundle, unbundle
 from minigrad.transforms import forks
-from minigrad.transforms.tracing import Graph, Trace, trace
+from minigrad.transforms.graphs import Graph
+from minigrad.transforms.tracing import Trace, trace
 
 if TYPE_CHECKING:
     from minigrad.compiler.program import Program

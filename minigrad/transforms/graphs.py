@@ -187,6 +187,3 @@ def _holds_function(node: Node) -> bool:
 
 class Simplified(Graph):
     """A graph that the compiler has rewritten. It may hold ops that exist only there."""
-
-
-redo_op = redo  # BRIDGE

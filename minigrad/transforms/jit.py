@@ -138,12 +138,8 @@ class Jitted:
         keys = [current_stream().take(0).key()] if traced.draws else []
         return traced, Compiled(traced.graph), [*call.nodes.values(), *(x.node for x in traced.captured + keys)]
 
-    def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any], originals: bool = False) -> Call:
-        call = Call(self.__wrapped__, *self._mark_static(args, kwargs))
-        call.arrays = call.nodes  # BRIDGE
-        return call
-
-    _originals = False  # BRIDGE
+    def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+        return Call(self.__wrapped__, *self._mark_static(args, kwargs))
 
     def __reaches__(self) -> tuple[object, ...]:
         return self.__wrapped__, self._static, self._names

@@ -15,7 +15,7 @@ from minigrad.core.tensor import Tensor, as_node, boundary, detached, handle_of,
 from minigrad.core.trees import Structure, flatten
 from minigrad.ops.base import PICK
 from minigrad.ops.pointwise import UINT64
-from minigrad.transforms.graphs import Graph, Simplified, redo_op  # noqa: F401
+from minigrad.transforms.graphs import Graph
 from minigrad.transforms.scopes import Lender, Switch, TraceScope
 from minigrad.transforms.state import State
 from minigrad.transforms.streams import Stream

@@ -13,8 +13,6 @@ import weakref
 
 import numpy as np
 import pytest
-import scipy.interpolate
-import scipy.sparse
 import scipy.stats
 
 import minigrad as mg
@@ -24,6 +22,12 @@ from minigrad import extend
 
 X = np.array([1.0, 2.0, 3.0])
 
+IMPORTS = """
+import collections, contextvars, dataclasses, enum, functools, os, sys, threading, types, weakref
+import numpy as np, pandas as pd, scipy.interpolate, scipy.sparse
+import minigrad as mg, models, optim
+from minigrad import extend
+"""
 # Each program defines f(x), and change(), after which f gives another result. It runs as a notebook would run it.
 PROGRAMS = {
     "a global": """
@@ -308,7 +312,6 @@ PROGRAMS = {
         def change(): local.a += 1
     """,
     "a context variable": """
-        import contextvars
         a = contextvars.ContextVar("a"); a.set(2.0)
         f = lambda x: a.get() * x
         def change(): a.set(a.get() + 1)
@@ -404,12 +407,11 @@ PROGRAMS = {
 
 @pytest.fixture
 def notebook():
-    """Runs some code in a namespace of its own, with this file's imports."""
+    """Runs some code in a namespace of its own."""
 
     def run(text):
-        namespace = {name: x for name, x in globals().items() if isinstance(x, types.ModuleType)}
         lines = [line.removeprefix(" " * 8) for line in text.splitlines()]
-        exec("\n".join(lines), namespace := namespace | {"__name__": "__main__"})
+        exec(IMPORTS + "\n".join(lines), namespace := {"__name__": "__main__"})
         return namespace
 
     yield run

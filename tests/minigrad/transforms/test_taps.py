@@ -5,7 +5,6 @@ import pytest
 
 import minigrad as mg
 from minigrad.extend import Loop, sandbox
-from minigrad.transforms.taps import tap
 
 X = np.array([1.0, -2.0, 3.0])
 
@@ -54,7 +53,7 @@ TRANSFORMS = {
 @pytest.mark.parametrize("program", [unused, in_a_scan, in_a_branch, in_a_while_loop, in_a_checkpoint, in_a_sandbox])
 def test_each_tap_runs_once_and_in_order(program, transform, same):
     seen = []
-    f = lambda x: program(lambda value: tap(seen.append, value), x)
+    f = lambda x: program(lambda value: mg.tap(seen.append, value), x)
     compiled = transform(f)
     for x in X, X + 0.5:
         value = f(mg.Tensor(x))
@@ -67,19 +66,19 @@ def test_each_tap_runs_once_and_in_order(program, transform, same):
 
 
 def test_a_derivative_passes_through(run, equals):
-    equals(run(mg.grad(lambda x: (tap(id, x) ** 2).sum()))(X), 2 * X)
+    equals(run(mg.grad(lambda x: (mg.tap(id, x) ** 2).sum()))(X), 2 * X)
 
 
 def test_under_vmap_it_sees_each_example_of_a_tree(run):
     seen = []
-    run(mg.vmap(lambda x: tap(seen.append, {"x": x, "label": "row"})["x"]))(X)
+    run(mg.vmap(lambda x: mg.tap(seen.append, {"x": x, "label": "row"})["x"]))(X)
     assert seen == [{"x": x, "label": "row"} for x in X]
 
 
 def test_a_function_that_is_made_anew_reports_to_its_own_list():
     def fit():
         log = []
-        mg.jit(lambda x: tap(log.append, x))(1.0)
+        mg.jit(lambda x: mg.tap(log.append, x))(1.0)
         return log
 
     assert [fit(), fit(), fit()] == [[1.0]] * 3
@@ -87,6 +86,6 @@ def test_a_function_that_is_made_anew_reports_to_its_own_list():
 
 def test_in_a_solvers_loop():
     seen = []
-    loop = Loop(lambda total, x, fixed: tap(seen.append, total) + x, 0.0, X)
+    loop = Loop(lambda total, x, fixed: mg.tap(seen.append, total) + x, 0.0, X)
     loop.run(X)
     assert seen == [0, 1, -1] and loop.state == 2
