@@ -81,3 +81,5 @@ __all__ = [
     "tally",
     "without_closure",
 ]
+
+why_not_compilable = None  # BRIDGE

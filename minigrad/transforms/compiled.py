@@ -2,30 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import TYPE_CHECKING, TypeVar
 
 from minigrad.core.context import current
 from minigrad.core.graph import BACKWARD, Node, Op, Parts, Spec, Tag, apply, live_tags
-from minigrad.core.tensor import as_node, as_tensor, release, wrap
+from minigrad.core.tensor import Array, as_node, as_tensor, release, wrap
 from minigrad.ops.base import infer_bundle, unbundle
 from minigrad.transforms import forks
-from minigrad.transforms.graphs import Graph
+from minigrad.transforms.graphs import Derivative, Graph
 from minigrad.transforms.tracing import Trace, trace
 
 if TYPE_CHECKING:
     from minigrad.compiler.program import Program
 
+T = TypeVar("T")
+Specs = tuple[Spec, ...]
+
 
 class Compiled:
-    """A graph with its machine code and its derivatives, each made at first need."""
+    """A graph with its machine code and its derivatives, each made at first need.
+
+    `note_size(bytes, arena_bytes)` hears of the memory that each of those takes.
+    """
 
     def __init__(self, graph: Graph, note_size: Callable[[int, int], None] | None = None) -> None:
         self.graph = graph
-        self._note_size = note_size
         self.specs = tuple(Spec(y.shape, y.dtype) for y in graph.outputs)
-        self.derivatives: dict[Any, tuple[Trace, Compiled]] = {}
-        self.tracked: dict[Any, list[bool]] = {}
+        self._note_size = note_size
+        self._derivatives: dict[Hashable, tuple[Trace, Compiled]] = {}
+        self._tracked: dict[Hashable, list[bool]] = {}
         self._program: Program | None = None
 
     @property
@@ -39,53 +45,56 @@ class Compiled:
                 self._note_size(self._program.tape.nbytes, self._program.tape.arena_bytes)
         return self._program
 
-    def __call__(self, inputs: Sequence[Node]) -> list[Any]:
+    def __call__(self, inputs: Sequence[Node]) -> list[Array]:
         """Run the graph: as machine code if possible, and as one recorded node if something tracks the inputs."""
-        mode, tags = current(), live_tags(inputs)
+        context, tags = current(), live_tags(inputs)
         # Inside another trace the ops join that graph. `backward` alone stops at `no_grad`, so one node cannot serve
         # both it and another derivative.
-        if mode.stage or mode.observer or (BACKWARD in tags and len(tags) > 1) or any(x.value is None for x in inputs):
+        is_traced = context.stage or any(x.value is None for x in inputs)
+        if is_traced or context.observer or (BACKWARD in tags and len(tags) > 1):
             return [release(y) for y in self.graph.replay([wrap(x) for x in inputs])]
         if not tags:
-            return self.program(*[x.value for x in inputs])
-        params = {"compiled": self, "specs": self.specs}
-        results = unbundle(wrap(apply(CALL, tuple(inputs), params)), self.specs)
+            return list(self.program(*[x.value for x in inputs]))
+        results = unbundle(wrap(apply(CALL, tuple(inputs), {"compiled": self, "specs": self.specs})), self.specs)
         for tag in tags:
-            for y, tracked in zip(results, self._tracked_outputs(tag, inputs)):
-                y.node.tags = tuple(other for other in y.node.tags if tracked or other is not tag)
+            for i, is_tracked in enumerate(self._tracked_outputs(tag, inputs)):
+                node = results[i].node
+                if not is_tracked and tag in node.tags:
+                    results[i] = wrap(node.tagged(tuple(other for other in node.tags if other is not tag)))
         return [release(y) for y in results]
 
     def _tracked_outputs(self, tag: Tag, inputs: Sequence[Node]) -> list[bool]:
         """Which results would carry the tag, had the ops run one by one."""
-        key = (tag is BACKWARD, *(tag in x.tags for x in inputs))
-        if key not in self.tracked:
+        sources = [tag in x.tags for x in inputs]
+        key = tag is BACKWARD, *sources
+        if key not in self._tracked:
             passes = lambda node: node.dtype.kind in "fO" and not (node.op.stops and node.op.stops(tag))
-            reached = self.graph.dependents(key[1:], passes)
-            self.tracked[key] = [y in reached for y in self.graph.outputs]
-        return self.tracked[key]
+            reached = self.graph.dependents(sources, passes)
+            self._tracked[key] = [y in reached for y in self.graph.outputs]
+        return self._tracked[key]
 
-    def derivative(self, key: Any, f: Callable[..., list[Any]], args: Sequence[Any]) -> list[Any]:
-        """`f(*args)`, compiled once for each key."""
-        if key not in self.derivatives:
-            traced = trace(f, [Spec(x.shape, x.dtype) for x in args])
-            self.derivatives[key] = traced, Compiled(traced.graph)
-        traced, compiled = self.derivatives[key]
-        return compiled([as_node(x, copy=False) for x in (*args, *traced.captured)])
-
-
-def _pull(g: Parts, out: Any, inputs: Any, wanted: Any, compiled: Compiled, specs: Any) -> list[Any]:
-    n, seeded, moving = len(inputs), sorted(g), [i for i, want in enumerate(wanted) if want]
-    key = "pull", current().swept is BACKWARD, tuple(moving), tuple(seeded)
-    pull = lambda *flat: compiled.graph.pull(flat[:n], moving, seeded, flat[n:])
-    found = dict(zip(moving, compiled.derivative(key, pull, [*inputs, *(g[i] for i in seeded)])))
-    return [*map(found.get, range(n))]
+    def derivative(self, key: Hashable, rule: Derivative[T], inputs: Sequence[Array]) -> T:
+        """The result of a derivative rule of the graph, which is compiled once for each key."""
+        args = [*inputs, *rule.given]
+        if key not in self._derivatives:
+            traced = trace(lambda *flat: rule.f(flat), [Spec(x.shape, x.dtype) for x in args])
+            self._derivatives[key] = traced, Compiled(traced.graph, self._note_size)
+        traced, compiled = self._derivatives[key]
+        return rule.spread(compiled([as_node(x, copy=False) for x in (*args, *traced.captured)]))
 
 
-def _push(tangents: Any, out: Any, inputs: Any, compiled: Compiled, specs: Any) -> Parts:
-    n, moving = len(inputs), [i for i, t in enumerate(tangents) if t is not None]
-    floats = [i for i, spec in enumerate(specs) if spec.dtype.kind == "f"]
-    push = lambda *flat: compiled.graph.push(flat[:n], dict(zip(moving, flat[n:])), floats)[1]
-    return Parts(zip(floats, compiled.derivative(("push", *moving), push, [*inputs, *(tangents[i] for i in moving)])))
+def _pull(
+    g: Parts, out: object, inputs: Sequence[Array], wanted: Sequence[bool], compiled: Compiled, specs: Specs
+) -> list[Array | None]:
+    key = "pull", current().swept is BACKWARD, tuple(wanted), *sorted(g)
+    return compiled.derivative(key, compiled.graph.vjp(g, wanted), inputs)
+
+
+def _push(
+    tangents: Sequence[Array | None], out: object, inputs: Sequence[Array], compiled: Compiled, specs: Specs
+) -> Parts:
+    key = "push", *(tangent is None for tangent in tangents)
+    return compiled.derivative(key, compiled.graph.jvp(tangents), inputs)
 
 
 CALL = Op(

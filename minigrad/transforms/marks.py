@@ -8,7 +8,6 @@ from functools import wraps
 from typing import Any, TypeVar, cast
 
 from minigrad.core.context import current, using
-from minigrad.core.graph import Field
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -24,7 +23,6 @@ class Box:
 
 
 Place = tuple[Box, ...]  # outermost first
-RUNNING = Field("place")  # delete once nobody imports it
 
 
 def call_as(part: Any, f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -11,7 +11,7 @@ import numpy as np
 from minigrad.core.cells import Cell, Scope
 from minigrad.core.context import current
 from minigrad.core.graph import Node, Shape, Spec, clock
-from minigrad.core.tensor import Tensor, TensorLike, as_tensor, detached, wrap
+from minigrad.core.tensor import Tensor, TensorLike, as_tensor, detached, held_in, wrap
 from minigrad.ops.pointwise import stored_as
 from minigrad.transforms import claims
 from minigrad.transforms.streams import Position, Stream, current_stream, mixed
@@ -74,8 +74,8 @@ class State(Cell):
 
     @property
     def value(self) -> Tensor:
-        """The current value. Assign one of the same shape."""
-        return wrap(self.read())
+        """The current value. Assign one of the same shape, or write to it as to an array."""
+        return held_in(self)
 
     @value.setter
     def value(self, value: Any) -> None:
@@ -87,12 +87,7 @@ class State(Cell):
                 f"a State keeps its dtype {self.dtype}, which cannot hold a value of {value.dtype}; "
                 "start it from a value of that kind, or convert with .astype"
             )
-        node = detached(stored_as(value, self.dtype).node)
-        if current().scope is not None:
-            return self.write(node)
-        claim = claims.claim([self])  # or a compiled call in another thread would overwrite it
-        self.store(node)
-        claims.release(claim)
+        self.write(detached(stored_as(value, self.dtype).node))
 
     def holding(self, value: Any) -> State:
         """A new State of the same kind, which holds `value`. Any further axes of that are `stacked`."""
@@ -123,7 +118,11 @@ class State(Cell):
 
     def write(self, node: Any) -> None:
         node.weak = self._kind.spec.weak
-        super().write(node)
+        if current().scope is not None:
+            return super().write(node)
+        claim = claims.claim([self])  # or a compiled call in another thread would overwrite it
+        self.store(node)
+        claims.release(claim)
 
     def __copy__(self) -> State:
         return self.holding(self.value)

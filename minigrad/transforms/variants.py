@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minigrad.core.cells import Cell, Gradient, Parameter, check_training
+from minigrad.core.cells import Cell, Gradient, Parameter, check_training, keep_value
 from minigrad.core.context import current
 from minigrad.core.graph import value_of
 from minigrad.core.tensor import Array, as_node
@@ -147,7 +147,7 @@ _READ = {
 _WRITE = {
     Token: "pass",
     State: "state = objects[{0}]; state._array = outputs[{1}]; state.writes += 1",
-    Parameter: "Parameter(objects[{0}]).keep(outputs[{1}])",
+    Parameter: "keep_value(objects[{0}], outputs[{1}])",
     Gradient: "objects[{0}]._grad = outputs[{1}]",
 }
 
@@ -168,7 +168,7 @@ def _plain_run(signature: Signature) -> Callable[..., list[Array]] | None:
     return define(
         "run",
         source,
-        {"Parameter": Parameter, "run_with_key": _run_with_key, "signature": signature, "NO_TOKEN": NO_TOKEN},
+        {"keep_value": keep_value, "run_with_key": _run_with_key, "signature": signature, "NO_TOKEN": NO_TOKEN},
     )
 
 
