@@ -10,7 +10,6 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -91,9 +90,6 @@ GLOBAL = Stream(lambda: _key_of(None))
 
 def current_stream() -> Stream:
     return current().stream or GLOBAL
-
-
-STREAM = SimpleNamespace(get=current_stream)  # until its users call `current_stream`
 
 
 def _after_fork() -> None:

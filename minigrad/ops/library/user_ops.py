@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import TYPE_CHECKING
+from weakref import WeakKeyDictionary, WeakSet
 
 import numpy as np
 
@@ -19,6 +20,10 @@ if TYPE_CHECKING:
     from minigrad.ops.library.scalar_functions import ScalarFunction
 
 Function = Callable[..., TensorLike]
+
+# What is learned of a function is kept apart from it, so that `jit` guards only the user's code, and not numba's.
+_compiled: WeakKeyDictionary[_UserFunction, ScalarFunction] = WeakKeyDictionary()
+_failed_on_arrays: WeakSet[_UserFunction] = WeakSet()
 
 
 def elementwise(value: Function, *partials: Function) -> Callable[..., Tensor]:
@@ -58,9 +63,8 @@ class _UserFunction:
         self.f = f
         self.arity = arity
         self.name = getattr(f, "__name__", "<lambda>").replace("<lambda>", "elementwise")
-        self.is_scalar = type(f).__module__.startswith("numba.")
+        self.is_numbas = type(f).__module__.startswith("numba.")
         self.prefers_numba = _updates_in_place(f)
-        self._scalar: ScalarFunction | None = None
 
     def value(self, *xs: Array) -> Array:
         """On arrays; or on Tensors, when the compiler tries to trace it."""
@@ -80,7 +84,7 @@ class _UserFunction:
         return result if isinstance(result, NUMBERS) and type(result) in NUMBERS else as_tensor(result)
 
     def _call(self, args: Sequence[Array], stays_in_numpy: Callable[[], bool] = lambda: False) -> TensorLike:
-        if self.is_scalar or (self.prefers_numba and self.scalar.refusal is None):
+        if self.is_numbas or self in _failed_on_arrays or (self.prefers_numba and self.scalar.refusal is None):
             return self.scalar(*args)
         try:
             return self.f(*args)
@@ -88,7 +92,7 @@ class _UserFunction:
             if isinstance(self.f, np.ufunc) or stays_in_numpy():
                 raise
         result = self.scalar(*args)
-        self.is_scalar = True
+        _failed_on_arrays.add(self)
         if self.scalar.refusal is not None:
             message = f"numba cannot compile {self.name}, so Python calls it for each element: {self.scalar.refusal}"
             warnings.warn(message, RuntimeWarning, stacklevel=2)
@@ -104,8 +108,8 @@ class _UserFunction:
 
     @property
     def scalar(self) -> ScalarFunction:
-        if self._scalar is None:
+        if self not in _compiled:
             from minigrad.ops.library.scalar_functions import ScalarFunction
 
-            self._scalar = ScalarFunction(self.f, self.arity, self.name)
-        return self._scalar
+            _compiled[self] = ScalarFunction(self.f, self.arity, self.name)
+        return _compiled[self]

@@ -62,7 +62,7 @@ def test_numbers_do_not_alias_and_nothing_goes_stale(equals, monkeypatch):
     compiled, x = mg.jit(op), np.array([1.0, 2.0])
     equals([op(x), compiled(x)], [[2, 6]] * 2)
     monkeypatch.setitem(globals(), "LIMIT", 2.0)
-    equals(op(x), [6, 20])
+    equals([op(x), compiled(x)], [[6, 20]] * 2)
 
 
 def test_what_numba_cannot_compile_runs_in_python(run, equals):
