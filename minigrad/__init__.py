@@ -9,18 +9,14 @@ from minigrad.debug.anomaly import detect_anomaly
 from minigrad.core.autodiff import grad, hvp, jvp, value_and_grad, vjp
 from minigrad.transforms.jacobians import hessian, jacfwd, jacrev
 from minigrad.transforms.vmap import vmap
-from minigrad.debug.checking import check_grads
 from minigrad.transforms.control import checkpoint, cond, scan, while_loop
 from minigrad.transforms.custom import custom_vjp
-from minigrad.drawing import draw
-from minigrad.files import load, save
 from minigrad.core.graph import TraceError
 from minigrad.transforms.jit import jit
 from minigrad.transforms.state import State
 from minigrad.transforms.taps import tap
 from minigrad import random  # noqa: F401
 from minigrad.pickles import publish as _publish
-from minigrad.ode import odeint
 from minigrad.ops import linalg
 from minigrad.ops.arithmetic import (
     absolute, add, arccos, arcsin, arctan, arctan2, clip, cos, cosh, divide, equal, exp, expm1, floor, floor_divide,
@@ -35,7 +31,6 @@ from minigrad.ops.library.callback import callback
 from minigrad.ops.library.elementary import round  # noqa: F401
 from minigrad.ops.library.order import argsort, interp, median, quantile, searchsorted, sort
 from minigrad.ops.library.sequences import convolve, cov, cumprod
-from minigrad.ops.library.user_ops import elementwise
 from minigrad.ops.neural import (
     elu, gelu, leaky_relu, log_softmax, logaddexp, logsumexp, one_hot, relu, sigmoid, silu, softmax, softplus,
 )  # fmt: skip
@@ -47,15 +42,23 @@ from minigrad.ops.shapes import (
     broadcast_to, concatenate, expand_dims, ones_like, pad, reshape, roll, squeeze, stack, transpose, zeros_like,
 )  # fmt: skip
 from minigrad.core.tensor import Tensor
-from minigrad.core.trees import tree_map
+from minigrad.core.mapping import tree_map
 
 if _typing.TYPE_CHECKING:
     from minigrad import stats  # noqa: F401
+    from minigrad.debug.checking import check_grads
+    from minigrad.drawing import draw
+    from minigrad.files import load, save
+    from minigrad.ode import odeint
+    from minigrad.ops.library.user_ops import elementwise
     from minigrad.ops.library.numeric import numeric
     from minigrad.ops.sparse import Sparse
 
-# What few programs need is loaded from its module at first use.
-_LAZY = {"Sparse": "ops.sparse", "numeric": "ops.library.numeric", "stats": "stats"}
+# What not every program needs is loaded from its module at first use.
+_LAZY = {
+    "Sparse": "ops.sparse", "check_grads": "debug.checking", "draw": "drawing", "elementwise": "ops.library.user_ops",
+    "load": "files", "numeric": "ops.library.numeric", "odeint": "ode", "save": "files", "stats": "stats",
+}  # fmt: skip
 
 abs = absolute
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from minigrad.core.graph import STOP_GRADIENT, Node, apply
+from minigrad.core.mapping import tree_map
 from minigrad.core.tensor import (
     FUNCTIONS,
     Array,
@@ -20,10 +21,10 @@ from minigrad.core.tensor import (
     unchanged,
     wrap,
 )
-from minigrad.core.trees import Container, tree_map
+from minigrad.core.trees import Container
 from minigrad.ops.base import OPS, register
 from minigrad.ops.pointwise import BOOL, Elementwise, apply_to_numbers, as_float, astype, chain, declare, promote, where
-from minigrad.ops.roots import ROOTS, Root, power_with_limits, product_with_limits
+from minigrad.ops.roots import ROOTS, Root, may_hold_root, power_with_limits, product_with_limits
 
 
 def direction(x: Array, length: Array) -> Array:
@@ -162,8 +163,10 @@ ROOTS[OPS["hypot"]] = Root(lambda node: 2, lambda x, y: x * x + y * y)
 def multiply(x: TensorLike, y: TensorLike, /) -> Tensor:
     """x * y."""
     result = _multiply(x, y)
-    if type(x) is Tensor is type(y) and (x.node is y.node or x.node.op in ROOTS or y.node.op in ROOTS):
-        return product_with_limits(result, x.node, y.node) if x.dtype == y.dtype else result
+    if type(x) is Tensor is type(y):
+        a, b = x.node, y.node
+        if (may_hold_root(a) if a is b else a.op in ROOTS or b.op in ROOTS) and a.dtype == b.dtype:
+            return product_with_limits(result, a, b)
     return result
 
 
@@ -171,7 +174,7 @@ def multiply(x: TensorLike, y: TensorLike, /) -> Tensor:
 def square(x: TensorLike, /) -> Tensor:
     """x²."""
     result = _square(x)
-    return power_with_limits(result, x.node, 2) if type(x) is Tensor and x.node.inputs else result
+    return power_with_limits(result, x.node, 2) if type(x) is Tensor and may_hold_root(x.node) else result
 
 
 @register()
@@ -234,7 +237,6 @@ def stop_gradient(x: Any) -> Any:
 # Functions that are reached through NumPy alone.
 FUNCTIONS.update(
     positive=unchanged,
-    copy=lambda a, order="K": unchanged(a),
     fabs=lambda x: absolute(as_float(x)),
     float_power=lambda x, y: float_power(astype(x, np.float64), astype(y, np.float64)),
     ceil=lambda x: -floor(-x) if x.dtype.kind == "f" else unchanged(x),

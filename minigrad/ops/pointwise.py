@@ -239,6 +239,8 @@ def cast(node: Node, dtype: np.dtype, weak: bool = False) -> Node:
 def astype(x: TensorLike, dtype: DTypeLike, copy: bool = True) -> Tensor:
     """Convert to another dtype. The derivative passes between float types, and stops at integers."""
     x, dtype = as_tensor(x), check_dtype(dtype)
+    if not copy and x.dtype == dtype and not x.node.weak:
+        return x
     result = unchanged(x) if x.dtype == dtype else wrap(cast(x.node, dtype))
     if not result.node.inputs:  # nothing is recorded, so in a picture the result stands for x
         result.name = x.name

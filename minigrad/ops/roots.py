@@ -34,6 +34,11 @@ ROOTS: dict[Op | None, Root] = {}
 Path = list[tuple[Node, int]]  # from a root to its use: each op on the way, and which of its inputs the way enters by
 
 
+def may_hold_root(node: Node) -> bool:
+    """A quick test, which spares most squares the search."""
+    return node.op is not None and (node.op in ROOTS or node.op.name in _LINEAR)
+
+
 def _roots_of(node: Node, through: dict[str, tuple[int, ...]], depth: int = _DEPTH) -> list[tuple[Node, Path]]:
     """The roots that may be 0, of which a node is a multiple or a rearrangement."""
     if node.op is None or not node.inputs:

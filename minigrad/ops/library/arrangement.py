@@ -32,8 +32,14 @@ Index: TypeAlias = slice | TensorLike
 
 @on_need()
 def atleast_3d(*arys: TensorLike) -> Any:
-    results = tuple(np.atleast_2d(x)[:, :, None] if x.ndim < 3 else unchanged(x) for x in map(as_tensor, arys))
+    results = tuple(np.atleast_2d(x)[:, :, None] if x.ndim < 3 else x[...] for x in map(as_tensor, arys))
     return results[0] if len(results) == 1 else results
+
+
+@on_need()
+def broadcast_arrays(*args: TensorLike) -> tuple[Tensor, ...]:
+    shape = np.broadcast_shapes(*map(np.shape, args))
+    return tuple(broadcast_to(x, shape) for x in args)
 
 
 @on_need()
@@ -48,7 +54,7 @@ def rot90(m: Tensor, k: int = 1, axes: Sequence[int] = (0, 1)) -> Tensor:
     first, second = normalize_axis_tuple(axes, m.ndim)
     for _ in range(k % 4):
         m = swapaxes(flip(m, second), first, second)
-    return unchanged(m)
+    return m[...]
 
 
 @on_need()
@@ -76,7 +82,7 @@ def meshgrid(*xi: TensorLike, copy: bool = True, sparse: bool = False, indexing:
     axes = [1, 0, *range(2, len(xi))] if indexing == "xy" and len(xi) > 1 else range(len(xi))
     grids = [reshape(x, [-1 if i == axis else 1 for i in range(len(xi))]) for x, axis in zip(xi, axes)]
     shape = np.broadcast_shapes(*(grid.shape for grid in grids))
-    return tuple(grid if sparse else broadcast_to(grid, shape) for grid in grids)
+    return tuple(unchanged(grid if sparse else broadcast_to(grid, shape)) for grid in grids)
 
 
 def windows(x: Tensor, width: int) -> Tensor:

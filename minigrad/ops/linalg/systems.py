@@ -205,7 +205,7 @@ def matrix_power(a: TensorLike, n: int) -> Tensor:
     a, n = as_tensor(a), operator.index(n)
     square_matrices(a)
     if n <= 0:
-        return matrix_power(inv(a), -n) if n else broadcast_to(identity_like(a), a.shape)
+        return matrix_power(inv(a), -n) if n else unchanged(broadcast_to(identity_like(a), a.shape))
     if n == 1:
         return unchanged(a)
     half = matrix_power(a, n // 2)

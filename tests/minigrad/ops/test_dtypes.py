@@ -14,7 +14,9 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 DTYPES = [np.dtype(code) for code in "?bhilBHILfd"]
 COMPILED = [np.dtype(code) for code in "?Blf"]  # one of each kind, since every dtype needs kernels of its own
-NAMES = FUNCTIONS.keys() - ON_NEED  # the others have their table in test_library.py
+MAKING_AND_WRITING = "array asarray asanyarray ascontiguousarray zeros ones empty full eye identity tri arange copyto"
+MAKING_AND_WRITING += " fill_diagonal put putmask place put_along_axis"  # tested with assignment
+NAMES = FUNCTIONS.keys() - ON_NEED - set(MAKING_AND_WRITING.split())  # ON_NEED has its table in test_library.py
 UFUNCS = sorted(name for name in NAMES if isinstance(getattr(np, name, None), np.ufunc) and name != "matmul")
 # In a vector v, a matrix m and a square matrix q, all of one dtype.
 CALLS = """

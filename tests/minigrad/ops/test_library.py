@@ -29,7 +29,7 @@ np.count_nonzero(m * (m > 1)), np.count_nonzero(m * (m > 1), 0, keepdims=True), 
 np.atleast_3d(s), np.atleast_3d(v, m, t), np.rollaxis(t, 2), np.rollaxis(t, 0, 3), np.rollaxis(t, 0, -1)
 np.rot90(m), np.rot90(t, -1, (2, 1)), np.rot90(m, 2), np.rot90(m, 4), np.fliplr(t), np.flipud(v)
 np.array_split(w, 3), np.array_split(m, 6, 1), np.array_split(w, [2, 9]), np.array_split(v, 1)
-np.hsplit(v, 2), np.hsplit(t, [1]), np.vsplit(m, 3), np.dsplit(t, 2)
+np.broadcast_arrays(m, v, 1), np.hsplit(v, 2), np.hsplit(t, [1]), np.vsplit(m, 3), np.dsplit(t, 2)
 np.meshgrid(u, v), np.meshgrid(u, v, s, indexing="ij"), np.meshgrid(u, [1, 2], m, sparse=True), np.meshgrid(u)
 np.lib.stride_tricks.sliding_window_view(w, 3), np.lib.stride_tricks.sliding_window_view(m, (2, 3))
 np.lib.stride_tricks.sliding_window_view(t, (2, 2, 2), (-1, 1, 2))

@@ -129,21 +129,22 @@ def test_untracked_tensors_are_still_numpys_to_handle():
     [
         ("np.sort(x, order='a')", "order"), ("np.sort(x, kind='bogo')", "kind"), ("np.partition(x, 7)", "kth"),
         ("np.quantile(x, 0.5, method='hazen')", "method"), ("np.quantile(x, 0.5, weights=x)", "weights"),
-        ("np.quantile(x, 1.5)", "range"), ("np.cumprod(x, out=np.ones(4))", "out="), ("x.sort()", "np.sort"),
+        ("np.quantile(x, 1.5)", "range"), ("np.cumprod(x, out=np.ones(4))", "out="),
         ("np.nan_to_num(x, copy=False)", "copy"), ("np.linalg.svd(x, hermitian=True)", "hermitian"),
         ("np.linalg.qr(x, 'raw')", "mode"), ("np.arcsinh(x, where=True)", "where="), ("np.linalg.eig(x)", "eig"),
-        ("special.erf(x, dtype=float)", "dtype="), ("np.convolve(x[0], x[0], 'wide')", "mode"),
+        ("np.convolve(x[0], x[0], 'wide')", "mode"),
         ("np.lib.stride_tricks.sliding_window_view(x, 1, 0, writeable=True)", "writeable"),
         ("np.cov(x, fweights=[0.5, 1])", "fweights"), ("np.cov(x, aweights=[-1, 1])", "aweights"),
         ("mg.special.polygamma(-1, x)", "orders"), ("mg.linalg.cho_solve(x, x)", "pair"),
         # What cannot dispatch names its stand-in.
         ("special.logsumexp(x)", "mg.logsumexp"), ("special.softmax(x)", "mg.softmax"),
-        ("special.polygamma(1, x)", "mg.special.polygamma"), ("np.full((2, 2), x)", "mg.broadcast_to"),
+        ("special.polygamma(1, x)", "mg.special.polygamma"),
         ("scipy.linalg.solve_triangular(x, x)", "mg.linalg.solve_triangular"),
         ("scipy.linalg.cho_solve((x, True), x)", "mg.linalg.cho_solve"),
         ("scipy.linalg.cho_factor(x)", "mg.linalg.cholesky"), ("scipy.linalg.cholesky(x)", "mg.linalg.cholesky"),
         ("scipy.linalg.eigh(x)", "mg.linalg.eigh"), ("scipy.linalg.solve(x, x)", "mg.linalg.solve"),
-        ("scipy.stats.norm.logpdf(x)", "mg.callback"), ("scipy.linalg.expm(x)", "mg.callback"),
+        ("scipy.stats.norm.logpdf(x)", "mg.stats"), ("scipy.linalg.expm(x)", "mg.linalg.expm"),
+        ("scipy.linalg.sqrtm(x)", "mg.numeric"),
     ],
 )  # fmt: skip
 def test_a_refusal_names_the_cause(call, name, run):
