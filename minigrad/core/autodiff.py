@@ -101,7 +101,7 @@ def parameter_gradients(
         raise ValueError(f"backward() needs a scalar, not shape {y.shape}; sum it first, or pass a cotangent")
     node = y.node
     with using(recording=False):
-        seed = np.array(1, y.dtype, ndmin=y.ndim) if cotangent is None else _seed(cotangent, node, "cotangent")
+        seed = np.array(1, node.dtype, ndmin=y.ndim) if cotangent is None else _seed(cotangent, node, "cotangent")
         return reverse(BACKWARD, [node], [seed], keep=keep)
 
 
@@ -163,15 +163,18 @@ def value_and_grad(f: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = 
     @wraps(f, updated=())
     def value_and_gradient(*args: Any, **kwargs: Any) -> Any:
         recording = record(f, argnums, args, kwargs, has_aux)
-        if recording.result.places != [()] or recording.outputs[0].shape:
-            got = f"shape {recording.outputs[0].shape}" if recording.result.places == [()] else "a tree or None"
-            raise TypeError(
-                f"grad needs a function that returns one scalar, not {got}; sum it, or use jacrev or has_aux"
-            )
-        gradient = recording.by_argument(recording.pull([np.ones((), recording.outputs[0].dtype)]), argnums)
+        gradient = _gradient(recording, argnums)
         return ((recording.value(), recording.aux) if has_aux else recording.value()), gradient
 
     return value_and_gradient
+
+
+def _gradient(recording: Recording, argnums: Argnums) -> Any:
+    is_leaf = recording.result.places == [()]
+    if not is_leaf or recording.outputs[0].shape:
+        got = f"shape {recording.outputs[0].shape}" if is_leaf else "a tree or None"
+        raise TypeError(f"grad needs a function that returns one scalar, not {got}; sum it, or use jacrev or has_aux")
+    return recording.by_argument(recording.pull([np.array(1, recording.outputs[0].dtype)]), argnums)
 
 
 def grad(f: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = False) -> Callable[..., Any]:
@@ -183,12 +186,12 @@ def grad(f: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = False) -> 
     >>> grad(lambda x: np.sum(x**3))(np.array([1.0, 2.0]))
     array([ 3., 12.])
     """
-    both = value_and_grad(f, argnums, has_aux)
 
     @wraps(f, updated=())
     def gradient(*args: Any, **kwargs: Any) -> Any:
-        value, result = both(*args, **kwargs)
-        return (result, value[1]) if has_aux else result
+        recording = record(f, argnums, args, kwargs, has_aux)
+        result = _gradient(recording, argnums)
+        return (result, recording.aux) if has_aux else result
 
     return gradient
 

@@ -71,7 +71,7 @@ class using:
 
     def __enter__(self) -> None:
         context = object.__new__(Context)  # `dataclasses.replace` would cost as much as an op
-        context.__dict__.update((self._base or current()).__dict__, **self._changes)
+        object.__setattr__(context, "__dict__", (self._base or current()).__dict__ | self._changes)
         self._token = _CURRENT.set(context)
 
     def __exit__(self, *exception: object) -> None:

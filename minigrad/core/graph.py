@@ -13,6 +13,7 @@ import numpy as np
 from minigrad.core.context import Context, current
 
 Shape = tuple[int, ...]
+Value = np.ndarray | np.generic | tuple[np.ndarray, ...]  # a tuple for an op with several results
 
 
 class TraceError(TypeError):
@@ -98,21 +99,21 @@ class Node:
 
     def __init__(
         self,
-        value: Any,
+        value: Value | None,
         shape: Shape,
         dtype: np.dtype,
         weak: bool = False,
         tags: tuple[Tag, ...] = (),
-        op: Any = None,
+        op: Op | None = None,
         inputs: tuple[Node, ...] = (),
         params: dict[str, Any] = NO_PARAMS,
     ) -> None:
-        self.value = value  # None while traced
+        self.value: Any = value  # None while traced
         self.shape = shape
         self.dtype = dtype
         self.weak = weak  # stands for a Python number, which adopts the dtype of what it meets
         self.tags = tags
-        self.op = op  # None on a leaf
+        self.op: Any = op  # None on a leaf
         self.inputs = inputs
         self.params = params
         self.order = next(clock)  # inputs are older than their results: sorting by age is a topological sort
@@ -187,6 +188,10 @@ class Patch(NamedTuple):
     add_to: Callable[[Any], Any]  # gives a full cotangent plus this one
 
 
+# `Node(...)` in two steps, which CPython runs faster by a tenth of an op's time.
+_new, _init = object.__new__, Node.__init__
+
+
 def apply(op: Op, inputs: tuple[Node, ...], params: dict[str, Any] = NO_PARAMS, weak: bool = False) -> Node:
     """Run an op, or put it off under a trace. The node remembers its inputs only if something tracks them."""
     context = current()
@@ -194,8 +199,8 @@ def apply(op: Op, inputs: tuple[Node, ...], params: dict[str, Any] = NO_PARAMS, 
     values = []
     ordinary = context.stage is None  # worth a shortcut: known values, and one live tag at most
     for node in inputs:
-        values.append(node.value)
-        if node.value is None:
+        values.append(value := node.value)
+        if value is None:
             ordinary = False
         elif node.tags and node.tags is not tags:
             if len(node.tags) > 1 or not node.tags[0].live or (tags and tags != node.tags):
@@ -209,20 +214,20 @@ def apply(op: Op, inputs: tuple[Node, ...], params: dict[str, Any] = NO_PARAMS, 
         tags = ()
 
     value = op.value(*values, **params) if params else op.value(*values)
-    dtype = BUNDLE if type(value) is tuple else value.dtype
+    shape, dtype = ((), BUNDLE) if type(value) is tuple else (value.shape, value.dtype)
     if tags and (op.stops is not None or dtype.kind != "f"):
         tags = _passing(tags, op, dtype)
-    shape = () if dtype is BUNDLE else value.shape
-    node = (
-        Node(value, shape, dtype, weak, tags, op, inputs, params) if tags else Node(value, shape, dtype, weak, (), op)
-    )
+    if not tags:
+        inputs, params = (), NO_PARAMS
+    node = _new(Node)
+    _init(node, value, shape, dtype, weak, tags, op, inputs, params)
     if context.observer is not None:
         context.observer.made(node)
     return node
 
 
 def _put_off(
-    op: Op, inputs: tuple[Node, ...], params: Any, weak: bool, tags: tuple[Tag, ...], context: Context
+    op: Op, inputs: tuple[Node, ...], params: dict[str, Any], weak: bool, tags: tuple[Tag, ...], context: Context
 ) -> Node:
     if context.stage is None:
         raise TraceError(_LEAKED)

@@ -5,11 +5,11 @@ Nodes never change. A write to a Tensor moves the handle to a new node, so an ol
 
 from __future__ import annotations
 
-import copy
 import math
 import operator
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from copy import deepcopy
 from functools import partial
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -56,10 +56,15 @@ def _hook(name: str) -> Callable[..., Any]:
     return method
 
 
-def array_method(name: str) -> Callable[..., Any]:
-    """The method that an array has under this name."""
+def array_method(name: str, by_dispatch: bool = False) -> Callable[..., Any]:
+    """The method that an array has under this name. `ops.dispatch` knows `out=`, other options, and views."""
 
     def method(*args: object, **kwargs: object) -> Any:
+        if not by_dispatch:  # the usual call needs none of that
+            try:
+                return FUNCTIONS[name](*args, **kwargs)
+            except (TypeError, ValueError):
+                pass
         return FUNCTIONS["call_method"](name, args, kwargs)
 
     method.__name__ = name
@@ -267,7 +272,8 @@ class Tensor:
         return self._cut(".tolist()").tolist()
 
     def _known(self, what: str, way_out: str = "") -> np.ndarray:
-        value = known_value(self.node)
+        node = self.node
+        value = node.value if node.value is not None and current().stage is None else known_value(node)
         if value is None:
             way_out = way_out or (
                 "Use mg.where or mg.cond in place of `if` and masks, mg.while_loop in place of `while`, "
@@ -280,7 +286,7 @@ class Tensor:
         on_cut = current().on_cut
         if on_cut is not None and is_differentiated(self):
             on_cut(what)
-        return self._known(f"its value, by {what}", _STAY_IN_OPS)
+        return self._known("its value", _STAY_IN_OPS)
 
     def _untracked(self, what: str, way_out: str) -> np.ndarray:
         value = self._known(what, way_out)
@@ -324,7 +330,7 @@ class Tensor:
         if not is_parameter(self) and (known_value(self.node) is None or is_differentiated(self)):
             return self.copy()
         twin = Tensor(borrow(self._known("a copy")), is_parameter(self), self.name)
-        twin._grad = copy.deepcopy(self._grad, memo)
+        twin._grad = deepcopy(self._grad, memo)
         return twin
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -348,21 +354,30 @@ class Tensor:
 
     def astype(self, dtype: DTypeLike, copy: bool = True) -> Tensor:
         """Convert to another dtype. The derivative passes between float types, and stops at integers."""
-        is_same = not copy and dtype == self.dtype and not self.node.weak
-        return self if is_same else FUNCTIONS["astype"](self, dtype)
+        if not copy and dtype == self.dtype and not self.node.weak:
+            return self
+        return FUNCTIONS["astype"](self, dtype)
+
+    def copy(self, order: str = "C") -> Tensor:
+        """A Tensor with the same value and derivative, which shares no writes with this one."""
+        return unchanged(self) if len(self._shape) < 2 else FUNCTIONS["copy"](self, order)
 
     def detach(self) -> Tensor:
         """A copy that is constant for every derivative."""
         return FUNCTIONS["stop_gradient"](self)
 
-    T = property(transpose)
+    @property
+    def T(self) -> Tensor:
+        """The axes, reversed."""
+        return FUNCTIONS["transpose"](self)
+
     mT = property(_hook("matrix_transpose"), doc="The last two axes, swapped.")
     at = property(_hook("at"), doc="`x.at[i].set(v)`, `.add(v)`, `.max(v)` and `.min(v)` give a changed copy of x.")
     sum, mean, prod, var, std, cumsum = map(array_method, ["sum", "mean", "prod", "var", "std", "cumsum"])
     max, min, argmax, argmin, any, all = map(array_method, ["max", "min", "argmax", "argmin", "any", "all"])
-    copy, clip, dot, trace, diagonal = map(array_method, ["copy", "clip", "dot", "trace", "diagonal"])
-    squeeze, swapaxes, ravel, flatten = map(array_method, ["squeeze", "swapaxes", "ravel", "flatten"])
-    take, repeat = map(array_method, ["take", "repeat"])
+    clip, dot, trace, flatten = map(array_method, ["clip", "dot", "trace", "flatten"])
+    squeeze, swapaxes, ravel = map(array_method, ["squeeze", "swapaxes", "ravel"])
+    take, repeat, diagonal = (array_method(name, by_dispatch=True) for name in ["take", "repeat", "diagonal"])
 
     __add__, __radd__, __iadd__ = _operators("add")
     __sub__, __rsub__, __isub__ = _operators("subtract")
@@ -444,7 +459,7 @@ def as_node(x: object, copy: bool = True) -> Node:
     if type(x) in NUMBERS:
         value = to_array(x)
         return Node(value, (), value.dtype, True)
-    if (type(x) is not np.ndarray or x.dtype.hasobject) and holds_tensors(x):
+    if holds_tensors(x):
         return FUNCTIONS["from_elements"](x).node
     return _constant(to_array(x, None, copy), x)
 
@@ -463,6 +478,8 @@ def _constant(value: np.ndarray, data: object) -> Node:
 
 def holds_tensors(x: object) -> bool:
     """Whether x is a list, a tuple or an array of objects with a Tensor in it, at any depth."""
+    if type(x) is np.ndarray and x.dtype.kind != "O":  # the usual case first
+        return False
     if not isinstance(x, (list, tuple)):
         if getattr(x, "dtype", None) != np.object_:
             return False
@@ -477,7 +494,7 @@ def read_only(value: np.ndarray) -> np.ndarray:
     if value.nbytes > SMALL:
         return borrow(value)  # so that an op takes it back without a copy
     view = value.view()
-    view.flags.writeable = False
+    view.setflags(False)  # its `write`, at half the cost of the keyword
     return view
 
 
@@ -546,7 +563,7 @@ def copy_of(x: Tensor) -> Tensor:
 
 def unchanged(x: object) -> Tensor:
     """The result of an op that has nothing to do: a copy, which is no Python number and obeys `no_grad`."""
-    node = as_node(x)
+    node = x.node if type(x) is Tensor else as_node(x)
     is_plain = node.owner is None and type(node) is Node and not node.weak
     return wrap(node if is_plain and current().recording else apply(IDENTITY, (node,)))
 

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import copy
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from minigrad.core.cells import Cell, Stateful
 from minigrad.core.context import current
+from minigrad.core.graph import BACKWARD
 from minigrad.core.tensor import Tensor, is_parameter, wrap
 
 Path: TypeAlias = tuple[Hashable, ...]  # the keys that lead from the root to a part
@@ -40,7 +41,9 @@ def children_of(tree: object) -> dict[Any, Any] | None:
     if isinstance(tree, (tuple, list)):
         return dict(zip(getattr(tree, "_fields", range(len(tree))), tree))
     if isinstance(tree, Container):
-        return {key: value for key, value in vars(tree).items() if key != PLACES}
+        attributes = vars(tree).copy()
+        attributes.pop(PLACES, None)
+        return attributes
     return {}
 
 
@@ -89,28 +92,27 @@ def substituted(items: Iterable[object], positions: Iterable[Hashable], values: 
 # A structure is made of these four kinds of part.
 
 
-class _Leaf(NamedTuple):
+@dataclass(slots=True)
+class _Leaf:
     number: int  # a weight that is tied has one number in all its places
-    parameter: bool = False
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class _State:
     """The place of a `State` that is no leaf."""
 
     number: int
 
 
+@dataclass(slots=True)
 class _Attribute:
     """What a container holds that is no leaf."""
 
-    __slots__ = ("value",)
-
-    def __init__(self, value: object) -> None:
-        self.value = value
+    value: object
 
 
-class _Branch(NamedTuple):
+@dataclass(slots=True)
+class _Branch:
     kind: Any
     keys: tuple[Any, ...]
     children: tuple[_Part, ...]
@@ -155,7 +157,8 @@ class Structure:
         leaves = list(leaves)
         if len(leaves) != len(self.places):
             raise ValueError(f"the tree has {len(self.places)} leaves, but {len(leaves)} were given")
-        return _build(self.root, leaves, self.states if states is None else list(states), dict(attributes or ()))
+        states = self.states if states is None else list(states)
+        return _build(self.root, leaves, states, dict(attributes) if attributes else {})
 
     def leaves_of(self, tree: object) -> list[Any]:
         """What another tree holds at the places of our leaves. Dicts are matched by key, not by order."""
@@ -177,13 +180,13 @@ def is_copy(container: Container) -> bool:
 
 def _build(part: _Part, leaves: Sequence[object], states: Sequence[Cell], built: dict[int, object]) -> object:
     """`built` has, by id, what must be made only once: containers, and the values of attributes."""
-    if isinstance(part, _Leaf):
+    if type(part) is _Leaf:
         return leaves[part.number]
-    if isinstance(part, _Branch):
+    if type(part) is _Branch:
         return built[id(part)] if id(part) in built else _build_branch(part, leaves, states, built)
-    if isinstance(part, _State):
+    if type(part) is _State:
         return states[part.number]
-    value = part.value
+    value = part.value  # type: ignore[union-attr]
     if isinstance(value, Tensor) and value.node.value is not None and not value.node.tags and id(value) not in built:
         # A new handle, so that thawing a layer of the copy leaves the original alone.
         built[id(value)] = wrap(value.node) if _in_transform() else copy.copy(value)
@@ -247,7 +250,8 @@ class _Owner:
 
     container: Container
     depth: int  # the length of its place
-    parameters: list[tuple[Path, int]] = field(default_factory=list)
+    remembered: Collection[Path]  # the places of leaves that are no parameters
+    parameters: list[tuple[Path, int]]
 
 
 class _Flattener:
@@ -267,7 +271,7 @@ class _Flattener:
         """With `apart`, the tree shares no weight with what came before, nor do a tuple's items with each other."""
         if apart and self.seen:
             self.seen = {}
-        children = children_of(tree)
+        children = children_of(tree) if isinstance(tree, _BRANCHES) else None
         if children is None:
             return self.end(tree, place, owner)
         if isinstance(tree, Container):
@@ -285,7 +289,7 @@ class _Flattener:
             self.outermost.add(id(tree))
         if id(tree) not in self.seen:
             self.seen[id(tree)] = None
-            owner = _Owner(tree, len(place))
+            owner = _Owner(tree, len(place), vars(tree).get(PLACES, ()), [])
             parts = tuple([self.visit(child, (*place, key), owner) for key, child in children.items()])
             self.seen[id(tree)] = _Branch(type(tree), tuple(children), parts, None, tuple(owner.parameters))
         branch = self.seen[id(tree)]
@@ -299,23 +303,23 @@ class _Flattener:
             return self.state(x, place, owner is not None) if isinstance(x, Cell) else _Attribute(x)
         if owner is None:
             is_weight = self.all_tied and is_parameter(x)
-            return self.weight(x, place, False, True) if is_weight else self.leaf(x, place, False)
+            return self.weight(x, place, False) if is_weight else self.leaf(x, place, False)
         own_place = place[owner.depth :]
-        if (isinstance(x, Tensor) and x.requires_grad) or own_place in vars(owner.container).get(PLACES, ()):
-            leaf = self.weight(x, place, True, True)
+        if (isinstance(x, Tensor) and BACKWARD in x.node.tags) or own_place in owner.remembered:
+            leaf = self.weight(x, place, True)
             owner.parameters.append((own_place, leaf.number))
             return leaf
         if self.buffers_are_leaves and isinstance(x, (Tensor, np.ndarray)) and x.dtype.kind in "biuf":
-            return self.weight(x, place, True, False)
+            return self.weight(x, place, True)
         if getattr(x, "__self__", None) is owner.container:
             raise ValueError(f"'{dotted(place)}' is a method bound to its module, which a copy would not follow")
         return _Attribute(x)
 
-    def weight(self, x: object, place: Path, in_container: bool, parameter: bool) -> _Leaf:
+    def weight(self, x: object, place: Path, in_container: bool) -> _Leaf:
         """The leaf for an array that may be tied to one seen before. Equal numbers may be one object by chance."""
         leaf = self.seen.get(id(x)) if isinstance(x, (Tensor, np.ndarray)) else None
         if not isinstance(leaf, _Leaf):
-            leaf = self.seen[id(x)] = self.leaf(x, place, in_container, parameter)
+            leaf = self.seen[id(x)] = self.leaf(x, place, in_container)
         return leaf
 
     def state(self, x: Cell, place: Path, in_container: bool) -> _Part:
@@ -326,11 +330,11 @@ class _Flattener:
             self.states[x] = place
         return self.state_parts[x]
 
-    def leaf(self, x: object, place: Path, in_container: bool, parameter: bool = False) -> _Leaf:
+    def leaf(self, x: object, place: Path, in_container: bool) -> _Leaf:
         self.leaves.append(x)
         self.places.append(place)
         self.in_container.append(in_container)
-        return _Leaf(len(self.leaves) - 1, parameter)
+        return _Leaf(len(self.leaves) - 1)
 
 
 def flatten(
@@ -350,9 +354,23 @@ def flatten(
     >>> structure.build([4, 5, 6])
     {'w': 4, 'b': (5, 6)}
     """
+    if type(tree) in _PLAIN:  # the usual arguments and results of a transform, kept cheap
+        return [tree], _flat_structure(None)
+    if type(tree) is tuple and not tied and _PLAIN.issuperset(map(type, tree)):
+        return list(tree), _flat_structure(len(tree))
     flattener = _Flattener(buffers, buffers or states, tied)
     root = flattener.visit(tree, (), None, apart=not tied)
     return flattener.leaves, Structure(root, flattener)
+
+
+_PLAIN = frozenset({np.ndarray, Tensor, float})
+
+
+@lru_cache(maxsize=16)
+def _flat_structure(length: int | None) -> Structure:
+    """That of a tuple of leaves, or with None that of a lone leaf."""
+    flattener = _Flattener(False, False, False)
+    return Structure(flattener.visit(0.0 if length is None else (0.0,) * length, (), None), flattener)
 
 
 def tree_map(f: Any, *trees: Any, states: bool | None = None) -> Any:  # BRIDGE

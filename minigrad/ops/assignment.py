@@ -28,7 +28,7 @@ from minigrad.ops.drafts import is_small_part
 from minigrad.ops.indexing import Index, as_items, scattered, shows
 from minigrad.ops.pointwise import astype, stored_as, where
 from minigrad.ops.shapes import Transposed, broadcast_to, transpose
-from minigrad.ops.views import Views, expire_views, in_c_order, inverse, lineage, order_of
+from minigrad.ops.views import Views, expire_views, in_c_order, inverse, lineage, order_of, rebase
 
 
 @register()
@@ -75,7 +75,7 @@ def _write(x: Tensor, selection: Index, values: TensorLike, add: bool = False) -
     else:
         _check_boundary(base)
     if order := order_of(base):
-        _rebase(base, order)
+        _make_transpose(base, order)
         steps, base = lineage(x)
     if steps and is_weight:
         expire_views(base)
@@ -139,15 +139,11 @@ def _check_boundary(base: Tensor) -> None:
         )
 
 
-def _rebase(base: Tensor, order: tuple[int, ...]) -> None:
+def _make_transpose(base: Tensor, order: tuple[int, ...]) -> None:
     """Make a Tensor that is not in C order the transpose of one that is, so that writes keep its layout."""
     with using(recording=True):
         hidden = wrap(transpose(wrap(base.node), order).node)
-    hidden._views = base._views = Views() if base._views is None else base._views
-    hidden._born = base._born
-    how = base._source = Transposed(inverse(order))
-    how.parent, how.shape, how.recording, how.has_node = hidden, base.shape, True, False
-    del base.node
+    rebase(base, Transposed(inverse(order)), hidden)
 
 
 def _without_traced_mask(x: Tensor, index: object, values: TensorLike) -> tuple[object, TensorLike]:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Mapping
+from functools import lru_cache
 from types import FunctionType
 from typing import Any, TypeAlias
 
@@ -149,17 +150,20 @@ def array_function(
     for kind in types:
         if kind is not Tensor and is_foreign(kind, "__array_function__"):
             return NotImplemented
-    name = f"{function.__module__}.{function.__name__}".removeprefix("numpy.")
+    name = _name_of(function)
     if name in WRITERS and args and not isinstance(args[0], Tensor):
         return _into_array(function, name, args, kwargs)
     return _call(name, function, args, kwargs, on_need=name in ON_NEED)
 
 
+@lru_cache(maxsize=512)
+def _name_of(function: Callable[..., Any]) -> str:
+    return f"{function.__module__}.{function.__name__}".removeprefix("numpy.")
+
+
 @register()
 def call_method(name: str, args: Args, kwargs: Keywords) -> Any:
     """An array's method, such as `x.sum(0)`, with x first among the arguments."""
-    if name == "copy" and len(args) == 1:
-        kwargs.setdefault("order", "C")  # the function's default is "K"
     return _call(name, getattr(np.ndarray, name), args, kwargs)
 
 

@@ -29,6 +29,7 @@ def _numpy_index(window: Window) -> tuple[EllipsisType | slice | int, ...]:
     return (..., *[as_slice(part) if type(part) is range else part for part in window])
 
 
+@lru_cache(maxsize=1024)
 def _kept(window: Window) -> Shape:
     """The lengths of the axes that a window keeps."""
     return tuple([len(part) for part in window if type(part) is range])
@@ -216,15 +217,18 @@ def _plain_window(index: object, shape: Shape) -> Window | None:
     items = index if type(index) is tuple else (index,)
     if len(items) > len(shape):
         return None
-    window: list[int | range] = []
-    for item, length in zip(items, shape):
-        if type(item) is slice:
-            window.append(range(length)[item])
-        elif type(item) is int and -length <= item < length:
-            window.append(item % length)
+    window: list[Any] = list(_whole(shape))
+    for axis, item in enumerate(items):
+        if type(item) is slice or (type(item) is int and -shape[axis] <= item < shape[axis]):
+            window[axis] = window[axis][item]
         else:
             return None
-    return (*window, *map(range, shape[len(items) :]))
+    return tuple(window)
+
+
+@lru_cache(maxsize=1024)
+def _whole(shape: Shape) -> Window:
+    return tuple(map(range, shape))
 
 
 class Index:
@@ -328,9 +332,11 @@ class Index:
 
     def view(self, x: Tensor) -> Tensor:
         """The selected elements of a basic index, as a view."""
-        x = x if x.shape == tuple(self.shape) else reshape(x, self.shape)
+        has_new_axes = len(self.shape) > x.ndim
+        if has_new_axes:
+            x = reshape(x, tuple(self.shape))
         window = self.window()
-        if not self.axes or window != tuple(map(range, self.shape)):
+        if window != _whole(x.shape) or not (self.axes or has_new_axes):
             x = view_of(x, _Sliced(window), _kept(window))
         for axis in reversed(self.axes):
             x = view_of(x, _Picked(axis, self.parts[axis]), x.shape[:axis] + x.shape[axis + 1 :])

@@ -6,13 +6,14 @@ import itertools
 import math
 import operator
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from numpy.typing import DTypeLike
 
-from minigrad.core.arrays import Shaped, or_zeros
+from minigrad.core.arrays import Shaped, filled, or_zeros
 from minigrad.core.graph import Node, Op, Shape, apply
 from minigrad.core.tensor import (
     FUNCTIONS,
@@ -35,7 +36,8 @@ def as_shape(shape: Any) -> Shape:
     """A shape, given as a sequence or as one length."""
     if type(shape) is int:
         return (shape,)
-    return tuple(map(operator.index, shape)) if type(shape) is tuple or np.ndim(shape) else (operator.index(shape),)
+    is_sequence = type(shape) in (tuple, list, range) or np.ndim(shape)
+    return tuple(map(operator.index, shape)) if is_sequence else (operator.index(shape),)
 
 
 _NO_BYTES = np.dtype([])
@@ -74,7 +76,7 @@ TRANSPOSE: Op = linear(
 )
 BROADCAST: Op = linear(
     "broadcast_to",
-    value=lambda x, shape: np.broadcast_to(x, shape),
+    value=lambda x, shape: np.broadcast_to(x, shape) if x.shape else filled(shape, x, x.dtype),
     infer=lambda x, shape: (shape, x.dtype),
     transpose=lambda g, x, shape: g,  # the sweep sums over broadcast axes, here as for every op
     batch=lambda inputs, batched, size, shape: bind(BROADCAST, with_rank(inputs[0], len(shape)), shape=(size, *shape)),
@@ -182,12 +184,19 @@ def reshape(a: TensorLike, shape: ShapeLike, order: str = "C", *, copy: bool | N
     x, shape = as_tensor(a), as_shape(shape)
     if order != "C":
         return reshape(x, shape, copy=copy) if _order(x, order) == "C" else reshape(x.T, shape[::-1], copy=copy).T
-    shape = _hollow(x).reshape(shape).shape
+    shape = _resolved(x._shape, shape)
     if not copy and _can_view(x, shape):
         return view_of(x, _Reshaped(), shape)
     if copy is False:
         raise ValueError(f"cannot reshape this view to {shape} without a copy")
-    return in_c_order(x if shape == x.shape else bind(RESHAPE, x, shape=shape))
+    result = x if shape == x._shape else wrap(apply(RESHAPE, (x.node,), {"shape": shape}))
+    return in_c_order(result) if copy else result
+
+
+@lru_cache(maxsize=1024)
+def _resolved(old: Shape, new: Shape) -> Shape:
+    """A new shape with the length that -1 stands for."""
+    return np.empty(old, _NO_BYTES).reshape(new).shape
 
 
 def _can_view(x: Tensor, shape: Shape) -> bool:
@@ -223,19 +232,25 @@ def ravel(a: Tensor, order: str = "C") -> Tensor:
 def transpose(a: TensorLike, axes: Axis = None) -> Tensor:
     """Permute the axes; by default, reverse them."""
     x = as_tensor(a)
-    same = tuple(range(x.ndim))
-    axes = same[::-1] if axes is None else normalize_axis_tuple(axes, x.ndim)  # type: ignore[arg-type]
-    if len(axes) != len(same):
-        raise ValueError(f"axes {axes} are not a permutation of the {x.ndim} axes of the array")
-    shape = tuple([x._shape[axis] for axis in axes])
-    return view_of(x, _Reshaped() if axes == same else Transposed(axes), shape)
+    axes, shape = _permuted(x._shape, axes if axes is None else as_shape(axes))
+    return view_of(x, Transposed(axes) if axes else _Reshaped(), shape)
+
+
+@lru_cache(maxsize=1024)
+def _permuted(shape: Shape, axes: tuple[int, ...] | None) -> tuple[tuple[int, ...], Shape]:
+    """The axes of a transposition counted from the start, or () if it changes nothing; and its shape."""
+    same = tuple(range(len(shape)))
+    axes = same[::-1] if axes is None else normalize_axis_tuple(axes, len(shape))
+    if len(axes) != len(shape):
+        raise ValueError(f"axes {axes} are not a permutation of the {len(shape)} axes of the array")
+    return () if axes == same else axes, tuple(shape[axis] for axis in axes)
 
 
 @register()
 def broadcast_to(array: TensorLike, shape: ShapeLike) -> Tensor:
     """Repeat the array along new leading axes and along its axes of length 1. That of an array is read-only."""
     x, shape = as_tensor(array), as_shape(shape)
-    if x.ndim > len(shape) or any(n not in (1, m) for n, m in zip(x.shape[::-1], shape[::-1])):
+    if len(x._shape) > len(shape) or not all([n in (1, m) for n, m in zip(x._shape[::-1], shape[::-1])]):
         raise ValueError(f"cannot broadcast shape {x.shape} to {shape}")
     return view_of(x, _Broadcast(), shape)
 
@@ -355,6 +370,8 @@ def pad(array: TensorLike, pad_width: Any, mode: str = "constant", constant_valu
 
 def in_order(x: Tensor, like: Tensor, order: str | None) -> Tensor:
     """A copy of x that is laid out in the order "C" or "F", or for "K" and "A" as `like` is."""
+    if order == "C":
+        return in_c_order(x)
     if order in ("K", None):
         axes = order_of(like) if like.ndim == x.ndim else ()
     else:

@@ -11,6 +11,7 @@ import dataclasses
 import math
 import weakref
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -21,10 +22,17 @@ from minigrad.ops.drafts import is_small_part
 from minigrad.ops.pointwise import Elementwise
 
 
-class Views(set["weakref.ref[Tensor]"]):
+class Views(list["weakref.ref[Tensor]"]):
     """Those views of one base that have a node. A write costs nothing for the others."""
 
     is_lazy = False  # after a small write, a new view gets no node until it is used: that could cost a whole copy
+    limit = 32  # at this length the views that are gone are dropped
+
+    def add(self, view: Tensor) -> None:
+        self.append(weakref.ref(view))
+        if len(self) > self.limit:
+            self[:] = [ref for ref in self if ref() is not None]
+            self.limit = 2 * len(self) + Views.limit
 
 
 class View:
@@ -35,7 +43,7 @@ class View:
     shape: Shape
     recording: bool  # false if it was made under `no_grad`
     has_node: bool
-    _layout: np.ndarray
+    _layout: np.ndarray | None  # see `layout_of`
     is_writable = True
 
     def read(self, parent: Node) -> Node:
@@ -71,7 +79,7 @@ class View:
         if node.value is not None or view._born > current().boundary:  # a traced node must not outlive its trace
             view.node = node
             self.has_node = True
-            view._views.add(weakref.ref(view, view._views.discard))
+            view._views.add(view)
         return node
 
 
@@ -84,6 +92,7 @@ def view_of(parent: Tensor, how: View, shape: Shape) -> Tensor:
     if views is None:
         views = parent._views = Views()
     how.parent = parent
+    how._layout = None
     how.recording = current().recording
     if views.is_lazy:
         view = wrap(Node(None, shape, _NO_DTYPE))
@@ -92,13 +101,26 @@ def view_of(parent: Tensor, how: View, shape: Shape) -> Tensor:
     else:
         view = wrap(how.read(parent.node))
         how.has_node = True
-        views.add(weakref.ref(view, views.discard))
+        views.add(view)
     view._source = how
     view._views = views
     return view
 
 
 _NO_DTYPE = np.dtype([])
+
+
+def rebase(base: Tensor, how: View, parent: Tensor) -> None:
+    """Make a base a view of a new one."""
+    parent._born = base._born
+    parent._views = base._views = Views() if base._views is None else base._views
+    how.parent = parent
+    how.shape = base.shape
+    how.recording = True
+    how.has_node = False
+    how._layout = None
+    base._source = how
+    del base.node
 
 
 def is_view(x: Tensor) -> bool:
@@ -181,10 +203,10 @@ class Computed(View):
 def layout_of(x: Tensor) -> np.ndarray:
     """An array that is laid out as NumPy would have laid x out. Its memory is never touched."""
     chain = []
-    while is_view(x) and not hasattr(x._source, "_layout"):
-        chain.append(x._source)
-        x = x._source.parent
-    layout = x._source._layout if is_view(x) else _laid_out(x.shape, order_of(x))
+    while isinstance(how := x._source, View) and how._layout is None:
+        chain.append(how)
+        x = how.parent
+    layout: Any = how._layout if isinstance(how, View) else _laid_out(x._shape, order_of(x))
     for step in reversed(chain):
         layout = step._layout = step.of_array(layout)
     return layout
@@ -192,10 +214,10 @@ def layout_of(x: Tensor) -> np.ndarray:
 
 def order_of(x: Tensor) -> tuple[int, ...]:
     """The `memory_order` of a Tensor. Parameters and the values of cells count as in C order."""
-    if is_view(x):
-        return _order_in(layout_of(x))
+    if x._source is not None:
+        return _order_in(layout_of(x)) if is_view(x) else ()
     order = memory_order(x.node)
-    return order if order and x._source is None and handle_of(x.node) is not x else ()
+    return order if order and handle_of(x.node) is not x else ()
 
 
 def memory_order(node: Node) -> tuple[int, ...]:
@@ -205,8 +227,8 @@ def memory_order(node: Node) -> tuple[int, ...]:
     """
     if len(node.shape) < 2:
         return ()
-    if node.value is not None:
-        return _order_in(node.value) if type(node.value) is np.ndarray else ()
+    if (value := node.value) is not None:
+        return _order_in(value) if type(value) is np.ndarray and not value.flags.c_contiguous else ()
     for x in filter(_needs_order, ancestors([node], _needs_order)):
         x.memory_order = _inferred_order(x)
     return getattr(node, "memory_order", ())
