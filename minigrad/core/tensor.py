@@ -139,9 +139,8 @@ class Tensor:
         self, data: TensorLike, requires_grad: bool = False, name: str | None = None, dtype: DTypeLike | None = None
     ) -> None:
         if isinstance(data, Tensor) or holds_tensors(data):
-            given = as_tensor(data)
-            given._untracked("mg.Tensor(...)", "Write t.copy() for a copy of t, and np.stack([t, u]) to join Tensors.")
-            data = given.numpy()
+            way_out = "Write t.copy() for a copy of t, and np.stack([t, u]) to join Tensors."
+            data = read_only(as_tensor(data)._untracked("mg.Tensor(...)", way_out))
         value = to_array(data, dtype)
         if requires_grad and dtype is None and value.dtype.kind != "f":
             value = value.astype(np.float64)
@@ -156,9 +155,7 @@ class Tensor:
     if not TYPE_CHECKING:  # or every name would pass for an attribute
 
         def __getattr__(self, name: str) -> Node:
-            if name == "node":
-                return self._source.refreshed(self)
-            raise AttributeError(f"'Tensor' object has no attribute {name!r}", name=name, obj=self)
+            return self._source.refreshed(self) if name == "node" else object.__getattribute__(self, name)
 
     @property
     def shape(self) -> Shape:

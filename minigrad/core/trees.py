@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -92,27 +92,25 @@ def substituted(items: Iterable[object], positions: Iterable[Hashable], values: 
 # A structure is made of these four kinds of part.
 
 
-@dataclass(slots=True)
-class _Leaf:
+class _Leaf(NamedTuple):
     number: int  # a weight that is tied has one number in all its places
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True)
 class _State:
     """The place of a `State` that is no leaf."""
 
     number: int
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, slots=True)
 class _Attribute:
     """What a container holds that is no leaf."""
 
     value: object
 
 
-@dataclass(slots=True)
-class _Branch:
+class _Branch(NamedTuple):
     kind: Any
     keys: tuple[Any, ...]
     children: tuple[_Part, ...]

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import inspect
 import linecache
-import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 
@@ -22,16 +20,16 @@ class _AnomalyWatch:
         self.origins: dict[int, tuple[str | None, str]] = {}
 
     def made(self, node: Node) -> None:
-        mode = current()
-        if mode.redoing is not None and mode.redoing.order in self.origins:
-            self.check(node, *self.origins[mode.redoing.order])
-        elif mode.sweep is not None:  # inside a rule a NaN may yet meet a zero, so only the rule's result counts
+        context = current()
+        if context.redoing is not None and context.redoing.order in self.origins:
+            self.check(node, *self.origins[context.redoing.order])
+        elif context.sweep is not None:  # inside a rule a NaN may yet meet a zero, so only the rule's result counts
             self.check(node, None, users_line())
         else:
             what = "an argument" if node.op in (IDENTITY, NO_BACKWARD) else f"the result of {node.op.name}"
             self.check(node, what, users_line())
 
-    def derived(self, node: Node, derivative: Any) -> None:
+    def derived(self, node: Node, derivative: object) -> None:
         if not isinstance(derivative, dict):
             result = as_node(derivative, copy=False)
             what = self.origins.get(result.order, (None,))[0]
@@ -46,10 +44,13 @@ class _AnomalyWatch:
             raise FloatingPointError(f"NaN in {what}, at {line}")
 
 
+_LIBRARIES = ("minigrad", "optim", "models", "numpy", "scipy")
+
+
 def users_line() -> str:
-    libraries = tuple(os.path.dirname(file) + os.sep for file in (os.path.dirname(__file__), np.__file__))
-    frame: Any = inspect.currentframe()
-    while frame.f_back and frame.f_code.co_filename.startswith(libraries):
+    """The file, number and text of the innermost running line that is the user's own."""
+    frame = sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
         frame = frame.f_back
     file, line = frame.f_code.co_filename, frame.f_lineno
     return f"{file}, line {line}: {linecache.getline(file, line).strip()}".removesuffix(": ")

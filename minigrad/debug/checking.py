@@ -12,7 +12,7 @@ import numpy as np
 from minigrad.core.autodiff import jvp, vjp
 from minigrad.core.context import using
 from minigrad.core.graph import Node
-from minigrad.core.tensor import Tensor, as_tensor
+from minigrad.core.tensor import Array, Tensor, as_tensor, copy_of
 from minigrad.core.trees import flatten
 from minigrad.ops.pointwise import as_float
 from minigrad.transforms.state import sandbox
@@ -34,9 +34,9 @@ def check_grads(f: Callable[..., Any], args: Sequence[Any], order: int = 2) -> N
     leaves, structure = flatten(tuple(args))
     point = [as_float(x).numpy().astype(np.float64) for x in leaves]
 
-    def flat_f(*xs: Any) -> list[Tensor]:
+    def flat_f(*xs: Array) -> list[Tensor]:
         with sandbox():  # every evaluation sees the same States and draws
-            results = map(as_tensor, flatten(f(*structure.build(map(as_tensor, xs))))[0])
+            results = map(as_tensor, flatten(f(*structure.build(copy_of(as_tensor(x)) for x in xs)))[0])
         return [y for y in results if y.dtype.kind == "f"]
 
     with using(recording=False), np.errstate(all="ignore"):
@@ -58,21 +58,28 @@ class _Precision:
         if node.dtype == np.float32:
             self.eps, self.relative, self.absolute = 2.0**-23, 1e-3, 1e-6
 
-    def derived(self, node: Node, derivative: Any) -> None:
+    def derived(self, node: Node, derivative: object) -> None:
         pass
 
 
-def _joined(arrays: Sequence[Any]) -> np.ndarray:
+def _joined(arrays: Sequence[Array]) -> np.ndarray:
     return np.concatenate([as_tensor(x).numpy().ravel() for x in arrays], dtype=np.float64)
 
 
-def _check(f: Any, xs: list[Any], order: int, precision: _Precision, rng: Any, modes: list[str]) -> None:
+def _check(
+    f: Callable[..., Sequence[Array]],
+    xs: list[np.ndarray],
+    order: int,
+    precision: _Precision,
+    rng: np.random.Generator,
+    modes: list[str],
+) -> None:
     values, pullback = vjp(f, *xs)
     g = [np.where(np.isinf(y), 0, rng.standard_normal(y.shape)) for y in values]
     value, weights, gradients = _joined(values), _joined(g), pullback(g)
     rounding = 100 * precision.eps * np.nansum(abs(weights * value)) + precision.absolute
 
-    def compare(i: int, direction: Any, steps: list[float]) -> None:
+    def compare(i: int, direction: np.ndarray, steps: list[float]) -> None:
         def fail(mode: str, found: float, expected: float) -> None:
             raise AssertionError(
                 f"the derivative of order {len(modes) + 1} ({' over '.join([mode, *modes])} mode) in input {i} is "
@@ -108,7 +115,7 @@ def _check(f: Any, xs: list[Any], order: int, precision: _Precision, rng: Any, m
 
 
 def _first_mismatch(
-    f: Callable[[float], Any], value: Any, slopes: Any, steps: list[float], precision: _Precision
+    f: Callable[[float], np.ndarray], value: np.ndarray, slopes: np.ndarray, steps: list[float], precision: _Precision
 ) -> tuple[float, float] | None:
     """A claimed slope of f at 0 that central differences contradict, and what they give instead."""
     confirmed = np.isinf(value)

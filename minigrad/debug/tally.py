@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from minigrad.core.context import using
 from minigrad.core.graph import Node, Shape
@@ -14,7 +13,7 @@ class _Shapes(list[Shape]):
     def made(self, node: Node) -> None:
         self.append(node.shape)
 
-    def derived(self, node: Node, derivative: Any) -> None:
+    def derived(self, node: Node, derivative: object) -> None:
         pass
 
 

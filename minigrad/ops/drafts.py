@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from minigrad.core.graph import Shape
 
@@ -26,8 +27,8 @@ def is_small_part(size: int, whole: int) -> bool:
 
 @dataclass(eq=False, slots=True)
 class _Version:
-    memory: Any  # None once the next version has taken it
-    lock: Any  # one for all versions that hand the memory on, since threads may share a Tensor
+    memory: Any  # an array, or None once the next version has taken it
+    lock: threading.Lock  # one for all versions that hand the memory on, since threads may share a Tensor
     credit: int  # elements that may yet be written in place. A fresh copy then ends the chain of notes
     undo: Any = None  # the next version, the shape that it wrote in, the rows, and what they held
 
@@ -52,12 +53,12 @@ class Draft(np.lib.mixins.NDArrayOperatorsMixin):
         self.version, self.shape, self.dtype = version, shape, dtype
         self.ndim, self.size = len(shape), math.prod(shape)
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         with self.version.lock:
             self.version.credit = 0  # the memory is seen from outside, so it must never be written again
             return np.array(self.version.restored().reshape(self.shape), dtype, copy=copy)
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: object, **kwargs: object) -> Any:
         return getattr(ufunc, method)(*(x.__array__() if type(x) is Draft else x for x in args), **kwargs)
 
     def __getattr__(self, name: str) -> Any:
@@ -78,7 +79,7 @@ class Draft(np.lib.mixins.NDArrayOperatorsMixin):
         return Draft(self.version, np.empty(self.shape, []).reshape(shape).shape, self.dtype)
 
 
-def written(x: Any, rows: Any, values: Any, add: bool) -> Any:
+def written(x: np.ndarray | Draft, rows: np.ndarray, values: np.ndarray, add: bool) -> np.ndarray | Draft:
     """x after `x[rows] = values` or `x[rows] += values`, as a new value."""
     rows, values = np.array(rows), np.asarray(values)
     cost = max(values.size, NOTE)

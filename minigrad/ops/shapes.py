@@ -250,9 +250,14 @@ def _permuted(shape: Shape, axes: tuple[int, ...] | None) -> tuple[tuple[int, ..
 def broadcast_to(array: TensorLike, shape: ShapeLike) -> Tensor:
     """Repeat the array along new leading axes and along its axes of length 1. That of an array is read-only."""
     x, shape = as_tensor(array), as_shape(shape)
-    if len(x._shape) > len(shape) or not all([n in (1, m) for n, m in zip(x._shape[::-1], shape[::-1])]):
+    if not _broadcasts(x._shape, shape):
         raise ValueError(f"cannot broadcast shape {x.shape} to {shape}")
     return view_of(x, _Broadcast(), shape)
+
+
+@lru_cache(maxsize=1024)
+def _broadcasts(old: Shape, new: Shape) -> bool:
+    return len(old) <= len(new) and all(n in (1, m) for n, m in zip(old[::-1], new[::-1]))
 
 
 @register()
