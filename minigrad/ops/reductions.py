@@ -340,7 +340,7 @@ def prod(
     times = chain if a.dtype.kind == "f" else multiply  # a factor of 0 absorbs a partial product that overflows
     while len(factors) > 1:
         half = len(factors) // 2
-        pairs = times(factors[: 2 * half : 2], factors[1 : 2 * half : 2])
+        pairs = as_tensor(times(factors[: 2 * half : 2], factors[1 : 2 * half : 2]))
         factors = concatenate([pairs, factors[-1:]]) if len(factors) % 2 else pairs
     product = factors[0] if len(factors) else ones_like(a, shape=shape) + sum(factors, 0)
     if a.dtype.kind == "f":  # but it does not absorb a factor that is itself inf or NaN
