@@ -18,6 +18,7 @@ from minigrad.compiler.kernels.views import ALIGNMENT, View
 from minigrad.ops.base import OPS
 
 CACHED_TABLE = 1 << 19  # bytes; the rows of a larger table are worth prefetching
+ROWS_AHEAD = 10  # so many are on their way at a time
 PREFETCHED_LINES = 32  # of a row; the processor guesses the rest
 MOVE_CYCLES = 3  # as `nests.py` counts them for a copy
 UNROLLED_ROWS = 16  # numbers in all the rows
@@ -92,7 +93,7 @@ def _transpose(dtype: np.dtype) -> Kernel:
 def take(table: View, rows: View, out: View, counter: int, move: int) -> Step:
     """out = table[rows], for matrices with contiguous rows. In a loop, `rows` goes on by `move` in each turn."""
     (length, width), count = table.shape, rows.size
-    turns_ahead = max(1, 4 // count) if move and table.size * table.dtype.itemsize > CACHED_TABLE else 0
+    turns_ahead = max(1, ROWS_AHEAD // count) if move and table.size * table.dtype.itemsize > CACHED_TABLE else 0
     numbers = [count, length, width, table.strides[0], counter, turns_ahead, turns_ahead * move]
     cuts = [Cut(0, count, [None, 0, 0])]
     kernel = _take(table.dtype, _lanes(width))
@@ -135,7 +136,7 @@ def _fixed_rows(f: Function, rows: View, table: View) -> Iterator[tuple[Index, V
     known = rows.buffer.value
     if known is not None and np.all((known >= 0) & (known < table.shape[0])):
         length = ir.value(table.shape[0])  # so LLVM drops the checks
-    for i in f.count(0, rows.size, unrolled=rows.size * table.shape[1] <= UNROLLED_ROWS):
+    for i in f.count(0, rows.size, unrolled=rows.size == 1 or rows.size * table.shape[1] <= UNROLLED_ROWS):
         row = f.let("index", indices[offset_of([i], rows.strides, rows.offset)])
         row = f.let("index", ir.where(row < 0, row + length, row))
         f.fail_if(row.view(np.uint64) >= length.view(np.uint64), _bad_index(table.shape[0]))

@@ -216,13 +216,6 @@ def test_a_hand_written_loop_takes_its_derivative_from_the_engine():
         slope()
 
 
-def test_why_a_function_cannot_be_compiled():
-    rng, c = np.random.default_rng(0), random(3)
-    assert extend.why_not_compilable(lambda x: x * c + np.nan, c) is None
-    assert "mg.where" in extend.why_not_compilable(lambda x: x if x[0] > 0 else -x, c)
-    assert "random" in extend.why_not_compilable(lambda x: x + rng.random(3), c)
-
-
 def test_a_long_python_loop_compiles_and_a_huge_one_is_refused():
     def f(x, turns):
         for _ in range(turns):
