@@ -65,7 +65,7 @@ MATMUL = primitive(
 
 
 def _is_sparse(x: object) -> bool:
-    return hasattr(x, "tocsr") or hasattr(x, "indptr")  # SciPy's, or ours
+    return type(x) is not Tensor and (hasattr(x, "tocsr") or hasattr(x, "indptr"))  # SciPy's, or ours
 
 
 def _as_sparse(x: object) -> Sparse:
@@ -82,7 +82,7 @@ def matmul(x1: TensorLike, x2: TensorLike) -> Tensor:
     if type(x2) is not Tensor and _is_sparse(x2):
         return _as_sparse(x2).__rmatmul__(x1)
     left, right = nodes = promote([x1, x2])[0]
-    if len(left.shape) == 2 == len(right.shape) and left.shape[1] == right.shape[0]:  # the usual case first
+    if 0 < len(left.shape) <= 2 and 0 < len(right.shape) <= 2 and left.shape[-1] == right.shape[0]:  # the usual cases
         return wrap(apply(MATMUL, nodes))
     a, b = wrap(left), wrap(right)
     if not a.ndim or not b.ndim or a.shape[-1] != b.shape[-2 if b.ndim > 1 else 0]:
