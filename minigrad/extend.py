@@ -81,5 +81,3 @@ __all__ = [
     "tally",
     "without_closure",
 ]
-
-why_not_compilable = None  # BRIDGE

@@ -13,7 +13,7 @@ from minigrad.compiler.cpu.ir import FIRST
 from minigrad.compiler.listing import source
 from minigrad.compiler.program import loop_tape
 from minigrad.compiler.schedule.memory import aligned_empty
-from minigrad.core.graph import Spec, TraceError
+from minigrad.core.graph import TraceError
 from minigrad.core.tensor import Tensor, as_node, copy_of
 from minigrad.core.trees import flatten
 from minigrad.transforms import forks
@@ -24,6 +24,7 @@ from minigrad.transforms.prepared import Prepared, prepare
 from minigrad.transforms.taps import Token
 
 Step = Callable[[Any, Any, Any], Any]
+KEPT_ARENA = 1 << 23  # bytes of scratch memory that one loop may leave to the next
 
 
 def _own_copy(x: Any) -> np.ndarray:
@@ -51,7 +52,7 @@ class Loop:
 
     `state` is copied once into buffers, which `.state` shows and every iteration updates in place. `xs` is an example
     of the trees that `run` will get. The arrays of `fixed` are borrowed, and not copied if they are C-contiguous.
-    `strict` is as for `prepare`.
+    `strict` is as for `prepare`. Without `copy`, the state's own arrays are the buffers, and must be C-contiguous.
 
     >>> loop = Loop(lambda total, x, scale: total + scale * x, 0.0, np.ones(1), fixed=10.0)
     >>> loop.run(np.array([1.0, 2.0]))
@@ -60,23 +61,27 @@ class Loop:
     array(60.)
     """
 
-    def __init__(self, step: Step, state: Any, xs: Any, fixed: Any = (), strict: bool = False) -> None:
-        leaves, structure = flatten(state)
-        self._buffers = [_own_copy(x) for x in leaves]
-        self.state = structure.build(self._buffers)
-        examples, self._xs = flatten(xs)
-        self._rows = [Spec(x.shape[1:], x.dtype) for x in (as_node(x, copy=False) for x in examples)]
-        row = self._xs.build(np.empty(spec.shape, spec.dtype) for spec in self._rows)
-        self._call = partial(_iteration, step), (self.state, row, fixed), strict
+    def __init__(
+        self, step: Step, state: Any, xs: Any, fixed: Any = (), strict: bool = False, copy: bool = True
+    ) -> None:
         self._tape: Any = None
+        if copy:
+            leaves, structure = flatten(state)
+            state = structure.build(map(_own_copy, leaves))
+        self.state = state
+        is_flat = type(xs) is list and all(type(x) is np.ndarray for x in xs)  # which saves a walk at each run
+        examples, self._xs = (xs, None) if is_flat else flatten(xs)
+        self._rows = [(x.shape[1:], x.dtype) for x in map(np.asarray, examples)]
+        row = [np.empty(*kind) for kind in self._rows]
+        self._call = partial(_iteration, step), (state, self._xs.build(row) if self._xs else row, fixed), strict
         self.retrace()
 
     def retrace(self) -> None:
         """Look the step up again, so that later iterations see what it reaches as it is now. The state stays."""
         found = _pure(*self._call)
-        graph, inputs, carry = found.graph, found.inputs(), self._buffers
-        if found.variant.signature.written:  # the token of the taps joins the carry
-            signature = found.variant.signature
+        graph, inputs, signature = found.graph, found.inputs(), found.variant.signature
+        carry = self.buffers = inputs[: len(graph.outputs) - len(signature.written)]
+        if signature.written:  # the token of the taps joins the carry
             token = len(inputs) - len(signature.read) + signature.read.index(signature.written[0])
             order = sorted(range(len(inputs)), key=lambda i: i >= len(carry) and i != token)
             graph = Graph([graph.inputs[i] for i in order], graph.nodes, graph.outputs)
@@ -85,21 +90,30 @@ class Loop:
         if "loop" not in found.notes:
             with forks.lock:
                 found.notes["loop"] = remembered(graph, ("loop", counts), lambda: loop_tape(graph, *counts))
-            found.variant.note_size(found.notes["loop"].nbytes)
+            found.variant.note_size(found.notes["loop"].nbytes + min(found.notes["loop"].arena_bytes, KEPT_ARENA))
         if found.notes["loop"] is not self._tape:
+            self._idle = found.notes.setdefault("frames", [])
             self._tape = found.notes["loop"]
-            self._frame = self._tape.frame()
+            try:
+                self._frame = self._idle.pop()
+            except IndexError:
+                self._frame = self._tape.frame()
         self._alive = self._frame.point_at(FIRST + 1 + len(self._rows), carry + inputs[sum(counts) :])
+
+    def __del__(self) -> None:
+        """Leave a small frame to the next loop: making one takes as long as a short run."""
+        if self._tape is not None and self._tape.arena_bytes <= KEPT_ARENA:
+            self._idle.append(self._frame)
 
     def run(self, xs: Any) -> None:
         """Do one iteration for each row of xs."""
-        arrays = [np.asarray(x) for x in self._xs.leaves_of(xs)]
-        if [Spec(x.shape[1:], x.dtype) for x in arrays] != self._rows:
+        arrays = [np.asarray(x) for x in self._xs.leaves_of(xs)] if self._xs else xs
+        if [(x.shape[1:], x.dtype) for x in arrays] != self._rows:
             raise ValueError(
                 "the rows of xs must have the shapes and dtypes of the example that the loop was built with"
             )
         if count := common_length(arrays):
-            arrays = self._frame.point_at(FIRST, [np.int64(count), *arrays])
+            arrays = self._frame.point_at(FIRST, [np.array(count, np.int64), *arrays])
             self._tape.run(self._frame)
 
     def source(self) -> str:

@@ -15,6 +15,7 @@ from minigrad.core.context import EAGER, current
 from minigrad.core.graph import Node
 from minigrad.core.tensor import as_tensor, copy_of, release
 from minigrad.core.trees import flatten
+from minigrad.transforms import cache
 from minigrad.transforms.compiled import Compiled
 from minigrad.transforms.graphs import Graph
 from minigrad.transforms.guards.arguments import Call, Static
@@ -40,6 +41,7 @@ class Jitted:
     def __init__(self, f: Function, static_argnums: Argnums = (), static_argnames: Argnames = ()) -> None:
         self.__wrapped__ = f
         self.__doc__ = f.__doc__
+        self.__module__ = getattr(f, "__module__", None)  # type: ignore[assignment]
         self._static = _as_tuple(static_argnums, operator.index)
         self._names = _as_tuple(static_argnames, str)
         self._positions = _positions_of(f, self._names)
@@ -53,7 +55,7 @@ class Jitted:
         if context is not EAGER and (context.stage is not None or context.observer is not None):
             return run_inline(Call(self.__wrapped__, args, kwargs))
         variant = self._last
-        is_possible = variant is not None and self._evaluating is context.evaluating
+        is_possible = variant is not None and variant.evaluating is context.evaluating
         fetched = variant.check(self.__wrapped__, args, kwargs) if is_possible else None
         if type(fetched) is not tuple:
             variant, fetched = self._find(args, kwargs)
@@ -68,9 +70,10 @@ class Jitted:
                 self._count_trace(variant, last, args, kwargs)
         if last is not None and last.holds_objects:
             self._held[last.key] = last
+            while sum(held.nbytes for held in list(self._held.values())) > cache.MAX_BYTES:
+                self._held.pop(next(iter(self._held)), None)
         if variant.flaw is None:
             self._held.pop(variant.key, None)
-            self._evaluating = current().evaluating
             self._last = variant
         return variant, fetched
 

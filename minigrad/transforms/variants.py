@@ -78,6 +78,7 @@ class Variant(cache.Entry):
     def __init__(self, key: Hashable, guards: Guards, result: str, graph: Graph, signature: Signature) -> None:
         super().__init__(key, guards.compile(result))
         self.signature = signature
+        self.evaluating = current().evaluating
         self.guards = guards.subjects
         self.compiled = Compiled(graph, self.note_size)
         self.notes: dict[Hashable, Any] = {}

@@ -8,7 +8,7 @@ For `lambda x: x * config.lr` it is much like this. A failed guard gives its num
         if not (f.__code__ is c3()): return 2
         v2 = f.__globals__[c4]
         v3 = v2.lr
-        if not (v3 is c5 or same_atom(v3, c5)): return 3
+        if not (v3 is c5 or (type(v3) is float and v3 == c5)): return 3
         return [v1], ...
 
 Since it starts from f, and not from the objects that were there at the time, it serves any function that is like f.
@@ -17,6 +17,7 @@ Since it starts from f, and not from the objects that were there at the time, it
 from __future__ import annotations
 
 import keyword
+import marshal
 import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -24,10 +25,11 @@ from functools import lru_cache
 from types import CodeType
 from typing import Any, NamedTuple
 
-from minigrad.transforms.guards.contents import same_atom
+from minigrad.transforms.guards.contents import is_builtin, same_atom
 from minigrad.transforms.guards.libraries import is_library
 
 Check = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+_PLAIN_FORMAT = 2  # of marshal: the last that writes equal values alike, whichever of them are one object
 COMPILED_SOURCES = 256  # a new trace of an old function has new constants, but as a rule the same source
 
 
@@ -109,8 +111,16 @@ class Guards:
     def equal(self, ref: Ref) -> None:
         """Guard an atom by its value."""
         value = self.constant(ref.value)
-        is_singleton = ref.value is None or type(ref.value) is bool
-        self.require(f"{ref} is {value}" + ("" if is_singleton else f" or same_atom({ref}, {value})"), ref)
+        x = ref.value
+        if x is None or type(x) is bool:
+            return self.require(f"{ref} is {value}", ref)
+        if type(x) in (int, str, bytes) or (type(x) is float and x == x != 0):
+            same = f"(type({ref}) is {type(x).__name__} and {ref} == {value})"
+        elif is_builtin(x):  # marshal tells 1 from True at any depth, in C
+            same = f"dumps({ref}, {_PLAIN_FORMAT}) == {self.constant(marshal.dumps(x, _PLAIN_FORMAT))}"
+        else:
+            same = f"same_atom({ref}, {value})"
+        self.require(f"{ref} is {value} or {same}", ref)
 
     def identical(self, ref: Ref) -> None:
         """Guard an object by its identity."""
@@ -137,7 +147,11 @@ class Guards:
 
     def compile(self, result: str = "()", with_values: bool = True) -> Check:
         """The check, which gives the tuple `result` if all guards hold. Without values it checks types and code."""
-        return define("check", self.source(result, with_values), {"same_atom": same_atom, **self.constants})
+        return define(
+            "check",
+            self.source(result, with_values),
+            {"same_atom": same_atom, "dumps": marshal.dumps, **self.constants},
+        )
 
 
 def define(name: str, source: str, namespace: dict[str, Any]) -> Callable[..., Any]:

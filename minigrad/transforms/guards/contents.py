@@ -27,6 +27,13 @@ def is_atom(x: object) -> bool:
     return type(x) in _EXACT or isinstance(x, (*_INEXACT, np.integer, np.bool_, np.str_, np.dtype))
 
 
+def is_builtin(atom: object) -> bool:
+    """Whether an atom is made of Python's own numbers and strings alone."""
+    if type(atom) is tuple or type(atom) is frozenset:
+        return all(map(is_builtin, atom))
+    return atom is None or type(atom) in (bool, int, float, str)
+
+
 def same_atom(a: Any, b: Any) -> bool:
     """Equality that tells 1 from 1.0 and True, and 0.0 from -0.0, and holds between NaNs."""
     if type(a) is not type(b):

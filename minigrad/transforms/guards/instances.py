@@ -68,6 +68,7 @@ def readable(x: object, names: Set[str], by_reflection: bool) -> list[str]:
         for name, value in vars(kind).items():
             if name.startswith("__"):  # Python calls these by itself
                 is_called = isinstance(value, FunctionType) and (isinstance(x, type) or name not in _NOT_BY_USE)
+                is_called &= not name.startswith("__annotate")
                 is_read = is_called and not (name in _OF_DATACLASS and "__dataclass_fields__" in vars(kind))
             else:
                 is_read = (by_reflection and name != "_abc_impl") or name in mentioned

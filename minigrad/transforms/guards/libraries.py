@@ -26,7 +26,9 @@ def _namespace(x: object) -> dict[str, object] | None:
     if kind.__flags__ & _IMMUTABLE:
         return None
     module = sys.modules.get(kind.__module__)
-    return {} if module is None or kind.__module__ == "builtins" else vars(module)  # as for a class from `exec`
+    # A class from `exec`, `type` or `make_dataclass` may name a module that only helped to make it.
+    is_stray = kind.__module__ in ("builtins", "types", "abc") and kind.__name__ not in vars(module)
+    return {} if module is None or is_stray else vars(module)
 
 
 def is_our_file(file: str) -> bool:

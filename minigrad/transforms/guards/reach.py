@@ -308,6 +308,7 @@ class Reach:
     def _member(self, module: Ref, name: str, rest: Use) -> None:
         """Follow an attribute of a module. The functions, classes and submodules of a library are taken to stay."""
         guards = self.guards
+        self._globals.add(name)
         if not hasattr(module.value, name):
             return guards.require(f"not hasattr({module}, {guards.constant(name)})", module)
         x = getattr(module.value, name)
