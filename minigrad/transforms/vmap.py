@@ -191,11 +191,14 @@ def _run_on_batch(
     return list(zip(bind([traced], lambda bodies, cells: bodies[0](args, cells, key, replay)), has_axes))
 
 
+def as_argument(x: object) -> object:
+    """A leaf for a user's function, which may write to it. A parameter stays itself, so that it can be trained."""
+    return copy_of(x) if isinstance(x, Tensor) and not is_parameter(x) else x
+
+
 def _shared(x: object) -> object:
-    """A shared array becomes a Tensor, so that a mapped one can index it. A write to it stays inside."""
-    if isinstance(x, Tensor) and not is_parameter(x):
-        return copy_of(x)
-    return as_tensor(x) if isinstance(x, np.ndarray) and x.dtype.kind in "biuf" else x
+    """A shared array becomes a Tensor, so that a mapped one can index it."""
+    return as_tensor(x) if isinstance(x, np.ndarray) and x.dtype.kind in "biuf" else as_argument(x)
 
 
 def _placed(y: Tensor, batched: bool, axis: int | None, size: int) -> Array:

@@ -24,7 +24,7 @@ from minigrad.core.tensor import Array, Tensor, as_node, as_tensor, bind, wrap
 from minigrad.core.trees import flatten, substituted
 from minigrad.ops.base import infer_bundle, unbundle
 from minigrad.transforms.graphs import Graph
-from minigrad.transforms.vmap import replay_batched
+from minigrad.transforms.vmap import as_argument, replay_batched
 
 if TYPE_CHECKING:
     from minigrad.compiler.schedule.lowering import Block
@@ -45,6 +45,7 @@ def checkpoint(f: Callable[..., Any]) -> Callable[..., Any]:
 
     @wraps(f, updated=())
     def checkpointed(*args: Any, **kwargs: Any) -> Any:
+        args, kwargs = _with_copies((args, kwargs))
         began = next(clock)
         result = f(*args, **kwargs)
         is_inside = lambda node: node.order > began and bool(node.inputs)
@@ -55,6 +56,13 @@ def checkpoint(f: Callable[..., Any]) -> Callable[..., Any]:
         return structure.build(substituted(leaves, made, _as_one_op([leaves[i].node for i in made], is_inside)))
 
     return checkpointed
+
+
+def _with_copies(tree: Any) -> Any:
+    """The arguments, with copies of their Tensors. A module stays the caller's own, with whatever f does to it."""
+    if type(tree) is dict:
+        return {key: _with_copies(x) for key, x in tree.items()}
+    return type(tree)(map(_with_copies, tree)) if type(tree) in (tuple, list) else as_argument(tree)
 
 
 def _as_one_op(outputs: list[Node], is_inside: Callable[[Node], bool]) -> list[Tensor]:

@@ -19,6 +19,7 @@ from minigrad.core.tensor import (
     bind,
     boundary,
     copy_of,
+    holds_tensors,
     is_parameter,
     release,
     wrap,
@@ -29,10 +30,11 @@ from minigrad.ops.pointwise import astype, promote, require
 from minigrad.transforms import effects
 from minigrad.transforms.control.carries import VALUE_ERRORS, Step, as_truth, borrowed, chosen
 from minigrad.transforms.graphs import Graph
+from minigrad.transforms.guards import fixed_generators
 from minigrad.transforms.marks import marked
 from minigrad.transforms.streams import Stream, take
 from minigrad.transforms.tracing import Trace, trace
-from minigrad.transforms.vmap import batched_outputs, run_batched
+from minigrad.transforms.vmap import as_argument, batched_outputs, run_batched
 
 if TYPE_CHECKING:
     from minigrad.compiler.schedule.lowering import Block
@@ -57,7 +59,7 @@ def cond(pred: TensorLike, if_true: Callable[..., Any], if_false: Callable[..., 
     leaves = [as_tensor(x) if _is_numeric(x) else x for x in leaves]
     if not is_traced(test.node):
         with Stream(partial(position.child, int(not test))), boundary():
-            result = (if_true if test else if_false)(*structure.build(map(_as_argument, leaves)))
+            result = (if_true if test else if_false)(*structure.build(map(as_argument, leaves)))
         results, returned = flatten(result, buffers=True)
         return returned.build(_released(y) if isinstance(y, Tensor) or _is_numeric(y) else y for y in results)
 
@@ -66,8 +68,9 @@ def cond(pred: TensorLike, if_true: Callable[..., Any], if_false: Callable[..., 
     operands = [leaves[i] for i in constant]
 
     def traced(f: Callable[..., Any]) -> Trace:
-        call = lambda *values: f(*structure.build(map(_as_argument, substituted(leaves, constant, values))))
-        return trace(call, [x.node.spec for x in operands], buffers=True, effects=True)
+        call = lambda *values: f(*structure.build(map(as_argument, substituted(leaves, constant, values))))
+        with fixed_generators(f):
+            return trace(call, [x.node.spec for x in operands], buffers=True, effects=True)
 
     test, first, second = _both_traces(test, partial(traced, if_true), partial(traced, if_false))
     order = _matching(first, second)
@@ -90,12 +93,9 @@ def cond(pred: TensorLike, if_true: Callable[..., Any], if_false: Callable[..., 
 
 
 def _is_numeric(x: object) -> bool:
-    return type(x) in NUMBERS or (isinstance(x, (np.ndarray, np.generic)) and x.dtype.kind in "biuf")
-
-
-def _as_argument(x: object) -> object:
-    """A branch may write to its arguments. A parameter stays itself, so that a branch can train it."""
-    return copy_of(x) if isinstance(x, Tensor) and not is_parameter(x) else x
+    return (
+        type(x) in NUMBERS or holds_tensors(x) or (isinstance(x, (np.ndarray, np.generic)) and x.dtype.kind in "biuf")
+    )
 
 
 def _released(y: TensorLike) -> Array:

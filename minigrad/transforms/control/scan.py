@@ -20,6 +20,7 @@ from minigrad.transforms import effects
 from minigrad.transforms.control.carries import Carry, Step, keeping_kinds, trace_body
 from minigrad.transforms.control.loops import Counts, Loop, split
 from minigrad.transforms.graphs import Graph
+from minigrad.transforms.guards import fixed_generators
 from minigrad.transforms.marks import marked
 from minigrad.transforms.state import State
 from minigrad.transforms.streams import Position, Stream, take
@@ -64,7 +65,8 @@ def scan(f: Body, carry: Any, xs: Any = None, length: int | None = None, reverse
     traced = None
     while len(done) < length or not length:
         if is_tracing() or not length:
-            settled, traced = trace_body(iteration, carried, scanned, effects=True)
+            with fixed_generators(f):
+                settled, traced = trace_body(iteration, carried, scanned, effects=True)
             if traced.repeats() or not length:
                 break
         with Stream(partial(position.child, len(done))):

@@ -29,6 +29,7 @@ from minigrad.transforms.control.carries import (
 )
 from minigrad.transforms.control.loops import Loop, batched_carry, split
 from minigrad.transforms.graphs import Graph
+from minigrad.transforms.guards import fixed_generators
 from minigrad.transforms.marks import marked
 from minigrad.transforms.streams import Stream, mixed, take
 from minigrad.transforms.tracing import trace
@@ -80,7 +81,8 @@ def while_loop(
         return loop.result(carried)
 
     try:
-        carried, traced = trace_body(iteration, carried, effects=True)
+        with fixed_generators(body, (test,)):
+            carried, traced = trace_body(iteration, carried, effects=True)
     except VALUE_ERRORS as error:  # it waits for a call in which the body runs
         return loop.result([require(x, ~go, str(error), type(error)) for x in carried])
     if not traced.repeats():

@@ -73,3 +73,20 @@ def test_vmap_refuses_numpys_generators_and_leaves_them_where_they_were():
     with pytest.raises(mg.TraceError, match="mg.random"):
         mg.vmap(lambda x: x + rng.normal())(np.zeros(3))
     assert rng.normal() == np.random.default_rng(0).normal()
+
+
+@pytest.mark.parametrize(
+    "loop",
+    [
+        lambda body, x: mg.scan(lambda x, _: (body(x), None), x, length=3)[0],
+        lambda body, x: mg.while_loop(lambda x: x < 2, body, x),
+        lambda body, x: mg.cond(x > 0, body, body, x),
+    ],
+)
+def test_a_traced_body_cannot_draw_from_a_generator_that_was_made_outside_it(loop):
+    def f(x):
+        rng = np.random.default_rng(0)
+        return loop(lambda x: x + rng.random(), x)
+
+    with pytest.raises(mg.TraceError, match="mg.random"):
+        mg.jit(f)(0.0)
