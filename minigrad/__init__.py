@@ -49,6 +49,7 @@ if _typing.TYPE_CHECKING:
     from minigrad.debug.checking import check_grads
     from minigrad.drawing import draw
     from minigrad.files import load, save
+    from minigrad.export import to_onnx
     from minigrad.ode import odeint
     from minigrad.ops.library.user_ops import elementwise
     from minigrad.ops.library.numeric import numeric
@@ -58,6 +59,7 @@ if _typing.TYPE_CHECKING:
 _LAZY = {
     "Sparse": "ops.sparse", "check_grads": "debug.checking", "draw": "drawing", "elementwise": "ops.library.user_ops",
     "load": "files", "numeric": "ops.library.numeric", "odeint": "ode", "save": "files", "stats": "stats",
+    "to_onnx": "export",
 }  # fmt: skip
 
 abs = absolute
@@ -67,7 +69,7 @@ _NOT_STARRED = ["random", "round", "special", "stats"]
 __all__ = [
     # Tensors and transforms
     "Tensor", "TraceError", "check_grads", "custom_vjp", "detect_anomaly", "draw", "elementwise", "grad", "hessian",
-    "hvp", "jacfwd", "jacrev", "jit", "jvp", "load", "no_grad", "save", "stop_gradient", "tap",
+    "hvp", "jacfwd", "jacrev", "jit", "jvp", "load", "no_grad", "save", "stop_gradient", "to_onnx", "tap",
     "tree_map", "value_and_grad", "vjp", "vmap",
     # Control flow, state and randomness
     "State", "checkpoint", "cond", "odeint", "scan", "while_loop",
