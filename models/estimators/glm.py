@@ -285,7 +285,8 @@ _USUAL_LINKS = (np.positive, np.log, logit)  # a user's loss does not say what i
 
 def _linked(link: Callable[[Column], Column], mean: Column) -> Column:
     with np.errstate(all="ignore"):
-        return np.nan_to_num(link(mean), nan=np.nan, posinf=FAR, neginf=-FAR)
+        z = link(mean)
+    return np.where(np.isinf(z), np.copysign(FAR, z), z)
 
 
 def _with_loss(problem: optim.LinearSum, loss: Loss) -> optim.LinearSum:

@@ -273,16 +273,20 @@ class LinearModel(Minimizer):
         self.l1_, self.l2_ = self._strengths_so_far()
         l1, l2 = self.l1_ * self._mean_weight(), self.l2_ * self._mean_weight()
         piece = self._problem(self._loss(), data, l1, l2).as_piece()
+        if hasattr(self, "result_"):
+            start, is_edited = self._point(*self._coefficients()), self._is_edited()
+        else:
+            start, is_edited = self._point(np.zeros((data.X.shape[1], *data.shape)), np.zeros(data.shape)), False
+
+        is_default = method is None and self.batch_size is None
         if method is None:
             self._seen_["smoothness"] = max(_steepest_row(piece), self._seen_.get("smoothness", 0.0))
-            method = optim.Averaged(optim.SGD(0.5 / (self._seen_["smoothness"] + l2 or 1.0)), weights="linear")
-
-        if hasattr(self, "result_"):
-            start, is_edited = self._coefficients(), self._is_edited()
+            method = direct.averaged_sgd(0.5 / (self._seen_["smoothness"] + l2 or 1.0))
+        state = None if is_edited else self._state_for(method)
+        if is_default and (result := direct.pass_directly(piece, start, method, state)):
+            self.result_ = result
         else:
-            start, is_edited = (np.zeros((data.X.shape[1], *data.shape)), np.zeros(data.shape)), False
-        batch_size = self.batch_size or min(method.default_batch, len(data.y))
-        self._pass_over(piece, self._point(*start), method, batch_size, afresh=is_edited)
+            self._pass_over(piece, start, method, self.batch_size or min(method.default_batch, len(data.y)), state)
         self._store(*self._pair(self.result_.x))
 
     def _is_edited(self) -> bool:
@@ -291,7 +295,7 @@ class LinearModel(Minimizer):
         if isinstance(last, tuple) != self.fit_intercept:
             return True
         coef, intercept = self._as_attributes(*self._pair(last))
-        return not (np.array_equal(coef, self.coef_) and np.array_equal(intercept, self.intercept_))
+        return _bytes(coef, intercept) != _bytes(self.coef_, self.intercept_)
 
     def _strengths_so_far(self) -> tuple[float, float]:
         """l1 and l2, with the one that cross-validation chose."""
@@ -357,6 +361,10 @@ class LinearModel(Minimizer):
 
     def _as_attributes(self, w: np.ndarray, b: Intercept) -> tuple[np.ndarray, Intercept]:
         return w.T.copy(), np.array(b) if w.ndim == 2 else float(b)
+
+
+def _bytes(*arrays: Intercept) -> list[bytes]:
+    return [np.asarray(array).tobytes() for array in arrays]
 
 
 def _steepest_row(piece: optim.LinearSum) -> float:

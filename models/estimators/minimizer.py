@@ -39,14 +39,14 @@ class Minimizer(Estimator):
         """Of all rows so far. Across calls the size of the weights matters, so a piece's penalty counts by this."""
         return self._seen_["weight"] / self._seen_["rows"]
 
-    def _pass_over(
-        self, problem: optim.Problem, x: Tree, method: Solver, batch_size: int, afresh: bool = False
-    ) -> None:
-        """One pass in order, with the step count, moments and average of the last call unless the solver is another."""
-        last = None if afresh else getattr(self, "result_", None)
-        state = last.state if last is not None and _kinds(last.method) == _kinds(method) else None
-        options = {"sampling": "order", "epochs": 1, "batch_size": batch_size, "record": 2}
-        self.result_ = run(problem, x, method, state=state, **options)
+    def _state_for(self, method: Solver) -> dict | None:
+        """The step count, moments and average of the last call, unless the solver is of another kind."""
+        last = getattr(self, "result_", None)
+        return last.state if last is not None and _kind(last.method) == _kind(method) else None
+
+    def _pass_over(self, piece: optim.Problem, x: Tree, method: Solver, batch_size: int, state: dict | None) -> None:
+        """One pass over the rows, in order."""
+        self.result_ = run(piece, x, method, state=state, sampling="order", epochs=1, batch_size=batch_size, record=2)
 
 
 class Regressor(MultiOutputMixin, RegressorMixin, Minimizer):
@@ -75,5 +75,12 @@ class Regressor(MultiOutputMixin, RegressorMixin, Minimizer):
         return optim.losses.squared
 
 
-def _kinds(method: Solver) -> list[type]:
-    return [type(method), *_kinds(method.method)] if hasattr(method, "method") else [type(method)]
+def _kind(method: Solver) -> list[object]:
+    """What decides which arrays a method's state has."""
+    if not hasattr(method, "method"):
+        return [type(method), getattr(method, "keeps", None)]
+    return [
+        type(method),
+        *(getattr(method, name, None) for name in ("weights", "decay", "chains")),
+        *_kind(method.method),
+    ]

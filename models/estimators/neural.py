@@ -27,6 +27,7 @@ PATIENCE = 10  # epochs without progress that end a fit
 SMALL = 512  # up to this many rows are one batch
 LEAST_STEPS = 2000  # the default budget allows this many, however few steps an epoch has
 PRECISIONS = (0.5, 1.25, 3.0, 7.5, 19.0)  # the default penalties of a classifier, times the number of rows
+_FIRST_TRIAL_STEPS, _TRIAL_STEPS = 150, 60  # that the first of them is tried for, and each later one
 MAX_VALIDATED = 5000  # on more rows than this, a classifier takes the first of those penalties untried
 MAX_DENSE = 2**28  # the most numbers that a sparse X is expanded to
 _BLOCK_NUMBERS = 2**20  # of X, that are standardized at once for a prediction
@@ -127,7 +128,8 @@ class NeuralModel(Minimizer):
         problem = self._problem(X, data.y, data.weights, l2=self._l2() * self._mean_weight())
         # The solver's state would override parameters that the user has assigned or frozen since the last call.
         is_edited = self._seen_.get("checksum") not in (None, _checksum(network))
-        self._pass_over(problem.as_piece(), network, method, min(self.batch_size or 32, len(X)), afresh=is_edited)
+        state = None if is_edited else self._state_for(method)
+        self._pass_over(problem.as_piece(), network, method, min(self.batch_size or 32, len(X)), state)
         self._seen_["checksum"] = _checksum(self.result_.x)
 
     def _check_arguments(self) -> None:
@@ -226,16 +228,18 @@ class MLPClassifier(Classifier, NeuralModel):
 
     def _held_out_losses(self, X: np.ndarray, y: np.ndarray, kept: np.ndarray, held: np.ndarray) -> Iterator[float]:
         """The total loss under the weights `held` for each penalty in turn, as one network is trained under `kept`."""
-        training, validation = (_take(w > 0, X, y, w) for w in (kept, held))
-        network, state, steps = self._network(X, 0), None, 150
+        X = X.astype(np.float32)  # which is twice as fast, and exact enough to choose among five penalties
+        problem, (rows, labels, weights) = self._problem(*_take(kept > 0, X, y, kept)), _take(held > 0, X, y, held)
+        network, state, steps = self._network(X, 0), None, _FIRST_TRIAL_STEPS
         # Together these short runs repay the compiler, which `optim` cannot see. A user's activation may not compile.
         jit = isinstance(self.activation, str) or "auto"
         for precision in PRECISIONS:
-            problem = self._problem(*training, l2=precision / kept.sum())
-            options = {"steps": steps, "batch_size": min(problem.n, SMALL), "sampling": "shuffle", "record": 2}
+            problem.penalty = optim.L2(precision / kept.sum())
+            options = {"steps": steps, "batch_size": min(problem.n, SMALL), "sampling": "shuffle"}
             result = run(problem, network, optim.Adam(10 * LR), state=state, jit=jit, **options)
-            network, state, steps = result.x, result.state, 60
-            yield float(self._problem(*validation)(network)) * held.sum()
+            network, state, steps = result.x, result.state, _TRIAL_STEPS
+            scores = network.predict(rows).reshape(len(rows), *self._score_shape())
+            yield float(self._loss()(scores, labels).numpy() @ weights)
 
 
 class MLPRegressor(Regressor, NeuralModel):

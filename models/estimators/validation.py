@@ -7,6 +7,7 @@ import numpy as np
 HELD_OUT = 10  # early stopping holds out one row in this many
 FOLDS = 3
 ENOUGH = 512  # held-out rows, to compare penalties
+_SAMPLE = 1000  # rows, to estimate the noise
 
 
 def held_out(y: np.ndarray, rng: np.random.Generator, are_labels: bool) -> np.ndarray:
@@ -38,12 +39,19 @@ def folds(X: np.ndarray, y: np.ndarray, weights: np.ndarray) -> list[np.ndarray]
 
 def noise_variance(X: np.ndarray, y: np.ndarray) -> float:
     """The share of a standardized y that X cannot explain. Of two estimates that err upwards, the smaller."""
-    rows = np.random.default_rng(0).permutation(len(y))[:1000]
+    rows = np.random.default_rng(0).permutation(len(y))[:_SAMPLE]
     distinct = np.unique(np.column_stack([X[rows], y[rows]]), axis=0)  # a repeated row would predict itself
     X, y = np.hsplit(distinct, [X.shape[1]])
     gram = X @ X.T
-    distances = np.diag(gram) - 2 * gram + np.diag(np.full(len(y), np.inf))
+    distances = gram.diagonal() / 2 - gram  # half the squares, but for a constant in each row
+    np.fill_diagonal(distances, np.inf)
     by_neighbours = np.mean((y - y[distances.argmin(axis=1)]) ** 2) / 2
-    inverse = np.linalg.inv(gram + np.eye(len(y)))
-    by_ridge = np.mean((inverse @ y / np.diag(inverse)[:, None]) ** 2)  # its leave-one-out error
+    # The leave-one-out error of ridge regression, from whichever of XᵀX and XXᵀ is smaller.
+    if X.shape[1] < len(X):
+        pulls = np.linalg.solve(X.T @ X + np.eye(X.shape[1]), X.T)
+        residuals, rests = y - X @ (pulls @ y), 1 - np.sum(X * pulls.T, axis=1)
+    else:
+        inverse = np.linalg.inv(gram + np.eye(len(y)))
+        residuals, rests = inverse @ y, inverse.diagonal()
+    by_ridge = np.mean((residuals / rests[:, None]) ** 2)
     return float(min(by_neighbours, by_ridge))

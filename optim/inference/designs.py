@@ -219,7 +219,7 @@ def triangle(*parts: np.ndarray) -> np.ndarray:
     size = stacked.shape[1]
     factored = lapack.dgeqrf(stacked, lwork=64 * size)[0][:size]
     upper = np.zeros((size, size))
-    upper[: len(factored)] = np.triu(factored)
+    upper[: len(factored)] = factored * (np.arange(len(factored))[:, None] <= np.arange(size))
     return upper
 
 

@@ -143,19 +143,21 @@ class Block:
             value, slopes = self.loss.derive(_slopes, self.first_row, self.scores(x), *self.rest)
         return float(value), slopes
 
-    def curvature(self, x: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+    def curvature(self, x: np.ndarray) -> Callable[[np.ndarray | float], np.ndarray]:
         """The function that multiplies each row of a matrix by that row's D, the Hessian of its loss in its scores."""
         if (constant := self.loss.constant_curvature) is not None:
             return partial(np.multiply, constant * self.weights[:, None])
         if self._kept and (kept := self._kept.get(x.tobytes())):
             return partial(np.multiply, kept[2])
         z = self.scores(x)
-        return lambda u: self.loss.derive(_times_curvature, self.first_row, z, u, *self.rest)
+        return lambda u: self.loss.derive(
+            _times_curvature, self.first_row, z, u if np.ndim(u) else np.full(z.shape, u), *self.rest
+        )
 
     def curvature_diagonals(self, x: np.ndarray) -> np.ndarray:
         """The diagonal of each row's D, in one product: exact for one output, else on average (Hutchinson, 1989)."""
         if x.shape[1] == 1:
-            return self.curvature(x)(np.ones((self.n, 1)))
+            return self.curvature(x)(1.0)
         signs = np.random.default_rng(0).integers(2, size=(self.n, x.shape[1]), dtype=bool) * 2.0 - 1
         return signs * self.curvature(x)(signs)
 
@@ -171,6 +173,8 @@ class Block:
     def hessian(self, x: np.ndarray, left: Matrix, right: Matrix, damping: float = 0.0) -> np.ndarray:
         """leftᵀ·D·right, for columns of these rows, with the outputs of each column side by side."""
         k = x.shape[1]
+        if k == 1:
+            return weighted_products(left, self.curvature(x)(1.0)[:, 0] + damping * self.weights, right)
         hessian = np.empty((left.shape[1], k, right.shape[1], k))
         for i, curvatures in enumerate(self.curvatures(x, damping)):
             for j in range(i, k):

@@ -198,7 +198,8 @@ class Solver:
         if passes.is_quadratic and self._has_hessian(memory):
             return self.aimed(at, memory)
         price = self._price(at)
-        if price <= _FREE or before.is_straight or (was_cut and self.by_sweeps):
+        is_nearly_there = before.decrement**2 <= self.tol * abs(at.value) ** 0.5  # convergence is quadratic
+        if (price <= _FREE and not is_nearly_there) or before.is_straight or (was_cut and self.by_sweeps):
             return self.renewed(at, memory, whole=True)
         memory = self.aimed(at, memory)
         if memory.aim.decrement <= max(_SLOW * before.decrement, self.tol):

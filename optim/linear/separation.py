@@ -14,6 +14,7 @@ _FADED = 1e-5  # a row, or a direction, with this share of the usual curvature h
 _MAX_SIZE = 1000  # among more coefficients, only single columns are suspected
 
 
+@np.errstate(all="ignore")
 def endless_descent(passes: Passes, start: np.ndarray, x: np.ndarray) -> np.ndarray | None:
     """The part of a solver's way from `start` to x that could go on for ever, or None if there is none."""
     least, total = passes.fold(lambda block: _curvatures(block, x.reshape(-1, passes.k)), _combined)
@@ -32,12 +33,11 @@ def endless_descent(passes: Passes, start: np.ndarray, x: np.ndarray) -> np.ndar
 def _curvatures(block: Block, x: np.ndarray) -> tuple[float, float]:
     """The least curvature of any row in any of its scores, without the row's weight, and the weighted sum of all."""
     own = np.array([row[:, output] for output, row in enumerate(block.curvatures(x))])
-    counts = block.weights > 0
-    return (own[:, counts] / block.weights[counts]).min(initial=np.inf), own.sum()
+    return np.fmin.reduce(own / block.weights, axis=None), own.sum()  # which skips the 0/0 of a row without weight
 
 
 def _combined(a: tuple[float, float], b: tuple[float, float]) -> tuple[float, float]:
-    return min(a[0], b[0]), a[1] + b[1]
+    return np.fmin(a[0], b[0]), a[1] + b[1]
 
 
 def _faded_directions(passes: Passes, x: np.ndarray, way: np.ndarray, usual: float) -> np.ndarray:
