@@ -10,7 +10,6 @@ from optim.methods.first_order.variance_reduction import SAG, SAGA, SVRG
 from optim.methods.first_order.wrappers import Averaged, AveragedAccelerated, Clipped, LocalSGD, Richardson, local_steps
 from optim.methods.search.backtracking import Backtracking
 from optim.methods.search.base import SearchMethod
-from optim.methods.search.base import SearchMethod as Search
 from optim.methods.search.levenberg_marquardt import LevenbergMarquardt
 from optim.methods.search.newton import Newton
 from optim.methods.search.quasi_newton import BFGS, LBFGS

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optim.methods.search.control import NONE, ONE, YES, Array, Count, Flag, Number, branch, choose, loop
+from optim.methods.search.control import NO, NONE, ONE, YES, Array, Count, Flag, Number, branch, choose, loop
 from optim.methods.search.flat import FlatObjective
 from optim.methods.search.state import Iterate
 
@@ -50,6 +50,10 @@ class Region(NamedTuple):
             return self.x + step
         low, high = self.room()
         return np.where(step <= low, self.walls[0], np.where(step >= high, self.walls[1], self.x + step))
+
+    def meets_wall(self, x: Array) -> Flag:
+        """Whether some variable has come to a wall on the way to x."""
+        return (((x == self.walls[0]) | (x == self.walls[1])) & (x != self.x)).any() if self.walls else NO
 
     def direction(self, step: Array) -> Array:
         """The same for a line search, which clips: aim a little beyond the walls, but not into those that x is on."""

@@ -25,6 +25,7 @@ from optim.methods.search.control import (
 
 Divide = Callable[[Array], Array]  # by a matrix
 
+FADING = 0.8  # a scale fades slowly, or a variable would fly off wherever its curvature passes through zero
 _RADIUS_SLACK = 1.1  # a step may be so much longer than its radius
 _MOST_DAMPINGS = 50
 

@@ -7,9 +7,9 @@ import numpy as np
 
 from optim.methods.search import box, stopping
 from optim.methods.search.base import SearchMethod
-from optim.methods.search.control import INF, ONE, YES, ZERO, Array, Flag, Number, branch, choose, norm
+from optim.methods.search.control import INF, ONE, YES, ZERO, Array, Flag, Number, branch, choose, nonzero_or, norm
 from optim.methods.search.flat import FlatObjective
-from optim.methods.search.hessian import by_diagonal, damped_step
+from optim.methods.search.hessian import FADING, by_diagonal, damped_step
 from optim.methods.search.line_search import DECREASE
 from optim.methods.search.state import (
     MOVED,
@@ -28,10 +28,12 @@ from optim.penalties import Penalty
 if TYPE_CHECKING:
     from optim.problems.objective import Objective
 
-_COLLAPSE = 10.0  # no column of J may shrink by more than this in one step
-_FADING = 1.0
-_FIRST = 10.0
-_SHRINK = 0.5
+_FIRST_RADIUS = 100.0  # times the length of the residuals, as in MINPACK
+_POOR, _GOOD, _EXACT = 0.25, 0.75, 0.9  # shares of its promise that a step gives
+_AWFUL = -10.0
+_COLLAPSE = 10.0  # how much more a column of J may shrink in one step than the others do
+_STALE = 30.0  # a scale fades while it is so many times its column's length
+_DAMPED_SHARE = 1e-3  # of the value's rounding: a damped step that promises less is given up
 _UNDERFLOW = 1e-280  # a column whose squared length is less than this has lost its digits, and counts as 0
 _BLURRED = 1e-3  # the share of a step's promise that may rest on the ridge which keeps JᵀJ regular
 _LEAST_DETERMINANT = 1e-9  # of a matrix with a unit diagonal; its least eigenvalue is over a third of that
@@ -41,7 +43,7 @@ class Linearization(NamedTuple):
     """The memory of Levenberg-Marquardt."""
 
     gram: Array  # JᵀJ at x
-    scale: Array  # the greatest length that each column of J has had
+    scale: Array  # the length of each column of J, or a greater one that it has had of late
     radius: Number  # of the region in which the model is trusted, in units of 1/scale
 
 
@@ -56,7 +58,7 @@ class Proposal(NamedTuple):
 class LevenbergMarquardt(SearchMethod[Linearization]):
     """x ← x − (JᵀJ + λD²)⁻¹Jᵀr for the residuals r of a `LeastSquares` and their Jacobian J.
 
-    D holds the greatest length that each column of J has had, so that units do not matter, and λ keeps ‖D·step‖
+    D holds the greatest length that each column of J has had of late, so that units do not matter, and λ keeps ‖D·step‖
     within a radius that grows while the linear model predicts well (Moré, 1978). A parameter with a short column
     could then fly off to where it has no effect at all, so a step after which a column has collapsed is taken back.
 
@@ -92,9 +94,8 @@ class LevenbergMarquardt(SearchMethod[Linearization]):
     def start(self, objective: FlatObjective, x: Array) -> tuple[Iterate, Linearization]:
         value, grad, gram = objective.gauss_newton(x)
         gram = _usable(gram)
-        return Iterate(x, value, grad), Linearization(
-            gram, np.sqrt(np.diagonal(gram)), _FIRST * np.sqrt(2 * value + 1e-300)
-        )
+        radius = nonzero_or(_FIRST_RADIUS * np.sqrt(2 * value), INF)
+        return Iterate(x, value, grad), Linearization(gram, _lengths(gram), radius)
 
     def move(self, objective: FlatObjective, state: SearchState[Linearization]) -> Move[Linearization]:
         at, memory, progress = state.at, state.memory, state.progress
@@ -103,20 +104,19 @@ class LevenbergMarquardt(SearchMethod[Linearization]):
         region = box.region(objective, at)
         proposal = _propose(objective, region, memory, level)
 
-        # Where J leaves a direction open, or x0 may be a saddle, the Hessian decides.
-        is_last = (proposal.decrease <= level) & (proposal.damping == 0)
+        is_undamped = proposal.damping == 0
+        is_last = is_undamped & (proposal.decrease <= level)
+        # Where J leaves a direction open, or x0 may be a saddle, the Hessian has the last word.
         end = choose(is_last & proposal.has_full_rank & (progress.steps > 0), SOLVED, STUCK)
 
         def try_step() -> Move[Linearization]:
-            new, learned, outcome = _try_step(objective, at, memory, region.arrive(proposal.step), proposal)
-            return Move(
-                new,
-                learned,
-                choose(is_last & (end == SOLVED), SOLVED, choose(is_last & (outcome == RETRY), STUCK, outcome)),
-            )
+            move = _try_step(objective, state, region, proposal)
+            goes_on = ~is_last | ((move.outcome == MOVED) & (end == STUCK))
+            return move._replace(outcome=choose(goes_on, move.outcome, end))
 
-        is_worthwhile = proposal.decrease > rounding(objective, at) * choose(proposal.damping == 0, ONE, ONE / 1000)
-        is_worthwhile = is_worthwhile & (region.arrive(proposal.step) != at.x).any()
+        # A step that is lost in the rounding of x is still tried, since the other variables may gain digits by it.
+        least = rounding(objective, at) * choose(is_undamped, ONE, _DAMPED_SHARE * ONE)
+        is_worthwhile = (proposal.decrease > least) & (at.x + proposal.step != at.x).any()
         return branch(is_worthwhile, try_step, lambda: Move(at, memory, end))
 
     def restored(self, objective: FlatObjective, saved: Any) -> Linearization:
@@ -126,34 +126,47 @@ class LevenbergMarquardt(SearchMethod[Linearization]):
 def _usable(gram: Array) -> Array:
     """JᵀJ without the columns that have underflowed, or that are infinite like the slope of √x at 0."""
     squares = np.diagonal(gram)
-    return _among((squares > _UNDERFLOW) & (squares < np.inf), gram)
+    is_usable = (squares > _UNDERFLOW) & (squares < np.inf)
+    return np.where(is_usable & is_usable[:, None], gram, 0.0)
 
 
-def _among(chosen: Array, gram: Array) -> Array:
-    return np.where(chosen & chosen[:, None], gram, 0.0)
+def _lengths(gram: Array) -> Array:
+    return np.sqrt(np.diagonal(gram))
 
 
 def _try_step(
-    objective: FlatObjective, at: Iterate, memory: Linearization, x: Array, proposal: Proposal
+    objective: FlatObjective, state: SearchState[Linearization], region: box.Region, proposal: Proposal
 ) -> Move[Linearization]:
-    """Go to x if that gives some of what was promised. How much it gives decides the next radius."""
+    """Take the step if it gives some of what was promised. How much it gives decides the next radius."""
+    at, memory, x = state.at, state.memory, region.arrive(proposal.step)
     try:
         value, grad, gram = objective.gauss_newton(x)
     except OUTSIDE_DOMAIN:
         value, grad, gram = INF, at.grad, memory.gram
     new, gram = Iterate(x, value, grad), _usable(gram)
     kink = (objective.l1 * np.sign(at.x + x)) @ (x - at.x) if objective.has_l1 else ZERO  # no sign has changed
-    ratio = -(change(objective, at, new) + kink) / proposal.decrease
-
-    lengths, before = np.sqrt(np.diagonal(gram)), np.sqrt(np.diagonal(memory.gram))
-    has_collapsed = ((_COLLAPSE * lengths < before) & (ratio < 0.9)).any()
-    is_better = new.is_finite() & (ratio > DECREASE) & ~has_collapsed
+    share = -(change(objective, at, new) + kink) / proposal.decrease
 
     length = norm(proposal.step * memory.scale)
-    growth = choose(ratio > 3 / 4, 2 * ONE, choose(ratio > 1 / 4, ONE, ONE / 2))
-    radius = choose(is_better, growth * length, _SHRINK * length)
-    moved = Move(new, Linearization(gram, np.maximum(_FADING * memory.scale, lengths), radius), MOVED)
-    return choose(is_better, moved, Move(at, memory._replace(radius=radius), RETRY))
+    is_leap = (state.progress.steps == 0) & (length > np.sqrt(2 * at.value))  # nothing has vouched for the radius yet
+    is_enough = share > choose(is_leap, _GOOD * ONE, DECREASE * ONE)
+    # On a wall a parameter may rightly switch others off, as an amplitude of 0 does.
+    is_lost = _has_collapsed(_lengths(memory.gram), _lengths(gram), share) & ~region.meets_wall(x)
+    is_better = new.is_finite() & is_enough & ~is_lost
+
+    growth = choose(share > _GOOD, 2 * ONE, choose(share > _POOR, ONE, ONE / 2))
+    scale = np.where(memory.scale > _STALE * _lengths(gram), FADING * memory.scale, memory.scale)
+    moved = Move(new, Linearization(gram, np.maximum(scale, _lengths(gram)), growth * length), MOVED)
+    stayed = Move(at, memory._replace(radius=length / choose(share > _AWFUL, 2 * ONE, 4 * ONE)), RETRY)
+    return choose(is_better, moved, stayed)
+
+
+def _has_collapsed(before: Array, after: Array, share: Number) -> Flag:
+    """Whether a parameter has lost most of its effect. All may do so together, in a step that kept its promise."""
+    kept = after / before
+    least = np.where(before > 0, kept, np.inf).min()
+    most = np.minimum(np.where(before > 0, kept, 0.0).max(), 1.0)
+    return _COLLAPSE * least <= choose(share > _EXACT, most, ONE)
 
 
 def _propose(objective: FlatObjective, region: box.Region, memory: Linearization, level: Number) -> Proposal:

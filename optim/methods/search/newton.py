@@ -10,7 +10,7 @@ from optim.methods.search import box, stopping
 from optim.methods.search.base import SearchMethod
 from optim.methods.search.control import INF, NO, Array, Flag, Number, branch, choose, finite_or_zero, nonzero_or, norm
 from optim.methods.search.flat import FlatObjective
-from optim.methods.search.hessian import Conjugate, by_diagonal, conjugate_gradients, damped_step, spectrum
+from optim.methods.search.hessian import FADING, Conjugate, by_diagonal, conjugate_gradients, damped_step, spectrum
 from optim.methods.search.line_search import wolfe_search
 from optim.methods.search.state import MOVED, RETRY, STUCK, Iterate, Move, SearchState
 from optim.penalties import Penalty
@@ -18,7 +18,6 @@ from optim.penalties import Penalty
 DENSE_SIZE = 500  # up to this many variables the Hessian is formed; beyond, only its products are
 _TEST_PRODUCTS = 100  # how many of those may go into a test of convergence, and as many into looking for a saddle
 _PRODUCT_ROUNDS = 3  # of the search for the model's minimum within bounds, each by conjugate gradients
-_FADING = 0.8  # a scale fades slowly, or a variable would fly off wherever its curvature passes through zero
 
 
 class Trust(NamedTuple):
@@ -85,7 +84,7 @@ class Newton(SearchMethod[Trust]):
 def _by_eigenvalues(objective: FlatObjective, state: SearchState[Trust], region: box.Region) -> tuple[Array, Array]:
     """The step and the variables' scales, from the whole Hessian."""
     hessian = finite_or_zero(objective.hessian(state.at.x))  # such as that of |x|^1.5 at 0
-    scale = np.maximum(np.sqrt(abs(np.diagonal(hessian))), _FADING * state.memory.scale)
+    scale = np.maximum(np.sqrt(abs(np.diagonal(hessian))), FADING * state.memory.scale)
     free = region.free()
     scale, values, vectors = whole = spectrum(hessian, scale, free)
     slopes, tiny = region.slope / scale @ vectors, whole.resolution(objective.eps)
