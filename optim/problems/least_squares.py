@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 import minigrad as mg
+from minigrad import Tensor
 from minigrad.extend import RowUse, analyze_rows
 from optim import methods
 from optim.data.checks import as_dense
 from optim.data.rows import unnested
 from optim.data.sources import Batch
-from optim.leaves import FIXED, Layout, Leaves
+from optim.leaves import FIXED, Layout, Leaves, Tree
 from optim.methods.search.control import Array, finite_or_zero
 from optim.methods.search.functional import normal_equations
 from optim.penalties import Penalty
@@ -42,8 +43,6 @@ class LeastSquares(FiniteSum):
     array([8.    , 0.6931])
     """
 
-    has_residuals = True
-
     def __init__(
         self, residual: Callable[..., Any], *arrays: Any, weights: Any = None, penalty: Penalty | None = None
     ) -> None:
@@ -52,6 +51,7 @@ class LeastSquares(FiniteSum):
         if not arrays:
             residual, arrays = partial(_one_row, residual), (np.zeros(1),)
         self.matrix = partial(_matrix, residual)
+        self.residuals = partial(_weighted, self.matrix, len(arrays))  # of a batch, which may end in weights
         super().__init__(partial(_half_square, self.matrix), *arrays, weights=weights, penalty=penalty)
 
     def default_method(self, objective: "Objective", batch_size: int | None) -> Any:
@@ -63,10 +63,6 @@ class LeastSquares(FiniteSum):
 
     def terms(self, layout: Layout, wrap: Callable[..., Any]) -> Terms:
         return ResidualTerms(self, layout, wrap)
-
-    def jacobian(self, layout: Layout) -> Jacobian:
-        """The Jacobian and the residuals of a batch at a flat x, each row times the root of its weight."""
-        return partial(_jacobian, self.matrix, len(self.arrays), layout)
 
     def linearized(self, objective: "Objective", v: Array) -> tuple[Array, Array]:
         """R and c such that the mean loss at v + d is ½‖Rd + c‖², up to a constant and the residuals' curvature."""
@@ -84,7 +80,7 @@ class LeastSquares(FiniteSum):
 class ResidualTerms(Terms):
     def __init__(self, problem: LeastSquares, layout: Layout, wrap: Callable[..., Any]) -> None:
         super().__init__(problem.total, layout, wrap)
-        self.jacobian = problem.jacobian(layout)
+        self.jacobian = partial(_jacobian, problem.residuals, layout)
 
     @cached_property
     def _gauss_newton(self) -> Callable[..., Any]:
@@ -103,10 +99,17 @@ class ResidualTerms(Terms):
         return [finite_or_zero(np.column_stack(self._jacobian(v, block)))]
 
 
-def _jacobian(matrix: Callable[..., Any], count: int, layout: Layout, v: Array, block: Batch) -> tuple[Array, Array]:
-    def weighted(block: Batch, v: Array) -> Any:
-        residuals = matrix(layout.build(layout.split(v)), *block[:count])
-        return residuals * mg.sqrt(block[-1])[:, None] if block[count:] else residuals
+def _weighted(matrix: Callable[..., Tensor], count: int, x: Tree, batch: Batch) -> Tensor:
+    """The residuals of the first `count` arrays, each row times the root of its weight if there is one more."""
+    residuals = matrix(x, *batch[:count])
+    return residuals * mg.sqrt(batch[-1])[:, None] if batch[count:] else residuals
+
+
+def _jacobian(of_tree: Callable[[Tree, Batch], Tensor], layout: Layout, v: Array, block: Batch) -> tuple[Array, Array]:
+    """The Jacobian at a flat x, and the residuals."""
+
+    def weighted(block: Batch, v: Array) -> Tensor:
+        return of_tree(layout.build(layout.split(v)), block)
 
     def twice(v: Array, block: Batch) -> tuple[Any, Any]:
         residuals = weighted(block, v).reshape(-1)

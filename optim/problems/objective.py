@@ -14,7 +14,7 @@ from optim.methods.search.flat import FlatObjective
 from optim.penalties import Penalty
 from optim.problems.base import as_problem
 from optim.problems.survey import Survey
-from optim.problems.terms import Terms
+from optim.problems.terms import Terms, wrap_for
 
 _HESSIAN_NUMBERS = 2**18  # rows × parameters in one block of a Hessian, whose sweep carries every direction at once
 
@@ -31,7 +31,7 @@ class Objective(FlatObjective):
     (np.float64(9.0), array([6., 9.]))
     """
 
-    load = survey = Survey()
+    survey = Survey()
     tol = 0.0  # of the run, for a method with inner iterations
 
     def __init__(self, problem: Any, x0: Any, jit: bool = False) -> None:
@@ -48,17 +48,16 @@ class Objective(FlatObjective):
         self.is_separable = self.penalty.is_separable
         if self.problem.penalty:
             self.penalty.check(self.problem.penalized(self.layout.start))
-        self.use_jit(jit)
-
-    def try_loss(self, v: np.ndarray, head: Any = ()) -> None:  # BRIDGE
-        self.load = self.survey = self.problem.survey(self.layout, head)
+        self.jit: bool | str = jit
 
     def use_jit(self, jit: bool | str) -> None:
-        """Compile the passes from now on, as the loss now is, or run them eagerly. "auto" may fall back."""
-        self.jit, self.terms = jit, self._terms(bool(jit))
+        """Compile the passes from now on, or run them eagerly. "auto" runs eagerly what cannot be traced."""
+        self.jit = jit
+        vars(self).pop("terms", None)
 
-    def _terms(self, jit: bool) -> Terms:
-        return self.problem.terms(self.layout, mg.jit if jit else lambda f: f)
+    @cached_property
+    def terms(self) -> Terms:
+        return self.problem.terms(self.layout, wrap_for(self.jit))
 
     def flatten(self, x: Any) -> np.ndarray:
         return self.layout.join(self.layout.leaves(x))
@@ -67,7 +66,9 @@ class Objective(FlatObjective):
         return self.layout.tree(self.layout.split(v), cells)
 
     def uncounted(self) -> "Objective":
-        return copy.copy(self)
+        twin = copy.copy(self)
+        twin.terms = self.terms
+        return twin
 
     def value(self, v: Array) -> float:
         (value,) = self._mean("value", self.layout.split(v))
@@ -149,13 +150,5 @@ class Objective(FlatObjective):
         return [np.divide(part, self.problem.n, out=np.asarray(part)) for part in self.full_pass(add_up)]
 
     def full_pass(self, add_up: Callable[[Terms], Any]) -> Any:
-        """add_up(terms), with eager terms if compiled ones fail and may be given up."""
         with np.errstate(all="ignore"), mg.no_grad():  # callers judge for themselves what is not finite
-            try:
-                return add_up(self.terms)
-            except Exception:
-                if self.jit != "auto":
-                    raise
-                sums = add_up(self._terms(False))  # a real fault recurs
-                self.use_jit(False)
-                return sums
+            return add_up(self.terms)

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from optim.data.rows import Streamed
 from optim.methods import Method, Rule
 from optim.methods.search import stopping
 from optim.methods.search.state import Iterate, evaluate
@@ -23,6 +24,7 @@ class Judge:
     def __init__(self, history: History) -> None:
         self.history, self.run, self.plan = history, history.run, history.run.plan
         self.problem, self.tol = self.run.objective.problem, self.plan.tol
+        self.is_stream = isinstance(self.problem.rows, Streamed)
         self.called_back = False  # whether the objective may have changed since the last verdict
 
     @property
@@ -50,12 +52,10 @@ class Judge:
 
     def final(self, status: str) -> str:
         """The status, once the last point has been looked at."""
-        if status != "diverged":
-            self.history.close()
         return "diverged" if status not in ("converged", "diverged") and self.has_blown_up(self.run.point()) else status
 
     def is_finite(self, point: Point) -> bool:
-        has_slope = not getattr(point, "has_gradient", not self.problem.is_endless) or math.isfinite(point.grad_norm)
+        has_slope = not point.has_gradient or math.isfinite(point.grad_norm)
         is_finite = has_slope and math.isfinite(point.value) and bool(np.isfinite(point.x).all())
         return is_finite and not self._is_at_pole(point)
 
@@ -83,15 +83,15 @@ class Judge:
         # A start at the value 0 gives no unit to measure by. Added noise may rightly hold a run far above its start.
         # And a stream's value is that of the iterates, which may wander widely around a good average.
         first, method = self.first or point, self.plan.method
-        is_averaged = self.problem.is_endless and not isinstance(method, Rule)
-        has_noise = not self.problem.is_exact and not self.problem.is_endless
+        is_averaged = self.is_stream and not isinstance(method, Rule)
+        has_noise = not self.problem.is_exact and not self.is_stream
         if first.value == 0 or is_averaged or has_noise:
             return point.value > first.value + BEYOND_DOUBT * max(abs(first.value), 1)
         # A small start is the unit too, unless this may be the jitter of steps of fixed length around an exact fit.
         size = np.linalg.norm(first.x)
         is_proportional = isinstance(method, Method) and method.rule.is_proportional
         is_unstable = is_proportional or np.linalg.norm(point.x - first.x) > size
-        is_sure = not self.problem.is_endless or len(self.run.source.head()[0]) >= 32
+        is_sure = not self.is_stream or len(self.run.source.head()[0]) >= 32
         least = min(1e-3 * np.nan_to_num(first.grad_norm) * size, 1) if is_unstable and is_sure else 1
         return point.value > first.value + BLOWN_UP * max(abs(first.value), least)
 
@@ -104,10 +104,9 @@ class Judge:
         if status == "diverged":
             return self._explain_divergence()
         if status == "converged":
-            limit = f"below tol={self.tol:.3g}" if point.grad_norm <= self.tol else "down to rounding"
             if self.run.is_at_kink():
                 return f"Converged at step {steps}, at a kink: the gradient is not 0, but no step lowers the value."
-            return f"Converged: the gradient norm is {limit} at step {steps}."
+            return converged_message(point, self.tol, steps)
         if status == "running":
             return f"At step {steps}."
         if status == "stalled" and self._is_at_edge(point):
@@ -147,6 +146,11 @@ class Judge:
             f"Diverged by step {self.run.steps}: the step size (lr={size}) is too large for this problem; "
             "try a smaller one. x is the last finite point recorded."
         )
+
+
+def converged_message(point: Point, tol: float, steps: int) -> str:
+    limit = f"below tol={tol:.3g}" if point.grad_norm <= tol else "down to rounding"
+    return f"Converged: the gradient norm is {limit} at step {steps}."
 
 
 def _iterate(objective: Objective, point: Point) -> Iterate:

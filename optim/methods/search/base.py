@@ -5,6 +5,7 @@ to `move`. When a search has stalled, and whether it has converged, is decided h
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Generic
 
@@ -112,15 +113,23 @@ class SearchMethod(ABC, Generic[Memory]):
         take_detour = lambda: self.init(objective, past.detour, past._replace(steps=past.steps + 1))
         return branch(past.outcome == DETOUR, take_detour, lambda: self._attempt(objective, state))
 
-    def search(self, objective: FlatObjective, x: Array, tol: Tolerance, steps: Count | int) -> SearchState[Memory]:
-        """The state at the end of a search from x, which takes at most so many steps."""
+    def search(
+        self,
+        objective: FlatObjective,
+        state: SearchState[Memory],
+        tol: Tolerance,
+        stop: Count | int,
+        record: Callable[[SearchState[Memory]], None] = lambda state: None,
+    ) -> SearchState[Memory]:
+        """The state at the end of the search, or at the step `stop`. `record` sees each one on the way."""
 
         def judge_and_step(carry: tuple[SearchState[Memory], Flag]) -> tuple[SearchState[Memory], Flag]:
             state = self.terminate(objective, carry[0], tol)
-            goes_on = (state.status == RUNNING) & (state.progress.steps < steps)
+            record(state)
+            goes_on = (state.status == RUNNING) & (state.progress.steps < stop)
             return branch(goes_on, lambda: self.step(objective, state), lambda: state), goes_on
 
-        return loop(lambda carry: carry[1], judge_and_step, (self.init(objective, x), YES))[0]
+        return loop(lambda carry: carry[1], judge_and_step, (state, YES))[0]
 
     def _attempt(self, objective: FlatObjective, state: SearchState[Memory]) -> SearchState[Memory]:
         at, memory, outcome = self.move(objective, state)

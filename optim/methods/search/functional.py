@@ -1,7 +1,7 @@
 """An objective that is given by functions in tensor ops, so that a search over it can be traced."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +9,8 @@ import numpy as np
 import minigrad as mg
 from optim.methods.search.control import Array, Number, finite_or_zero
 from optim.methods.search.flat import FlatObjective, Limits
+
+Data = Sequence[Array]  # all that a loss takes besides x
 
 
 def normal_equations(jacobian: Array, residuals: Array) -> tuple[Number, Array, Array]:
@@ -18,18 +20,31 @@ def normal_equations(jacobian: Array, residuals: Array) -> tuple[Number, Array, 
 
 
 class Passes(NamedTuple):
-    """The sum of the rows' losses and its derivatives, as functions of a flat x."""
+    """The sum of the rows' losses and its derivatives, as functions of a flat x and the data."""
 
     value_and_grad: Callable[..., tuple[Number, Array]]
     hvp: Callable[..., Array]
     hessian: Callable[..., Array]
-    jacobian: Callable[..., tuple[Array, Array]]  # with the residuals, if the loss is half their squares
+    jacobian: Callable[..., tuple[Array, Array]] | None = None  # with the residuals, if the loss is half their squares
 
     @classmethod
-    def of(cls, total: Callable[..., Number], jacobian: Callable[..., tuple[Array, Array]]) -> "Passes":
-        """From two functions of `(x, data)`."""
+    def of_total(cls, total: Callable[[Array, Data], Number]) -> "Passes":
         hvp = lambda x, u, data: mg.hvp(lambda x: total(x, data), x, u)
-        return cls(mg.value_and_grad(total), hvp, mg.hessian(total), jacobian)
+        return cls(mg.value_and_grad(total), hvp, mg.hessian(total))
+
+    @classmethod
+    def of_residuals(cls, residuals: Callable[[Array, Data], Array]) -> "Passes":
+        """Everything comes from their Jacobian, so that a fit of few parameters needs forward mode alone."""
+
+        def twice(x: Array, data: Data) -> tuple[Array, Array]:
+            flat = residuals(x, data).reshape(-1).astype(np.float64)
+            return flat, flat
+
+        jacobian = mg.jacfwd(twice, has_aux=True)
+        value_and_grad = lambda x, data: normal_equations(*jacobian(x, data))[:2]
+        grad = lambda x, data: value_and_grad(x, data)[1]
+        hvp = lambda x, u, data: mg.jvp(lambda x: grad(x, data), (x,), (u,))[1]
+        return cls(value_and_grad, hvp, mg.jacfwd(grad), jacobian)
 
 
 class FunctionalObjective(FlatObjective):
@@ -38,7 +53,7 @@ class FunctionalObjective(FlatObjective):
     def __init__(
         self,
         passes: Passes,
-        data: object,
+        data: Data,
         size: int,
         eps: float,
         row_count: int = 1,
@@ -76,14 +91,18 @@ class FunctionalObjective(FlatObjective):
         return self._mean(self.passes.hessian(x, self._counted_data()))
 
     def _gauss_newton(self, x: Array) -> tuple[Number, Array, Array]:
-        value, grad, gram = normal_equations(*self.passes.jacobian(x, self._counted_data()))
+        value, grad, gram = normal_equations(*self._jacobian(x))
         return self._mean(value), self._mean(grad), self._mean(gram)
 
     def _linearized(self, x: Array) -> tuple[Array, Array]:
-        jacobian, residuals = self.passes.jacobian(x, self._counted_data())
+        jacobian, residuals = self._jacobian(x)
         return finite_or_zero(jacobian) / self.row_count**0.5, residuals / self.row_count**0.5
 
-    def _counted_data(self) -> object:
+    def _jacobian(self, x: Array) -> tuple[Array, Array]:
+        assert self.passes.jacobian, "only residuals have one"
+        return self.passes.jacobian(x, self._counted_data())
+
+    def _counted_data(self) -> Data:
         if self.counter is not None:
             self.counter.value = self.counter.value + 1
         return self.data

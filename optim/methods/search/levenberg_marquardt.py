@@ -80,7 +80,7 @@ class LevenbergMarquardt(SearchMethod[Linearization]):
 
     def check(self, objective: "Objective", batch_size: int | None, sampling: str) -> None:
         super().check(objective, batch_size, sampling)
-        if not hasattr(objective.problem, "jacobian"):
+        if not hasattr(objective.problem, "residuals"):
             raise ValueError("LevenbergMarquardt needs the residuals, so state the problem as a LeastSquares")
         if objective.size > self.most_parameters:
             raise ValueError(
