@@ -6,6 +6,8 @@ import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import numpy as np
+
 from optim.data.sources import Source
 from optim.leaves import Tree
 from optim.methods import Method, SearchMethod, local_steps
@@ -20,10 +22,10 @@ from optim.run.base import Run
 from optim.run.checkpoint import Checkpoint
 from optim.run.driver import Driver
 from optim.run.first_order import FirstOrderRun
-from optim.run.history import History
+from optim.run.history import SMALL_X, History
 from optim.run.local import LocalRun
 from optim.run.observers import Monitor, Observers
-from optim.run.plan import Plan, derive_step_size, make_plan, plan_history, searches, why_states_are_lost
+from optim.run.plan import Plan, bind_method, derive_step_size, make_plan, plan_history, searches, why_states_are_lost
 from optim.run.search import SearchRun
 
 
@@ -106,12 +108,16 @@ def _start(objective: Objective, plan: Plan, state: dict[str, Any] | None) -> Ru
     """The method at its first point, with its source of rows and its step size."""
     problem, layout = objective.problem, objective.layout
     objective.seed = plan.seed
-    x = layout.join(layout.start)
+    # A large point that only forward passes will see stays in float32, since copies of it are much of a short run.
+    is_narrow = not plan.has_exact_points and layout.size > SMALL_X and all(x.itemsize == 4 for x in layout.start)
+    x = layout.join(layout.start, np.float32 if is_narrow else np.float64)
     if not (objective.penalty.smooth or objective.penalty.has_l1):
         x = objective.prox(x, 0.0)  # into the constraint
     source = _source(objective, plan)
 
     run: Run
+    if not plan.is_search:
+        bind_method(plan, objective)
     if searches(plan, problem):
         if state is not None:
             raise ValueError("only a first-order method with a step size can continue from a state; start from its x")
@@ -121,7 +127,7 @@ def _start(objective: Objective, plan: Plan, state: dict[str, Any] | None) -> Ru
             derive_step_size(plan, objective, x, source.head())
         run = (LocalRun if local_steps(plan.method) else FirstOrderRun)(objective, plan, source, x)
         if state is not None:
-            states.take_over(run, state)
+            run.earlier, run.first_k = state, states.steps_in_state(state)
     run.problem = problem
     return run
 

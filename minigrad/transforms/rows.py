@@ -16,9 +16,10 @@ import numpy as np
 
 from minigrad.core.graph import BUNDLE, Node, Spec
 from minigrad.core.tensor import as_node
+from minigrad.core.trees import flatten
 from minigrad.ops.pointwise import Elementwise
-from minigrad.transforms.tracing import Graph, Trace, trace
-from minigrad.trees import flatten
+from minigrad.transforms.graphs import Graph
+from minigrad.transforms.tracing import Trace, trace
 
 FEW_ROWS = 5  # in the smaller trace
 # The larger has the real number of rows, so that `x[:100]` shows what it does; but constants may grow with it.
@@ -226,8 +227,9 @@ class _Sweep:
             return False
         if name in _NAMED_AXES:
             return axis in params.get("axes", (params.get("axis"),))
-        if name in ("slice", "embed"):
-            kept = [part for part in params["window"] if name == "slice" or isinstance(part, range)]
+        if name in ("slice", "embed", "update"):
+            is_whole_array = name == "slice" or (name == "update" and place == 0)
+            kept = [part for part in params["window"] if is_whole_array or isinstance(part, range)]
             return -axis <= len(kept) and kept[axis] != range(shape[axis])
         if name == "matmul":
             return axis == (-1 if place == 0 or len(shape) == 1 else -2)

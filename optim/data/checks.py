@@ -136,9 +136,9 @@ def _check_finite(name: str, array: np.ndarray, first_row: int, columns: Any = N
     rows = max(1, _SCAN * len(array) // array.size)
     for start in range(0, len(array), rows):
         block = array[start : start + rows]
-        with np.errstate(all="ignore"):
-            if np.isfinite(np.vdot(block, block)):  # the fastest scan there is; overflow is a false alarm
-                continue
+        # Overflow is a false alarm. BLAS would be quicker, but its threads would then spin beside the compiled steps.
+        if math.isfinite(np.einsum(block, range(block.ndim), [])):
+            continue
         if len(bad := np.argwhere(~np.isfinite(block))):
             column = "" if columns is None else f", column {list(columns)[bad[0, 1]]!r}"
             raise ValueError(f"{name} contains NaN or infinity, first in row {first_row + start + bad[0, 0]}{column}")

@@ -10,7 +10,7 @@ import numpy as np
 
 import minigrad as mg
 from minigrad import Tensor
-from minigrad.extend import RowUse, flatten
+from minigrad.extend import RowUse, copy_of, flatten
 from optim import methods
 from optim.data import chunks
 from optim.data.checks import as_dense, as_plain, as_rows, column_names, is_sparse
@@ -242,6 +242,7 @@ class FiniteSum(Problem):
 def total_loss(loss: Callable[..., Any], weighted: bool, x: Tree, batch: Batch) -> Any:
     """The sum of the rows' losses, each times its weight."""
     rows = batch[0].shape[0]
+    batch = tuple([copy_of(array) if type(array) is Tensor else array for array in batch])  # the loss may write to it
     values = alone(loss(x, *(batch[:-1] if weighted else batch)), "the loss must return one value a row")
     shape = np.shape(values)
     if shape == (rows,):

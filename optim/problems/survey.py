@@ -10,8 +10,7 @@ import numpy as np
 
 import minigrad as mg
 from minigrad import Tensor
-from minigrad.core.graph import Node, ancestors
-from minigrad.extend import RowUse, analyze_rows, evaluating, notes, tally
+from minigrad.extend import Node, RowUse, analyze_rows, ancestors, evaluating, notes, tally
 from optim.data.sources import Batch
 from optim.leaves import FIXED, Layout, to_numpy
 

@@ -12,7 +12,7 @@ from minigrad.extend import auto_jit, prepare
 from optim.data.checks import as_dense
 from optim.data.chunks import Resident
 from optim.data.sources import Batch
-from optim.leaves import Layout, Leaves, Tree, to_numpy
+from optim.leaves import Layout, Leaves, Tree, as_tensor, to_numpy
 
 Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]  # compiles a function, or leaves it as it is
 
@@ -34,7 +34,8 @@ class Terms(Resident):
 
     @cached_property
     def _value(self) -> Callable[..., Any]:
-        return self.wrap(self.f)
+        f = self.f
+        return self.wrap(lambda x, block: f([as_tensor(leaf) for leaf in x], block))
 
     @cached_property
     def _value_and_grad(self) -> Callable[..., Any]:
@@ -63,11 +64,11 @@ class Terms(Resident):
     def cells_after(self, block: Batch, x: Leaves, cells: Leaves, key: tuple[int, ...]) -> Leaves:
         """What the loss leaves in the States of x."""
         with mg.no_grad(), self.layout.isolated(key, cells):
-            self._value([mg.Tensor(leaf) for leaf in x], block)
+            self._value(x, block)
             return [to_numpy(cell) for cell in self.layout.cells()]
 
     def value(self, block: Batch, x: Leaves) -> Leaves:
-        return [to_numpy(self._value([mg.Tensor(leaf) for leaf in x], block))]
+        return [to_numpy(self._value(x, block))]
 
     def value_and_grad(self, block: Batch, x: Leaves) -> Leaves:
         value, grad = self._value_and_grad(x, block)

@@ -17,6 +17,7 @@ from optim.methods.first_order.base import State
 from optim.run.step import Fixed, Step
 
 Commit = Callable[[int], AbstractContextManager[None]]  # gives a block in which so many steps count as taken
+_SEVERAL = ("batch", "noise")  # the draws that are several arrays
 
 
 class Eager:
@@ -35,8 +36,8 @@ class Eager:
 
     @cached_property
     def buffers(self) -> list[np.ndarray]:
-        """The arrays of the state, without the tables."""
-        return extend.flatten(self._state | {"table": []})[0]
+        """The arrays of the state."""
+        return extend.flatten(self._state)[0]
 
     def take(self, draws: Draws, commit: Commit) -> None:
         tables, fixed = self.state["table"], self.step.fixed
@@ -73,10 +74,11 @@ class Compiled(Eager):
         self._compile_for(draws)
 
     def _compile_for(self, draws: Draws) -> None:
-        self.loop = extend.Loop(partial(_iteration, self.step), self._state, draws, self.step.fixed, strict=self.strict)
+        arrays, names = _flat(draws)
+        iteration = partial(_iteration, self.step, names)
+        self.loop = extend.Loop(iteration, self._state, arrays, self.step.fixed, strict=self.strict, copy=False)
+        self.buffers = self.loop.buffers
         self.shapes = _batch_shapes(draws)
-        self._state = self.loop.state
-        vars(self).pop("buffers", None)
 
     def take(self, draws: Draws, commit: Commit) -> None:
         if (shapes := _batch_shapes(draws)) != self.shapes:
@@ -84,14 +86,23 @@ class Compiled(Eager):
                 return super().take(draws, commit)
             self._compile_for(draws)
         with commit(len(draws["k"])):
-            self.loop.run(draws)
+            self.loop.run(_flat(draws)[0])
 
     def retrace(self) -> None:
         self.loop.retrace()
 
 
-def _iteration(step: Step, state: State, draw: Draws, fixed: Fixed) -> State:
+def _flat(draws: Draws) -> tuple[list[np.ndarray], list[str]]:
+    """The arrays of some draws, each with its name. Those of a batch or of noise share one."""
+    named = [(name, array) for name, part in draws.items() for array in (part if name in _SEVERAL else [part])]
+    return [array for _, array in named], [name for name, _ in named]
+
+
+def _iteration(step: Step, names: list[str], state: State, arrays: list[Tensor], fixed: Fixed) -> State:
     """The step sees only the drawn rows of a table, so that it costs the same however many there are."""
+    draw: Draws = {}
+    for name, array in zip(names, arrays):
+        draw[name] = (*draw.get(name, ()), array) if name in _SEVERAL else array
     new = step(state | {"table": [table[draw["rows"]] for table in state["table"]]}, draw, fixed)
     return new | {"table": [old.at[draw["rows"]].set(rows) for old, rows in zip(state["table"], new["table"])]}
 

@@ -10,6 +10,7 @@ import numpy as np
 
 import minigrad as mg
 from minigrad import Tensor
+from minigrad.extend import prepare
 from optim.data.rows import Streamed
 from optim.data.sources import RECENT, Draws, Source, timetable
 from optim.leaves import FIXED, Leaves, to_numpy
@@ -23,11 +24,14 @@ from optim.run.plan import Plan
 from optim.run.step import Step, as_buffer
 
 _COPY_SECONDS = 5e-8  # of steps between two copies of the state, for each of its numbers: 20 times what a copy takes
+_FIRST_COPY_SECONDS = 0.002  # until then the first state serves, which can be made again
 
 
 class FirstOrderRun(Run):
-    """Starts out eager; see `compile`."""
+    """It has a state once `compile` or `begin` has been called."""
 
+    executor: Eager
+    earlier: dict[str, Any] | None = None  # the `state` of a result that it continues
     chunk: int | None = None  # the first row of the part that it runs on, under `LocalSGD`
 
     def __init__(self, objective: Objective, plan: Plan, source: Source, start: np.ndarray) -> None:
@@ -37,25 +41,39 @@ class FirstOrderRun(Run):
         self.is_stream = isinstance(objective.problem.rows, Streamed)
         self.period = self.rule.renewal_period(objective.problem.n, source.batch_size)
         self.step = Step(objective, self.method, source)
-        self.executor = Eager(self.step, self._first_state(start))
+        self.start = start
         self.running_since = 0  # the step from which the losses in the state have been added up
-        # For `last_finite`: a copy of a finite state, the draws since, and when the next copy is due.
+        # For `last_finite`: a copy of a finite state, unless that is the first, the draws since, and when the next copy is due.
         self.finite_state: list[np.ndarray] = []
         self.draws_since: list[Draws] = []
-        self.copy_due = 0.0
+        self.copy_due = _COPY_SECONDS * objective.size + _FIRST_COPY_SECONDS
 
-    def _first_state(self, start: np.ndarray) -> State:
+    def _first_state(self, jit: bool | str) -> State:
+        """Compiled code makes it ten times as fast, which a short run notices."""
         problem: Any = self.objective.problem
-        x = self.objective.layout.split(start)
-        state = {"method": self.method.initial_state(list(map(Tensor, x))), "memory": self.rule.first_memory(x)}
+        layout = self.objective.layout
+        x = layout.split(self.start)
+        make = self.step.settings.first_state
+        try:
+            compiled = prepare(make, x) if jit else None
+        except mg.TraceError:
+            compiled = None
+        state = compiled.build(compiled(*x)) if compiled else mg.tree_map(as_buffer, make(list(map(Tensor, x))))
         if self.is_stream:
-            self.loss_at_start = self._loss_at_head(start)
+            self.loss_at_start = self._loss_at_head(self.start)
             state["running"] = np.zeros(self.loss_at_start.shape)
         elif self.plan.has_running_loss:
-            state["running"] = 0.0
-            state["first_loss"] = math.nan
-        state["cells"] = self.objective.layout.cells()
-        return mg.tree_map(as_buffer, state) | {"table": problem.new_table(x) if self.rule.keeps_table else []}
+            state["running"] = np.zeros(())
+            state["first_loss"] = np.full((), np.nan)
+        state["cells"] = [as_buffer(cell) for cell in layout.cells()]
+        state["table"] = problem.new_table(x) if self.rule.keeps_table else []
+        if self.earlier is not None:
+            states.take_over(self.earlier, state, self.rule, layout)
+        return state
+
+    def begin(self, jit: bool | str = False) -> None:
+        if not hasattr(self, "executor"):
+            self.executor = Eager(self.step, self._first_state(jit))
 
     @property
     def state(self) -> State:
@@ -64,6 +82,7 @@ class FirstOrderRun(Run):
     # Steps
 
     def compile(self, jit: bool | str) -> None:
+        self.begin(jit)
         strict = jit == "auto"
         if jit and type(self.executor) is not Eager:
             self.executor.retrace()
@@ -96,10 +115,10 @@ class FirstOrderRun(Run):
         self.executor.take(draws, self.commit)
 
     def _remember(self, draws: Draws) -> None:
-        if self.seconds >= self.copy_due and (not self.steps or self.is_finite()):
+        if self.seconds >= self.copy_due and self.is_finite():
             self.finite_state = [buffer.copy() for buffer in self.executor.buffers]
             self.draws_since = []
-            self.copy_due = self.seconds + max(_COPY_SECONDS * sum(array.size for array in self.finite_state), 1e-3)
+            self.copy_due = self.seconds + _COPY_SECONDS * sum(array.size for array in self.finite_state)
         if self.seconds <= self.copy_due:
             self.draws_since.append(draws)
 
@@ -141,12 +160,14 @@ class FirstOrderRun(Run):
     # Looking at it
 
     def answer(self) -> np.ndarray:
+        if not self.steps and self.earlier is None:
+            return self.start
         layout = self.objective.layout
         with np.errstate(all="ignore"):  # and an average may round to past a bound
-            return layout.inside(layout.join(self.method.answer(self.state["method"])))
+            return layout.inside(layout.join(self.method.answer(self.state["method"]), self.start.dtype))
 
     def iterate(self) -> np.ndarray:
-        return self.objective.layout.join(self.method.iterate(self.state["method"]))
+        return self.objective.layout.join(self.method.iterate(self.state["method"]), self.start.dtype)
 
     def cells(self) -> Leaves:
         return [cell.copy() for cell in self.state["cells"]]
@@ -194,8 +215,8 @@ class FirstOrderRun(Run):
 
     def last_finite(self) -> Point:
         x, steps = self.iterate(), self.steps
-        if self.finite_state and not np.isfinite(x).all():  # NaN leaves no clue, so take the fatal steps again
-            states.write(self.state, self.finite_state)
+        if self.draws_since and not np.isfinite(x).all():  # NaN leaves no clue, so take the fatal steps again
+            states.write(self.state, self.finite_state or states.by_name(self._first_state(jit=False)))
             for draws, i in [(each, i) for each in self.draws_since for i in range(len(each["k"]))]:
                 x = self.iterate()
                 self.executor.take(mg.tree_map(itemgetter(slice(i, i + 1)), draws), self.commit)
@@ -260,6 +281,7 @@ class FirstOrderRun(Run):
         if running is not None and "running" in self.state:
             self.state["running"][...] = running
         self.executor.reload(snapshot.get("lazy"))
+        self.copy_due = 0.0
 
 
 class _Commit(uninterrupted):

@@ -30,6 +30,7 @@ class LocalRun(FirstOrderRun):
         self.runner = ChunkRunner(objective, plan, False)
 
     def compile(self, jit: bool | str) -> None:
+        self.begin()
         self.runner = ChunkRunner(self.objective, self.plan, jit)
         if jit:
             self.objective.problem.probe(self.runner.try_out)
@@ -108,6 +109,7 @@ class ChunkRunner(Resident):
     def _new_run(self, source: Source) -> FirstOrderRun:
         layout = self.objective.layout
         run = FirstOrderRun(self.objective, self.plan, source, layout.join(layout.start))
+        run.begin()
         run.chunk, run.period = 0, 0  # a renewed memory comes with the state
         if self.jit:
             run.executor = Compiled(run.step, run.state, run.example_draws(), strict=self.jit == "auto")

@@ -13,7 +13,7 @@ from optim.data.rows import OnDask, Streamed, Table
 from optim.data.sources import Batch
 from optim.leaves import FIXED
 from optim.methods import GD, Method, Nesterov, SearchMethod, local_steps
-from optim.methods.first_order.roles import Role, roles_of
+from optim.methods.first_order.roles import roles_of
 from optim.methods.search.stopping import default_tol
 from optim.problems.base import Problem
 from optim.problems.objective import Objective
@@ -71,7 +71,6 @@ def make_plan(
         method = problem.default_method(objective, batch_size)
     is_search = not isinstance(method, Method)
     if isinstance(method, Method):
-        method = method.for_leaves(_roles(objective))
         batch_size = problem.batch_size(batch_size, method.rule.default_batch)
     elif not isinstance(method, SearchMethod):
         hint = f"{method.__name__}(), with its brackets" if isinstance(method, type) else "optim.Adam(1e-3)"
@@ -112,12 +111,14 @@ def plan_history(plan: Plan, problem: Problem, record: int | Iterable[int] | Non
         plan.has_running_loss = record is None
 
 
-def _roles(objective: Objective) -> list[Role]:
-    """Weight decay skips what the penalty skips, such as an intercept."""
-    layout = objective.layout
-    roles = roles_of(layout.structure.build(layout.start))
-    penalized = len(objective.problem.penalized(layout.start))
-    return roles[:penalized] + [role._replace(decays=False) for role in roles[penalized:]]
+def bind_method(plan: Plan, objective: Objective) -> None:
+    """Tell a first-order method what each leaf is. Weight decay skips what the penalty skips, such as an intercept."""
+    notes, layout = objective.survey.notes, objective.layout
+    if "roles" not in notes:
+        roles = roles_of(layout.structure.build(layout.start))
+        penalized = len(objective.problem.penalized(layout.start))
+        notes["roles"] = roles[:penalized] + [role._replace(decays=False) for role in roles[penalized:]]
+    plan.method = plan.method.for_leaves(notes["roles"])
 
 
 def searches(plan: Plan, problem: Problem) -> bool:

@@ -4,16 +4,13 @@ docs/files.md states the names. They are the keys of the methods' states, and ow
 """
 
 import re
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from minigrad.extend import flatten
 from optim.leaves import Layout, Leaves, Tree, to_numpy
-from optim.methods.first_order.base import Method, State
-
-if TYPE_CHECKING:
-    from optim.run.first_order import FirstOrderRun
+from optim.methods.first_order.base import Method, Rule, State
 
 FORMAT = 3
 _LEAF = re.compile(r"\b(x|rule|mean|spread)\.(\d+)")  # where the name of a state's array has the number of its leaf
@@ -55,32 +52,35 @@ def state_of(method: Method, layout: Layout, own: State, cells: Leaves, k: int) 
     }
 
 
-def take_over(run: "FirstOrderRun", state: dict[str, Any]) -> None:
-    """Have a new run continue from the `state` of an earlier result."""
+def steps_in_state(state: object) -> int:
+    """How many steps have led to the `state` of a result."""
     if not isinstance(state, dict) or not state.keys() >= {"k", "method"}:
         raise TypeError("state must be the `state` of an earlier result")
     check_format(state, "this state")
-    ours = list(run.objective.layout.structure.paths)
+    return int(state["k"])
+
+
+def take_over(state: dict[str, Any], into: State, rule: Rule, layout: Layout) -> None:
+    """Write the `state` of an earlier result into the first state of a run."""
+    ours = list(layout.structure.paths)
     theirs = list(state.get("names", ours))
     if sorted(ours) != sorted(theirs):
         raise ValueError(f"state comes from an x of another shape, with the leaves {theirs} and not {ours}")
     renumber = lambda match: f"{match[1]}.{ours.index(theirs[int(match[2])])}"
     saved = {name if ours == theirs else _LEAF.sub(renumber, name, 1): a for name, a in state["method"].items()}
-    buffers = by_name(run.state["method"])
-    is_foreign = state.get("keeps", run.rule.keeps) != run.rule.keeps and any("rule." in name for name in saved)
+    buffers = by_name(into["method"])
+    is_foreign = state.get("keeps", rule.keeps) != rule.keeps and any("rule." in name for name in saved)
     if is_foreign or _shapes(saved) != _shapes(buffers):
         raise ValueError("state comes from another kind of method, or from an x of another shape")
-    cells = dict(zip(run.objective.layout.structure.state_paths, run.state["cells"]))
+    cells = dict(zip(layout.structure.state_paths, into["cells"]))
     saved_cells = state.get("cells", cells)
     if _shapes(saved_cells) != _shapes(cells):
         raise ValueError(f"state comes from an x with the States {_shapes(saved_cells)}, not {_shapes(cells)}")
     _copy(buffers, saved)
     _copy(cells, saved_cells)
-    layout = run.objective.layout
     for name, buffer in buffers.items():  # the earlier run may have had other bounds
         if layout.limits and (leaf := re.search(r"\bx\.(\d+)$", name)):
             np.clip(buffer, *(layout.split(side)[int(leaf[1])] for side in layout.limits), out=buffer)
-    run.first_k = int(state["k"])
 
 
 def _shapes(arrays: dict[str, Any]) -> dict[str, tuple[int, ...]]:

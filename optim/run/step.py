@@ -11,6 +11,8 @@ from optim.leaves import Leaves, Tree, as_tensor, number
 from optim.methods.first_order.base import Clock, Method, Oracle, Rows, Rule, State
 from optim.problems.objective import Objective
 
+_PLAIN = (int, float, bool, str, type(None))
+
 
 class Fixed(NamedTuple):
     """What all steps of a run read. It is an argument and no constant, so that one compiled loop serves every run."""
@@ -43,19 +45,21 @@ class Step:
         self.objective = objective
         self.method = method
         self.source = source
+        self.settings = Settings(method)
         self.penalized = len(objective.problem.penalized(objective.layout.start))
         problem, penalty = objective.problem, objective.penalty
-        self._reached = (
-            (type(problem), problem.total) if _is_ours(problem) else problem,
+        self._reached = [
+            type(problem),
+            problem.total if _is_ours(problem) else problem,
             type(source).batch,
             objective.layout,
-            _without_step_sizes(method),
+            self.settings,
             penalty.l1 if penalty.is_elastic_net else penalty,
             self.penalized,
             type(method.rule).estimate is not Rule.estimate and problem.n,
-        )
+        ]
 
-    def __reaches__(self) -> tuple[object, ...]:
+    def __reaches__(self) -> list[object]:
         """All that a trace of the step depends on, for the guards. Data and step sizes are arguments."""
         return self._reached
 
@@ -112,13 +116,32 @@ def _is_ours(thing: object) -> bool:
     return type(thing).__module__.partition(".")[0] == "optim"
 
 
-def _without_step_sizes(part: object) -> object:
-    """The settings of a method, and of the methods inside it."""
-    if isinstance(part, Method) and _is_ours(part):
-        return type(part), _without_step_sizes(vars(part) | {"lr": None})
-    if type(part) is dict:
-        return tuple(part), _without_step_sizes(tuple(part.values()))
-    return tuple([_without_step_sizes(entry) for entry in part]) if type(part) is tuple else part
+class Settings:
+    """A method, which guards know by all but its step sizes."""
+
+    def __init__(self, method: Method) -> None:
+        self.method = method
+        self._parts: list[object] = []
+        self._take_apart(method)
+
+    def __reaches__(self) -> list[object]:
+        return self._parts
+
+    def _take_apart(self, part: object) -> None:
+        if type(part) is tuple or type(part) is dict:
+            self._parts += part if type(part) is dict else [len(part)]
+            for entry in part.values() if type(part) is dict else part:
+                self._take_apart(entry)
+        elif type(part) not in _PLAIN and isinstance(part, Method) and _is_ours(part):
+            self._parts.append(type(part))
+            self._take_apart(vars(part) | {"lr": None})
+        else:
+            self._parts.append(part)
+
+    def first_state(self, x: list[Tensor]) -> State:
+        """The method's own state and its estimate's memory, before the first step."""
+        state = {"method": self.method.initial_state(x), "memory": self.method.rule.first_memory(x)}
+        return mg.tree_map(lambda leaf: leaf if isinstance(leaf, Tensor) else as_buffer(leaf), state)
 
 
 def conform(new: Tree, old: Tree) -> Tree:

@@ -19,7 +19,14 @@ def recurrence(x, y):
     return last + all_of_them.sum(axis=0)
 
 
+def written(x, where, values):
+    x = x * 1
+    x[where] = values
+    return x
+
+
 APART = {
+    "a column written": lambda x, y: written(x, np.s_[:, 1], y),
     "elementwise": lambda x, y: mg.tanh(x) * y[:, None],
     "product": lambda x, y: (W @ x.T).T @ W[0],
     "softmax": lambda x, y: mg.softmax(x, axis=1),
@@ -42,6 +49,8 @@ APART = {
     "custom rule": lambda x, y: mg.custom_vjp(np.floor, lambda g, out, x: (g,))(x),
 }
 MIXED = {
+    "a row written": lambda x, y: written(x, 0, 0.0),
+    "written in reverse": lambda x, y: written(x, np.s_[::-1, 1], y),
     "centred": lambda x, y: x - x.mean(axis=0),
     "softmax over rows": lambda x, y: mg.softmax(x, axis=0),
     "reversed": lambda x, y: x[::-1],
