@@ -138,7 +138,7 @@ def _source(objective: Objective, plan: Plan) -> Source:
     source = None
     if plan.batch_size and not local_steps(plan.method):
         source = problem.source(layout.start, plan.batch_size, plan.sampling, plan.seed)
-        source.epochs = plan.stream_epochs or 1
+        source.epochs = plan.stream_epochs
         source.serves_states = bool(layout.states)
     if layout.states:
         layout.refusal = why_states_are_lost(plan, problem)

@@ -87,7 +87,10 @@ def _as_numbers(name: str, data: Any) -> np.ndarray:
             f"the column {columns[0]!r} of {name} is categorical; encode it, as with pandas.get_dummies, "
             "or convert it with .astype(float) if it holds quantities"
         )
-    array = np.asarray(data)
+    try:
+        array = np.asarray(data)
+    except ValueError:
+        raise ValueError(f"the rows of {name} differ in length; pad them to one length") from None
     if array.dtype.kind == "O" and not any(isinstance(entry, str | bytes) for entry in array.flat):
         try:
             array = array.astype(np.float64)  # a data frame of mixed number types

@@ -35,7 +35,7 @@ class Source:
     in_order = False  # whether it starts at the top of its data, also in a run that continues another
     in_blocks = False  # whether each step takes a full pass instead, block by block
     serves_states = False  # whether x has States, as batch norm does, which takes no lone row and needs `recent`
-    epochs = 1  # how often an iterable is read
+    epochs = 0  # how often an iterable is to be read, if that was asked for
     is_cut_short = False  # whether it has given a last batch that a longer run would not
     columns: Sequence[list[Any] | None] = ()  # their names, where only the first rows tell
 

@@ -98,10 +98,10 @@ class ChunkSource(FreshSource):
 
     def _read(self, chunks: Iterable[Data]) -> Iterator[Batch]:
         epoch = 0
-        while epoch < self.epochs:
+        while epoch < max(self.epochs, 1):
             rows = 0
             for chunk in chunks:
-                if any(np.shape(array)[:1] != (0,) for array in take_apart(arguments_of(chunk))[0].values()):
+                if not all(map(_is_empty, take_apart(arguments_of(chunk))[0].values())):
                     batch = self.checked(chunk)
                     rows += len(batch[0])
                     yield batch
@@ -114,7 +114,7 @@ class ChunkSource(FreshSource):
         ready, size = self._ready()
         count = min(count, ready)
         # A run with more epochs would fill this batch up.
-        self.is_cut_short |= self.epochs > 1 and self.waiting is None and size not in (0, self.batch_size)
+        self.is_cut_short |= self.epochs > 0 and self.waiting is None and size not in (0, self.batch_size)
         return count, {"batch": by_step(tuple(array[: count * size] for array in self.held), count)} if count else {}
 
     def recent(self, stop: int) -> list[Batch]:
@@ -146,6 +146,10 @@ class ChunkSource(FreshSource):
             self.held = join([self.held, self.waiting]) if count else self.waiting
             self.waiting = None
         return (count - spare) // self.batch_size, self.batch_size
+
+
+def _is_empty(array: Data) -> bool:
+    return len(array) == 0 if isinstance(array, list | tuple) else getattr(array, "shape", ())[:1] == (0,)
 
 
 def row_shapes(batch: Batch) -> list[tuple[int, ...]]:

@@ -2,12 +2,18 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
+from optim.data.rows import Streamed, Table
+from optim.data.sources import Batch
+from optim.leaves import Tree
 from optim.problems.base import Problem, as_problem
 from optim.problems.objective import Objective
+from optim.problems.stream import Equation
+
+Curvature = TypeVar("Curvature", float, np.ndarray)
 
 DENSE_SIZE = 1000  # up to this size the least eigenvalue, which products find slowly, comes from the whole matrix
 _LANCZOS_STEPS = 300
@@ -48,7 +54,7 @@ class Constants(Mapping[str, Constant]):
         return f"Constants({', '.join(f'{name}={value:.6g} ({value.kind})' for name, value in self.items())})"
 
 
-def constants(problem: Any, x: Any = None) -> Constants:
+def constants(problem: Problem | Callable[[Tree], Any], x: Tree = None) -> Constants:
     """The constants of the problem's smooth part, an L2 penalty included.
 
     `L` is the greatest curvature of the objective, `L_max` that of any one row (times its relative weight),
@@ -70,10 +76,10 @@ def constants(problem: Any, x: Any = None) -> Constants:
 class Smoothness:
     """What a method may ask in order to derive its step size. Nothing is computed before it is asked for."""
 
-    def __init__(self, problem: Problem, x: Any, head: Any, batch_size: int | None) -> None:
+    def __init__(self, problem: Problem, x: Tree, head: Batch, batch_size: int | None) -> None:
         self._problem, self._x, self._head = problem, x, head
-        self._batch_size = batch_size if problem.has_rows or problem.is_endless else None
-        self.exists = problem.has_objective
+        self._batch_size = batch_size if isinstance(problem.rows, Table | Streamed) else None
+        self.exists = not isinstance(problem, Equation)
 
     @cached_property
     def _constants(self) -> list[Constants]:
@@ -98,6 +104,13 @@ class Smoothness:
         return float(L)
 
 
+def surveyed(problem: Problem, x: Tree) -> Objective:
+    """The objective, with passes in the blocks that its loss allows."""
+    objective = Objective(problem, x)
+    objective.problem = problem.in_blocks(objective.layout, problem.survey(objective.layout))
+    return objective
+
+
 def check_definite(hessian: np.ndarray, eps: float, consequence: str) -> None:
     """Refuse a Hessian that is not clearly positive definite, whatever the units of the variables."""
     scale = np.sqrt(np.maximum(np.diag(_finite(hessian)), 0))
@@ -111,8 +124,8 @@ def check_definite(hessian: np.ndarray, eps: float, consequence: str) -> None:
 class _Local(Constants):
     """Any problem, from its Hessian at x."""
 
-    def __init__(self, problem: Problem, x: Any) -> None:
-        self._objective = Objective(problem, x)
+    def __init__(self, problem: Problem, x: Tree) -> None:
+        self._objective = surveyed(problem, x)
         self._v = self._objective.flatten(x)
         self._product = partial(self._objective.hvp, self._v)
 
@@ -166,7 +179,7 @@ def lanczos(product: Callable[[np.ndarray], np.ndarray], size: int, least: bool 
     return max(value - error, 0.0) if least else abs(value) + error
 
 
-def _finite(curvature: Any) -> Any:
+def _finite(curvature: Curvature) -> Curvature:
     if not np.isfinite(curvature).all():
         raise ValueError("the curvature of the objective is not finite at x")
     return curvature

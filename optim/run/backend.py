@@ -141,7 +141,7 @@ class Backend:
 def _weigh(run: Run, series: Series) -> tuple[float, str]:
     """After how many eager passes compiling repays itself, and why."""
     objective, plan = run.objective, run.plan
-    steps = min(plan.steps, run.source.expected_steps)
+    steps = min(plan.steps, run.source.expected_steps * (plan.stream_epochs or 1))
     each = step_seconds(run)
     if run.knows_point:
         # Nobody knows how many passes a search will take. Compile at once if a few dozen would repay it, and otherwise

@@ -381,3 +381,13 @@ def test_optimizer_leaves_old_graphs_and_unused_parameters_alone():
     for method in (optim.SAGA(0.1), optim.LBFGS()):
         with pytest.raises(TypeError, match="with minimize"):
             optim.Optimizer([w], method)
+
+
+@pytest.mark.parametrize("pack", [dict, lambda **parts: tuple(parts.values())], ids=["dict", "tuple"])
+def test_a_weight_in_two_modules_stays_tied(pack):
+    first, second = (models.Linear(1, 1, bias=False, seed=0, dtype=float) for _ in range(2))
+    second.weight = first.weight
+    both = lambda x: list(x.values()) if isinstance(x, dict) else x
+    f = lambda x: sum((layer.weight.sum() - target) ** 2 for layer, target in zip(both(x), [1, 3]))
+    a, b = both(minimize(f, pack(first=first, second=second)).x)
+    assert a.weight is b.weight and a.weight.item() == pytest.approx(2)

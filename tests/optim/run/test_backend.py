@@ -97,3 +97,58 @@ def test_the_work_of_the_loss_decides_the_backend_and_the_blocks_of_a_pass(width
     assert result.backend == backend
     minimize(result.problem, 1.0, optim.Adam(), steps=1, record=2, jit=False)
     assert max(seen) == rows
+
+
+def test_a_series_of_short_calls_comes_to_be_compiled_but_a_repeated_call_keeps_its_bits():
+    def backends(starts):
+        f = lambda x, unique=len(set(starts)): (x - unique) ** 2
+        return [minimize(f, start, SGD(0.1), steps=100, record=2).backend for start in starts]
+
+    assert set(backends([1.0] * 6)) == {"numpy"}
+    assert backends(np.arange(6.0))[::5] == ["numpy", "numba"]
+
+
+@pytest.mark.parametrize("method", [optim.Adam, optim.SAGA, lambda lr: optim.Averaged(SGD(lr))])
+def test_a_second_call_does_not_trace(method):
+    calls = []
+
+    def run(i):
+        loss = lambda w, X, y: calls.append(1) or optim.losses.squared(X @ w, y) + 0 * mg.random.normal()
+        problem = optim.FiniteSum(loss, noise.normal(size=(30, 2)), noise.normal(size=30), penalty=optim.L2(0.1 + i))
+        return minimize(problem, np.full(2, i), method(0.01 + i / 100), steps=5 + i, seed=i, jit=True)
+
+    run(0)
+    calls.clear()
+    assert run(1).backend == "numba" and not calls
+
+
+def test_auto_runs_eagerly_what_draws_or_counts():
+    rng, count = np.random.default_rng(0), [0]
+    drawing = lambda x: (x - (10.0 if rng.random() < 0.1 else 0.0)) ** 2
+
+    def counting(x):
+        count[0] += 1
+        return (x - count[0] % 2) ** 2
+
+    for f, mean in (drawing, 1), (counting, 0.5):
+        result = minimize(f, 0.0, optim.Averaged(SGD(0.1)), steps=600, record=2)
+        assert result.backend == "numpy" and result.x == pytest.approx(mean, rel=0.3)
+
+
+def test_auto_hides_no_error_of_ours(monkeypatch):
+    monkeypatch.setattr("optim.run.executors._flat", lambda draws: draws.missing)
+    with pytest.raises(AttributeError, match="missing"):
+        minimize(bowl, 1.0, SGD(0.1), steps=5000)
+
+
+@pytest.mark.parametrize("method", [SGD(0.3), optim.GD(0.3)], ids=repr)
+def test_detect_anomaly_names_the_op_in_a_run_that_would_be_compiled(method):
+    with mg.detect_anomaly(), pytest.raises(FloatingPointError, match="result of sqrt"):
+        minimize(optim.FiniteSum(lambda x, a: mg.sqrt(a * x), [1.0, 2.0]), 1.0, method, steps=50, jit=True)
+
+
+def test_a_parameter_that_a_branch_leaves_unused_moves_alike_on_both_backends():
+    loss = lambda p, y: mg.cond(y[0] > 0, lambda: (p["a"] - y) ** 2, lambda: (p["b"] - y) ** 2)
+    problem, options = optim.FiniteSum(loss, [1.0, -1.0, -2.0]), {"steps": 7, "batch_size": 1, "record": 2}
+    eager, compiled = (minimize(problem, {"a": 0.0, "b": 0.0}, optim.Adam(0.1), jit=j, **options) for j in (False, True))
+    assert compiled.x == pytest.approx(eager.x)

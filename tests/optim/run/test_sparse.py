@@ -76,3 +76,20 @@ def test_a_million_columns():
     result = optim.minimize(problem, np.zeros(d), optim.SAGA(), epochs=100)
     np.testing.assert_allclose(result.x[:: d // n], 1.5, atol=1e-6)
     assert np.count_nonzero(result.x) == n
+
+
+@pytest.mark.parametrize("labels", [bool, np.uint8, np.int16, np.int64, np.float16, np.float32, ">f8"])
+@pytest.mark.parametrize("entries", [bool, np.int8, np.float32])
+def test_labels_and_entries_of_any_dtype_are_compiled(entries, labels):
+    X, y = DENSE != 0, TASKS["binary"][1]
+    fit = lambda X, y, jit: optim.minimize(
+        optim.LinearSum(losses.logistic, X, y), np.zeros(D), optim.SAGA(0.3), steps=20, record=2, jit=jit
+    )
+    lazy = fit(scipy.sparse.csr_array(X.astype(entries)), y.astype(labels), True)
+    np.testing.assert_allclose(lazy.x, fit(X, y, False).x, rtol=1e-6)
+
+
+def test_each_column_may_have_its_own_l1():
+    penalty = optim.L1(np.linspace(0, 0.01, D)[:, None])
+    lazy, dense = (run(X, optim.SAGA(0.3), "classes", penalty, batch_size=6, record=2) for X in (SPARSE, DENSE))
+    np.testing.assert_allclose(lazy, dense, rtol=1e-9, atol=1e-12)
