@@ -1,7 +1,7 @@
 """Derivatives of single rows, which the analysis of sampling methods needs and their steps do not."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -11,10 +11,14 @@ from optim.data.checks import as_dense, is_sparse
 from optim.data.sources import Batch
 from optim.leaves import FIXED
 
+if TYPE_CHECKING:
+    from optim.problems.objective import Objective
+    from optim.problems.sums import FiniteSum
+
 BLOCK_NUMBERS = 2**20  # rows × parameters held at once
 
 
-def row_loss(objective: Any) -> Callable[..., Any]:
+def row_loss(objective: "Objective") -> Callable[..., Any]:
     """The loss of one row, times its relative weight, as a function of the flat parameters and that row."""
     layout, total = objective.layout, objective.problem.total
     return lambda v, *row: total(layout.build(layout.split(v)), tuple(entry[None] for entry in row))
@@ -29,12 +33,12 @@ def map_rows(f: Callable[..., Any], *arrays: np.ndarray) -> np.ndarray:
             return np.array([f(*row) for row in zip(*arrays)], np.float64)
 
 
-def gradient_covariance(objective: Any, v: np.ndarray, as_sampled: bool = False) -> np.ndarray:
+def gradient_covariance(objective: "Objective", v: np.ndarray, as_sampled: bool = False) -> np.ndarray:
     """The covariance of the rows' gradients at v, where a row of weight 2 counts as two rows.
 
     With `as_sampled`, that of what a sampling method sees instead: a uniformly drawn row's gradient times its weight.
     """
-    problem = objective.problem
+    problem: Any = objective.problem
     gradient = mg.grad(row_loss(objective))
     repeated = problem.weights is not None and not as_sampled
 
@@ -48,7 +52,7 @@ def gradient_covariance(objective: Any, v: np.ndarray, as_sampled: bool = False)
 
 
 def triangle(
-    problem: Any, matrix: Callable[[Batch], np.ndarray], rows: int | None = None, key: tuple[int, int] = (0, FIXED)
+    problem: "FiniteSum", matrix: Callable[[Batch], np.ndarray], rows: int | None = None, key: tuple[int, int] = (0, FIXED)
 ) -> np.ndarray:
     """A square R with RᵀR = AᵀA/n, where A stacks matrix(block) for all blocks of so many rows.
 
@@ -56,10 +60,10 @@ def triangle(
     """
     joined: Any = lambda upper, more: np.linalg.qr(np.vstack([upper, more]), mode="r")
 
-    def of_part(part: Any) -> Any:
+    def of_part(part: "FiniteSum") -> Any:
         upper = None
         for index, block in enumerate(part.blocks(rows)):
-            with sandbox((*key, part.first_row, index)):  # the draws that `Problem.reduce` gives this block
+            with sandbox((*key, part.rows.first_row, index)):  # the draws that `Problem.reduce` gives this block
                 more = matrix(as_dense(block))
             upper = joined(np.zeros((more.shape[1],) * 2) if upper is None else upper, more)
         return upper
@@ -67,14 +71,14 @@ def triangle(
     return problem.fold(of_part, joined) / np.sqrt(problem.n)
 
 
-def steepest_curvature(objective: Any, v: np.ndarray, problem: Any) -> float:
+def steepest_curvature(objective: "Objective", v: np.ndarray, problem: "FiniteSum") -> float:
     """The greatest curvature at v of any row or, of many, among the longest and heaviest and an even spread."""
     rows, half = np.arange(problem.n), max(BLOCK_NUMBERS // v.size, 16) // 2
     if problem.n > 2 * half:
         sizes = [(1 + squared_lengths(block[0])) * problem.relative_weights(block) for block in problem.blocks()]
         longest = np.argpartition(np.concatenate(sizes), -half)[-half:]
         rows = np.union1d(longest, np.linspace(0, problem.n - 1, half, dtype=int))
-    loss, batch = row_loss(objective), problem.rows(rows)
+    loss, batch = row_loss(objective), problem.rows[rows]
     one_row = lambda u, *row: mg.hvp(lambda v: loss(v, *row), v, u)
     return float(np.max(row_curvatures(lambda u: map_rows(one_row, u, *batch), len(rows), v.size)))
 

@@ -20,6 +20,7 @@ DEFAULT_POINTS = 101  # at most, where they are not evaluated anyway
 SMALL_X = 100  # the history keeps x itself up to this many numbers
 STEPS_FOR_A_POINT = 25  # with a larger x, a point that nobody watches is then some 5% of the work
 STEPS_FOR_A_CHECK = 128  # at least, where a check only looks for divergence
+LARGE_X = 2**17  # beyond this both grow with x, since a step may touch only a few of its rows
 UNNOTICED_SECONDS = {True: 0.01, False: 0.08}  # of full passes, in a compiled run and in an eager one
 UNNOTICED_EPOCHS = 50  # for each full pass
 PATIENCE_ROWS, PATIENCE_STEPS = 1024, 100  # between points on a stream, whichever is less: one noisy step says little
@@ -65,8 +66,10 @@ class History:
         # Checks fall on steps that owe nothing to the budget, the history or the clock, so neither does the answer.
         plan = run.plan
         self.epochs = periodic(plan.epoch, thinning=not run.knows_point)
-        is_rare = not (plan.tol or run.knows_point) and plan.epoch < STEPS_FOR_A_CHECK
-        self.checks = periodic(STEPS_FOR_A_CHECK, thinning=True) if is_rare else self.epochs
+        self.dearness = max(run.objective.size / LARGE_X, 1)
+        period = math.ceil(STEPS_FOR_A_CHECK * self.dearness)
+        is_rare = not (plan.tol or run.knows_point) and plan.epoch < period
+        self.checks = periodic(period, thinning=True) if is_rare else self.epochs
         self.grid, self.capacity = self._choose_grid()
 
     def next_look(self) -> float:
@@ -164,7 +167,7 @@ class History:
         run, plan, objective = self.run, self.run.plan, self.run.objective
         if self.observers or run.knows_point:
             return DEFAULT_POINTS
-        intervals = DEFAULT_POINTS - 1 if objective.size <= SMALL_X else plan.steps / STEPS_FOR_A_POINT
+        intervals = DEFAULT_POINTS - 1 if objective.size <= SMALL_X else plan.steps / STEPS_FOR_A_POINT / self.dearness
         if plan.has_exact_points:
             is_compiled = bool(objective.jit)
             affordable = UNNOTICED_SECONDS[is_compiled] / pass_seconds(objective, is_compiled)

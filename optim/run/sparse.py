@@ -124,11 +124,11 @@ class Lazy(Eager):
         lrs = draws.get("lr", unused[:0])
         # fmt: off
         has_failed = _steps(
-            self.X.indptr, self.X.indices, self.X.data, _as_bits(self.y), (self.weights or [unused])[0],
-            draws.get("rows", np.zeros(0, np.int64)), lrs, _as_bits(draws.get("first", np.ones(1, bool))), len(lrs),
+            self.X.indptr, self.X.indices, self.X.data, _as_bytes(self.y), (self.weights or [unused])[0],
+            draws.get("rows", np.zeros(0, np.int64)), lrs, _as_bytes(draws.get("first", np.ones(1, bool))), len(lrs),
             cells, self.clock, now, (state["table"] or [unused])[0], state.get("running", unused),
-            self.loss.handle, z, _as_bits(targets), (row_weights or [unused])[0], (values or [unused])[0], slopes,
-            np.zeros((2, b, self.outputs)), b, *self.X.shape, self.outputs, self.y[0].size, len(self.clock),
+            self.loss.handle, z, _as_bytes(targets), (row_weights or [unused])[0], (values or [unused])[0], slopes,
+            np.zeros((2, b, self.outputs)), b, *self.X.shape, self.outputs, self.y[0].nbytes, len(self.clock),
             len(self.weights), problem.intercept, "anchor" in state["memory"], len(state["table"]),
             self.l1, self.l1.size > 1, float(self.step.objective.penalty.l2), self.step.method.sparse_form(),  # type: ignore[attr-defined]
         )
@@ -137,9 +137,9 @@ class Lazy(Eager):
             self.loss()  # raises what the loss raised
 
 
-def _as_bits(array: Array) -> Array:
-    """The loop only copies labels, so unsigned integers of their size stand for any dtype."""
-    return array.view(f"u{array.itemsize}")
+def _as_bytes(array: Array) -> Array:
+    """The loop only copies labels, so their bytes serve for any dtype."""
+    return array.view(np.uint8)
 
 
 # fmt: off
@@ -149,7 +149,7 @@ def _steps(
     rows: Array, lrs: Array, first: Array, steps: int,  # the draws
     cells: Array, clock: Array, now: Array, table: Array, running: Array,  # the state
     loss: Array, z: Array, targets: Array, row_weights: Array, value: Array, slopes: Array,  # a call of the loss
-    work: Array, b: int, n: int, d: int, outputs: int, y_width: int, clock_size: int,
+    work: Array, b: int, n: int, d: int, outputs: int, y_bytes: int, clock_size: int,
     weighted: int, intercept: int, anchored: int, tabled: int,
     l1s: Array, l1_stride: int, l2: float, fresh: float,
 ) -> int:
@@ -197,7 +197,7 @@ def _steps(
             if place + 6 < steps * b:  # random rows are bound by memory latency, so fetch ahead, link by link
                 far, near, following = rows[place + 6], rows[place + 3], rows[place + 1]
                 prefetch(indptr, far)
-                prefetch(y, far * y_width)
+                prefetch(y, far * y_bytes)
                 prefetch(table, far * outputs)
                 for p in range(indptr[near], indptr[near + 1], 8):
                     prefetch(columns, p)
@@ -212,8 +212,8 @@ def _steps(
                     at_anchor += entries[p] * cells[cell + _ANCHOR]
                 z[i * outputs + c] = scale * at_x + cells[bias + 4 * c + _U]
                 work[(b + i) * outputs + c] = at_anchor + cells[bias + 4 * c + _ANCHOR]
-            for c in range(y_width):
-                targets[i * y_width + c] = y[row * y_width + c]
+            for c in range(y_bytes):
+                targets[i * y_bytes + c] = y[row * y_bytes + c]
             if weighted:
                 row_weights[i] = weights[row]
 

@@ -1,17 +1,18 @@
 """What theory says about a run: a problem's constants, a method's bound, and the drift of a constant step."""
 
-from typing import Any
-
 import numpy as np
 
 import minigrad as mg
 from optim.data.checks import as_dense
 from optim.data.sources import Batch
-from optim.problems.base import as_problem
+from optim.leaves import Tree
+from optim.problems.base import Problem, as_problem
 from optim.problems.noisy import Noisy
 from optim.problems.objective import Objective
 from optim.problems.rowwise import gradient_covariance
-from optim.problems.smoothness import check_definite, constants
+from optim.problems.smoothness import check_definite, constants, surveyed
+from optim.problems.stream import Equation, Stream
+from optim.problems.sums import FiniteSum
 from optim.theory.bounds import bound
 
 __all__ = ["bound", "constants", "drift"]
@@ -20,7 +21,7 @@ _STREAM_ROWS = 2**18  # which leave a sampling error of about 1% in the drift
 _MAX_SIZE = 1000
 
 
-def drift(problem: Any, x_star: Any) -> Any:
+def drift(problem: Problem, x_star: Tree) -> Tree:
     """Δ, shaped like x, such that the average of SGD with a constant step γ tends to x* + γΔ + O(γ²).
 
     Δ = −½H⁻¹f‴(x*)[S], where H is the Hessian at the minimum `x_star`, C is the covariance of one sampled
@@ -31,11 +32,13 @@ def drift(problem: Any, x_star: Any) -> Any:
     -0.25
     """
     problem = as_problem(problem)
-    if not problem.has_objective or (problem.is_exact and not problem.has_rows):
+    if isinstance(problem, Equation) or (problem.is_exact and problem.rows is None):
         raise TypeError("drift comes from gradient noise, so it needs a Noisy, FiniteSum, LinearSum or Stream problem")
     if isinstance(problem, Noisy) and callable(problem.sigma):
         raise ValueError("drift needs noise of a constant size, not a schedule")
-    objective = Objective(problem.sample_of(_STREAM_ROWS) if problem.is_endless else problem, x_star)
+    objective = surveyed(problem.sample_of(_STREAM_ROWS) if isinstance(problem, Stream) else problem, x_star)
+    if isinstance(objective.problem, FiniteSum) and objective.problem.mixes_rows(objective.layout):
+        raise ValueError("drift needs a loss for each row that depends on that row alone")
     if not objective.penalty.smooth:
         raise ValueError(f"drift needs a smooth objective, which {problem.penalty!r} is not")
     if objective.size > _MAX_SIZE:

@@ -1,22 +1,26 @@
 """Several methods on one problem, side by side with what theory promises for each."""
 
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from optim.data.rows import Table
+from optim.leaves import Tree
 from optim.methods.first_order.base import Method
 from optim.methods.first_order.descent import GD, Nesterov
+from optim.methods.search.base import SearchMethod
 from optim.methods.search.quasi_newton import LBFGS
 from optim.minimize import minimize
-from optim.problems.base import as_problem
+from optim.problems.base import Problem, as_problem
 from optim.problems.noisy import Noisy
 from optim.problems.objective import Objective
 from optim.problems.smoothness import constants
 from optim.problems.stream import Stream
 from optim.result import Result
+from optim.run.history import DEFAULT_POINTS
 from optim.run.plots import check_axis, plot_runs
 from optim.theory.bounds import bound, check_measure
 from optim.theory.theorems import NoBound
@@ -24,7 +28,7 @@ from optim.theory.theorems import NoBound
 _REFERENCE_STEPS = 1000
 
 
-def compare(problem: Any, x0: Any, methods: Mapping[str, Any], **same: Any) -> "Comparison":
+def compare(problem: Problem | Callable[[Tree], Any], x0: Tree, methods: Mapping[str, Method | SearchMethod | None], **same: Any) -> "Comparison":
     """Run each of `{name: method}` from x0 with the same arguments of `minimize`, and so the same seed.
 
     Returns a mapping from the names to their results, which prints as a table and has `.plot()`.
@@ -39,14 +43,25 @@ def compare(problem: Any, x0: Any, methods: Mapping[str, Any], **same: Any) -> "
         raise ValueError("one checkpoint cannot serve several methods; call minimize with a path for each")
     if isinstance(problem, Stream) and isinstance(problem.sample, Iterator) and len(methods) > 1:
         raise ValueError("the first method would use this Stream up; give it a function sample(rng, n) or a list")
-    return Comparison(problem, x0, {name: minimize(problem, x0, method, **same) for name, method in methods.items()})
+    results = {name: minimize(problem, x0, method, **_with_exact_points(method, same)) for name, method in methods.items()}
+    return Comparison(problem, x0, results)
+
+
+def _with_exact_points(method: object, options: dict[str, Any]) -> dict[str, Any]:
+    """Curves of gaps need the objective itself, which a sampling method records only if it is asked to."""
+    has_budget = options.get("steps") is not None or options.get("epochs") is not None
+    is_left_open = options.get("record") is None and options.get("patience") is None
+    is_sampled = options.get("batch_size") or getattr(method, "default_batch", None) or method is None
+    return options | {"record": DEFAULT_POINTS} if has_budget and is_left_open and is_sampled else options
 
 
 class Comparison(Mapping[str, Result]):
     """The results of `compare`, by name."""
 
-    def __init__(self, problem: Any, x0: Any, results: dict[str, Result]) -> None:
-        self._problem, self._results = as_problem(problem), results
+    def __init__(self, problem: Problem | Callable[[Tree], Any], x0: Tree, results: dict[str, Result]) -> None:
+        self._problem = as_problem(problem)
+        self._results = results
+        self._is_stream = isinstance(problem, Stream)
         self._objective = Objective(problem, x0)
         self._start = self._objective.layout.join(self._objective.layout.start)
 
@@ -79,9 +94,9 @@ class Comparison(Mapping[str, Result]):
         """
         check_axis(x)
         check_measure(on)
-        if on == "gradient" and self._problem.is_endless:
+        if on == "gradient" and self._is_stream:
             raise ValueError("a Stream has no exact gradient to draw")
-        if optimum is None and not self._problem.is_endless:
+        if optimum is None and not self._is_stream:
             recorded = np.concatenate([run.history["value"] for run in self.values()])
             optimum = np.nanmin([self._reference.value, *recorded])
         elif optimum is not None and not (np.ndim(optimum) == 0 and np.isfinite(optimum)):
@@ -108,7 +123,7 @@ class Comparison(Mapping[str, Result]):
     @cached_property
     def _global_constants(self) -> dict[str, float]:
         """What is known for certain. A problem with global constants is convex, so D belongs to them."""
-        if self._problem.is_endless:
+        if self._is_stream:
             return {}
         found = constants(self._problem, self._objective.unflatten(self._start))
         if not found.is_global or found.L == 0:
@@ -117,7 +132,7 @@ class Comparison(Mapping[str, Result]):
 
     def _constants(self, run: Result, optimum: float) -> dict[str, Any]:
         facts: dict[str, Any] = dict(self._global_constants)
-        if np.isfinite(first := run.history["value"][0]) and not self._problem.is_endless:
+        if np.isfinite(first := run.history["value"][0]) and not self._is_stream:
             facts["gap"] = max(first - optimum, 0.0)
         if run.batch_size is not None:
             facts["batch_size"] = run.batch_size
@@ -129,13 +144,13 @@ class Comparison(Mapping[str, Result]):
         return facts
 
     def _is_sampled(self, run: Result) -> bool:
-        return not self._problem.is_exact or (self._problem.has_rows and run.batch_size is not None)
+        return not self._problem.is_exact or (isinstance(self._problem.rows, Table) and run.batch_size is not None)
 
     def _bound(self, run: Result, on: str, facts: dict[str, Any]) -> np.ndarray:
         if run.method.rule.lr is None:
             raise NoBound("the steps were found by backtracking")
         if self._is_sampled(run) and isinstance(run.method, GD | Nesterov) and "sigma" not in facts:
             raise NoBound("the gradients were not exact, and their noise is unknown")
-        if self._problem.has_rows and self._is_sampled(run) and run.sampling != "replace":
+        if isinstance(self._problem.rows, Table) and self._is_sampled(run) and run.sampling != "replace":
             raise NoBound("the theorems draw rows independently")
         return bound(run.method, run.history["step"], on=on, **facts)
