@@ -40,7 +40,7 @@ def length(x: Leaves) -> Tensor:
 
 def lists_as_arrays(tree: Tree) -> Tree:
     """Read a list of numbers, like [-1.2, 1], as the vector it stands for, and not as a tree of scalars."""
-    if type(tree) is list and tree and all([type(entry) is float or isinstance(entry, Real) for entry in tree]):
+    if type(tree) is list and tree and all(type(entry) is float or isinstance(entry, Real) for entry in tree):
         return np.array(tree)
     if type(tree) is list and tree and all(type(row) is list for row in tree):
         rows = [lists_as_arrays(row) for row in tree]

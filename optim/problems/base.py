@@ -288,6 +288,3 @@ def as_penalty(penalty: object) -> Penalty | None:
     if penalty is not None and not isinstance(penalty, Penalty):
         raise TypeError(f"penalty must be an optim.Penalty, such as L2(a), L1(a), Box or Simplex, not {penalty!r}")
     return penalty
-
-
-Load = Survey  # BRIDGE

@@ -52,7 +52,10 @@ def gradient_covariance(objective: "Objective", v: np.ndarray, as_sampled: bool 
 
 
 def triangle(
-    problem: "FiniteSum", matrix: Callable[[Batch], np.ndarray], rows: int | None = None, key: tuple[int, int] = (0, FIXED)
+    problem: "FiniteSum",
+    matrix: Callable[[Batch], np.ndarray],
+    rows: int | None = None,
+    key: tuple[int, int] = (0, FIXED),
 ) -> np.ndarray:
     """A square R with RᵀR = AᵀA/n, where A stacks matrix(block) for all blocks of so many rows.
 

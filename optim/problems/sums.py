@@ -97,7 +97,7 @@ class FiniteSum(Problem):
         part.weights = None if self.weights is None else data[-1]
         return part
 
-    def as_piece(self, name: object = None) -> Self:  # BRIDGE name
+    def as_piece(self) -> Self:
         """This problem as one of a series on rows after rows, each run with the `state` of the last.
 
         Its weights are not scaled to mean 1, since their size matters beside those of other pieces. Its steps are

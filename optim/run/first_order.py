@@ -43,7 +43,7 @@ class FirstOrderRun(Run):
         self.step = Step(objective, self.method, source)
         self.start = start
         self.running_since = 0  # the step from which the losses in the state have been added up
-        # For `last_finite`: a copy of a finite state, unless that is the first, the draws since, and when the next copy is due.
+        # For `last_finite`: a copy of a finite state (none of the first), the draws since, and when to copy again.
         self.finite_state: list[np.ndarray] = []
         self.draws_since: list[Draws] = []
         self.copy_due = _COPY_SECONDS * objective.size + _FIRST_COPY_SECONDS

@@ -5,15 +5,17 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from optim.data.checks import check_number
+from optim.methods.first_order.base import Method
 from optim.methods.first_order.descent import GD, Nesterov
 from optim.theory.theorems import THEOREMS, NoBound
 
 _CONSTANTS = ("L", "L_max", "mu", "D", "gap", "sigma", "delta", "batch_size", "R2", "tau", "d", "trace", "a", "r")
 
 
-def bound(method: Any, k: Any, *, on: str = "gap", **constants: Any) -> Any:
+def bound(method: Method, k: ArrayLike, *, on: str = "gap", **constants: Any) -> Any:
     """The least upper bound that the theorems give on E f(xₖ) − min f after k steps; k may be an array.
 
     With `on="gradient"` it bounds instead the least E‖∇f(xᵢ)‖² over i < k, and f need not be convex.
@@ -47,7 +49,7 @@ def bound(method: Any, k: Any, *, on: str = "gap", **constants: Any) -> Any:
         constants.setdefault("gap", constants["L"] * constants["D"] ** 2 / 2)
     if type(method) in (GD, Nesterov):
         constants.setdefault("sigma", 0.0)
-        if method.lr is None and "L" in constants:
+        if method.rule.lr is None and "L" in constants:
             method = method.with_lr(1 / constants["L"])
 
     found, reasons = [], []
@@ -66,7 +68,7 @@ def check_measure(on: str) -> None:
         raise ValueError(f'on must be "gap" or "gradient", not {on!r}')
 
 
-def _apply(theorem: Callable[..., Any], method: Any, k: np.ndarray, constants: dict[str, Any]) -> np.ndarray:
+def _apply(theorem: Callable[..., Any], method: Method, k: np.ndarray, constants: dict[str, Any]) -> np.ndarray:
     """A theorem's signature, after the method and k, names the constants that it uses."""
     used = list(inspect.signature(theorem).parameters.values())[2:]
     missing = [p.name for p in used if p.default is p.empty and p.name not in constants]

@@ -26,9 +26,12 @@ from optim.theory.bounds import bound, check_measure
 from optim.theory.theorems import NoBound
 
 _REFERENCE_STEPS = 1000
+_LEAST_INTERVALS = 20  # of a curve
 
 
-def compare(problem: Problem | Callable[[Tree], Any], x0: Tree, methods: Mapping[str, Method | SearchMethod | None], **same: Any) -> "Comparison":
+def compare(
+    problem: Problem | Callable[[Tree], Any], x0: Tree, methods: Mapping[str, Method | SearchMethod | None], **same: Any
+) -> "Comparison":
     """Run each of `{name: method}` from x0 with the same arguments of `minimize`, and so the same seed.
 
     Returns a mapping from the names to their results, which prints as a table and has `.plot()`.
@@ -43,7 +46,9 @@ def compare(problem: Problem | Callable[[Tree], Any], x0: Tree, methods: Mapping
         raise ValueError("one checkpoint cannot serve several methods; call minimize with a path for each")
     if isinstance(problem, Stream) and isinstance(problem.sample, Iterator) and len(methods) > 1:
         raise ValueError("the first method would use this Stream up; give it a function sample(rng, n) or a list")
-    results = {name: minimize(problem, x0, method, **_with_exact_points(method, same)) for name, method in methods.items()}
+    results = {
+        name: minimize(problem, x0, method, **_with_exact_points(method, same)) for name, method in methods.items()
+    }
     return Comparison(problem, x0, results)
 
 
@@ -52,7 +57,8 @@ def _with_exact_points(method: object, options: dict[str, Any]) -> dict[str, Any
     has_budget = options.get("steps") is not None or options.get("epochs") is not None
     is_left_open = options.get("record") is None and options.get("patience") is None
     is_sampled = options.get("batch_size") or getattr(method, "default_batch", None) or method is None
-    return options | {"record": DEFAULT_POINTS} if has_budget and is_left_open and is_sampled else options
+    points = min(max(int(options.get("epochs") or DEFAULT_POINTS), _LEAST_INTERVALS) + 1, DEFAULT_POINTS)
+    return options | {"record": points} if has_budget and is_left_open and is_sampled else options
 
 
 class Comparison(Mapping[str, Result]):

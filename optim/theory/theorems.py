@@ -13,33 +13,38 @@ from typing import Any
 import numpy as np
 
 from optim.data.sources import timetable
+from optim.methods.first_order.base import Method, Rule
 from optim.methods.first_order.descent import GD, SGD, AcceleratedSGD, Nesterov
 from optim.methods.first_order.variance_reduction import SVRG
 from optim.methods.first_order.wrappers import Averaged, AveragedAccelerated
+from optim.schedules import Schedule
 
 _MOST_TERMS = 10**7  # of a sum over the steps, which is held in memory
+
+Steps = np.ndarray  # counts of steps, as floats
+Noise = float | Schedule  # σ
 
 
 class NoBound(ValueError):
     """No theorem covers this method with these constants."""
 
 
-def _need(condition: Any, what: str) -> None:
+def _need(condition: object, what: str) -> None:
     if not condition:
         raise NoBound(what)
 
 
-def _short_steps(lr: Any, limit: float, formula: str) -> None:
+def _short_steps(lr: float | np.ndarray, limit: float, formula: str) -> None:
     _need(np.all(lr <= limit * (1 + 1e-9)), f"a step of at most {formula} = {limit:.6g}")
 
 
-def _constant_step(method: Any, limit: float, formula: str) -> float:
+def _constant_step(method: Rule, limit: float, formula: str) -> float:
     _need(method.lr is not None and not callable(method.lr), "a constant step, given as a number")
     _short_steps(method.lr, limit, formula)
     return method.lr
 
 
-def _sequences(method: Any, sigma: Any, count: Any) -> tuple[np.ndarray, np.ndarray]:
+def _sequences(method: Rule, sigma: Noise, count: Steps) -> tuple[np.ndarray, np.ndarray]:
     """γᵢ and σᵢ, for as many steps as the greatest count."""
     _need(method.lr is not None, "a step, given as a number or a schedule")
     length = int(np.max(count, initial=1))
@@ -47,37 +52,38 @@ def _sequences(method: Any, sigma: Any, count: Any) -> tuple[np.ndarray, np.ndar
     return timetable("lr", method.lr, 0, length), timetable("sigma", sigma, 0, length)
 
 
-def _sum(terms: np.ndarray, count: Any) -> Any:
+def _sum(terms: np.ndarray, count: Steps) -> np.ndarray:
     """The sum of the first `count` terms, for each count."""
     return np.append(0, np.cumsum(terms))[count.astype(int)]
 
 
-def _is_steady(method: Any, sigma: Any) -> bool:
+def _is_steady(method: Rule, sigma: Noise) -> bool:
     return not callable(method.lr) and not callable(sigma)
 
 
-def _steps_and_total(method: Any, sigma: Any, count: Any) -> tuple[np.ndarray, np.ndarray, Callable[..., Any]]:
+def _steps_and_total(method: Rule, sigma: Noise, count: Steps) -> tuple[np.ndarray, np.ndarray, Callable[..., Any]]:
     """γᵢ, σᵢ, and the function that sums terms made of them. If neither varies, one term serves for any count."""
     if _is_steady(method, sigma):
         return *_sequences(method, sigma, 1), lambda terms: count * terms[0]
     return *_sequences(method, sigma, count), lambda terms: _sum(terms, count)
 
 
-def _plain(method: Any) -> None:
-    _need(type(method) in (GD, SGD) and not getattr(method, "momentum", 0), "plain steps, without momentum")
+def _plain(method: Method) -> None:
+    is_plain = type(method) is GD or (type(method) is SGD and not method.momentum and not method.weight_decay)
+    _need(is_plain, "plain steps, without momentum or weight decay")
 
 
-def _exact(sigma: Any, delta: float) -> None:
+def _exact(sigma: Noise, delta: float) -> None:
     _need(sigma == 0 and delta == 0, "exact gradients")
 
 
-def _gd_convex(method: GD, k: Any, L: float, D: float, sigma: Any, delta: float = 0) -> Any:
+def _gd_convex(method: GD, k: Steps, L: float, D: float, sigma: Noise, delta: float = 0) -> np.ndarray:
     """For convex f: D²/(2γk)."""
     _exact(sigma, delta)
     return D**2 / (2 * _constant_step(method, 1 / L, "1/L") * k)
 
 
-def _sgd_gradient(method: GD | SGD, k: Any, L: float, gap: float, sigma: Any, delta: float = 0) -> Any:
+def _sgd_gradient(method: GD | SGD, k: Steps, L: float, gap: float, sigma: Noise, delta: float = 0) -> np.ndarray:
     """For any smooth f: (Δ₀ + LΣγᵢ²σᵢ²/2)/Σρᵢ, with ρᵢ = γᵢ(1 − γᵢ(1 + δ)L/2).
 
     Sum the descent lemma over i < k: f cannot fall by more than Δ₀.
@@ -89,7 +95,9 @@ def _sgd_gradient(method: GD | SGD, k: Any, L: float, gap: float, sigma: Any, de
     return (gap + L * total((lr * noise) ** 2) / 2) / total(lr * (1 - lr / limit))
 
 
-def _sgd_floor(method: GD | SGD, k: Any, L: float, mu: float, gap: float, sigma: Any, delta: float = 0) -> Any:
+def _sgd_floor(
+    method: GD | SGD, k: Steps, L: float, mu: float, gap: float, sigma: Noise, delta: float = 0
+) -> np.ndarray:
     """Under PL(μ): (1 − γμ)ᵏΔ₀ + γLσ²/(2μ)."""
     _plain(method)
     _need(mu > 0, "mu > 0")
@@ -98,7 +106,9 @@ def _sgd_floor(method: GD | SGD, k: Any, L: float, mu: float, gap: float, sigma:
     return max(1 - lr * mu, 0) ** k * gap + lr * L * sigma**2 / (2 * mu)
 
 
-def _sgd_scheduled(method: GD | SGD, k: Any, L: float, mu: float, gap: float, sigma: Any, delta: float = 0) -> Any:
+def _sgd_scheduled(
+    method: GD | SGD, k: Steps, L: float, mu: float, gap: float, sigma: Noise, delta: float = 0
+) -> np.ndarray:
     """Under PL(μ), with a schedule: rₖ, where r₀ = Δ₀ and rᵢ₊₁ = (1 − 2μρᵢ)rᵢ + Lγᵢ²σᵢ²/2.
 
     This is the descent lemma with 2μΔᵢ for ‖∇f‖². Chung's lemma would only estimate what is computed here: with
@@ -115,7 +125,7 @@ def _sgd_scheduled(method: GD | SGD, k: Any, L: float, mu: float, gap: float, si
     return np.fromiter(levels, np.float64)[k.astype(int)]
 
 
-def _sgd_last_iterate(method: SGD, k: Any, L: float, D: float, sigma: Any, delta: float = 0) -> Any:
+def _sgd_last_iterate(method: SGD, k: Steps, L: float, D: float, sigma: Noise, delta: float = 0) -> np.ndarray:
     """For convex f: (D² + Σγᵢ²σᵢ²(1 + LTᵢ₊₁))/(2Tₖ), with Tₖ = γ₀ + … + γₖ₋₁.
 
     In expectation, step i adds at most γᵢ²σᵢ²(1 + LTᵢ₊₁)/2 to the energy TᵢΔᵢ + ‖xᵢ − x*‖²/2.
@@ -126,7 +136,9 @@ def _sgd_last_iterate(method: SGD, k: Any, L: float, D: float, sigma: Any, delta
     return (D**2 + _sum((lr * noise) ** 2 * (1 + L * np.cumsum(lr)), k)) / (2 * _sum(lr, k))
 
 
-def _accelerated_sgd(method: AcceleratedSGD, k: Any, L: float, D: float, sigma: Any, delta: float = 0) -> Any:
+def _accelerated_sgd(
+    method: AcceleratedSGD, k: Steps, L: float, D: float, sigma: Noise, delta: float = 0
+) -> np.ndarray:
     """For convex f: (cD² + Σγᵢ²σᵢ²tᵢ₊₁²(1 + Lγᵢ))/(2γₖ₋₁tₖ²), with tₖ = 1 + k/(α − 1) and c = 1 + 1/(α − 1)².
 
     The energy is γᵢ₋₁tᵢ²Δᵢ + ‖xᵢ₋₁ + tᵢ(xᵢ − xᵢ₋₁) − x*‖²/2. Exact steps leave it at most cD²/2 after the first, and
@@ -142,7 +154,7 @@ def _accelerated_sgd(method: AcceleratedSGD, k: Any, L: float, D: float, sigma: 
     return energy / (2 * lr[np.maximum(k - 1, 0).astype(int)] * t(k) ** 2)
 
 
-def _nesterov_convex(method: Nesterov, k: Any, L: float, D: float, sigma: Any, delta: float = 0) -> Any:
+def _nesterov_convex(method: Nesterov, k: Steps, L: float, D: float, sigma: Noise, delta: float = 0) -> np.ndarray:
     """For convex f: (α − 1)²D²/(2γ(k + α − 2)²)."""
     _exact(sigma, delta)
     _need(method.mu is None and method.alpha >= 3, "alpha >= 3, and no mu in the method")
@@ -150,7 +162,7 @@ def _nesterov_convex(method: Nesterov, k: Any, L: float, D: float, sigma: Any, d
 
 
 def _nesterov_linear(
-    method: Nesterov, k: Any, L: float, D: float, gap: float, sigma: Any, mu: float = np.inf, delta: float = 0
+    method: Nesterov, k: Steps, L: float, D: float, gap: float, sigma: Noise, mu: float = np.inf, delta: float = 0
 ) -> Any:
     """For μ-strongly convex f: (1 − √(γμ))ᵏ(Δ₀ + μD²/2)."""
     _exact(sigma, delta)
@@ -165,7 +177,7 @@ def _is_whole(method: Averaged) -> bool:
     return method.start == 0 and method.decay is None
 
 
-def _averaged_convex(method: Averaged, k: Any, L: float, D: float, sigma: Any, delta: float = 0) -> Any:
+def _averaged_convex(method: Averaged, k: Steps, L: float, D: float, sigma: Noise, delta: float = 0) -> np.ndarray:
     """For convex f: (D² + Σγᵢ²σᵢ²)/(2Σγᵢ)."""
     _plain(method.method)
     by_step = method.weights == "lr" or (method.weights == "uniform" and not callable(method.lr))
@@ -177,7 +189,7 @@ def _averaged_convex(method: Averaged, k: Any, L: float, D: float, sigma: Any, d
 
 def _averaged_least_squares(
     method: Averaged,
-    k: Any,
+    k: Steps,
     R2: float,
     sigma: float,
     D: float,
@@ -200,13 +212,15 @@ def _averaged_least_squares(
     return 4 * sigma**2 * directions / k + 4 * D**2 / (lr * k) ** (2 * r)
 
 
-def _averaged_accelerated(method: AveragedAccelerated, k: Any, L: float, D: float, tau: float, d: float) -> Any:
+def _averaged_accelerated(
+    method: AveragedAccelerated, k: Steps, L: float, D: float, tau: float, d: float
+) -> np.ndarray:
     """For least squares with additive noise: 8τ²d/(k + 1) + 36D²/(γ(k + 1)²)."""
     _need(method.momentum == 1 and method.reg == 0, "momentum=1 and reg=0")
     return 8 * tau**2 * d / (k + 1) + 36 * D**2 / (_constant_step(method, 1 / L, "1/L") * (k + 1) ** 2)
 
 
-def _svrg_epochs(method: SVRG, k: Any, L_max: float, batch_size: float) -> tuple[float, int, Any]:
+def _svrg_epochs(method: SVRG, k: Steps, L_max: float, batch_size: float) -> tuple[float, int, Any]:
     """The step γ, the epoch length J, and how many epochs S are complete after k steps."""
     J = method.epoch_length or 0
     _need(J > 0, "an epoch_length")
@@ -214,20 +228,20 @@ def _svrg_epochs(method: SVRG, k: Any, L_max: float, batch_size: float) -> tuple
     return _constant_step(method, eta / L_max, "η/L_max, where 4η²J²/b + η = 1,"), J, k // J
 
 
-def _svrg_linear(method: SVRG, k: Any, L_max: float, mu: float, gap: float, batch_size: float = 1) -> Any:
+def _svrg_linear(method: SVRG, k: Steps, L_max: float, mu: float, gap: float, batch_size: float = 1) -> np.ndarray:
     """Under PL(μ), after S epochs: (1 − γμ)^S Δ₀."""
     _need(mu > 0, "mu > 0")
     lr, _, epochs = _svrg_epochs(method, k, L_max, batch_size)
     return (1 - lr * mu) ** epochs * gap
 
 
-def _svrg_gradient(method: SVRG, k: Any, L_max: float, gap: float, batch_size: float = 1) -> Any:
+def _svrg_gradient(method: SVRG, k: Steps, L_max: float, gap: float, batch_size: float = 1) -> np.ndarray:
     """For any smooth rows, after S epochs of J steps: 2Δ₀/(γJS)."""
     lr, J, epochs = _svrg_epochs(method, k, L_max, batch_size)
     return 2 * gap / (lr * J * epochs)
 
 
-def _svrg_average(method: Averaged, k: Any, L_max: float, D: float, batch_size: float = 1) -> Any:
+def _svrg_average(method: Averaged, k: Steps, L_max: float, D: float, batch_size: float = 1) -> np.ndarray:
     """For SVRG on convex rows: D²/(2γ(k + 1)(1 − 2η(J − 1)/b)), with η = γ·L_max.
 
     The estimate's variance is at most 4·L_max(Δᵢ + the anchor's Δ)/b, and 0 at the anchor. So the step from the anchor

@@ -101,7 +101,8 @@ def test_the_work_of_the_loss_decides_the_backend_and_the_blocks_of_a_pass(width
 
 def test_a_series_of_short_calls_comes_to_be_compiled_but_a_repeated_call_keeps_its_bits():
     def backends(starts):
-        f = lambda x, unique=len(set(starts)): (x - unique) ** 2
+        target = len(set(starts))  # so that each series has a loss of its own
+        f = lambda x: (x - target) ** 2
         return [minimize(f, start, SGD(0.1), steps=100, record=2).backend for start in starts]
 
     assert set(backends([1.0] * 6)) == {"numpy"}
@@ -150,5 +151,7 @@ def test_detect_anomaly_names_the_op_in_a_run_that_would_be_compiled(method):
 def test_a_parameter_that_a_branch_leaves_unused_moves_alike_on_both_backends():
     loss = lambda p, y: mg.cond(y[0] > 0, lambda: (p["a"] - y) ** 2, lambda: (p["b"] - y) ** 2)
     problem, options = optim.FiniteSum(loss, [1.0, -1.0, -2.0]), {"steps": 7, "batch_size": 1, "record": 2}
-    eager, compiled = (minimize(problem, {"a": 0.0, "b": 0.0}, optim.Adam(0.1), jit=j, **options) for j in (False, True))
+    eager, compiled = (
+        minimize(problem, {"a": 0.0, "b": 0.0}, optim.Adam(0.1), jit=j, **options) for j in (False, True)
+    )
     assert compiled.x == pytest.approx(eager.x)
