@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import mmap
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import numpy as np
@@ -113,8 +114,11 @@ def or_zeros(derivative: Any, like: Shaped) -> Any:
     return filled(like.shape, 0, like.dtype) if derivative is None else derivative
 
 
-def accurate_sum(x: np.ndarray, axes: tuple[int, ...], keepdims: bool = False) -> np.ndarray:
+_add_up: Callable[..., Any] = np.add.reduce
+
+
+def accurate_sum(x: np.ndarray, axes: tuple[int, ...], keepdims: bool = False) -> Any:
     """The sum in x's dtype. NumPy adds pairwise only along the contiguous axis, so much float32 is added as float64."""
     if x.size > _LONG_SUM and x.dtype == np.float32:
-        return np.add.reduce(x, axes, np.float64, keepdims=keepdims).astype(np.float32)
-    return np.add.reduce(x, axes, x.dtype, keepdims=keepdims)
+        return _add_up(x, axes, np.float64, None, keepdims).astype(np.float32)
+    return _add_up(x, axes, x.dtype, None, keepdims)

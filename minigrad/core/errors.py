@@ -35,9 +35,9 @@ def note_unpacking() -> None:
     _last_unpacked = next(clock)
 
 
-def explain(error: BaseException, began: int) -> None:
+def explain(error: Exception, began: int) -> None:
     """Raise a better error in place of one from a function that `began` then, if a Tensor is to blame."""
-    if isinstance(error, (LostGradient, TraceError)) or not isinstance(error, Exception):
+    if isinstance(error, (LostGradient, TraceError)):
         return
     cause: BaseException | None = error
     while isinstance(cause, (ValueError, SystemError)):  # as NumPy's "setting an array element with a sequence"

@@ -11,7 +11,6 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from copy import deepcopy
 from functools import partial
-from types import TracebackType
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -491,7 +490,7 @@ def read_only(value: np.ndarray) -> np.ndarray:
     if value.nbytes > SMALL:
         return borrow(value)  # so that an op takes it back without a copy
     view = value.view()
-    view.setflags(False)  # its `write`, at half the cost of the keyword
+    view.setflags(write=False)
     return view
 
 
@@ -526,8 +525,8 @@ def known_value(node: Node) -> np.ndarray | None:
     frozen = [x for x in sources if type(x) is Frozen and x.op is None]  # one with an op was assigned in this trace
     if not is_tracing() or sum(map(is_traced, sources)) > len(frozen):
         return None
-    for x in frozen:
-        depends_on(partial(_is_current, x))
+    for parameter in frozen:
+        depends_on(partial(_is_current, parameter))
     results = {x: wrap(x) for x in sources}
     with using(EAGER):
         for x in nodes:
@@ -594,9 +593,9 @@ class boundary(using):
         self.began = next(clock)
         super().__init__(boundary=self.began, **changes)
 
-    def __exit__(self, kind: object = None, error: BaseException | None = None, _: TracebackType | None = None) -> None:
+    def __exit__(self, *exception: object) -> None:
         try:
-            if error is not None:
+            if isinstance(error := exception[1], Exception):
                 explain(error, self.began)
         finally:
             super().__exit__()

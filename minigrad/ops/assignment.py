@@ -6,6 +6,7 @@ Each computes a changed copy of the base of x, as `x.at[i].set(v)` does, and mov
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Literal
 
 import numpy as np
 
@@ -27,8 +28,10 @@ from minigrad.ops.base import register
 from minigrad.ops.drafts import is_small_part
 from minigrad.ops.indexing import Index, as_items, scattered, shows
 from minigrad.ops.pointwise import astype, stored_as, where
-from minigrad.ops.shapes import Transposed, broadcast_to, transpose
+from minigrad.ops.shapes import Transposed, broadcast_to, transpose, zeros_like
 from minigrad.ops.views import Views, expire_views, in_c_order, inverse, lineage, order_of, rebase
+
+Casting = Literal["no", "equiv", "safe", "same_kind", "unsafe"]
 
 
 @register()
@@ -217,7 +220,7 @@ def _extremes(x: Tensor, index: object, pick: np.ufunc, values: TensorLike) -> T
 
 def _best_of_groups(values: Tensor, groups: Array, pick: np.ufunc) -> Tensor:
     """For each value, the largest or smallest in its group. Ties share the derivative equally."""
-    constant, zeros = values.detach(), np.zeros_like(values)
+    constant, zeros = values.detach(), zeros_like(values)
     is_float = values.dtype.kind == "f"
     ranks = constant if pick is np.maximum else -constant if is_float else ~constant
     order = np.argsort(ranks)  # the last write wins, and NaN comes last
@@ -245,11 +248,11 @@ def ufunc_at(ufunc: np.ufunc, x: Tensor, index: object, *values: TensorLike) -> 
         left = np.arange(positions.size)
         while left.size:  # each round takes the first of the writes that are left for each element
             now = left[np.unique(positions[left], return_index=True)[1]]
-            x.flat[positions[now]] = ufunc(x.flat[positions[now]], *(v[now] for v in operands))
+            Flat(x)[positions[now]] = ufunc(Flat(x)[positions[now]], *(v[now] for v in operands))
             left = np.setdiff1d(left, now)
 
 
-def write_out(out: Tensor, result: TensorLike, mask: TensorLike = True, casting: str = "same_kind") -> Tensor:
+def write_out(out: Tensor, result: TensorLike, mask: TensorLike = True, casting: Casting = "same_kind") -> Tensor:
     """Put the result of a function into its `out=`, where the mask holds."""
     result = as_tensor(result)
     kind = result.dtype.type(0).item() if result.node.weak else result.dtype
@@ -301,7 +304,7 @@ def _repeated(values: TensorLike, shape: tuple[int, ...]) -> TensorLike:
 
 
 @register()
-def copyto(dst: Tensor, src: TensorLike, casting: str = "same_kind", where: TensorLike = True) -> None:
+def copyto(dst: Tensor, src: TensorLike, casting: Casting = "same_kind", where: TensorLike = True) -> None:
     write_out(dst, src, where, casting)
 
 

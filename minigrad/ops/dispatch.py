@@ -58,8 +58,8 @@ VIEWS = {
 }  # fmt: skip
 # These may give a view too, but we compute it as a copy. NumPy says whether it is one, and of what kind.
 _COMPUTED_VIEWS = {"diag", "diagonal", "einsum", "lib.stride_tricks.sliding_window_view", "linalg.diagonal", "real"}
-# These keep the memory order of their argument, and see to that themselves.
-_KEEP_ORDER = {"array", "copy", "empty_like", "full", "full_like", "ones_like", "zeros_like"}
+# These make a Tensor to write to, in the memory order of their argument.
+_CREATORS = {"array", "copy", "empty_like", "full", "full_like", "ones_like", "zeros_like"}
 ON_NEED: set[str] = set()
 
 
@@ -153,7 +153,7 @@ def array_function(
     name = _name_of(function)
     if name in WRITERS and args and not isinstance(args[0], Tensor):
         return _into_array(function, name, args, kwargs)
-    return _call(name, function, args, kwargs, on_need=name in ON_NEED)
+    return _call(name, function, args, kwargs, on_need=name in ON_NEED and name not in _CREATORS)
 
 
 @lru_cache(maxsize=512)
@@ -202,7 +202,7 @@ def _run(name: str, numpys: Callable[..., Any], args: Args, kwargs: Keywords) ->
 
 def _own(result: Tensor, name: str, args: Args) -> Tensor:
     """A result that is neither an argument nor a view of one, as it would be by chance where nothing was to do."""
-    if result._source is not None and name not in _KEEP_ORDER:
+    if result._source is not None and name not in _CREATORS:
         return wrap(result.node) if name == "einsum" else in_c_order(result)
     for x in args:
         if x is result:

@@ -115,9 +115,10 @@ CONCATENATE: Op = primitive(
 )
 
 
-def along(x: Array, axis: int, index: object) -> Any:
+def along(x: Array, axis: int, index: int | slice | Array) -> Any:
     """Index one axis."""
-    return x[(slice(None),) * (axis % x.ndim) + (index,)]
+    items: Any = (slice(None),) * (axis % x.ndim) + (index,)
+    return x[items]
 
 
 class _Reshaped(View):

@@ -25,7 +25,7 @@ def _as_method(ufunc: np.ufunc) -> Callable[..., Tensor]:
     return method
 
 
-def _in_place(function: Callable[..., Tensor]) -> Callable[..., None]:
+def _in_place(function: Callable[..., TensorLike]) -> Callable[..., None]:
     def method(self: Tensor, *args: object, **kwargs: object) -> None:
         overwrite(self, function(self, *args, **kwargs))
 
@@ -33,7 +33,7 @@ def _in_place(function: Callable[..., Tensor]) -> Callable[..., None]:
     return method
 
 
-def _round(self: Tensor, ndigits: int | None = None) -> Tensor:
+def _round(self: Tensor, ndigits: int | None = None) -> TensorLike:
     return np.round(self).astype(np.int64) if ndigits is None else np.round(self, ndigits)
 
 
