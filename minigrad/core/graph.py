@@ -139,11 +139,6 @@ class Frozen(Node):
     handle: Callable[[], Any]  # a weak reference to its Tensor
 
 
-class Field:  # BRIDGE
-    def __init__(self, name: str) -> None:
-        self.name = name
-
-
 def live_tags(nodes: Iterable[Node]) -> tuple[Tag, ...]:
     """The tags that track any of the nodes now."""
     recording = current().recording

@@ -369,10 +369,3 @@ def _flat_structure(length: int | None) -> Structure:
     """That of a tuple of leaves, or with None that of a lone leaf."""
     flattener = _Flattener(False, False, False)
     return Structure(flattener.visit(0.0 if length is None else (0.0,) * length, (), None), flattener)
-
-
-def tree_map(f: Any, *trees: Any, states: bool | None = None) -> Any:  # BRIDGE
-    """Moved to `minigrad.core.mapping`."""
-    from minigrad.core import mapping
-
-    return mapping.tree_map(f, *trees, states=states)

@@ -24,7 +24,7 @@ from minigrad.core.tensor import (
 from minigrad.core.trees import Container
 from minigrad.ops.base import OPS, register
 from minigrad.ops.pointwise import BOOL, Elementwise, apply_to_numbers, as_float, astype, chain, declare, promote, where
-from minigrad.ops.roots import ROOTS, Root, may_hold_root, power_with_limits, product_with_limits
+from minigrad.ops.roots import ROOTS, Root, even, may_hold_root, power_with_limits, product_with_limits
 
 
 def direction(x: Array, length: Array) -> Array:
@@ -157,6 +157,8 @@ ROOTS[OPS["cbrt"]] = Root(lambda node: 3, lambda x: x)
 ROOTS[OPS["power"]] = Root(_degree_of_power, lambda x, exponent: x)
 ROOTS[OPS["absolute"]] = Root(lambda node: 2 if node.dtype.kind == "f" else 0, lambda x: x * x)
 ROOTS[OPS["hypot"]] = Root(lambda node: 2, lambda x, y: x * x + y * y)
+cos = even(cos, -1 / 2, 1 / 24, -1 / 720)
+cosh = even(cosh, 1 / 2, 1 / 24, 1 / 720)
 
 
 @register()

@@ -13,12 +13,12 @@ import numpy as np
 
 from minigrad.core.arrays import Shaped, filled, or_zeros
 from minigrad.core.graph import Node, Op, Patch, Shape, apply, is_traced
-from minigrad.core.tensor import Array, Tensor, as_tensor, bind, unchanged, wrap
+from minigrad.core.tensor import FUNCTIONS, Array, Tensor, as_tensor, bind, unchanged, wrap
 from minigrad.ops.base import linear, primitive, register
 from minigrad.ops.drafts import is_small_part, written
 from minigrad.ops.pointwise import astype, require, where
 from minigrad.ops.shapes import RESHAPE, broadcast_to, moveaxis, reshape, with_batch
-from minigrad.ops.views import View, is_stale, read_from_base, strided, strides_of, view_of
+from minigrad.ops.views import View, is_written_in_parts, read_from_base, strided, strides_of, view_of
 
 Window = tuple[int | range, ...]  # what to keep of each of the last axes; unlike slices, ranges are hashable
 
@@ -151,6 +151,34 @@ TAKE: Op = linear(
     batch=_batch_take,
     lower=lambda to, x, rows: to.take(x, rows),
 )
+
+
+def _take_flat(x: Array, positions: Array) -> Array:
+    return bind(TAKE, x.reshape((x.size,)), positions)
+
+
+def _transpose_gather(g: Array, x: Array, positions: Array) -> Patch:
+    return Patch(g, lambda total: bind(SCATTER, total.reshape((x.size,)), positions, g, add=True).reshape(x.shape))
+
+
+# Elements of the flattened array. As a reshape and a take, each read's cotangent would be spelled out in full.
+GATHER: Op = Op(
+    "gather",
+    value=_take_flat,
+    infer=lambda x, positions: (positions.shape, x.dtype),
+    pull=lambda g, out, inputs, wanted: [_transpose_gather(g, *inputs), None],
+    push=lambda tangents, out, inputs: bind(GATHER, tangents[0], inputs[1]),
+    batch=lambda inputs, batched, size: _batch_gather(*inputs, batched, size),
+    code=_take_flat,
+)
+
+
+def _batch_gather(x: Tensor, positions: Tensor, batched: Sequence[bool], size: int) -> Tensor:
+    if not batched[0]:
+        return bind(GATHER, x, positions)
+    positions = with_batch([positions], batched[1:], size)[0]
+    starts = math.prod(x.shape[1:]) * np.arange(size).reshape((size,) + (1,) * (positions.ndim - 1))
+    return bind(GATHER, x, positions + starts)
 
 
 def _last_writes(rows: Array, length: int) -> Array:
@@ -395,6 +423,7 @@ def _reshaped(x: Tensor, shape: Shape) -> Tensor:
 
 class _Sliced(View):
     __slots__ = ("window",)
+    has_sparse_cotangent = True
 
     def __init__(self, window: Window) -> None:
         self.window = window
@@ -452,7 +481,7 @@ def getitem(x: Tensor, index: object) -> Tensor:
     selection = Index(index, x._shape)
     if selection.is_basic and (selection.has_ellipsis or range in map(type, selection.parts)):
         return selection.view(x)
-    if is_stale(x) and is_small_part(selection.selected_size(), x.size):
+    if is_written_in_parts(x) and is_small_part(selection.selected_size(), x.size):
         return read_from_base(x, selection.positions())
     return selection.take(x)
 
@@ -466,6 +495,9 @@ def shows(view: Tensor, x: Tensor, selection: Index) -> bool:
         return not selection.axes and how.window == selection.window()
     is_same_row = selection.axes == [how.axis] and selection.parts[how.axis].node is how.row.node
     return is_same_row and selection.window() == tuple(map(range, x.shape))
+
+
+FUNCTIONS["gather"] = lambda x, positions: bind(GATHER, x, positions)
 
 
 @register()

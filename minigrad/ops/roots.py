@@ -9,12 +9,14 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
+from functools import wraps
 from typing import NamedTuple
 
 import numpy as np
 
 from minigrad.core.graph import Node, Op, apply, live_tags
-from minigrad.core.tensor import Tensor, wrap
+from minigrad.core.tensor import Tensor, TensorLike, wrap
+from minigrad.ops.base import register
 from minigrad.ops.pointwise import where
 
 _SCALINGS = {"multiply": (0, 1), "divide": (0,), "negative": (0,)}  # and the inputs that they are linear in
@@ -105,3 +107,28 @@ def product_with_limits(result: Tensor, x: Node, y: Node) -> Tensor:
             with np.errstate(all="ignore"):
                 return _at_zeros(_along(left + right, _by_radicand(root, 2), 1), result)
     return result
+
+
+def even(function: Callable[[TensorLike], Tensor], *series: float) -> Callable[[TensorLike], Tensor]:
+    """An even function, 1 + Σ series[k] x²ᵏ⁺², with its true derivatives at a root's 0, as in `cos(norm(w))`."""
+
+    @register(function.__name__)
+    @wraps(function)
+    def with_limits(x: TensorLike, /) -> Tensor:
+        result = function(x)
+        if type(x) is not Tensor or not _is_near_root(node := x.node) or not _roots_of(node, _LINEAR):
+            return result
+        with np.errstate(all="ignore"):
+            square = x * x
+            terms = series[-1] * square
+            for coefficient in reversed(series[:-1]):
+                terms = (terms + coefficient) * square
+            return where(x == 0, 1 + terms, result)
+
+    return with_limits
+
+
+def _is_near_root(node: Node) -> bool:
+    """A quicker test than `may_hold_root`: the node is a root, or one op away from one."""
+    inputs = node.inputs
+    return node.op in ROOTS or (bool(inputs) and (inputs[0].op in ROOTS or inputs[-1].op in ROOTS))

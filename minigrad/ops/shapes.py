@@ -335,7 +335,7 @@ def roll(a: TensorLike, shift: int | Sequence[int], axis: Axis = None) -> Tensor
     """Shift elements cyclically along axes; by default, along the flattened array."""
     x = unchanged(a)
     if axis is None:
-        return reshape(roll(reshape(x, -1), shift, 0), x.shape)
+        return reshape(roll(reshape(x, -1), shift, 0), x.shape, copy=True)
     for by, which in np.broadcast(shift, axis):
         length = x.shape[normalize_axis_index(which, x.ndim)]
         cut = length - operator.index(by) % max(length, 1)

@@ -17,7 +17,7 @@ import numpy as np
 
 from minigrad.core.context import current, using
 from minigrad.core.graph import IDENTITY, NO_BACKWARD, STOP_GRADIENT, Node, Op, Shape, ancestors, apply
-from minigrad.core.tensor import Array, Tensor, handle_of, unchanged, wrap
+from minigrad.core.tensor import FUNCTIONS, Array, Tensor, handle_of, unchanged, wrap
 from minigrad.ops.drafts import is_small_part
 from minigrad.ops.pointwise import Elementwise
 
@@ -45,6 +45,7 @@ class View:
     has_node: bool
     _layout: np.ndarray | None  # see `layout_of`
     is_writable = True
+    has_sparse_cotangent = False  # whether reverse mode pays only for the elements that `read` selects
 
     def read(self, parent: Node) -> Node:
         """The view's node."""
@@ -70,7 +71,7 @@ class View:
             chain.append(chain[-1].parent._source)
         ancestor = chain[-1].parent
         with using(recording=all(step.recording for step in chain)):
-            if len(chain) > 1 and is_small_part(view.size, self.parent.size):
+            if (len(chain) > 1 or not self.has_sparse_cotangent) and is_small_part(view.size, self.parent.size):
                 node = read_from_base(view, np.arange(view.size).reshape(self.shape)).node
             else:
                 node = ancestor.node
@@ -132,6 +133,11 @@ def is_stale(x: Tensor) -> bool:
     return isinstance(x._source, View) and not x._source.has_node
 
 
+def is_written_in_parts(x: Tensor) -> bool:
+    """Whether the last write to x's base was a small one. A loop of them must not pass over the whole array."""
+    return x._views is not None and x._views.is_lazy
+
+
 def lineage(x: Tensor) -> tuple[list[View], Tensor]:
     """The steps from x up to its base, and that base."""
     steps = []
@@ -156,7 +162,7 @@ def read_from_base(x: Tensor, positions: Array) -> Tensor:
     for step in steps:
         positions = step.locate(positions)
     with using(recording=current().recording and all(step.recording for step in steps)):
-        return wrap(base.node).reshape(-1)[positions]
+        return FUNCTIONS["gather"](base, positions)
 
 
 def strides_of(shape: Shape) -> list[int]:

@@ -14,6 +14,7 @@ from minigrad.ops.base import OPS
 from minigrad.ops.dispatch import on_need
 from minigrad.ops.library.scipy_special import in_scipy, scipy
 from minigrad.ops.pointwise import Elementwise, declare
+from minigrad.ops.roots import even
 
 _FAR = 50  # from here on, so many terms of Hankel's series are right to the last digit:
 _TERMS = 14
@@ -66,9 +67,10 @@ def _declare(family: str, n: int, doc: str) -> Callable[..., Tensor]:
     return declare(name, value, lambda out, x: _slope(family, n, x), lower=in_scipy(name), doc=doc)
 
 
-j0 = _declare("jv", 0, "J₀(x), the Bessel function of the first kind and order 0.")
+j0 = even(_declare("jv", 0, "J₀(x), the Bessel function of the first kind and order 0."), -1 / 4, 1 / 64, -1 / 2304)
 j1 = _declare("jv", 1, "J₁(x), the Bessel function of the first kind and order 1.")
-i0 = on_need("i0")(_declare("iv", 0, "I₀(x), the modified Bessel function of the first kind and order 0."))
+_i0 = _declare("iv", 0, "I₀(x), the modified Bessel function of the first kind and order 0.")
+i0 = on_need("i0")(even(_i0, 1 / 4, 1 / 64, 1 / 2304))
 i1 = _declare("iv", 1, "I₁(x), the modified Bessel function of the first kind and order 1.")
 i0e = _declare("ive", 0, "I₀(x) exp(-|x|), which does not overflow.")
 i1e = _declare("ive", 1, "I₁(x) exp(-|x|), which does not overflow.")

@@ -46,10 +46,12 @@ def sinc(x: Tensor) -> Tensor:
     """sin(πx) / πx. Near 0 the derivatives of the quotient would cancel, so its series stands in."""
     angle = math.pi * as_float(x)
     is_near = abs(angle) < 1
-    near, far = where(is_near, angle, 0), where(is_near, 1, angle)
+    with np.errstate(over="ignore"):
+        square = where(is_near, angle * angle, 0)  # squared first, since x may be a root
+    far = where(is_near, 1, angle)
     series: Any = 1
     for k in range(20, 0, -2):
-        series = 1 - series * (near * near) / (k * (k + 1))
+        series = 1 - series * square / (k * (k + 1))
     return where(is_near, series, np.sin(far) / far)
 
 
@@ -70,7 +72,8 @@ def nan_to_num(
     neginf: TensorLike | None = None,
 ) -> Tensor:
     if not copy:
-        raise ValueError("nan_to_num: copy=False is not supported, since a Tensor cannot be changed in place")
+        x[...] = nan_to_num(x, True, nan, posinf, neginf)
+        return x
     if x.dtype.kind != "f":
         return unchanged(x)
     limits = np.finfo(x.dtype)

@@ -6,9 +6,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from minigrad.core.tensor import FUNCTIONS, Tensor, TensorLike, array_method
+from minigrad.core.tensor import Tensor, TensorLike, array_method
 from minigrad.ops.assignment import Flat, overwrite
-from minigrad.ops.creation import copy
 
 # On an array of objects, NumPy's `np.sin` calls the method `sin` of each element.
 _UFUNCS = """
@@ -58,4 +57,3 @@ _METHODS = {
 }
 for _name, _attribute in _METHODS.items():
     setattr(Tensor, _name, _attribute)
-FUNCTIONS["copy"] = copy  # BRIDGE

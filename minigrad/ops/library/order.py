@@ -95,7 +95,7 @@ def searchsorted(a: TensorLike, v: TensorLike, side: str = "left", sorter: Tenso
     a, v = map(wrap, promote([unchanged(a), unchanged(v)])[0])
     if a.ndim != 1 or (sorter is not None and np.shape(sorter) != a.shape):
         raise ValueError(f"searchsorted needs a vector, and a sorter as long, but the shape of a is {a.shape}")
-    return reshape(bind(SEARCH, a if sorter is None else a[sorter], reshape(v, -1), side=side), v.shape)
+    return reshape(bind(SEARCH, a if sorter is None else a[sorter], reshape(v, -1), side=side), v.shape, copy=True)
 
 
 def _sorted_samples(a: Tensor, axis: Axis, keepdims: bool) -> tuple[Tensor, tuple[int, ...]]:

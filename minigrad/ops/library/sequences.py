@@ -256,7 +256,7 @@ def cov(
     ddof = int(not bias) if ddof is None else ddof
     if fweights is None and aweights is None:
         deviations = x - x.mean(1, keepdims=True)
-        return squeeze(deviations @ deviations.T / max(x.shape[1] - ddof, 0))
+        return squeeze(deviations @ deviations.T / max(x.shape[1] - ddof, 0)).copy()
     weights: Any = 1
     if fweights is not None:
         fweights = _weights(fweights, "fweights", x.shape[1], x.dtype)
@@ -266,7 +266,7 @@ def cov(
         weights = weights * aweights
     freedom = weights.sum() - ddof * (1 if aweights is None else average(aweights, weights=weights))
     deviations = x - average(x, 1, weights, keepdims=True)
-    return squeeze((deviations * weights) @ deviations.T / np.maximum(freedom, 0))
+    return squeeze((deviations * weights) @ deviations.T / np.maximum(freedom, 0)).copy()
 
 
 @on_need()

@@ -246,13 +246,14 @@ for i in range(1, n): x[i][3] = x[i - 1][3] * 0.5
 for row in x: row *= 2
 z = x.T | for i in range(1, len(z)): z[i, z.shape[1] - 1] += z[i - 1, 0]; z[i] *= 0.5
 for i in range(n): x.reshape(-1)[7 * i] -= x[1:][0, 0]
+k = (x[0] < 9).argmax() | for i in range(1, n): x[i, k] += x[k, i]; x[:, k + i][0] *= 0.5
 x = 2 * x.T | for i in range(1, n): x[i] += x[i - 1]
 """.strip().splitlines()
 
 
 @pytest.mark.parametrize("text", LOOPS)
 def test_a_small_write_costs_what_it_writes(text):
-    f = lambda x: as_function("n = len(x) | " + text)(x)[0].sum()
+    f = lambda x: as_function("n = len(x) | " + text)(np.sin(x))[0].var()
     x = np.ones((200, 200))
     tracemalloc.start()
     try:
@@ -262,4 +263,4 @@ def test_a_small_write_costs_what_it_writes(text):
         tracemalloc.stop()
     assert peak < 40 * x.nbytes  # a copy for each write would take 200
     graph = trace(mg.grad(f), [Spec((50, 50), x.dtype)]).graph
-    assert sum(np.prod(y.shape) > 2000 and y.op.name not in ("scatter", "reshape") for y in graph.nodes) < 15
+    assert sum(np.prod(y.shape) > 2000 and y.op.name not in ("scatter", "reshape") for y in graph.nodes) < 30

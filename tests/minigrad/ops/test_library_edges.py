@@ -130,7 +130,7 @@ def test_untracked_tensors_are_still_numpys_to_handle():
         ("np.sort(x, order='a')", "order"), ("np.sort(x, kind='bogo')", "kind"), ("np.partition(x, 7)", "kth"),
         ("np.quantile(x, 0.5, method='hazen')", "method"), ("np.quantile(x, 0.5, weights=x)", "weights"),
         ("np.quantile(x, 1.5)", "range"), ("np.cumprod(x, out=np.ones(4))", "out="),
-        ("np.nan_to_num(x, copy=False)", "copy"), ("np.linalg.svd(x, hermitian=True)", "hermitian"),
+        ("np.linalg.svd(x, hermitian=True)", "hermitian"),
         ("np.linalg.qr(x, 'raw')", "mode"), ("np.arcsinh(x, where=True)", "where="), ("np.linalg.eig(x)", "eig"),
         ("np.convolve(x[0], x[0], 'wide')", "mode"),
         ("np.lib.stride_tricks.sliding_window_view(x, 1, 0, writeable=True)", "writeable"),

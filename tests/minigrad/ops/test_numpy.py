@@ -122,7 +122,7 @@ def test_compiled(expression, same):
 def test_every_function_that_numpy_dispatches_has_an_expression():
     text = " ".join(EXPRESSIONS)
     not_numpys = {"array_function", "array_ufunc", "at", "backward", "getitem", "stop_gradient"}
-    not_numpys |= {"call_method", "from_elements", "in_place", "setitem"}
+    not_numpys |= {"call_method", "from_elements", "gather", "in_place", "setitem"}
     tested_in_library = ON_NEED | WRITERS | {"expit", "psi"}
     names = FUNCTIONS.keys() - OPS.keys() - not_numpys - tested_in_library - {"as_array"}
     assert [name for name in names if f".{name}(" not in text] == []

@@ -53,3 +53,12 @@ def test_a_root_made_without_gradients_stays_constant():
 
     mg.value_and_grad(f)(0.0)[0].backward()
     assert w.grad == 1
+
+
+@pytest.mark.parametrize(
+    "f, slope",
+    [(np.cos, -1 / 2), (np.cosh, 1 / 2), (mg.special.j0, -1 / 4), (np.i0, 1 / 4), (np.sinc, -(np.pi**2) / 6)],
+)
+def test_an_even_function_of_a_root_has_the_slope_of_its_series(f, slope, run, equals):
+    equals(run(mg.grad(lambda x: f(3 * np.sqrt(x))))(0.0), 9 * slope)
+    equals(mg.hessian(lambda w: f(np.linalg.norm(w)))(np.zeros(2)), 2 * slope * np.eye(2))
