@@ -111,6 +111,7 @@ RULES: list[Rule] = [
     traced_value,
     sparse.as_patchwork,
     sparse.as_row_update,
+    sparse.as_loop_over_rows,
     slice_before_bias,
     wide_long_sum,
     thin_product,

@@ -1,4 +1,4 @@
-"""Rewrite sums with arrays that are mostly zero, as the gradients of slices and of looked-up rows are."""
+"""Rewrite gathers, scatters and sums with arrays that are mostly zero, as the gradients of slices and of rows are."""
 
 from __future__ import annotations
 
@@ -9,13 +9,18 @@ import numpy as np
 from minigrad.compiler.kernels.views import View
 from minigrad.compiler.passes.rewriter import Rewriter
 from minigrad.compiler.schedule.lowering import Block
-from minigrad.core.graph import NO_PARAMS, Node, Op
+from minigrad.core.graph import NO_PARAMS, Node, Op, ancestors
+from minigrad.core.tensor import Tensor, bind
 from minigrad.ops.base import OPS
 from minigrad.ops.indexing import EMBED, SCATTER, TAKE, Window
+from minigrad.ops.pointwise import Elementwise
 from minigrad.ops.shapes import BROADCAST, concatenate
+from minigrad.transforms.control.scan import scan_flat
 
 INT64 = np.dtype(np.int64)
 FEW_ROWS = 6  # times fewer than the table has. A row that is looked up costs about as much as six in a plain loop
+MANY_ROWS, WIDEST_ROW = 1024, 512  # fewer rows stay in the cache from pass to pass, and wider ones are not inlined
+COMBINING = {"add", "subtract", "multiply", "chain", "negative", "divide", "maximum", "minimum"}
 MOST_PARTS = 32  # of a patchwork, since each new one is compared with all the others
 
 
@@ -67,6 +72,8 @@ def as_row_update(rewriter: Rewriter, update: Node) -> Node | None:
     if update.op not in (OPS["add"], OPS["subtract"]) or update.dtype.kind != "f":
         return None
     x, change = update.inputs
+    if isinstance(x.op, Elementwise):  # every row is computed anyway, and in that loop the change costs less
+        return None
     scalings: list[Node] = []
     scatters: list[Node] = []
     node = change
@@ -104,3 +111,39 @@ def as_row_update(rewriter: Rewriter, update: Node) -> Node | None:
     if zero.value is not None and zero.value == 0:
         return rewriter.shared(SCATTER, [x, rows, new], {"add": False}, x.shape, x.dtype)
     return rewriter.shared(UPDATE, [x, rows, new, zero, rewriter.expand(np.isnan, zero)], NO_PARAMS, x.shape, x.dtype)
+
+
+def as_loop_over_rows(rewriter: Rewriter, node: Node) -> Node | None:
+    """Rows that are gathered, combined and added into others, as in message passing, take one pass and no memory.
+
+    It is a loop over the indices, whose small body is then inlined.
+    """
+    if node.op is not SCATTER or not node.params["add"] or len(node.inputs[1].shape) != 1:
+        return None
+    x, rows, values = node.inputs
+    if not (rows.shape[0] >= MANY_ROWS and 1 < math.prod(x.shape[1:]) <= WIDEST_ROW):
+        return None
+    is_combined = lambda y: y.op is not None and y.op.name in COMBINING and y.shape == values.shape
+    is_gathered = lambda y: y.op is TAKE and y.shape == values.shape and y.inputs[1].shape == rows.shape
+    parts = ancestors([values], is_combined)
+    leaves = [y for y in parts if not is_combined(y)]
+    if not any(map(is_gathered, leaves)) or len(parts) > MOST_PARTS:
+        return None
+    # Each leaf varies along the loop by its index or by its own rows, or does not vary.
+    has_rows = lambda y: len(y.shape) == len(values.shape) and y.shape[0] == rows.shape[0]
+    scanned = {y: y.inputs[1] if is_gathered(y) else y for y in leaves if has_rows(y)}
+    fixed = {y: y.inputs[0] if is_gathered(y) else y for y in leaves if is_gathered(y) or not has_rows(y)}
+
+    def loop(x: Tensor, rows: Tensor, *arrays: Tensor) -> Tensor:
+        outside = dict(zip(fixed, arrays[len(scanned) :]))
+
+        def iteration(flat: list[Tensor]) -> list[Tensor]:
+            total, row, *own = flat
+            known = outside | {y: outside[y][part] if y in outside else part for y, part in zip(scanned, own)}
+            for y in filter(is_combined, parts):
+                known[y] = bind(y.op, *(known[z] for z in y.inputs))
+            return [total.at[row].add(known[values])]
+
+        return scan_flat(iteration, [x], [rows, *arrays[: len(scanned)]])[0]
+
+    return rewriter.expand(loop, x, rows, *scanned.values(), *fixed.values())
