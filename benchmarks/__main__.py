@@ -18,6 +18,7 @@ from benchmarks import (
     networks,
     report,
     scale,
+    shipping,
     solvers,
     steps,
     training,
@@ -45,6 +46,7 @@ RACES = {
     "estimator-calls": estimator_calls.RACES,
     "kernel": [partial(kernels.friedman, tuned=True), partial(kernels.friedman, tuned=False)],
     "likelihoods": likelihoods.RACES,
+    "shipping": shipping.RACES,
     "others": networks.OTHERS,
     "torch.compile": [
         partial(training.race, *one, ("minigrad", "PyTorch compile")) for one in training.COMPILES.items()

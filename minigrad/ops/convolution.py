@@ -1,12 +1,16 @@
 """Convolutions and pools. Channels come last: an input is (batch, *space, channels), with 1 to 3 axes of space.
 
-Three primitives carry them all. `WINDOWS` views an array as its sliding windows, `OVERLAP_ADD` is its transpose, and
-`CONV` multiplies each window by a matrix. Only `CONV` knows its padding, so that no gradient is computed for that.
+Four primitives carry them all. `WINDOWS` views an array as its sliding windows, `OVERLAP_ADD` is its transpose, and
+`CONV` multiplies each window by a matrix. `DEPTHWISE` does so for each channel alone. These two know their padding, so
+that no gradient is computed for that.
 """
 
 from __future__ import annotations
 
 import math
+import operator
+from collections.abc import Iterator, Sequence
+from functools import reduce
 from numbers import Integral
 from typing import Any
 
@@ -14,14 +18,17 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from minigrad.core.graph import Op, Shape, Spec
-from minigrad.core.tensor import Tensor, as_tensor, bind, wrap
+from minigrad.core.tensor import Array, Tensor, as_tensor, bind, wrap
 from minigrad.ops.base import composite, linear, primitive
 from minigrad.ops.indexing import EMBED
 from minigrad.ops.pointwise import promote, where
 from minigrad.ops.products import einsum
+from minigrad.ops.shapes import concatenate, with_rank
 
 Margins = tuple[tuple[int, int], ...]  # the padding before and after, for each axis of space
 
+MOST_TAPS = 49  # places of a depthwise window that are written out one by one
+FEW_GROUPS = 32  # so many are convolutions of their own, which read their windows in place
 BLOCK = 2**17  # numbers in the patches that NumPy copies at a time: few enough to stay in the processor's cache
 
 
@@ -128,13 +135,18 @@ def _conv(x: np.ndarray, w: np.ndarray, margins: Margins, stride: Shape, dilatio
     return result
 
 
+def _turned_margins(reach: Shape, margins: Margins) -> tuple[Margins, Margins]:
+    """What the transposed convolution pads, and what it crops: where padding is wider than a window, g saw no x."""
+    rest = [[far - 1 - side for side in sides] for far, sides in zip(reach, margins)]
+    more, less = (tuple((max(sign * a, 0), max(sign * b, 0)) for a, b in rest) for sign in (1, -1))
+    return more, less
+
+
 def _spread(g: Any, w: Any, space: Shape, margins: Margins, **steps: Shape) -> Any:
     """The transpose of x -> CONV(x, w), for an x that has these axes of space with its padding."""
     window = w.shape[:-2]
     if max(steps["stride"]) == 1:  # then it is a convolution too, with the window turned round
-        rest = [[far - 1 - side for side in sides] for far, sides in zip(_reach(window, steps["dilation"]), margins)]
-        # Where the padding is wider than the window, the ends of g saw nothing of x.
-        more, less = (tuple((max(sign * a, 0), max(sign * b, 0)) for a, b in rest) for sign in (1, -1))
+        more, less = _turned_margins(_reach(window, steps["dilation"]), margins)
         return bind(CONV, _cropped(g, less), w[(slice(None, None, -1),) * len(window)].mT, margins=more, **steps)
     parts = (_matrix(g, 1) @ _matrix(w, 1).T).reshape((*g.shape[:-1], *w.shape[:-1]))
     return _cropped(bind(OVERLAP_ADD, parts, space=space, **steps), margins)
@@ -151,9 +163,9 @@ def _pull(g: Any, out: Any, inputs: Any, wanted: Any, **steps: Any) -> list[Any]
     return [dx, (_patches(x, w.shape[:-2], **steps).T @ _matrix(g, 1)).reshape(w.shape) if wanted[1] else None]
 
 
-def _push(tangents: Any, out: Any, inputs: Any, **steps: Any) -> Any:
+def _push_bilinear(op: Op, tangents: Sequence[Array | None], inputs: Sequence[Array], params: dict[str, Any]) -> Array:
     (x, w), (dx, dw) = inputs, tangents
-    terms = [bind(CONV, a, b, **steps) for a, b in [(dx, w), (x, dw)] if a is not None and b is not None]
+    terms = [bind(op, a, b, **params) for a, b in [(dx, w), (x, dw)] if a is not None and b is not None]
     return sum(terms[1:], terms[0])
 
 
@@ -173,13 +185,83 @@ def _as_product(x: Any, w: Any, **steps: Any) -> Any:
 
 
 # (batch, *space, in) and (*window, in, out) -> (batch, *counts, out)
-CONV: Op = primitive("conv", value=_conv, infer=_conv_shape, pull=_pull, push=_push, batch=_batch, code=_as_product)
+CONV: Op = primitive(
+    "conv",
+    value=_conv,
+    infer=_conv_shape,
+    pull=_pull,
+    push=lambda tangents, out, inputs, **params: _push_bilinear(CONV, tangents, inputs, params),
+    batch=_batch,
+    code=_as_product,
+)
 
 
-def _grouped_conv(x: Tensor, w: Tensor, groups: int, **steps: Shape) -> Tensor:
+def _taps(x: Array, window: Shape, margins: Margins, **steps: Shape) -> Iterator[tuple[Shape, Array]]:
+    """Each place in a window, and what lies at that place in all windows."""
+    windows = bind(WINDOWS, _padded(x, margins), window=window, **steps)
+    return ((place, windows[..., *place, :]) for place in np.ndindex(window))
+
+
+def _depthwise(x: Array, w: Array, margins: Margins, **steps: Shape) -> Tensor:
+    """A sum of shifted arrays, which the compiler makes one loop. Any leading axes of w broadcast against x's."""
+    taps = _taps(x, w.shape[-len(margins) - 1 : -1], margins, **steps)
+    return reduce(operator.add, (shifted * w[..., *place, :] for place, shifted in taps))
+
+
+def _depthwise_value(x: np.ndarray, w: np.ndarray, margins: Margins, **steps: Shape) -> np.ndarray:
+    windows, places = _windows(_padded(x, margins), w.shape[:-1], **steps), "ijk"[: len(margins)]
+    return np.einsum(f"...{places}c,{places}c->...c", windows, w)
+
+
+def _pull_depthwise(
+    g: Array, out: Array, inputs: Sequence[Array], wanted: Sequence[bool], margins: Margins, **steps: Shape
+) -> list[Array | None]:
+    (x, w), rank = inputs, len(margins)
+    to_x = to_w = None
+    if wanted[0]:  # g goes to the first places of its windows, and the window is turned round
+        reach = _reach(w.shape[:-1], steps["dilation"])
+        space = tuple(n - far + 1 for n, far in zip(_padded_space(x.shape[1:-1], margins), reach))
+        starts = (*(range(0, n, step) for n, step in zip(space, steps["stride"])), range(g.shape[-1]))
+        spread = g if space == g.shape[1:-1] else bind(EMBED, g, window=starts, shape=(*space, g.shape[-1]))
+        more, less = _turned_margins(reach, margins)
+        turned, unit = w[(slice(None, None, -1),) * rank], (1,) * rank
+        to_x = bind(DEPTHWISE, _cropped(spread, less), turned, margins=more, stride=unit, dilation=steps["dilation"])
+    if wanted[1]:  # the sums along a row are short, so they stay in the dtype and in registers
+        rows = [(shifted * g).sum(-2) for _, shifted in _taps(x, w.shape[:-1], margins, **steps)]
+        to_w = np.stack([part.sum(tuple(range(rank))) for part in rows]).reshape(w.shape)
+    return [to_x, to_w]
+
+
+def _batch_depthwise(inputs: Sequence[Tensor], batched: Sequence[bool], size: int, **params: Any) -> Tensor:
+    x, w = inputs
+    if batched[1]:
+        return _depthwise(x, with_rank(w, w.ndim - 1 + len(params["margins"]) + 1), **params)
+    out = bind(DEPTHWISE, x.reshape((size * x.shape[1], *x.shape[2:])), w, **params)
+    return out.reshape((*x.shape[:2], *out.shape[1:]))
+
+
+# (batch, *space, channels) and (*window, channels) -> (batch, *counts, channels)
+DEPTHWISE: Op = primitive(
+    "depthwise_conv",
+    value=_depthwise_value,
+    infer=lambda x, w, **params: _conv_shape(x, Spec((*w.shape[:-1], 1, w.shape[-1]), w.dtype), **params),
+    pull=_pull_depthwise,
+    push=lambda tangents, out, inputs, **params: _push_bilinear(DEPTHWISE, tangents, inputs, params),
+    batch=_batch_depthwise,
+    code=_depthwise,
+)
+
+
+def _grouped_conv(x: Tensor, w: Tensor, groups: int, margins: Margins, **steps: Shape) -> Tensor:
     """Each group of channels meets its own columns of w."""
     *window, n_in, n_out = w.shape
-    windows = bind(WINDOWS, x, window=tuple(window), **steps)
+    if n_in == 1 and math.prod(window) <= MOST_TAPS:
+        repeated = x if n_out == groups else np.repeat(x, n_out // groups, -1)
+        return bind(DEPTHWISE, repeated, w[..., 0, :], margins=margins, **steps)
+    if groups <= FEW_GROUPS:
+        pairs = zip(np.split(x, groups, -1), np.split(w, groups, -1))
+        return concatenate([bind(CONV, *pair, margins=margins, **steps) for pair in pairs], -1)
+    windows = bind(WINDOWS, _padded(x, margins), window=tuple(window), **steps)
     shape = (*windows.shape[: x.ndim - 1], n_out)
     if n_in == 1:  # depthwise: the products would be too thin to pay
         terms = windows[..., None] * w.reshape((*window, groups, n_out // groups))
@@ -304,7 +386,7 @@ def conv(x: Any, w: Any, stride: Any = 1, padding: Any = 0, dilation: Any = 1, g
     stride, dilation = as_steps("stride", stride, len(window)), as_steps("dilation", dilation, len(window))
     margins = _fitting_margins("conv", x, padding, _reach(window, dilation), stride)
     if groups > 1:
-        return _grouped_conv(_padded(x, margins), w, int(groups), stride=stride, dilation=dilation)
+        return _grouped_conv(x, w, int(groups), margins, stride=stride, dilation=dilation)
     return bind(CONV, x, w, margins=margins, stride=stride, dilation=dilation)
 
 

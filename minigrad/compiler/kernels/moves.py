@@ -62,12 +62,13 @@ def _transposition(source: View, to: View) -> Step | None:
     source, to = (x._replace(shape=lengths, strides=tuple(s[i] for _, s in axes)) for i, x in enumerate([source, to]))
     cuts = [Cut(i, n, [i if source.strides[i] else None, i], n if i < 2 else n // 16) for i, n in enumerate(lengths)]
     numbers = [*lengths, *source.strides[:2], source.strides[3], *to.strides[:3]]
-    return Step(_transpose(to.dtype), [source], [to], numbers, work=to.size / 2, cuts=lambda: cuts)
+    lanes = min(target().lanes(to.dtype), 1 << (min(lengths[2:]) - 1).bit_length())
+    return Step(_transpose(to.dtype, lanes), [source], [to], numbers, work=to.size / 2, cuts=lambda: cuts)
 
 
 @cache
-def _transpose(dtype: np.dtype) -> Kernel:
-    k, lanes = Kernel("transpose"), target().lanes(dtype)
+def _transpose(dtype: np.dtype, lanes: int) -> Kernel:
+    k = Kernel("transpose")
     x, y = k.array("x", dtype), k.array("y", dtype)
     n0, n1, rows, columns = map(k.number, ["n0", "n1", "rows", "columns"])
     x0, x1, x_across, y0, y1, y_down = map(k.number, ["x0", "x1", "x_across", "y0", "y1", "y_down"])

@@ -2,7 +2,8 @@
 
 It holds a tile of the result in registers: some rows, each some vectors wide. For each term of the sums it loads a
 piece of a row of b, and multiplies it by one number of a for each row. So a may lie in memory in any way, even by
-tables of offsets, while b must have contiguous rows. A panel is the part of b that one tile needs.
+tables of offsets, while b must have contiguous rows, which a table may find too.
+A panel is the part of b that one tile needs.
 """
 
 from __future__ import annotations
@@ -27,6 +28,7 @@ from minigrad.ops.base import OPS
 
 PANEL_BYTES = 1 << 15  # of the first cache. The sums go so deep at a time that a panel takes half of it,
 LEAST_DEPTH = 128  # but not less than this, since a tile is stored and loaded again in between
+TRANSPOSE_CYCLES = 3  # for a pixel with a few channels
 # Each piece of rows reads all of b. So the larger b is, in bytes, and the slower its cache, the more rows.
 PIECE_ROWS = [(1 << 16, 8), (1 << 20, 24), (math.inf, 72)]
 
@@ -80,16 +82,80 @@ def as_stacks(lead: Shape, *views: View) -> list[View] | None:
 
 def product(plan: Planner, a: View | Windows, b: View, out: View) -> list[Step]:
     """The steps for out = a @ b, on stacks with two axes. The last panel, if it is narrower, has a step of its own."""
-    lanes, n = target().lanes(b.dtype), b.shape[3]
+    if isinstance(a, Windows) and (steps := _by_planes(plan, a, b, out) or _by_runs(plan, a, b, out)):
+        return steps
     if isinstance(a, View):  # the transposed product, bᵀaᵀ, may fill the vectors better or need no copy of b
         turned = [x.transposed([0, 1, 3, 2]) for x in (b, a, out)]
         if _cycles(plan, *turned[:2]) + out.size / 2 + 50 < 0.9 * _cycles(plan, a, b):
             between = View.new(turned[2].shape, out.dtype)
             return product(plan, turned[0], turned[1], between) + copy(between, turned[2])
-    width = lanes * (4 if target().registers == 32 else 2)
+    return _in_panels(plan, a, b, out)
+
+
+def _in_panels(plan: Planner, a: View | Windows, b: View, out: View) -> list[Step]:
+    """The rows of b may run over several axes."""
+    n, width = out.shape[3], target().lanes(out.dtype) * (4 if target().registers == 32 else 2)
     whole = n - n % width
-    parts = [range(whole), range(whole, n)]
-    return [_panels(a, b.along(3, part), out.along(3, part), width, plan) for part in parts if part]
+    parts = [part for part in (range(whole), range(whole, n)) if part]
+    return [_panels(a, b.along(-1, part), out.along(3, part), width, plan) for part in parts]
+
+
+def _tile_cycles(rows: int, columns: int, dtype: np.dtype) -> float:
+    """For one term of the sums."""
+    vectors = -(-columns // target().lanes(dtype))
+    return -(-rows // 4) * max(2 * vectors, 3)
+
+
+def _by_planes(plan: Planner, a: Windows, b: View, out: View) -> list[Step] | None:
+    """A convolution with so few channels that they would leave a vector mostly empty: let the pixels fill it.
+
+    Each channel becomes a plane. The transposed product then runs over all pixels of a plane, with its margins.
+    """
+    (count, *lengths, channels), (apart, *strides, last) = a.view.shape[2:], a.view.strides[2:]
+    rank, (_, _, terms, n) = a.row_axes - 1, b.shape
+    if not rank or (last != 1 and channels > 1) or any(stride < 0 or stride % channels for stride in strides):
+        return None
+    steps = [stride // channels for stride in strides]
+    reaches = [(length - 1) * step for length, step in zip(lengths, steps)]
+    columns, pixels = 1 + sum(reaches[:rank]), 1 + sum(reaches)
+    moving = TRANSPOSE_CYCLES * (pixels * (channels > 1) + columns)
+    if count * (terms * _tile_cycles(n, columns, b.dtype) + moving) > 0.9 * terms * _tile_cycles(
+        a.shape[2], n, b.dtype
+    ):
+        return None
+    source = a.view._replace(shape=(count, channels, pixels), strides=(apart, 1, channels))
+    planes = View.new(source.shape, b.dtype) if channels > 1 else source
+    shape = (count, 1, *lengths[rank:], channels, columns)
+    shifted = planes._replace(shape=shape, strides=(planes.strides[0], 0, *steps[rank:], pixels, 1))
+    results = View.new((count, 1, n, columns), b.dtype)
+    weights = b.transposed([0, 1, 3, 2]).broadcast((count, 1, n, terms))
+    wanted = results._replace(shape=(count, *lengths[:rank], n), strides=(n * columns, *steps[:rank], columns))
+    return [
+        *(copy(source, planes) if channels > 1 else []),
+        *_in_panels(plan, weights, shifted, results),
+        *copy(wanted, View.new(wanted.shape, b.dtype)._replace(buffer=out.buffer)),
+    ]
+
+
+def _by_runs(plan: Planner, a: Windows, b: View, out: View) -> list[Step] | None:
+    """The gradient of such a convolution's weights, transposed: a window's row, with its channels, fills a vector."""
+    split = 2 + a.row_axes
+    *stack, (run, (stride,)) = merged_axes(a.view.shape[2:split], [a.view._replace(strides=a.view.strides[2:])]) or [
+        (1, [1])
+    ]
+    (_, _, terms, n), count = b.shape, math.prod(length for length, _ in stack)
+    if len(stack) > 2 or stride != 1 or len(a.view.shape) - split < 2:
+        return None
+    if count * _tile_cycles(n, run, b.dtype) > 0.8 * _tile_cycles(a.shape[2], n, b.dtype):
+        return None
+    (n0, (s0,)), (n1, (s1,)) = stack + [(1, [0])] * (2 - len(stack))
+    runs = a.view._replace(shape=(n0, n1, *a.view.shape[split:], run), strides=(s0, s1, *a.view.strides[split:], 1))
+    results = View.new((n0, n1, n, run), b.dtype)
+    left = b.transposed([0, 1, 3, 2]).broadcast((n0, n1, n, terms))
+    steps = _in_panels(plan, left, runs, results)
+    return steps + copy(
+        results.transposed([0, 1, 3, 2]), View.new((n0, n1, run, n), b.dtype)._replace(buffer=out.buffer)
+    )
 
 
 def as_loop(a: View, b: View, out: View) -> Step:
@@ -115,17 +181,19 @@ def _cycles(plan: Planner, a: View, b: View) -> float:
 
 
 def _panels(a: View | Windows, b: View, out: View, width: int, plan: Planner) -> Step:
-    (n0, n1, m, k), n, size = a.shape, b.shape[3], b.dtype.itemsize
+    (n0, n1, m, k), n, size = a.shape, b.shape[-1], b.dtype.itemsize
     lanes, panels = target().lanes(b.dtype), -(-n // width)
     vectors = -(-min(n, width) // lanes)
     width, rows = vectors * lanes, _heights(vectors)[0]
     # Rows of b that are far apart crowd each other out of the cache. If they are read often, they are copied together.
     is_crowded = panels > 1 and m > 8 * rows and k * abs(b.strides[2]) * size > PANEL_BYTES
     is_tall = k > 4 * max(m, n)  # as a weight's gradient is; a copy of b would then double an activation
-    if b.strides[3] != 1 or (is_crowded and not is_tall):
+    line_table = [plan.offsets(b.shape[2:-1], b.strides[2:-1])] if len(b.shape) > 4 else []
+    if not line_table and (b.strides[3] != 1 or (is_crowded and not is_tall)):
         b = plan.packed(b, width)
     else:
-        b = b._replace(shape=(n0, n1, panels, k, min(n, width)), strides=(*b.strides[:2], width, *b.strides[2:]))
+        shape = (n0, n1, panels, *b.shape[2:-1], min(n, width))
+        b = b._replace(shape=shape, strides=(*b.strides[:2], width, *b.strides[2:]))
     depth = -(-k // -(-k // max(LEAST_DEPTH, PANEL_BYTES // 2 // (width * size))))
 
     if isinstance(a, Windows):
@@ -140,20 +208,20 @@ def _panels(a: View | Windows, b: View, out: View, width: int, plan: Planner) ->
     def cuts() -> list[Cut]:
         def cut(number: int, turns: int, axes: list[Any], most: int) -> Cut:
             axes = [axis if axis is not None and x.strides[axis] else None for x, axis in zip((a, b, out), axes)]
-            return Cut(number, turns, [*axes[:2], *[None] * len(tables), axes[2]], most, ["sum"])
+            return Cut(number, turns, [*axes[:2], *[None] * len(tables + line_table), axes[2]], most, ["sum"])
 
         least_rows = next(rows for most, rows in PIECE_ROWS if k * n * size <= most)
         by_rows = cut(2, a.shape[row_axis], [row_axis, None, 2], m // least_rows)
         by_columns = cut(3, panels, [None, 2, 3], panels)
-        by_terms = cut(4, a.shape[column_axis], [column_axis, 3, None], k)
+        by_terms = cut(4, math.gcd(a.shape[column_axis], b.shape[3]), [column_axis, 3, None], k)
         within = [by_terms, by_rows] if is_tall else [by_rows, by_columns, by_terms]
-        return [cut(0, n0, [0, 0, 0], n0), *within]
+        stacked = cut(0, n0, [0, 0, 0], n0)
+        return [by_terms, stacked] if line_table and is_tall else [stacked, *within]
 
     numbers = [n0, n1, m, n, k, depth, *a_strides, *b.strides[:4], *out.strides[:3]]
     work = n0 * n1 * panels * -(-m // rows) * (k * max(rows * vectors / 2, 4) + rows * vectors + 10)
-    return Step(
-        _tiles(b.dtype, vectors, n % lanes > 0, bool(tables)), [a, b, *tables], [out], numbers, work=work, cuts=cuts
-    )
+    kernel = _tiles(b.dtype, vectors, n % lanes > 0, bool(tables), bool(line_table))
+    return Step(kernel, [a, b, *tables, *line_table], [out], numbers, work=work, cuts=cuts)
 
 
 def _heights(vectors: int) -> tuple[int, int]:
@@ -162,10 +230,11 @@ def _heights(vectors: int) -> tuple[int, int]:
 
 
 @cache
-def _tiles(dtype: np.dtype, vectors: int, is_ragged: bool, by_tables: bool) -> Kernel:
+def _tiles(dtype: np.dtype, vectors: int, is_ragged: bool, by_tables: bool, has_line_table: bool) -> Kernel:
     k, lanes = Kernel("product"), target().lanes(dtype)
     a, b = k.array("a", dtype), k.array("b", dtype)
     tables = [k.array(name, INT64) for name in ("row_at", "column_at") if by_tables]
+    line_table = k.array("line_at", INT64) if has_line_table else None
     out, numbers = k.array("out", dtype), lambda names: map(k.number, names.split())
     n0, n1, m, n, terms, depth = numbers("n0 n1 m n k depth")
     a0, a1, a_down, a_across = numbers("a0 a1 a_down a_across")
@@ -181,7 +250,10 @@ def _tiles(dtype: np.dtype, vectors: int, is_ragged: bool, by_tables: bool) -> K
         zeros = ir.value(0, dtype).spread(lanes)
         sums = {(r, v): k.variable(f"c{r}{v}", zeros) for r in range(rows) for v in range(vectors)}
         for p in k.range("p", ir.instruction("smin", top + depth, terms), start=top):
-            column, line = k.let("column", column_at(p)), k.let("line", panel.at(p * b_down))
+            column, line = (
+                k.let("column", column_at(p)),
+                k.let("line", panel.at(p * b_down if line_table is None else line_table[p])),
+            )
             right = [k.let(f"right{v}", line.load(v * lanes, lanes, live[v], steady=True)) for v in range(vectors)]
             for r in range(rows):
                 left = k.let(f"left{r}", starts[r][column].spread(lanes))

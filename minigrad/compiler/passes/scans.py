@@ -61,6 +61,8 @@ class ScanRewriter(Rewriter):
 
     def emit(self, op: Op, inputs: Sequence[Node], params: Params, shape: Shape, dtype: np.dtype) -> Any:
         if op is SCAN and not isinstance(params["body"], Simplified):
+            if self.inside:  # a rule has made it, in the body of another
+                return super().emit(op, inputs, params | {"backwards": False}, shape, dtype)
             return self.dissolve(list(inputs), self.rewrite_inner(params["body"]), params["counts"])
         return super().emit(op, inputs, params, shape, dtype)
 

@@ -28,3 +28,23 @@ def test_a_loop_of_steps_never_walks_the_table():
     assert all(row.calls <= 1 for row in calls if "[40000]" in row.shapes)
     with pytest.raises(IndexError):
         loop.run(rows + 5000)
+
+
+@pytest.mark.parametrize("in_a_loop", [False, True])
+def test_messages_are_gathered_and_added_in_one_pass(in_a_loop, same):
+    h, strengths, bias = rng.normal(size=(50, 3, 7)), rng.normal(size=(2000, 1, 1)), rng.normal(size=7)
+    sources, targets = rng.integers(-50, 50, size=(2, 2000))
+
+    def f(h, strengths):
+        h = mg.Tensor(h) if isinstance(h, np.ndarray) else h
+        send = lambda x, rows: x.at[targets].add(np.maximum(x[sources] - rows + bias, 0) * strengths / 40)
+        rows = h[targets]
+        return mg.scan(lambda x, _: (send(x, rows), None), h, length=3)[0] if in_a_loop else send(h, rows)
+
+    expected = h.copy()
+    for _ in range(3 if in_a_loop else 1):
+        np.add.at(expected, targets, np.maximum(expected[sources] - h[targets] + bias, 0) * strengths / 40)
+    np.testing.assert_allclose(mg.jit(f)(h, strengths), expected, atol=1e-12)
+    assert in_a_loop or "[2000,21]" not in mg.jit(f).source(h, strengths)
+    gradient = mg.grad(lambda *xs: np.sin(f(*xs)).sum(), (0, 1))
+    same(mg.jit(gradient)(h, strengths), gradient(h, strengths))

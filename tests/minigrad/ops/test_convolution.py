@@ -1,5 +1,6 @@
 """Convolutions and pools against their definitions, written as loops."""
 
+import os
 import tracemalloc
 
 import numpy as np
@@ -183,3 +184,27 @@ IMAGES, WEIGHT = np.ones((2, 5, 6, 3)), np.ones((3, 3, 3, 4))
 def test_refusals_name_their_cause(call, cause):
     with pytest.raises(ValueError, match=cause):
         call()
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("MINIGRAD_PROGRAMS", 9))))
+def test_compiled_with_few_channels_or_in_groups_on_many_pixels(seed, monkeypatch):
+    monkeypatch.setattr("minigrad.compiler.schedule.pieces.SHARED_WORK", 100 if seed % 2 else 10**9)
+    rng, rank = np.random.default_rng(seed), seed % 3 + 1
+    groups, n_in, n_out = rng.choice([1, 1, 1, 3, 34]), rng.choice([1, 2, 3, 8]), rng.choice([1, 2, 5])
+    window, dilation = rng.integers(1, [[4], [3]], (2, rank))
+    stride, margins = rng.choice([1, 1, 1, 2], rank), rng.integers(0, 3, (rank, 2))
+    space = rng.integers(*[(70, 200), (9, 20), (5, 8)][rank - 1], rank)
+    x = rng.normal(size=(rng.integers(1, 7), *space, groups * n_in))
+    w = rng.normal(size=(*window, n_in, groups * n_out))
+    settings = stride, margins, dilation, groups
+
+    def both(x, w):
+        y, pullback = mg.vjp(lambda x, w: mg.conv(x, w, *settings), x, w)
+        return y, *pullback(np.cos(y))
+
+    results = mg.jit(both)(x, w)
+    assert_allclose(results[0], slow_conv(x, w, *settings), atol=1e-11)
+    for got, expected in zip(results, both(x, w), strict=True):
+        assert_allclose(got, expected, atol=1e-9)
+    x[0, *space // 2, 0] = np.nan  # it must reach just the windows that see it
+    assert_array_equal(np.isnan(mg.jit(both)(x, w)[0]), np.isnan(slow_conv(x, w, *settings)))
