@@ -70,7 +70,8 @@ class Loop:
             state = structure.build(map(_own_copy, leaves))
         self.state = state
         is_flat = type(xs) is list and all(type(x) is np.ndarray for x in xs)  # which saves a walk at each run
-        examples, self._xs = (xs, None) if is_flat else flatten(xs)
+        self._xs = None if is_flat else flatten(xs)[1]
+        examples = self._xs.leaves_of(xs) if self._xs else xs
         self._rows = [(x.shape[1:], x.dtype) for x in map(np.asarray, examples)]
         row = [np.empty(*kind) for kind in self._rows]
         self._call = partial(_iteration, step), (state, self._xs.build(row) if self._xs else row, fixed), strict

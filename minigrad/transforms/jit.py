@@ -55,9 +55,10 @@ class Jitted:
         if context is not EAGER and (context.stage is not None or context.observer is not None):
             return run_inline(Call(self.__wrapped__, args, kwargs))
         variant = self._last
-        is_possible = variant is not None and variant.evaluating is context.evaluating
-        fetched = variant.check(self.__wrapped__, args, kwargs) if is_possible else None
-        if type(fetched) is not tuple:
+        fetched: Any = None
+        if variant is not None and variant.evaluating is context.evaluating:
+            fetched = variant.check(self.__wrapped__, args, kwargs)
+        if variant is None or fetched.__class__ is not tuple:
             variant, fetched = self._find(args, kwargs)
         return variant.run(fetched)[0] if variant.is_one_array else variant(fetched)
 

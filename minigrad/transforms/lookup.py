@@ -11,11 +11,13 @@ from typing import Any
 import numpy as np
 
 from minigrad.core.cells import Cell, Gradient, Parameter
-from minigrad.core.context import current
-from minigrad.core.graph import Node, Spec, TraceError
-from minigrad.core.tensor import Tensor, as_node, is_parameter
+from minigrad.core.context import EAGER, current, using
+from minigrad.core.graph import Node, Spec, TraceError, ancestors, clock
+from minigrad.core.tensor import Tensor, as_node, is_parameter, wrap
 from minigrad.core.trees import children_of, walk
+from minigrad.gradients import unused_flags
 from minigrad.transforms import cache
+from minigrad.transforms.control.cond import COND
 from minigrad.transforms.graphs import Graph
 from minigrad.transforms.guards import changes
 from minigrad.transforms.guards.arguments import ArgumentGuards, Call, Input, Static
@@ -181,6 +183,7 @@ class Attempt:
         graph, closed = self._with_references(traced)
         inputs = self.arguments.inputs + closed
         signature = self._signature(traced)
+        signature.unused = [*map(self._place, _flag_unused(graph, traced))]
         for cell, was_none in traced.gradients.items():
             ref = self._ref(cell.tensor)
             guards.require(f"{ref}._grad is {'' if was_none else 'not '}None", ref, of_value=False)
@@ -284,6 +287,21 @@ class Attempt:
         if switch.is_first:
             self._in_any_mode.add(ref)
         return ref
+
+
+def _flag_unused(graph: Graph, traced: Trace) -> list[Cell]:
+    """The gradients that an untaken branch may leave as zeros, and eager code as None. Each gets an output that tells."""
+    outputs = graph.outputs[len(traced.results) :]
+    written = {cell: wrap(y) for cell, y in zip(traced.written, outputs) if type(cell) is Gradient}
+    if not written or not any(node.op is COND for body in graph.with_bodies() for node in body.nodes):
+        return []
+    began = next(clock)
+    with using(EAGER, stage=lambda: None):
+        flags = {cell: y.node for cell, y in zip(written, unused_flags(list(written.values()))) if y is not None}
+    is_new = lambda node: node.order > began and node.value is None
+    graph.nodes += filter(is_new, ancestors(flags.values(), is_new))
+    graph.outputs += flags.values()
+    return list(flags)
 
 
 def _returns_objects(traced: Trace) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from types import CodeType
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -40,7 +40,8 @@ class Prepared:
         self._closed = self._fetched.arrays[self.variant.signature.arguments :]
 
     def __call__(self, *arrays: np.ndarray) -> list[np.ndarray]:
-        return self.variant.run(([*arrays, *self._closed], *self._fetched[1:]), may_record=False)  # type: ignore[arg-type]
+        fetched: Any = [*arrays, *self._closed], *self._fetched[1:]
+        return cast("list[np.ndarray]", self.variant.run(fetched, may_record=False))
 
     def build(self, leaves: Sequence[np.ndarray]) -> Any:
         """The function's result, from the leaves that a call gave."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -52,7 +53,7 @@ class Signature:
     """How a graph is tied to a call. It is a `Trace` with numbers in the place of the user's objects.
 
     The inputs are the fetched arrays, then `read`, then a random key if it `draws`. The outputs are the leaves of the
-    result, then `written`.
+    result, then `written`, then for each of the gradients in `unused` whether it is to be None after all.
     """
 
     structure: Structure  # of the result
@@ -66,6 +67,7 @@ class Signature:
     trains: bool
     is_tracked: bool  # whether a derivative may have to go through a call
     in_transform: bool  # whether that is one that `no_grad` does not stop
+    unused: list[Place] = field(default_factory=list)
     old_states: dict[int, int] = field(default_factory=dict)  # in the result: by leaf, the object's number
     new_states: dict[int, State] = field(default_factory=dict)  # in the result: by leaf, one of the same kind
 
@@ -133,7 +135,8 @@ class Variant(cache.Entry):
         else:
             outputs = _run_with_key(self.compiled.program, [*fetched.arrays, *map(value_of, nodes)], signature)
         written = [place.cell(objects) for place in signature.written]
-        commit(written, outputs[self._count :], [place.cell(objects) for place in signature.cleared])
+        unused = compress(signature.unused, outputs[self._count + len(written) :])
+        commit(written, outputs[self._count :], [place.cell(objects) for place in (*signature.cleared, *unused)])
         for number, training in signature.modes.items():
             set_training(objects[number], training)
         return outputs[: self._count]
@@ -155,7 +158,7 @@ _WRITE = {
 
 def _plain_run(signature: Signature) -> Callable[..., list[Array]] | None:
     """The usual call, written out as Python. A loop over the cells would cost as much as a small step does."""
-    if signature.modes:
+    if signature.modes or signature.unused:
         return None
     count = len(signature.structure.places)
     inputs = ["*arrays", *(_READ[kind].format(number) for kind, number in signature.read)]

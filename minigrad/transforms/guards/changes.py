@@ -48,7 +48,12 @@ def _watch_dict(name: str, mapping: dict[Any, Any], ignored: Iterable[str] = ())
     before = dict(mapping)
     skipped = set(ignored)
     read = lambda: [part for pair in list(mapping.items()) if pair[0] not in skipped for part in pair]
-    return Watch(name, read, read(), lambda: (mapping.clear(), mapping.update(before)))
+
+    def restore() -> None:
+        mapping.clear()
+        mapping.update(before)
+
+    return Watch(name, read, read(), restore)
 
 
 def watch_attributes(name: str, x: object) -> Watch:

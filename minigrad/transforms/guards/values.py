@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Literal, NamedTuple
 
 from minigrad.core.graph import BACKWARD, Frozen, Node
-from minigrad.core.tensor import handle_of
+from minigrad.core.tensor import Tensor, handle_of
 from minigrad.transforms.guards.checks import Guards, Ref
 from minigrad.transforms.guards.contents import COMPARED_BYTES, SHARED_BYTES, sample
 
@@ -34,7 +34,7 @@ def same_node(guards: Guards, node: Ref) -> str:
 
 def guard_tensor(guards: Guards, ref: Ref) -> Ref:
     """Guard all of a Tensor but its value, which for a parameter is read at each call. Returns its node."""
-    tensor = ref.value
+    tensor: Tensor = ref.value
     node = guards.load(f"{ref}.node", tensor.node, ref.name)
     is_frozen = f"type({node}) is {guards.constant(Frozen)}"
     handle = handle_of(tensor.node)

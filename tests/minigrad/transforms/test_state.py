@@ -326,3 +326,35 @@ def test_a_solver_loop_reads_a_state_again_when_it_is_traced_again():
     loop.retrace()
     loop.run(X)
     assert loop.state == 132
+
+
+def test_a_gradient_that_only_the_untaken_branch_gives_is_none(run):
+    a, b = (mg.Tensor(1.0, requires_grad=True) for _ in range(2))
+    backward = run(lambda x: mg.cond(x > 0, lambda: a * x, lambda: b * x).backward())
+    for x, expected in (2.0, [2, None]), (-3.0, [None, -3]):
+        a.grad = b.grad = None
+        backward(x)
+        assert [a.grad, b.grad] == expected
+
+
+def test_a_total_that_starts_as_a_python_number_adds_in_its_own_precision(run):
+    total = mg.State(2.0**24)
+
+    def add(x):
+        total.value += x
+        total.value = total.value + x
+        total.value -= -x
+        return total.value * x
+
+    assert run(add)(np.float32(1)).dtype == np.float32 and total.value == 2**24 + 3
+
+
+def test_a_write_to_a_part_of_the_value_reaches_the_state(run, equals):
+    counts = mg.State(np.zeros(3))
+
+    def count(i):
+        counts.value[i] += 1
+
+    for i in 0, 2, 2:
+        run(count)(i)
+    equals(counts.value, [1, 0, 2])
