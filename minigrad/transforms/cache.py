@@ -18,6 +18,7 @@ from minigrad.transforms.guards.checks import Check, Guards
 T = TypeVar("T")
 MAX_BYTES = 1 << 27  # of the traces, and as much again of machine code and its constants
 MOST_OF_A_KEY = 256  # entries; a call tries them one after another
+MOST_DATA_SETS = 12  # of those, that differ in the arrays that they close over: as a rule old data never comes back
 ENTRY_BYTES = 10_000  # roughly, of a check and an entry with nothing in it
 
 _entries: dict[Hashable, tuple[Entry, ...]] = {}  # under each key, the one that was last used comes first
@@ -36,6 +37,7 @@ class Entry:
         self.key, self.check = key, check
         self.nbytes = ENTRY_BYTES
         self.used = next(_uses)
+        self.of_data: set[int] = set()
         self.referents: list[weakref.ref[object]] = []
 
     def discard(self, _: object = None) -> None:
@@ -49,6 +51,7 @@ class Entry:
 def find(key: Hashable, f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any] | None:
     """The entry whose guards hold for a call, and what its check has fetched."""
     entries = _entries.get(key, ())
+    with_other_data = 0
     for entry in entries:
         fetched = entry.check(f, args, kwargs)
         if type(fetched) is tuple:
@@ -56,12 +59,16 @@ def find(key: Hashable, f: Callable[..., Any], args: tuple[Any, ...], kwargs: di
             if entry is not entries[0]:
                 _entries[key] = (entry, *(other for other in _entries.get(key, ()) if other is not entry))
             return entry, fetched
+        with_other_data += fetched in entry.of_data
+        if with_other_data > MOST_DATA_SETS and fetched in entry.of_data:
+            entry.discard()
     return None
 
 
 def add(entry: Entry, guards: Guards) -> None:
     """Keep an entry until memory runs short, or until an object is gone without which its guards cannot hold."""
     entry.nbytes += sum(len(x) for x in guards.constants.values() if type(x) is bytes)
+    entry.of_data = guards.of_data
     entry.referents = [weakref.ref(x, entry.discard) for x in guards.referents]
     entries = _entries[entry.key] = (entry, *_entries.get(entry.key, ()))
     for old in entries[MOST_OF_A_KEY:]:

@@ -130,7 +130,7 @@ class Attempt:
         self.reach = reach = Reach()
         self.guards = reach.guards
         self.arguments = ArgumentGuards(reach, call)
-        reach.start(call.f)
+        reach.start(call.f, self.arguments.static)
         self.references = References(self.guards, list(reach.arrays))
         self.watches = reach.watches + reach.hazards.unnamed_draws
         self.flaw: str | None = None  # why the trace serves this call alone
@@ -290,7 +290,7 @@ class Attempt:
 
 
 def _flag_unused(graph: Graph, traced: Trace) -> list[Cell]:
-    """The gradients that an untaken branch may leave as zeros, and eager code as None. Each gets an output that tells."""
+    """The gradients that an untaken branch may leave as zeros, where eager code has None. Each gets a flag."""
     outputs = graph.outputs[len(traced.results) :]
     written = {cell: wrap(y) for cell, y in zip(traced.written, outputs) if type(cell) is Gradient}
     if not written or not any(node.op is COND for body in graph.with_bodies() for node in body.nodes):

@@ -27,9 +27,6 @@ class Static(Stateful):
     def __init__(self, value: object) -> None:
         self.value = value
 
-    def __reaches__(self) -> object:
-        return self.value
-
 
 class Input(NamedTuple):
     """How a check gets one input of the graph: as the caller has it, and as an array."""
@@ -74,12 +71,15 @@ class ArgumentGuards:
     def __init__(self, reach: Reach, call: Call) -> None:
         self.reach, self.guards = reach, reach.guards
         self._places = {call.structure.places[i] for i in call.nodes}
+        self.static: dict[int, Ref] = {}  # by position
         self.modules: dict[int, Ref] = {}  # by id
         self._found: dict[Path, Input] = {}
         self._shared: dict[int, Ref] = {}  # within one outermost module, by id, as `flatten` ties them
         names = _argument_names(call.f, len(call.args))
         for number, ref in enumerate(self.guards.unpack("args", call.args, names)):
             self._visit(ref, (0, number), False)
+            if type(ref.value) is Static:
+                self.static[number] = ref.children["value"]
         kwargs = Ref("kwargs", call.kwargs, "the keywords")
         if not call.kwargs:
             self.guards.require("not kwargs", kwargs)
@@ -103,6 +103,10 @@ class ArgumentGuards:
         children = children_of(x)
         if place in self._places:
             self._found[place] = self._input(ref)
+        elif type(x) is Static:
+            guards.same_type(ref)
+            ref.children["value"] = guards.load(f"{ref}.value", x.value, ref.name)
+            self.reach.follow(ref.children["value"])
         elif x is None or children is None:
             self.reach.follow(ref)
             return None

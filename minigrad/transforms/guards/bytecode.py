@@ -13,14 +13,22 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import partial
 from types import CodeType
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
+
+
+@dataclass(frozen=True, eq=False)
+class Constant:
+    """A constant in the code. Unlike a slice it can be hashed, and unlike 1 it does not equal True."""
+
+    value: Any
 
 
 class Step(NamedTuple):
     """One link of a chain such as `self.layers[0].weight`.
 
-    "item" and "get" have a constant key, and "item at" has the `Use` of the variable that is the key. "alias" leads to
-    a local variable that was assigned the value. "set" assigns an attribute, or with no key an item.
+    "item" and "get" have a `Constant` key, and "item at" the `Use` of the variable that is the key.
+    "alias" leads to a local variable that was assigned the value.
+    "set" assigns an attribute, or with no key an item.
     "argument" passes the value to a function, and has the `Use` of that and the argument's position.
     """
 
@@ -103,6 +111,7 @@ _NAMES = {
     "test for None": "POP_JUMP_IF_NONE POP_JUMP_IF_NOT_NONE POP_JUMP_FORWARD_IF_NONE POP_JUMP_FORWARD_IF_NOT_NONE",
     "": "PRECALL PUSH_NULL EXTENDED_ARG NOP NOT_TAKEN",
 }
+_BUILDERS = ("BUILD_TUPLE", "BUILD_SLICE", "BINARY_SLICE")
 _OPERANDS = {"constant": 0, "attribute": 1, "UNARY_NEGATIVE": 1, "BINARY_OP": 2, "subscript": 2}
 _NAME_OF = {opname: name for name, opnames in _NAMES.items() for opname in opnames.split()}
 
@@ -123,9 +132,22 @@ def _instructions(code: CodeType) -> list[_Instruction]:
         elif opname == "BINARY_OP":
             symbol = instruction.argrepr
             found.append(_Instruction("subscript" if symbol == "[]" else "augment" if symbol[-1] == "=" else opname))
+        elif _NAME_OF.get(opname) == "constant":
+            found.append(_Instruction("constant", Constant(argument)))
+        elif opname in _BUILDERS and _fold(found, opname, 2 if opname == "BINARY_SLICE" else argument):
+            found += [_Instruction("subscript")] * (opname == "BINARY_SLICE")
         elif name := _NAME_OF.get(opname, opname):
             found.append(_Instruction(name, argument))
     return found
+
+
+def _fold(found: list[_Instruction], opname: str, count: int) -> bool:
+    """Make one constant of an index such as `:, 0`, if the last instructions are its parts."""
+    start = len(found) - count
+    parts = [one.argument.value for one in found[start:] if isinstance(one.argument, Constant)]
+    if len(parts) == count:
+        found[start:] = [_Instruction("constant", Constant(tuple(parts) if opname == "BUILD_TUPLE" else slice(*parts)))]
+    return len(parts) == count
 
 
 class _Reader:
@@ -176,8 +198,8 @@ class _Reader:
                 self.reading.imports.add(str(argument))
             elif name == "MATCH_CLASS":  # it reads attributes that no instruction names
                 self.reading.attributes.add("__dict__")
-            elif isinstance(argument, CodeType):
-                _Reader(argument, self.reading, {free: self.variable(free) for free in argument.co_freevars}).read()
+            elif isinstance(argument, Constant) and isinstance(inner := argument.value, CodeType):
+                _Reader(inner, self.reading, {free: self.variable(free) for free in inner.co_freevars}).read()
         self.reading.attributes.update(*(use.attributes() for use in self.unknown))
 
     def compute(self, instruction: _Instruction) -> None:
@@ -198,7 +220,7 @@ class _Reader:
 
     def load(self, instruction: _Instruction) -> None:
         use = self.use_of(instruction)
-        if self.take("constant", "augment", _Instruction(f"store {instruction.name}", instruction.argument)):
+        if self.take("constant", "augment|BINARY_OP", _Instruction(f"store {instruction.name}", instruction.argument)):
             use.is_assigned = True  # a counter, which matters only where it is read
         elif instruction == ("global", "len") and (inner := self.take("global|variable")):
             use.is_whole = True
@@ -215,11 +237,11 @@ class _Reader:
         """Follow attributes and items from a value, as far as they go."""
         while True:
             if found := self.take(_GET, "constant", _call(1)) or self.take(_GET, "constant", "constant", _call(2)):
-                use = use.then(Step("get", _typed(found[1].argument)))
+                use = use.then(Step("get", found[1].argument))
             elif found := self.take("attribute"):
                 use = use.then(Step("attribute", found[0].argument))
             elif found := self.take("constant", "subscript"):
-                use = use.then(Step("item", _typed(found[0].argument)))
+                use = use.then(Step("item", found[0].argument))
             elif found := self.take("global|variable", "subscript"):
                 key = self.use_of(found[0])
                 key.is_whole = True
@@ -247,8 +269,3 @@ class _Reader:
         elif not self.take("test for None"):
             return self.stack.append(use)
         self.compute(_Instruction("statement"))
-
-
-def _typed(key: Hashable) -> tuple[type, Hashable]:
-    """A constant with its type, as a part of a step."""
-    return type(key), key

@@ -67,6 +67,7 @@ class Guards:
         self.lines: list[_Line] = []
         # By the number that a guard returns when it fails. The first is for something that is no longer there.
         self.subjects = [Subject("the length or the attributes of something", True)]
+        self.of_data: set[int] = set()  # the numbers of those that compare the contents of an array
         self.constants: dict[str, object] = {}
         self.referents: list[object] = []  # without which the check can never pass again
         self._variables = 0

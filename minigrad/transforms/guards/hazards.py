@@ -1,4 +1,4 @@
-"""What no guard can check: generators of random numbers, the clock, entropy and iterators."""
+"""What no guard can check: generators of random numbers, the clock, files, entropy and iterators."""
 
 from __future__ import annotations
 
@@ -19,7 +19,8 @@ from minigrad.transforms.guards.bytecode import Use
 from minigrad.transforms.guards.changes import Watch, undo
 
 _CLOCKS = time.time, time.perf_counter, time.monotonic, time.process_time, time.time_ns, time.perf_counter_ns
-_UNPREDICTABLE = {id(f) for f in (*_CLOCKS, os.urandom, builtins.input, eval, exec, globals)}
+_READERS = open, np.load, np.loadtxt, np.genfromtxt, np.fromfile
+_UNPREDICTABLE = {id(f) for f in (*_CLOCKS, *_READERS, os.urandom, builtins.input, eval, exec, globals)}
 _MAKE_GENERATORS = {"default_rng", "RandomState", "SeedSequence", "Random", "PCG64", "Philox", "MT19937", "SFC64"}
 
 

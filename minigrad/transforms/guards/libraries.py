@@ -15,6 +15,8 @@ _STANDARD = os.path.join(os.path.dirname(os.__file__), "")
 _INSTALLED = ("site-packages", "dist-packages")
 _IMMUTABLE = 1 << 8  # among the flags of a class that is written in C
 
+_library_kinds: set[type] = set()  # whose instances have been asked about
+
 
 def _namespace(x: object) -> dict[str, object] | None:
     """The globals of the module that defines a function, a class or an object's class. None for one written in C."""
@@ -42,8 +44,15 @@ def is_ours(x: object) -> bool:
 
 def is_library(x: object) -> bool:
     """Whether x is of this project, of Python itself, or of an installed package that is not built on this project."""
+    kind = type(x)
+    if kind in _library_kinds:
+        return True
     namespace = _namespace(x)
-    return namespace is None or _is_library(str(namespace.get("__name__")), str(namespace.get("__file__", "")))
+    if namespace is not None and not _is_library(str(namespace.get("__name__")), str(namespace.get("__file__", ""))):
+        return False
+    if not isinstance(x, (type, FunctionType, ModuleType)):
+        _library_kinds.add(kind)
+    return True
 
 
 @cache

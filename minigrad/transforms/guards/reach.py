@@ -31,7 +31,7 @@ from minigrad.transforms.guards import bytecode, changes, instances, values
 from minigrad.transforms.guards.bytecode import Step, Use
 from minigrad.transforms.guards.changes import MISSING, Watch
 from minigrad.transforms.guards.checks import Guards, Ref
-from minigrad.transforms.guards.contents import digest, is_atom
+from minigrad.transforms.guards.contents import SHARED_BYTES, digest, is_atom
 from minigrad.transforms.guards.hazards import Hazards, is_generator
 from minigrad.transforms.guards.instances import holds_cells, own_attributes
 from minigrad.transforms.guards.libraries import is_fixed, is_library, is_ours
@@ -42,7 +42,8 @@ MANY_ITEMS = 64  # a longer collection of plain data is compared by one hash, no
 WHOLE = Use(is_whole=True)
 
 _COLLECTIONS = (list, tuple, set, frozenset, deque, dict)
-_INDEXED = (list, tuple, dict)
+_INDEXED = (list, tuple, dict, np.ndarray)
+_HARMLESS = {*_COLLECTIONS, int, float, str, bool, type(None), np.ndarray, Tensor, State}
 _ONLY_WRITE = {"append", "appendleft", "extend", "add", "clear", "update"}
 _ABOUT_SHAPE = {"shape", "ndim", "size", "dtype"}
 
@@ -77,9 +78,13 @@ class Reach:
         self._done.add(task)
         return is_new
 
-    def start(self, f: object) -> None:
-        """Walk from a function. The methods of what is used whole may name more attributes: go on until none does."""
-        self.follow(Ref("f", f, f.__name__ if isinstance(f, (FunctionType, MethodType)) else type(f).__name__))
+    def start(self, f: object, static: Mapping[int, Ref] | None = None) -> None:
+        """Walk from a function. `static` has the arguments that are guarded by value, and so can serve as keys."""
+        root = Ref("f", f, f.__name__ if isinstance(f, (FunctionType, MethodType)) else type(f).__name__)
+        parameters = {_parameter(f, number): ref for number, ref in (static or {}).items()}
+        self._variables_of[root] = {use: ref for use, ref in parameters.items() if use and not use.is_assigned}
+        self.follow(root)
+        # The methods of what is used whole may name more attributes, so go on until none does.
         known: dict[Ref, tuple[int, bool]] = {}  # what the names were when each was last looked at
         while waiting := [ref for ref in self._escaped if known.get(ref) != self._mentioned()]:
             for ref in waiting:
@@ -134,7 +139,7 @@ class Reach:
         ref = self._meet(ref)
         if not self._is_new(ref, use, id(self._variables)):
             return
-        if is_library(ref.value) and not is_atom(ref.value):
+        if type(ref.value) not in _HARMLESS and is_library(ref.value):
             self._note(ref.value, ref.name, use)
         if use.is_whole and not ref.is_whole:
             ref.is_whole = True
@@ -180,9 +185,10 @@ class Reach:
             guards.same_type(ref)
         if isinstance(x, np.ndarray):
             guards.require(values.same_shape(guards, ref), ref, of_value=False)
-        if is_generator(x):
+        ref.is_whole = isinstance(x, (Tensor, State))
+        if type(x) not in _HARMLESS and is_generator(x):
             self.hazards.note(x, ref.name, WHOLE)
-        ref.is_whole = isinstance(x, (Tensor, State)) or is_generator(x)
+            ref.is_whole = True
         if instances.may_change(x):
             self._identities.append((ref.variable, x, ref))
         return ref
@@ -210,7 +216,7 @@ class Reach:
         elif kind == "length" and (type(x) in _COLLECTIONS or (isinstance(x, np.ndarray) and x.ndim)):
             self.guards.require(f"len({ref}) == {len(x)}", ref)
         elif kind in ("item", "get") and type(x) in _INDEXED:
-            self._item(ref, key[1], rest)
+            self._item(ref, key.value, rest)
         elif kind == "item at" and type(x) in _INDEXED and is_atom(index := self._value_of(key)):
             self._item(ref, index, rest)
         elif kind == "argument" and (parameter := _parameter(self._value_of(key[0]), key[1])):
@@ -232,10 +238,12 @@ class Reach:
         guards = self.guards
         try:
             value = ref.value[key]
-        except (LookupError, TypeError):
+        except (LookupError, TypeError, ValueError):
             if isinstance(ref.value, dict):
                 return guards.require(f"{guards.constant(key)} not in {ref}", ref)
             return self._lose_track(ref, rest)
+        if isinstance(ref.value, np.ndarray) and isinstance(value, np.ndarray) and value.nbytes > SHARED_BYTES:
+            return self._lose_track(ref, rest)  # so large a view is guarded by its identity, and this one is new
         place = type(key), repr(key)
         if place not in ref.children:
             ref.children[place] = guards.load(f"{ref}[{guards.constant(key)}]", value, f"{ref.name}[{key!r}]")
@@ -330,7 +338,9 @@ class Reach:
         """An assignment to an attribute or an item. It reads nothing, unless the class has a say in it."""
         x = ref.value
         if attribute is None:
-            return self._watch(ref) if type(x) in (*_COLLECTIONS, np.ndarray) else self.follow(ref)
+            return (
+                self._watch(ref) if isinstance(x, (*_COLLECTIONS, np.ndarray)) and is_library(x) else self.follow(ref)
+            )
         found = instances.definitions(x, attribute)[:1]
         if found and isinstance(found[0], property):
             self._method(found[0].fset, ref, attribute)

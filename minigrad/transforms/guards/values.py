@@ -69,12 +69,13 @@ class Contents(NamedTuple):
         """`is_shared` says that compiled code reads the array in place."""
         array = ref.value
         if self.whole is None or (is_shared and array.nbytes > SHARED_BYTES):
-            guards.require(f"{ref} is {guards.weakly(array)}", ref)
-            guards.require(f"{guards.constant(sample)}({ref}) == {guards.constant(self.sample)}", ref)
-            return
-        if array.flags.c_contiguous and array.dtype.kind in "biuf":  # this compares with no copy
-            guards.require(f"{guards.constant(self.whole)}.startswith({ref})", ref)
+            same = f"{ref} is {guards.weakly(array)}"
+            same += f" and {guards.constant(sample)}({ref}) == {guards.constant(self.sample)}"
+        elif array.flags.c_contiguous and array.dtype.kind in "biuf":
+            same = f"{guards.constant(self.whole)}.startswith({ref})"  # this compares with no copy
         else:
-            guards.require(f"{ref}.tobytes() == {guards.constant(self.whole)}", ref)
+            same = f"{ref}.tobytes() == {guards.constant(self.whole)}"
+        guards.of_data.add(len(guards.subjects))
+        guards.require(same, ref)
         if array.nbytes > SHARED_BYTES:  # so large a copy should not outlive the array
             guards.referents.append(array)

@@ -347,6 +347,11 @@ PROGRAMS = {
         f = lambda x: mg.scan(lambda c, _: (c + (x @ A.T).sum() + (A[::-2, 1] * c[0]).sum(), None), x, length=2)[0]
         def change(): A[778, 1] += 0.1
     """,
+    "a small part of a large array": """
+        A = np.zeros((1000, 1000))
+        f = lambda x: A[3, 4] * x + A[7, :3]
+        def change(): A[7, 1] += 1
+    """,
     "a Tensor": """
         T = mg.Tensor(np.ones((20, 3)))
         f = lambda x: (T * x).sum(0)
@@ -554,6 +559,14 @@ def test_what_is_never_read_is_not_guarded():
         trainer.table["data"].append(i)
     assert trainer.traces == 1
     assert "['scale']" in loss.guards(X) and not any(name in loss.guards(X) for name in ("data", "history", "losses"))
+
+
+def test_a_static_argument_picks_what_is_guarded():
+    rows = [np.full(3, float(i)) for i in range(100)]
+    f = mg.jit(lambda x, i: x * rows[i], static_argnums=1)
+    assert f(X, 7)[0] == 7 and f(X, 8)[0] == 8 and "rows[7]" in f.guards(X, 7) and "rows[8]" not in f.guards(X, 7)
+    rows[7][0] = -1
+    assert f(X, 7)[0] == -1
 
 
 def test_a_cycle_through_hundreds_of_shapes_traces_each_once():
