@@ -15,10 +15,11 @@ import numpy as np
 from minigrad.core.autodiff import record
 from minigrad.core.context import is_tracing
 from minigrad.core.graph import Op, Shape, Spec, live_tags
-from minigrad.core.tensor import Array, Tensor, TensorLike, as_tensor, bind, boundary, copy_of, release
+from minigrad.core.tensor import Array, Tensor, TensorLike, as_tensor, bind, boundary, copy_of, release, wrap
 from minigrad.core.trees import Structure, flatten, substituted
 from minigrad.ode.adaptive import Accuracy, integrate
 from minigrad.ode.dormand_prince import Field
+from minigrad.ode.sensitivity import recorded
 from minigrad.ops.pointwise import as_float, require, where
 from minigrad.ops.shapes import concatenate
 from minigrad.transforms.graphs import Graph
@@ -151,7 +152,7 @@ def _is_tracked(*values: Tensor) -> bool:
 
 
 def _eagerly(f: Field, y0: Tensor, times: Tensor, accuracy: Accuracy) -> Tensor:
-    if not _is_tracked(y0, times, f(as_tensor(np.float64(0)), y0)):
+    if not _is_tracked(y0, times, wrap(recorded(f, as_tensor(np.float64(0)), y0)[1])):
         rows = integrate(f, y0, times, accuracy, for_derivative=False)
         if not _is_tracked(rows):  # f may first meet a parameter at a later time
             return rows

@@ -17,6 +17,8 @@ from minigrad.transforms.control import scan, while_loop
 
 # The next step is the last one times SAFETY / error^(1/5), within these factors (Hairer, Nørsett and Wanner, II.4).
 SAFETY, LEAST_FACTOR, GREATEST_FACTOR = 0.9, 0.2, 10.0
+# A step with no error says nothing of the time scale, and ever longer ones would pass over a dose that is yet to come.
+AT_REST, LONGEST_AT_REST = 1e-9, 0.01  # an error, relative to the tolerance; and a share of the whole time
 RESOLUTION = 4 * np.finfo(np.float64).eps  # a step that is smaller, relative to the time, gets nowhere
 
 
@@ -68,7 +70,9 @@ def integrate(f: Field, y0: Tensor, times: Tensor, accuracy: Accuracy, for_deriv
             twin = _choose(accepted, advance(f, following, steering.end)[0], following)
             values = (bind(SURROGATE, solution_of(x), y) for x, y in zip(steering[2:], twin[2:]))
             following = Segment(steering.start, steering.end, *values)
-        size = require((end - last.end) * factor, attempts < accuracy.max_steps, _too_many(accuracy), TooManySteps)
+        size = (end - last.end) * factor
+        size = where(excess < AT_REST, minimum(size, LONGEST_AT_REST * final), size)
+        size = require(size, attempts < accuracy.max_steps, _too_many(accuracy), TooManySteps)
         return _Progress(steering, following, size, attempts + 1)
 
     def reach(progress: _Progress, time: Tensor) -> tuple[_Progress, Tensor]:

@@ -6,8 +6,11 @@ follows the derivative in one fixed direction, which moves all that a transform 
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 import numpy as np
 
+from minigrad.core.context import current, using
 from minigrad.core.graph import Node, Tag, ancestors, clock, is_traced, live_tags
 from minigrad.core.sweeps import watch
 from minigrad.core.tensor import Tensor, as_tensor, wrap
@@ -24,6 +27,35 @@ SURROGATE = Elementwise(
 )  # fmt: skip
 
 
+@dataclass
+class _SwitchWatch:
+    """Refuses `t < s` for a differentiated s. The solution moves with such a switch, but no step's derivative does."""
+
+    time: Tag
+    state: Tag
+
+    def made(self, node: Node) -> None:
+        if node.op.name in ("less", "less_equal", "greater", "greater_equal"):
+            sides = [live_tags([x]) for x in node.inputs]
+            moves = [self.time not in tags and any(tag.differentiates for tag in tags) for tags in sides]
+            if any(moves) and any(self.time in tags and self.state not in tags for tags in sides):
+                raise TypeError(
+                    "odeint has no derivative in the time of a switch, as in `t < s`. Solve up to s and then from s, "
+                    "since the times t are differentiable; or make the switch smooth, as with mg.sigmoid"
+                )
+
+    def derived(self, node: Node, derivative: object) -> None:
+        pass
+
+
+def recorded(f: Field, t: Tensor, y: Tensor) -> tuple[Node, Node]:
+    """The nodes of y and of f(t, y), with the ops between them kept."""
+    with Tag() as state, Tag(differentiates=False) as time:
+        start = watch(y, state)
+        with using(observer=current().observer or _SwitchWatch(time, state)):
+            return start, f(wrap(watch(t, time)), wrap(start)).node
+
+
 def with_sensitivity(f: Field, y0: Tensor) -> tuple[Field, Tensor]:
     """The equation for y stacked on its directional derivative, and where that starts. Nothing tracks either."""
     numbers: dict[Node, int] = {y0.node: 0}
@@ -36,9 +68,7 @@ def with_sensitivity(f: Field, y0: Tensor) -> tuple[Field, Tensor]:
 
     def field(t: Tensor, both: Tensor) -> Tensor:
         began = next(clock)
-        with Tag() as tag:
-            y = watch(both[0], tag)
-            slope = f(t, wrap(y)).node
+        y, slope = recorded(f, t, both[0])
         # What f closes over is found in the graph that it has left.
         is_inside = lambda node: node.order > began and node is not y and bool(node.inputs)
         nodes = ancestors([slope], is_inside)

@@ -116,3 +116,16 @@ def test_repeated_calls_follow_their_arguments_and_closure():
     for k in 1.0, 2.0, 3.0:
         rate[0] = 1 / k**2
         np.testing.assert_allclose(odeint(f, 1.0, [0, 1], k, 1, "decay")[-1], np.exp(-1 / k), rtol=1e-5)
+
+
+def test_a_dose_after_a_long_rest_is_not_passed_over():
+    dosed = mg.jit(lambda rate: odeint(lambda t, y: np.where((t > 50) & (t < 51), rate, 0), 0.0, [0, 100])[-1])
+    np.testing.assert_allclose(dosed(2.0), 2, rtol=1e-4)
+
+
+@pytest.mark.parametrize("switch", [lambda t, s: np.where(t < s, 1.0, 0.0), lambda t, s: 1.0 if s >= t else 0.0])
+def test_the_time_of_a_switch_is_differentiated_by_solving_in_two_parts(switch):
+    with pytest.raises(TypeError, match="Solve up to s"):
+        mg.grad(lambda s: odeint(lambda t, y: switch(t, s) - y, 0.0, [0, 2])[-1])(1.0)
+    in_parts = lambda s: odeint(lambda t, y: -y, odeint(lambda t, y: 1 - y, 0.0, [0, s])[-1], [s, 2])[-1]
+    np.testing.assert_allclose(mg.grad(in_parts)(1.0), np.exp(-1), rtol=1e-5)
