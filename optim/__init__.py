@@ -5,7 +5,6 @@ Describe a problem, pick a method or leave that open, and call `minimize`.
 
 from minigrad.extend import publish as _publish
 from optim import losses, schedules, theory
-from optim.argmin import argmin
 from optim.data.sources import Source
 from optim.inference.intervals import confidence_interval
 from optim.inference.summary import summary
@@ -33,6 +32,7 @@ from optim.problems.noisy import Noisy
 from optim.problems.stream import Stream
 from optim.problems.sums import FiniteSum
 from optim.result import ConvergenceWarning, Result
+from optim.solve import argmin
 from optim.theory.comparison import compare
 
 __all__ = [
