@@ -32,7 +32,7 @@ from optim.problems.noisy import Noisy
 from optim.problems.stream import Stream
 from optim.problems.sums import FiniteSum
 from optim.result import ConvergenceWarning, Result
-from optim.solve import argmin
+from optim.solve import Solution, argmin, solve
 from optim.theory.comparison import compare
 
 __all__ = [
@@ -83,7 +83,9 @@ __all__ = [
     "Source",
     "Stream",
     "Summary",
+    "Solution",
     "argmin",
+    "solve",
     "compare",
     "confidence_interval",
     "find_root",

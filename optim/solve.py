@@ -1,100 +1,264 @@
-"""`argmin`: a minimizer as a differentiable function of the problem's other arguments.
-
-At the minimum ∇ₓf(x*, θ) = 0 for every θ. Differentiating that gives dx*/dθ = −H⁻¹·∂∇ₓf/∂θ, where H is the Hessian
-in x. So the solver's steps are never differentiated, and any method will do.
-"""
+"""`solve` and `argmin`: a minimizer as a function that can be compiled, batched and differentiated."""
 
 import warnings
-from collections.abc import Callable
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import numpy as np
 
 import minigrad as mg
-from minigrad.extend import flatten, is_tracing, without_closure
-from optim.leaves import Leaves, as_tensor, lists_as_arrays
-from optim.methods.search.newton import DENSE_SIZE, Newton
+from minigrad import Tensor
+from minigrad.extend import Graph, Spec, auto_jit, flatten, is_differentiated, is_tracing, require, trace
+from minigrad.transforms.compiled import Compiled
+from optim.data.checks import as_count, check_number
+from optim.implicit import Implicit, Minimum
+from optim.leaves import Layout, Tree, as_tensor, lists_as_arrays
+from optim.methods import LBFGS, LevenbergMarquardt, Method, Newton, SearchMethod
+from optim.methods.search.control import Array
+from optim.methods.search.functional import Data, FunctionalObjective, Passes
+from optim.methods.search.state import CONVERGED, OUTSIDE_DOMAIN
+from optim.methods.search.stopping import Tolerance, default_tol
 from optim.minimize import minimize
-from optim.problems.base import Function, as_function
-from optim.problems.smoothness import check_definite
+from optim.problems.base import as_function
+from optim.problems.bounds import Side, flat_bounds, rounded_inwards
+from optim.problems.least_squares import joined
+from optim.problems.lost_gradient import refuse_lost_gradient
 from optim.result import ConvergenceWarning
 
-Pure = Callable[[Leaves, Leaves], Any]  # f as a function of x's leaves, and of all else that may be differentiated
+Function = Callable[..., Any]
+
+_STEPS = 10_000  # the default budget, as in `minimize`
+_CALL_SECONDS = 0.025  # what a small search costs on bare arrays
+_MAY_RAISE = {"require", "cholesky", "solve", "solve_lower"}  # the ops by which f can say that x is outside its domain
+_NOT_CONVERGED = (
+    "argmin did not converge, so it has no minimizer to return. f may have a kink or no minimum; "
+    "optim.solve returns the last point, and optim.minimize says what went wrong"
+)
 
 
-def argmin(f: Callable[..., Any], x0: Any, *args: Any, method: Any = None) -> Any:
-    """The x that minimizes f(x, *args), found from x0 by `method`, which is `Newton()` by default.
+class Solution(NamedTuple):
+    """What `solve` returns."""
 
-    The result is a tree like x0. It is differentiable in `args`, and in whatever f closes over, in both modes and to
-    any order, also under `vmap` and `jit`. f is traced as under `jit`, and must be smooth. A run that does not
-    converge raises RuntimeError, and a derivative at a minimum that is not strict raises ValueError.
+    x: Any  # a tree like x0
+    value: Any
+    steps: Any
+    converged: Any
+
+
+class _Options(NamedTuple):
+    method: Method | SearchMethod[Any] | None
+    steps: int | None
+    tol: float | None
+    raises: bool
+
+
+def solve(
+    f: Function,
+    x0: Tree,
+    *args: Any,
+    method: Method | SearchMethod[Any] | None = None,
+    bounds: Sequence[Side] | None = None,
+    steps: int | None = None,
+    tol: float | None = None,
+) -> Solution:
+    """Minimize f(x, *args) from x0, also inside `jit` and `vmap`. The result has `x`, `value`, `steps` and `converged`.
+
+    f returns a number, which `Newton()` minimizes by default, or an array of residuals r, for ½‖r‖² by
+    `LevenbergMarquardt()`. The other arguments are those of `minimize`. A search that fails only has `converged` false.
+
+    x and the value are differentiable in `args`, in the bounds and in whatever f closes over, in both modes and to any
+    order. At a minimum that is not strict, and after a failure, the derivative of x is NaN.
+
+    >>> t = np.linspace(0, 1, 5)
+    >>> fit = lambda y: solve(lambda p, y: p[0] * np.exp(-p[1] * t) - y, [1.0, 1.0], y)
+    >>> fits = mg.vmap(fit)(np.array([2 * np.exp(-3 * t), 5 * np.exp(-t / 2)]))
+    >>> fits.x.round(6), fits.converged
+    (array([[2. , 3. ],
+           [5. , 0.5]]), array([ True,  True]))
+    """
+    return _solve(f, x0, args, bounds, _checked(method, steps, tol, raises=False))
+
+
+def argmin(
+    f: Function,
+    x0: Tree,
+    *args: Any,
+    method: Method | SearchMethod[Any] | None = None,
+    bounds: Sequence[Side] | None = None,
+    steps: int | None = None,
+    tol: float | None = None,
+) -> Tree:
+    """The x of `solve`. It raises RuntimeError if the search fails, and ValueError where x has no derivative.
+
+    An array of one element counts as a number here, unless the method is `LevenbergMarquardt()`.
 
     >>> root = lambda a: argmin(lambda x, a: x**3 / 3 - a * x, 1.0, a)
     >>> print(root(4.0).round(9), mg.grad(root)(4.0).round(9))
     2.0 0.25
     """
+    return _solve(f, x0, args, bounds, _checked(method, steps, tol, raises=True)).x
+
+
+def _checked(method: Method | SearchMethod[Any] | None, steps: int | None, tol: float | None, raises: bool) -> _Options:
+    if not isinstance(method, Method | SearchMethod | None):
+        raise TypeError(f"method must be an object such as optim.LBFGS(), with its brackets, not {method!r}")
+    if tol is not None:
+        check_number("tol", tol)
+    return _Options(method, None if steps is None else as_count("steps", steps, least=0), tol, raises)
+
+
+def _solve(f: Function, x0: Tree, args: tuple[Any, ...], bounds: Sequence[Side] | None, options: _Options) -> Solution:
+    """A series of plain calls is compiled, once that repays."""
     as_function("f", f)
-    leaves, structure = flatten(lists_as_arrays(x0))
-    start = [mg.stop_gradient(x if x.dtype.kind == "f" else x.astype(np.float64)) for x in map(as_tensor, leaves)]
-    scalar = Function(lambda x: f(structure.build(x), *args))
+    x0 = lists_as_arrays(x0)
+    limits: Sequence[Array] = ()
+    if bounds is not None:
+        layout = Layout.like(x0)
+        limits = rounded_inwards(layout, flat_bounds(layout, bounds))
+    leaves, structure = flatten((x0, limits, args))
+    is_plain = not is_tracing() and not any(structure.in_container) and all(map(_is_plain, leaves))
+    leaves, structure = flatten((_in_series if is_plain else _solution)(f, options, x0, limits, args))
+    return structure.build(x[()] if isinstance(x, np.ndarray) else x for x in leaves)
+
+
+def _is_plain(x: object) -> bool:
+    return isinstance(x, float | int) or (isinstance(x, np.ndarray | np.generic) and x.dtype.kind in "biuf")
+
+
+def _solution(f: Function, options: _Options, x0: Tree, limits: Sequence[Array], args: tuple[Any, ...]) -> Solution:
+    layout = Layout.like(x0)
+    leaves = layout.structure.leaves_of(x0)
+    start = mg.stop_gradient(mg.concatenate([as_tensor(leaf).astype(np.float64).reshape(-1) for leaf in leaves]))
+    returned = lambda v: _number_or_residuals(f(layout.build(layout.split(v)), *args), options)
     try:
-        pure, others = without_closure(lambda x: scalar.total(x, ()), start)
+        traced = trace(returned, [Spec(start.shape, start.dtype)])
     except mg.TraceError as error:
-        raise mg.TraceError(f"argmin traces f, as jit does: {error}") from None
+        search, others = _search_untraced(returned, start, args, layout, options, error), []
+    else:
+        graph, others = traced.graph, traced.captured
+        loss = lambda v, others: graph.replay([v, *others])[0]
+        search = _Search(loss, bool(graph.outputs[0].shape), layout.size, layout.eps, options, graph)
 
-    def solve(start: Leaves, others: Leaves) -> Leaves:
-        return mg.callback(partial(_solve, pure, method), start, start, others)
-
-    x = mg.custom_vjp(solve, partial(_pullback, pure))(start, others)
-    if others or is_tracing() or any(structure.in_container):
-        return structure.build(x)
-    return structure.build([np.array(leaf.numpy())[()] for leaf in x])
-
-
-def _solve(pure: Pure, method: Any, start: Leaves, others: Leaves) -> Leaves:
-    """On plain arrays, outside every transform."""
-    f = lambda x: pure(list(x), others)
-    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-        result = minimize(f, tuple(start), method or Newton(), record=2)
-        if result.status != "converged":
-            raise RuntimeError(f"argmin did not converge, so it has no minimizer to return. {result.message}")
-        if method is None and result.grad_norm:  # a step or two more give all the digits, which derivatives inherit
-            result = minimize(f, result.x, Newton(), steps=3, tol=1e-4 * result.grad_norm, jit=False)
-    return list(result.x)
+    constants = [[mg.stop_gradient(x) for x in part] for part in (limits, others)]
+    found = search(start, *constants)
+    if options.raises:
+        found = found._replace(x=require(found.x, found.converged, _NOT_CONVERGED, RuntimeError))
+    if not (is_tracing() or others or any(isinstance(side, Tensor) for side in limits)):
+        x, value, steps, converged = (np.array(part.numpy()) for part in found)
+        return Solution(layout.tree(layout.split(x)), value, steps, converged)
+    inner = lambda f, x: Minimum(*map(as_tensor, _solution(f, _checked(None, None, None, options.raises), x, (), ())))
+    found = Implicit(search.total, layout.eps, options.raises, inner).attach(found, others, [*map(as_tensor, limits)])
+    return Solution(layout.structure.build(layout.split(found.x)), *found[1:])
 
 
-def _pullback(pure: Pure, g: Leaves, x: Leaves, start: Leaves, others: Leaves) -> tuple[None, Leaves]:
-    """−(H⁻¹g)ᵀ·∂∇ₓf/∂θ, in tensor ops, so that it has derivatives of its own."""
-    u = _divide(lambda x: pure(x, others), x, g)
-    moving = [i for i, other in enumerate(others) if other.dtype.kind == "f"]
-
-    def slope(floats: Leaves) -> Any:
-        changed = dict(enumerate(others)) | dict(zip(moving, floats))
-        return -_dot(mg.grad(pure)(x, list(changed.values())), u)
-
-    zero = 0 * _dot(u, x)  # keeps the solver, and so its errors, in compiled code whose result does not need x
-    found = {i: part + zero for i, part in zip(moving, mg.grad(slope)([others[i] for i in moving]))}
-    return None, [found.get(i) for i in range(len(others))]
+_in_series = auto_jit(_solution, _CALL_SECONDS, static_argnums=(0, 1))
 
 
-def _divide(f: Callable[[Leaves], Any], x: Leaves, g: Leaves) -> Leaves:
-    """H⁻¹g, where H is the Hessian of f at x."""
-    ends = np.cumsum([leaf.size for leaf in x]).tolist()
-    if ends[-1] > DENSE_SIZE:  # it is itself a minimizer, which needs only products with H
-        return argmin(lambda u: _dot(mg.hvp(f, x, u), u) / 2 - _dot(g, u), [np.zeros(a.shape, a.dtype) for a in x])
-    join = lambda leaves: mg.concatenate([leaf.reshape(-1) for leaf in leaves])
-    split = lambda v: [v[end - a.size : end].reshape(a.shape).astype(a.dtype) for a, end in zip(x, ends)]
-    v = join(x)
-    hessian = as_tensor(mg.hessian(lambda v: f(split(v)))(v))
-    units = mg.callback(partial(_units, max(np.finfo(a.dtype).eps for a in x)), v, mg.stop_gradient(hessian))
-    return split(mg.linalg.solve(hessian / units / units[:, None], join(g) / units) / units)
+def _number_or_residuals(returned: Any, options: _Options) -> Tensor:
+    if returned is None or isinstance(returned, dict | str):
+        raise ValueError(f"f must return a scalar or an array of residuals, not {type(returned).__name__}")
+    y = joined(returned) if isinstance(returned, tuple | list) else as_tensor(returned)
+    if isinstance(options.method, LevenbergMarquardt):
+        if not y.shape:
+            raise ValueError(
+                "LevenbergMarquardt needs the residuals, so f must return them, neither squared nor summed"
+            )
+    elif options.raises and y.size == 1:
+        y = y.reshape(())
+    return y.astype(np.float64).reshape(-1 if y.shape else ())
 
 
-def _units(eps: float, hessian: np.ndarray) -> np.ndarray:
-    check_definite(hessian, eps, "the minimizer is not a differentiable function")
-    return np.sqrt(np.diag(hessian))
+def _search_untraced(
+    returned: Callable[[Tensor], Tensor],
+    start: Tensor,
+    args: tuple[Any, ...],
+    layout: Layout,
+    options: _Options,
+    error: mg.TraceError,
+) -> "_Search":
+    """A function that cannot be traced can still be minimized, if nothing is asked but the answer."""
+    is_plain = not is_tracing() and not any(isinstance(leaf, Tensor) for leaf in flatten(args)[0])
+    if not is_plain or is_differentiated(y := returned(start)):
+        raise mg.TraceError(f"{'argmin' if options.raises else 'solve'} traces f, as jit does: {error}") from None
+    search = _Search(lambda v, others: returned(v), bool(y.shape), layout.size, layout.eps, options, None)
+    refuse_lost_gradient(lambda v: search.total(v, ()), layout, start.numpy())
+    return search
 
 
-def _dot(a: Leaves, b: Leaves) -> Any:
-    return sum(mg.sum(p * q) for p, q in zip(a, b))
+class _Search:
+    """The search for the minimum of `loss(x, data)`, whose graph is given if it has one."""
+
+    def __init__(
+        self,
+        loss: Callable[[Any, Any], Tensor],
+        has_residuals: bool,
+        size: int,
+        eps: float,
+        options: _Options,
+        graph: Graph | None,
+    ) -> None:
+        self.loss, self.has_residuals, self.graph = loss, has_residuals, graph
+        self.size, self.eps, self.options = size, eps, options
+        for_residuals = LevenbergMarquardt() if size <= LevenbergMarquardt.most_parameters else LBFGS()
+        self.method = options.method or (for_residuals if has_residuals else Newton())
+        self.is_traceable = isinstance(self.method, SearchMethod) and self.method.is_traceable
+        self.compiles = is_tracing()
+        self.program: Compiled | None = None
+
+    def total(self, x: Tensor, data: Sequence[Tensor]) -> Tensor:
+        y = self.loss(x, data)
+        return (y * y).sum() / 2 if self.has_residuals else y
+
+    def __call__(self, x: Tensor, limits: list[Tensor], data: list[Tensor]) -> Minimum:
+        """In a trace the search joins the graph. But compiled code cannot catch an error, and so back off from it."""
+        if self.compiles and self.is_traceable and self.graph and not _may_raise(self.graph):
+            return Minimum(*map(as_tensor, self._steps(x, limits, data)))  # type: ignore[arg-type]
+        like = Minimum(np.zeros(self.size), np.float64(0), np.int64(0), np.False_)  # type: ignore[arg-type]
+        return mg.callback(self._from_python, like, x, limits, data)
+
+    def _steps(self, x: Array, limits: Sequence[Array], data: Data) -> tuple[Any, ...]:
+        method, options = self.method, self.options
+        assert isinstance(method, SearchMethod)
+        is_fit = isinstance(method, LevenbergMarquardt)
+        passes = Passes.of_residuals(self.loss) if is_fit else Passes.of_total(self.total)  # type: ignore[arg-type]
+        box = (limits[0], limits[1]) if limits else None
+        objective = FunctionalObjective(passes, data, self.size, self.eps, limits=box)
+        # A step or two more give Newton's method all the digits, which derivatives inherit.
+        default = self.eps**0.875 if isinstance(method, Newton) else default_tol(self.eps)
+        tol = Tolerance(default, False) if options.tol is None else Tolerance(options.tol, True)
+        state = method.init(objective, objective.inside(x))
+        state = method.search(objective, state, tol, _STEPS if options.steps is None else options.steps)
+        converged = (state.status == CONVERGED) & ((box[0] <= box[1]).all() if box else True)
+        return state.at.x, state.at.value, state.progress.steps, converged
+
+    def _from_python(self, x: Array, limits: list[Array], data: list[Array]) -> Minimum:
+        if not self.is_traceable:
+            return Minimum(*self._by_minimize(x, limits, data))
+        if self.compiles:
+            with suppress(*OUTSIDE_DOMAIN):
+                return Minimum(*self._compiled(len(limits)).program(x, *limits, *data))  # type: ignore[arg-type]
+        try:
+            return Minimum(*self._steps(x, limits, data))
+        except OUTSIDE_DOMAIN:  # at the start
+            return Minimum(x, np.nan, 0, False)  # type: ignore[arg-type]
+
+    def _compiled(self, sides: int) -> Compiled:
+        if self.program is None:
+            assert self.graph
+            vector, *data = [x.spec for x in self.graph.inputs]
+            steps = lambda x, *rest: self._steps(x, rest[:sides], rest[sides:])
+            self.program = Compiled(trace(steps, [vector] * (1 + sides) + data).graph)
+        return self.program
+
+    def _by_minimize(self, x: Array, limits: list[Array], data: list[Array]) -> tuple[Any, ...]:
+        options = self.options
+        tol = default_tol(self.eps) if options.tol is None and self.eps > np.finfo(float).eps else options.tol
+        f = lambda x: self.total(x, data)  # type: ignore[arg-type]
+        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+            result = minimize(f, x, self.method, bounds=tuple(limits) or None, steps=options.steps, tol=tol, record=2)
+        return result.x, result.value, result.steps, result.status == "converged"
+
+
+def _may_raise(graph: Graph) -> bool:
+    return any(node.op and node.op.name in _MAY_RAISE for body in graph.with_bodies() for node in body.nodes)

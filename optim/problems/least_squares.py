@@ -1,7 +1,7 @@
 """A mean of squared residuals. Their Jacobian gives most of the Hessian, from first derivatives alone."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +9,7 @@ import numpy as np
 
 import minigrad as mg
 from minigrad import Tensor
-from minigrad.extend import RowUse, analyze_rows
+from minigrad.extend import RowUse, TensorLike, analyze_rows
 from optim import methods
 from optim.data.checks import as_dense
 from optim.data.rows import unnested
@@ -150,9 +150,13 @@ def _half_square(matrix: Callable[..., Any], x: Any, *batch: Any) -> Any:
     return mg.square(matrix(x, *batch)).sum(axis=1) / 2
 
 
-def _one_row(residual: Callable[..., Any], x: Any, unused: Any) -> Any:
+def _one_row(residual: Callable[..., Any], x: Tree, unused: Array) -> Tensor:
     values = residual(x)
-    parts = values if isinstance(values, tuple | list) else [values]
-    rule = "residual must return numbers or arrays"
-    row = mg.concatenate([mg.reshape(alone(part, rule) if isinstance(part, dict) else part, -1) for part in parts])
+    row = joined(values if isinstance(values, tuple | list) else [values])
     return mg.broadcast_to(row, (unused.shape[0], row.size))
+
+
+def joined(parts: Sequence[TensorLike]) -> Tensor:
+    """Some numbers and arrays as one vector of residuals."""
+    rule = "residual must return numbers or arrays"
+    return mg.concatenate([mg.reshape(alone(part, rule) if isinstance(part, dict) else part, -1) for part in parts])

@@ -8,14 +8,17 @@ from typing import Any
 import numpy as np
 
 import minigrad as mg
+from optim.data.sources import Batch
 from optim.leaves import FIXED, Layout, Leaves
 from optim.methods.search.control import Array, Number
 from optim.methods.search.flat import FlatObjective
 from optim.penalties import Penalty
-from optim.problems.base import as_problem
+from optim.problems.base import Problem, as_problem
+from optim.problems.lost_gradient import refuse_lost_gradient
 from optim.problems.survey import Survey
 from optim.problems.terms import Terms, wrap_for
 
+_TRIAL_ROWS = 32
 _HESSIAN_NUMBERS = 2**18  # rows × parameters in one block of a Hessian, whose sweep carries every direction at once
 
 
@@ -58,6 +61,17 @@ class Objective(FlatObjective):
     @cached_property
     def terms(self) -> Terms:
         return self.problem.terms(self.layout, wrap_for(self.jit))
+
+    def refuse_lost_gradient(self, head: Batch = ()) -> None:
+        """For a loss that was seen to take a plain number from x. A stream gives its first rows."""
+        layout, total = self.layout, self.problem.total
+
+        def on_first_rows(part: Problem) -> None:
+            rows = next(part.first_blocks(head, _TRIAL_ROWS))
+            loss = layout.isolated((0, FIXED))(lambda v: total(layout.build(layout.split(v)), rows))
+            refuse_lost_gradient(loss, layout, layout.join(layout.start))
+
+        self.problem.probe(on_first_rows)
 
     def flatten(self, x: Any) -> np.ndarray:
         return self.layout.join(self.layout.leaves(x))
