@@ -30,6 +30,7 @@ Function = Callable[..., Any]
 
 _STEPS = 10_000  # the default budget, as in `minimize`
 _CALL_SECONDS = 0.025  # what a small search costs on bare arrays
+_EAGER_CALLS = 6  # as for the examples of a `vmap`; those that follow are compiled
 _MAY_RAISE = {"require", "cholesky", "solve", "solve_lower"}  # the ops by which f can say that x is outside its domain
 _NOT_CONVERGED = (
     "argmin did not converge, so it has no minimizer to return. f may have a kink or no minimum; "
@@ -203,7 +204,7 @@ class _Search:
         for_residuals = LevenbergMarquardt() if size <= LevenbergMarquardt.most_parameters else LBFGS()
         self.method = options.method or (for_residuals if has_residuals else Newton())
         self.is_traceable = isinstance(self.method, SearchMethod) and self.method.is_traceable
-        self.compiles = is_tracing()
+        self.calls = 0  # from Python
         self.program: Compiled | None = None
 
     def total(self, x: Tensor, data: Sequence[Tensor]) -> Tensor:
@@ -211,8 +212,8 @@ class _Search:
         return (y * y).sum() / 2 if self.has_residuals else y
 
     def __call__(self, x: Tensor, limits: list[Tensor], data: list[Tensor]) -> Minimum:
-        """In a trace the search joins the graph. But compiled code cannot catch an error, and so back off from it."""
-        if self.compiles and self.is_traceable and self.graph and not _may_raise(self.graph):
+        """Under `jit` the search joins the graph, unless f may raise: compiled code could not back off from that."""
+        if is_compiling() and self.is_traceable and self.graph and not _may_raise(self.graph):
             return Minimum(*map(as_tensor, self._steps(x, limits, data)))  # type: ignore[arg-type]
         like = Minimum(np.zeros(self.size), np.float64(0), np.int64(0), np.False_)  # type: ignore[arg-type]
         return mg.callback(self._from_python, like, x, limits, data)
@@ -235,7 +236,8 @@ class _Search:
     def _from_python(self, x: Array, limits: list[Array], data: list[Array]) -> Minimum:
         if not self.is_traceable:
             return Minimum(*self._by_minimize(x, limits, data))
-        if self.compiles:
+        self.calls += 1
+        if self.calls > _EAGER_CALLS:
             with suppress(*OUTSIDE_DOMAIN):
                 return Minimum(*self._compiled(len(limits)).program(x, *limits, *data))  # type: ignore[arg-type]
         try:
@@ -258,6 +260,12 @@ class _Search:
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
             result = minimize(f, x, self.method, bounds=tuple(limits) or None, steps=options.steps, tol=tol, record=2)
         return result.x, result.value, result.steps, result.status == "converged"
+
+
+def is_compiling() -> bool:
+    from minigrad.core.context import current
+
+    return getattr(current().stage, "limited", False)
 
 
 def _may_raise(graph: Graph) -> bool:
