@@ -171,19 +171,35 @@ class Discrete(Univariate):
     """A law on the whole numbers. Its methods take `(k, *shapes, loc=0)`, and have no slope in k."""
 
     _defaults = {"loc": 0}
+    _as_product: Callable[..., Tensor]  # the probability again, for where it is 0: its logarithm has no slope there
     _support = staticmethod(lambda *shapes: (0, INF))
 
-    @np.errstate(all="ignore")
     def logpmf(self, k: TensorLike, *args: TensorLike, **kwargs: TensorLike) -> Tensor:
         """The logarithm of the probability of k."""
-        k, shapes, _, is_valid = self._standardized(k, args, kwargs)
-        low, high = self._support(*shapes)
-        is_inside = (k >= low) & (k <= high) & (floor(k) == k) & isfinite(k)
-        return where(is_valid, where(is_inside, self._log_density(stop_gradient(k), *shapes), -INF), math.nan)
+        return self._on_support(self._log_density, -INF, k, args, kwargs)
 
     def pmf(self, k: TensorLike, *args: TensorLike, **kwargs: TensorLike) -> Tensor:
         """The probability of k."""
-        return exp(self.logpmf(k, *args, **kwargs))
+        return self._on_support(self._probability, 0, k, args, kwargs)
+
+    def _probability(self, k: Tensor, *shapes: Tensor) -> Tensor:
+        logarithm = self._log_density(k, *shapes)
+        product = self._as_product(k, *shapes)
+        return where((logarithm == -INF) & (product == 0), product, exp(logarithm))
+
+    @np.errstate(all="ignore")
+    def _on_support(
+        self,
+        formula: Callable[..., Tensor],
+        outside: float,
+        k: TensorLike,
+        args: tuple[TensorLike, ...],
+        kwargs: dict[str, TensorLike],
+    ) -> Tensor:
+        k, shapes, _, is_valid = self._standardized(k, args, kwargs)
+        low, high = self._support(*shapes)
+        is_inside = (k >= low) & (k <= high) & (floor(k) == k) & isfinite(k)
+        return where(is_valid, where(is_inside, formula(stop_gradient(k), *shapes), outside), math.nan)
 
     def _is_below(self, z: Tensor, low: Tensor | float) -> Tensor:
         return z < low
@@ -300,6 +316,7 @@ class Poisson(Discrete):
     shapes = ("mu",)
     _conditions = staticmethod(lambda mu: [mu >= 0])
     _log_density = staticmethod(lambda k, mu: xlogy(k, mu) - gammaln(k + 1) - mu)
+    _as_product = staticmethod(lambda k, mu: mu**k * exp(-mu - gammaln(k + 1)))
     _cdf = staticmethod(lambda k, mu: gammaincc(k + 1, mu))
     _sf = staticmethod(lambda k, mu: gammainc(k + 1, mu))
 
@@ -311,6 +328,7 @@ class Bernoulli(Discrete):
     _conditions = staticmethod(lambda p: [p >= 0, p <= 1])
     _support = staticmethod(lambda p: (0, 1))
     _log_density = staticmethod(lambda k, p: where(k == 1, log(p), log1p(-p)))
+    _as_product = staticmethod(lambda k, p: where(k == 1, p, 1 - p))
     _cdf = staticmethod(lambda k, p: 1 - p)
     _sf = staticmethod(lambda k, p: p)
 
@@ -322,6 +340,7 @@ class Binomial(Discrete):
     _conditions = staticmethod(lambda n, p: [n >= 0, floor(n) == n, p >= 0, p <= 1])
     _support = staticmethod(lambda n, p: (0, n))
     _log_density = staticmethod(lambda k, n, p: _log_choices(k, n - k) + xlogy(k, p) + xlog1py(n - k, -p))
+    _as_product = staticmethod(lambda k, n, p: exp(_log_choices(k, n - k)) * p**k * (1 - p) ** (n - k))
     _cdf = staticmethod(lambda k, n, p: betaincc(k + 1, n - k, p))
     _sf = staticmethod(lambda k, n, p: betainc(k + 1, n - k, p))
 
@@ -332,6 +351,7 @@ class NegativeBinomial(Discrete):
     shapes = ("n", "p")
     _conditions = staticmethod(lambda n, p: [n > 0, p > 0, p <= 1])
     _log_density = staticmethod(lambda k, n, p: _log_multisets(k, n) + n * log(p) + xlog1py(k, -p))
+    _as_product = staticmethod(lambda k, n, p: exp(_log_multisets(k, n)) * p**n * (1 - p) ** k)
     _cdf = staticmethod(lambda k, n, p: betainc(n, k + 1, p))
     _sf = staticmethod(lambda k, n, p: betaincc(n, k + 1, p))
 
@@ -363,7 +383,7 @@ class Dirichlet(Distribution):
         powers = xlogy(reshape(alpha - 1, (-1,) + (1,) * (x.ndim - 1)), x).sum(0)
         density = powers + gammaln(alpha.sum()) - gammaln(alpha).sum()
         is_outside = (x < 0).any(0) | (abs(x.sum(0) - 1) > _OFF_SIMPLEX)
-        return squeeze(where((alpha > 0).all(), where(is_outside, -INF, density), math.nan))
+        return squeeze(where((alpha > 0).all(), where(is_outside, -INF, density), math.nan)).copy()
 
     def pdf(self, x: TensorLike, alpha: TensorLike) -> Tensor:
         """The density."""
@@ -392,7 +412,7 @@ class MultivariateNormal(Distribution):
         deviations = x - reshape(mean, d)
         rows = reshape(deviations, (-1, d))
         density = _degenerate_normal(rows, cov) if allow_singular else _regular_normal(rows, cov)
-        return squeeze(reshape(density, deviations.shape[:-1]))
+        return squeeze(reshape(density, deviations.shape[:-1])).copy()
 
     def pdf(
         self, x: TensorLike, mean: TensorLike | None = None, cov: TensorLike = 1, allow_singular: bool = False

@@ -31,7 +31,10 @@ def check_dtype(dtype: Any) -> np.dtype:
     if dtype in DTYPES:
         return dtype
     if dtype.kind not in "biu" and dtype.char not in "fd":
-        raise TypeError(f"minigrad works on float32, float64, integers and booleans, not {dtype}")
+        hint = ". If a function that must give plain arrays closes over a tracked Tensor, make that an argument"
+        raise TypeError(
+            f"minigrad works on float32, float64, integers and booleans, not {dtype}" + hint * dtype.hasobject
+        )
     return dtype.newbyteorder("=")
 
 

@@ -79,6 +79,8 @@ def _operator(name: str, reflected: bool = False) -> _Operator:
                 return NotImplemented
             if is_foreign(kind, "__array_ufunc__"):
                 return getattr(np, name)(*((y, x) if reflected else (x, y)))
+            if name == "multiply" and isinstance(y, np.matrix) and x.shape:
+                raise TypeError("`*` with an np.matrix is ambiguous: write `@`, or np.multiply for each element")
         if x.node.weak:
             if name in _ARITHMETIC and (y.node.weak if kind is Tensor else kind in NUMBERS):
                 x = _counted(x)
@@ -272,7 +274,8 @@ class Tensor:
         value = node.value if node.value is not None and current().stage is None else known_value(node)
         if value is None:
             way_out = way_out or (
-                "Use mg.where or mg.cond in place of `if` and masks, mg.while_loop in place of `while`, "
+                "Use mg.where or mg.cond in place of `if` and masks, np.minimum or np.stack([t, u]).min() in place of "
+                "`min`, mg.while_loop in place of `while`, "
                 "static_argnums for an argument that sets a shape or a branch, and mg.numeric for a black box."
             )
             raise TraceError(f"Python asked a traced Tensor for {what}, but {UNKNOWN}. {way_out}")

@@ -29,7 +29,7 @@ from minigrad.ops.drafts import is_small_part
 from minigrad.ops.indexing import Index, as_items, scattered, shows
 from minigrad.ops.pointwise import astype, stored_as, where
 from minigrad.ops.shapes import Transposed, broadcast_to, transpose, zeros_like
-from minigrad.ops.views import Views, expire_views, in_c_order, inverse, lineage, order_of, rebase
+from minigrad.ops.views import expire_views, in_c_order, inverse, lineage, order_of, rebase, views_of
 
 Casting = Literal["no", "equiv", "safe", "same_kind", "unsafe"]
 
@@ -106,9 +106,7 @@ def _move(base: Tensor, new: Tensor, is_small: bool) -> None:
     if isinstance(base._source, Held):
         base._source.write(new.node)
     base.node = new.node
-    if base._views is None:
-        base._views = Views()
-    base._views.is_lazy = is_small
+    views_of(base).is_lazy = is_small
 
 
 def _stored(values: TensorLike, dtype: np.dtype, may_cut: bool = False) -> Tensor:

@@ -32,7 +32,7 @@ from minigrad.ops import creation  # noqa: F401 (it registers its functions)
 from minigrad.ops.assignment import WRITERS, ufunc_at, write_out
 from minigrad.ops.base import F, register
 from minigrad.ops.elements import MAX_ELEMENTS, stacked, to_elements
-from minigrad.ops.views import Computed, in_c_order, layout_of, view_of
+from minigrad.ops.views import Computed, in_c_order, layout_of, view_of, views_of
 
 Args: TypeAlias = tuple[Any, ...]
 Keywords: TypeAlias = dict[str, Any]
@@ -59,7 +59,7 @@ VIEWS = {
 # These may give a view too, but we compute it as a copy. NumPy says whether it is one, and of what kind.
 _COMPUTED_VIEWS = {"diag", "diagonal", "einsum", "lib.stride_tricks.sliding_window_view", "linalg.diagonal", "real"}
 # These make a Tensor to write to, in the memory order of their argument.
-_CREATORS = {"array", "copy", "empty_like", "full", "full_like", "ones_like", "zeros_like"}
+_CREATORS = {"array", "copy", "empty", "empty_like", "full", "full_like", "ones", "ones_like", "zeros", "zeros_like"}
 ON_NEED: set[str] = set()
 
 
@@ -202,6 +202,8 @@ def _run(name: str, numpys: Callable[..., Any], args: Args, kwargs: Keywords) ->
 
 def _own(result: Tensor, name: str, args: Args) -> Tensor:
     """A result that is neither an argument nor a view of one, as it would be by chance where nothing was to do."""
+    if name in _CREATORS and not result.shape:  # a 0-d array, which unlike a scalar is changed by `+=`
+        return result.reshape(1)[0, ...]
     if result._source is not None and name not in _CREATORS:
         return wrap(result.node) if name == "einsum" else in_c_order(result)
     for x in args:
@@ -318,5 +320,9 @@ def as_array(tensor: Tensor, dtype: DTypeLike | None = None, copy: bool | None =
     if advice is not None:
         return tensor._untracked("conversion to a NumPy array", advice)
     elements = to_elements(tensor)
-    elements.flags.writeable = bool(copy)  # a write to `np.asarray(t)` could not reach t
-    return elements
+    if copy:
+        return elements.reshape(tensor.shape)
+    views_of(tensor).add(elements)  # `np.asarray(t)` would be t itself, but no write can pass between the two
+    shown = elements.reshape(tensor.shape)
+    shown.flags.writeable = False
+    return shown

@@ -59,7 +59,7 @@ class _Element(Tensor):
 
 
 def to_elements(x: Tensor) -> np.ndarray:
-    """An array of objects that holds the elements of x."""
+    """A vector of objects that holds the elements of x."""
     note_unpacking()
     origin = _Origin(copy_of(x))
     flat = origin.whole.reshape(-1)
@@ -71,7 +71,7 @@ def to_elements(x: Tensor) -> np.ndarray:
             setattr(element, slot, getattr(scalar, slot))
         element.origin = origin
         element.position = position
-    return elements.reshape(x.shape)
+    return elements
 
 
 @register()

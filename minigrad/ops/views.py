@@ -11,7 +11,7 @@ import dataclasses
 import math
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -22,13 +22,13 @@ from minigrad.ops.drafts import is_small_part
 from minigrad.ops.pointwise import Elementwise
 
 
-class Views(list["weakref.ref[Tensor]"]):
-    """Those views of one base that have a node. A write costs nothing for the others."""
+class Views(list["weakref.ref[Array]"]):
+    """Those views of one base that have a node, and what `np.asarray` made of any. A write passes over no others."""
 
     is_lazy = False  # after a small write, a new view gets no node until it is used: that could cost a whole copy
     limit = 32  # at this length the views that are gone are dropped
 
-    def add(self, view: Tensor) -> None:
+    def add(self, view: Array) -> None:
         self.append(weakref.ref(view))
         if len(self) > self.limit:
             self[:] = [ref for ref in self if ref() is not None]
@@ -90,7 +90,7 @@ def view_of(parent: Tensor, how: View, shape: Shape) -> Tensor:
     if not parent._shape and parent._source is None:
         return wrap(how.read(parent.node))
     views = parent._views
-    if views is None:
+    if views is None:  # `views_of`, without the call
         views = parent._views = Views()
     how.parent = parent
     how._layout = None
@@ -114,7 +114,7 @@ _NO_DTYPE = np.dtype([])
 def rebase(base: Tensor, how: View, parent: Tensor) -> None:
     """Make a base a view of a new one."""
     parent._born = base._born
-    parent._views = base._views = Views() if base._views is None else base._views
+    parent._views = views_of(base)
     how.parent = parent
     how.shape = base.shape
     how.recording = True
@@ -147,11 +147,32 @@ def lineage(x: Tensor) -> tuple[list[View], Tensor]:
     return steps, x
 
 
+def views_of(x: Tensor) -> Views:
+    if x._views is None:
+        x._views = Views()
+    return x._views
+
+
+class _Outdated(Tensor):
+    """Takes the place of the elements in `np.asarray(t)` when t is written to, which they cannot follow."""
+
+    __slots__ = ()
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name in Tensor.__slots__:
+            raise TypeError(
+                "np.asarray(t) of a tracked Tensor is used after a write to t; use t itself, or np.array(t)"
+            )
+        raise AttributeError(name)
+
+
 def expire_views(base: Tensor) -> None:
     """Take the nodes of all views of a base away."""
     while base._views:
         view = base._views.pop()()
-        if view is not None and is_view(view):  # unless it has become a parameter
+        if isinstance(view, np.ndarray):
+            view.fill(_Outdated.__new__(_Outdated))
+        elif view is not None and is_view(view):  # unless it has become a parameter
             view._source.has_node = False
             del view.node
 

@@ -107,3 +107,10 @@ def test_dirichlet(run, same):
     for points in x, x[:2], x[:, 0], x[:, :1]:
         same(run(mg.stats.dirichlet.logpdf)(points, alpha), stats.dirichlet.logpdf(points, alpha))
     assert mg.stats.dirichlet.pdf([[0.5, -0.1], [0.6, 1.1]], [2, 2]).tolist() == [0, 0]
+
+
+def test_a_probability_of_zero_has_its_slope(equals):
+    equals(mg.grad(lambda p: mg.stats.bernoulli.pmf(1, p))(0.0), 1)
+    equals(mg.jacfwd(lambda p: mg.stats.binom.pmf([0, 1, 2], 3, p))(0.0), [-3, 3, 0])
+    equals(mg.grad(lambda mu: mg.stats.poisson.pmf(1, mu))(0.0), 1)
+    equals(mg.grad(lambda p: mg.stats.nbinom.pmf(1, 2, p))(1.0), -2)

@@ -42,6 +42,7 @@ y = np.zeros((2, 2), like=x); y[0, 0] = x[0, 0]; y[1] = [x[1, 1], 3]; y += np.ey
 y = 2 * x.T; z = y.ravel(); z += 1; y[0] = 0; y.reshape(-1)[:] = 5; y.T.reshape(-1)[1] = 3
 y = x.T.copy(); y.ravel()[1] = 0; x.flatten()[0] = 0; np.tile(x, 1)[0] = 0; np.take(x, 0, 0)[0] = 0; np.pad(x, 0)[0] = 0
 a, y = np.hsplit(x, [1]); a *= 2; np.rot90(x)[0] = 1; np.flipud(x)[0, 0] = 4; x.real[1, 1] = 6
+y = np.zeros((), like=x); z = y; z += x[0, 0]; w = np.zeros_like(x[0, 0]); z = w; z += 1; y *= 2 + w
 y = x.astype(np.float32); y += np.float64(1); y = y.dtype == np.float32
 """.strip().splitlines()
 

@@ -70,6 +70,9 @@ REFUSED = {
     "np.linalg.det([[p[0], 0], [0, 1]])": "like=t",
     "np.isnan(np.asarray(p))": "like=t",
     "q = np.asarray(p); q -= 1; q": "t itself",
+    "q = np.asarray(p)[1:]; p[1] = 0; 2 * q": "t itself",
+    "q = np.asarray(p); p[1] = 0; q": "t itself",
+    "np.matrix(np.eye(2)) * p[:, None]": "@",
     "np.asarray(np.tile(p, 10_000))": "10,000 elements",
     "np.fft.fft(p)": "mg.numeric",
     "special.struve(1, p)": "mg.numeric",
@@ -84,6 +87,7 @@ REFUSED = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:the matrix subclass")
 @pytest.mark.parametrize("text", REFUSED)
 def test_a_refusal_names_what_to_write_and_keeps_the_gradient(text, run):
     with pytest.raises(TypeError, match=REFUSED[text]) as caught:
