@@ -7,15 +7,9 @@ import typing as _typing
 from minigrad.core.context import no_grad
 from minigrad.debug.anomaly import detect_anomaly
 from minigrad.core.autodiff import grad, hvp, jvp, value_and_grad, vjp
-from minigrad.transforms.jacobians import hessian, jacfwd, jacrev
-from minigrad.transforms.vmap import vmap
-from minigrad.transforms.control import checkpoint, cond, scan, while_loop
-from minigrad.transforms.custom import custom_vjp
 from minigrad.core.graph import TraceError
-from minigrad.transforms.jit import jit
 from minigrad.transforms.state import State
 from minigrad.transforms.taps import tap
-from minigrad import random  # noqa: F401
 from minigrad.pickles import publish as _publish
 from minigrad.ops import linalg
 from minigrad.ops.arithmetic import (
@@ -45,7 +39,7 @@ from minigrad.core.tensor import Tensor
 from minigrad.core.mapping import tree_map
 
 if _typing.TYPE_CHECKING:
-    from minigrad import stats  # noqa: F401
+    from minigrad import random, stats  # noqa: F401
     from minigrad.debug.checking import check_grads
     from minigrad.drawing import draw
     from minigrad.files import load, save
@@ -54,13 +48,21 @@ if _typing.TYPE_CHECKING:
     from minigrad.ops.library.user_ops import elementwise
     from minigrad.ops.library.numeric import numeric
     from minigrad.ops.sparse import Sparse
+    from minigrad.transforms.jacobians import hessian, jacfwd, jacrev
+    from minigrad.transforms.vmap import vmap
+    from minigrad.transforms.control import checkpoint, cond, scan, while_loop
+    from minigrad.transforms.custom import custom_vjp
+    from minigrad.transforms.jit import jit
 
 # What not every program needs is loaded from its module at first use.
 _LAZY = {
     "Sparse": "ops.sparse", "check_grads": "debug.checking", "draw": "drawing", "elementwise": "ops.library.user_ops",
     "load": "files", "numeric": "ops.library.numeric", "odeint": "ode", "save": "files", "stats": "stats",
-    "to_onnx": "export",
+    "custom_vjp": "transforms.custom", "jit": "transforms.jit", "random": "random", "to_onnx": "export",
+    "vmap": "transforms.vmap",
 }  # fmt: skip
+_LAZY |= dict.fromkeys(["hessian", "jacfwd", "jacrev"], "transforms.jacobians")
+_LAZY |= dict.fromkeys(["checkpoint", "cond", "scan", "while_loop"], "transforms.control")
 
 abs = absolute
 

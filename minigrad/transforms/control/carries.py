@@ -80,7 +80,8 @@ def same_kind(new: Sequence[TensorLike], old: Sequence[Tensor], paths: Sequence[
             y = stored_as(y, x.dtype)
         if y.shape != x.shape or (y.dtype != x.dtype and not x.node.weak):
             raise TypeError(
-                f"the carry {path} must keep its shape and dtype, but went from {x.dtype}{list(x.shape)} "
+                f"the carry {path}".rstrip()
+                + f" must keep its shape and dtype, but went from {x.dtype}{list(x.shape)} "
                 f"to {y.dtype}{list(y.shape)}"
             )
         checked.append(y)
