@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import itertools
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -128,23 +129,33 @@ class Tape:
     def _shared(self, step: Step) -> list[int]:
         """A roll call, and a call of `share` that holds a tape for each piece."""
         run: Pieces = step.code
+        tapes = self._tasks(run) if run.members[0].piece is not None else self._slices(run)
+        job = [threads.BOARD, run.count, run.threads, cache.address(threads.drive())]
+        args = [*_arguments(step), *job, self.plan.slots, run.slot_bytes, run.own_bytes, tapes.shape[1]]
+        args += tapes.ravel().tolist()
+        roll_call = [cache.address(threads.roll_call()), threads.HEADER + 1, 0, threads.BOARD]
+        return [*roll_call, cache.address(threads.share()), threads.HEADER + len(args), 0, *args]
+
+    def _slices(self, run: Pieces) -> np.ndarray:
+        """The same calls for each piece, on other rows."""
         calls = {member.step: self._call(member.step) for member in run.members}
         words, start = self._joined(calls), 0
-        by_turn, by_piece, by_length = np.zeros((3, len(words)), np.int64)  # how the words differ from piece to piece
+        by_row, by_piece, by_length = np.zeros((3, len(words)), np.int64)  # how the words differ from piece to piece
         for member in run.members:
             end = start + threads.HEADER + 2 * len(member.moves)
             offsets = slice(start + threads.HEADER + 1, end, 2)
-            by_turn[offsets], by_piece[offsets] = member.moves, member.piece_moves
+            by_row[offsets], by_piece[offsets] = member.moves, member.piece_moves
             if member.number is not None:
                 words[end + member.number], by_length[end + member.number] = 0, member.scale
             start += len(calls[member.step]) + len(self._after(member.step))
         starts, lengths, piece = run.edges[:-1], np.diff(run.edges), range(run.count)
-        tapes = words + np.outer(starts, by_turn) + np.outer(piece, by_piece) + np.outer(lengths, by_length)
-        job = [threads.BOARD, run.count, run.threads, cache.address(threads.drive())]
-        args = [*_arguments(step), *job, self.plan.slots, run.slot_bytes, run.own_bytes, len(words)]
-        args += tapes.ravel().tolist()
-        roll_call = [cache.address(threads.roll_call()), threads.HEADER + 1, 0, threads.BOARD]
-        return [*roll_call, cache.address(threads.share()), threads.HEADER + len(args), 0, *args]
+        return words + np.outer(starts, by_row) + np.outer(piece, by_piece) + np.outer(lengths, by_length)
+
+    def _tasks(self, run: Pieces) -> np.ndarray:
+        """Other calls for each piece. Zeros fill up the shorter tapes."""
+        own = lambda i: {member.step: self._call(member.step) for member in run.members if member.piece == i}
+        tapes = [self._joined(own(i)) for i in range(run.count)]
+        return np.array([*itertools.zip_longest(*tapes, fillvalue=0)], np.int64).T
 
     @property
     def nbytes(self) -> int:

@@ -7,6 +7,7 @@ total for each piece; these are added up afterwards.
 
 A loop whose body is one such run, as in a recurrent network, is cut whole: each piece takes its rows through all turns.
 A loop without a carry is cut the other way: each piece takes some of the iterations.
+Small chains of steps that share nothing, such as the update of each weight, are not cut: each is a task for one thread.
 
 The pieces depend on the shapes alone, so results do not depend on the number of threads.
 """
@@ -34,6 +35,8 @@ SHARED_WORK = 40_000  # cycles. Below this, calling another thread does not pay
 CALL_WORK = 1500  # cycles that a piece should have for each of its steps, beside which calling them costs little
 ITERATION_WORK = 300  # cycles. A loop without a carry whose iterations take fewer gains more from inlining
 ITERATION_BYTES = 1 << 26  # that such an iteration may write, since each thread needs its own
+TASKS_WORK = 8000  # cycles. Tasks need less, since they add no calls and no totals
+TRIFLE = 100  # cycles
 MOST_PIECES = 16
 STRETCH = 1000  # steps that are looked at together, so that planning stays linear
 HORIZON = 60  # steps in its way, after which a run looks no further
@@ -50,6 +53,7 @@ class Member(NamedTuple):
     scale: int
     moves: list[int]
     piece_moves: list[int]  # from piece to piece, which only totals do
+    piece: int | None = None  # the only one that runs it, if the pieces are tasks
 
 
 @dataclass
@@ -170,9 +174,12 @@ def _form_runs(steps: list[Step], users: Counter[Buffer], slots: int) -> Iterato
     while pending:
         part, is_settled = pending.pop()
         works = [] if is_settled else [step.work for step in part]
-        if sum(works) >= SHARED_WORK and max(works) >= CALL_WORK:
+        if sum(works) >= TASKS_WORK and (tasks := _as_tasks(part, accesses, slots)):
+            yield from tasks
+        elif sum(works) >= SHARED_WORK and max(works) >= CALL_WORK:
             seed = part[works.index(max(works))]
-            run, place = _Run(accesses, cuts), part.index(seed)
+            least = 2 if sum(works) < 8 * SHARED_WORK else 4  # so little work makes few pieces anyway
+            run, place = _Run(accesses, cuts, least), part.index(seed)
             before, after = part[:place], part[place + 1 :]
             for _ in range(2 * run.start(seed)):
                 after, earlier = run.grow(after, forward=True)
@@ -184,6 +191,45 @@ def _form_runs(steps: list[Step], users: Counter[Buffer], slots: int) -> Iterato
             pending += [(sums + after, False), (made[: len(made) - len(sums)], True), (before, False)]
         else:
             yield from part
+
+
+def _as_tasks(steps: list[Step], accesses: dict[Step, _Access], slots: int) -> list[Step] | None:
+    """The steps with their independent chains side by side, if there are several and none is worth cutting."""
+    before, rest = _trifles_first(steps, accesses)
+    after, rest = (part[::-1] for part in _trifles_first(rest[::-1], accesses))
+    if not all(isinstance(step.code, Kernel) for step in rest):
+        return None
+    chains: list[tuple[_Access, list[Step]]] = []
+    for step in rest:
+        access, chain = _Access(set(), set()), [step]
+        access.add(accesses[step])
+        for other in [other for other in chains if other[0].meets(access)]:
+            access.add(other[0])
+            chain = other[1] + chain
+            chains = [x for x in chains if x is not other]
+        chains.append((access, chain))
+    work = lambda steps: sum(step.work for step in steps)
+    ordered = sorted((chain for _, chain in chains), key=work, reverse=True)
+    if not ordered or work(ordered[0]) > 2 * SHARED_WORK or work(rest) - work(ordered[0]) < TASKS_WORK / 2:
+        return None
+    count = int(min(len(ordered), MOST_PIECES, max(2, work(rest) / work(ordered[0]))))
+    tasks: list[list[Step]] = [[] for _ in range(count)]
+    for chain in ordered:
+        min(tasks, key=work).extend(chain)
+    members = [_unmoved(step)._replace(piece=i) for i, task in enumerate(tasks) for step in task]
+    return [*before, _shared_step(members, [*range(count + 1)], slots, is_fence=False), *after]
+
+
+def _trifles_first(steps: list[Step], accesses: dict[Step, _Access]) -> tuple[list[Step], list[Step]]:
+    """The tiny steps that can go ahead of all others, and the others. A step size would tie all chains together."""
+    first, others, blocked = list[Step](), list[Step](), _Access(set(), set())
+    for step in steps:
+        if step.work < TRIFLE and not accesses[step].meets(blocked):
+            first.append(step)
+        else:
+            others.append(step)
+            blocked.add(accesses[step])
+    return first, others
 
 
 class _Access(NamedTuple):
@@ -237,7 +283,7 @@ def _period(view: View, axis: int | None) -> int:
 
 
 class _Run:
-    def __init__(self, accesses: dict[Step, _Access], cuts: _Cuts, least: int = 4) -> None:
+    def __init__(self, accesses: dict[Step, _Access], cuts: _Cuts, least: int) -> None:
         """No step may join that would leave fewer than `least` pieces."""
         self.accesses, self.cuts, self.least = accesses, cuts, least
         self.steps: list[tuple[Step, Cut, list[int]]] = []
