@@ -20,7 +20,7 @@ from optim.run import states
 from optim.run.backend import Backend
 from optim.run.base import Run
 from optim.run.checkpoint import Checkpoint
-from optim.run.driver import Driver
+from optim.run.driver import Driver, report_converged
 from optim.run.first_order import FirstOrderRun
 from optim.run.history import SMALL_X, History
 from optim.run.local import LocalRun
@@ -92,6 +92,8 @@ def minimize(
         observers.prepare(run)
         backend = Backend(run, jit)
         backend.review()
+        if finished := run.finish_at_once():
+            return report_converged(run, backend, *finished)
         run.begin()
         history = History(run, observers)
         driver = Driver(history, backend, Checkpoint(checkpoint, history, state), progress)
@@ -142,10 +144,12 @@ def _source(objective: Objective, plan: Plan) -> Source:
         source.serves_states = bool(layout.states)
     if layout.states:
         layout.refusal = why_states_are_lost(plan, problem)
-    objective.survey = problem.survey(layout, source.head() if source else ())
+    head = source.head() if source else ()
+    objective.survey = problem.survey(layout, head)
+    if objective.survey.cuts_gradient:
+        objective.refuse_lost_gradient(head)
     is_sampled = plan.batch_size is not None and not plan.method.rule.remembers
     objective.problem = problem.in_blocks(layout, objective.survey, is_sampled)
-    objective.use_jit(False)
     return source or objective.problem.whole_source()
 
 

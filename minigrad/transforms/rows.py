@@ -239,7 +239,7 @@ class _Sweep:
             return place == 0 and axis == -len(shape)
         if name == "scatter":
             return place == 1 or axis <= -len(node.shape)
-        if name == "conv":
+        if name in ("conv", "depthwise_conv"):
             return place == 1 or axis != -len(shape)
         if name in ("windows", "overlap_add"):
             return axis != -len(shape) or len(shape) <= len(params["stride"]) * (1 + (name == "overlap_add")) + 1

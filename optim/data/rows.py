@@ -6,7 +6,7 @@ Whatever reads fixed rows is a function that `fold` takes to them, so rows on Da
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -36,16 +36,12 @@ class Table:
         self.data = data
         self.first_row = first_row  # of a chunk, in the whole
         self.n: int = data[0].shape[0]
+        self.is_plain = all(map(is_plain, data))  # whether kernels can read the arrays where they lie
 
-    @cached_property
+    @property
     def width(self) -> float:
         """How many numbers a row holds, on average."""
-        return sum(array.nnz if is_sparse(array) else array.size for array in self.data) / self.n
-
-    @cached_property
-    def is_plain(self) -> bool:
-        """Whether kernels can read the arrays where they lie."""
-        return all(map(is_plain, self.data))
+        return sum([array.size for array in self.data]) / self.n  # the size of a sparse matrix counts its entries
 
     def __getitem__(self, index: Index) -> Batch:
         return tuple(array[index] if is_sparse(array) else as_plain(array[index]) for array in self.data)

@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Iterator
-from functools import cached_property, partial
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -77,10 +77,10 @@ class FiniteSum(Problem):
     def width(self) -> float:
         return self.rows.width
 
-    @cached_property
+    @property
     def block_rows(self) -> int:
         """As many rows as stay in the processor's cache, but not too many, since a model's layers may be wide."""
-        least = 16 if any(isinstance(array, Expanded) for array in self.arrays) else 128
+        least = 16 if Expanded in map(type, self.arrays) else 128
         return min(max(int(BLOCK_NUMBERS / max(self.width, 1)), least), 2048)
 
     def __copy__(self) -> Self:

@@ -10,6 +10,7 @@ import numpy as np
 
 import minigrad as mg
 from minigrad import Tensor
+from minigrad.core.context import using
 from minigrad.extend import Node, RowUse, analyze_rows, ancestors, evaluating, notes, tally
 from optim.data.sources import Batch
 from optim.leaves import FIXED, Layout, to_numpy
@@ -30,6 +31,7 @@ class Survey(NamedTuple):
     numbers: float = 0  # that the ops compute for each row
     writes_state: bool = False
     is_scalar: bool = False  # whether it returns one number for the whole batch
+    cuts_gradient: bool = False  # whether it takes plain numbers from x, as by `.item()`
     notes: dict[Hashable, Any] = {}  # noqa: RUF012 (each that is `remembered` has its own) what else is known of the loss
 
     def block_rows(self, size: int, most: int) -> int:
@@ -103,9 +105,10 @@ def adds_up(total: Callable[[Any, Batch], Any], layout: Layout, rows: Batch) -> 
 def _evaluate(loss: Loss, layout: Layout, batch: Batch) -> tuple[Survey, list[Node]]:
     """Run the loss at x0. Also returns the ops that lead from x to its result."""
     results: list[Any] = []
+    cuts: list[str] = []
 
     def recorded(x: list[Tensor]) -> float:
-        with tally() as shapes:
+        with tally() as shapes, using(on_cut=cuts.append):
             result = loss(layout.build(x), *batch)
         results.extend([shapes, result, ancestors([result.node]) if isinstance(result, Tensor) else []])
         return 0.0
@@ -118,7 +121,7 @@ def _evaluate(loss: Loss, layout: Layout, batch: Batch) -> tuple[Survey, list[No
     count = batch[0].shape[0] if batch else 1
     numbers = sum(size / count for size in map(math.prod, shapes) if size % count == 0)
     is_scalar = isinstance(result, Tensor | np.generic | np.ndarray | float) and not np.ndim(result)
-    return Survey(len(shapes), numbers, bool(box.written), is_scalar), nodes
+    return Survey(len(shapes), numbers, bool(box.written), is_scalar, bool(cuts)), nodes
 
 
 def _trial_points(layout: Layout) -> Iterator[list[np.ndarray]]:

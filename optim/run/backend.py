@@ -26,6 +26,8 @@ LOADING_SECONDS = 0.15  # a process's first program: planning it, and reading it
 EAGER_SECONDS = 2e-4  # Python's part of an eager gradient and update, once and again for each leaf of x
 OP_SECONDS = 4e-5  # or for each op of the loss, forward and back
 ROW_SECONDS = 1e-9  # for each number that it computes, forward and back, in kernels
+PRODUCT_SECONDS = 1e-10  # for each parameter that a row meets
+ITERATION_SECONDS = 5e-8  # of a compiled loop
 CALL_SECONDS = 1e-4  # of a compiled gradient
 NUMBER_SECONDS = 1e-8  # the handling of one parameter
 EAGER_SLOWNESS = 2.5  # of NumPy's arithmetic, beside fused kernels
@@ -54,6 +56,17 @@ def step_seconds(run: Run) -> float:
     seconds = _python_seconds(objective) + NUMBER_SECONDS * objective.size + arithmetic
     rows = objective.problem.rows
     return seconds * (local_steps(run.plan.method) * rows.chunks or 1) if isinstance(rows, Table) else seconds
+
+
+def compiled_step_seconds(run: Run) -> float:
+    objective, rows = run.objective, run.plan.batch_size or 1
+    of_rows = rows * (ROW_SECONDS * objective.survey.numbers + PRODUCT_SECONDS * objective.size)
+    return ITERATION_SECONDS + ROW_SECONDS * objective.size + of_rows
+
+
+def point_seconds(objective: Objective) -> float:
+    """Of stopping a compiled loop to record a point that needs no pass."""
+    return CALL_SECONDS + 2 * ROW_SECONDS * objective.size
 
 
 def _python_seconds(objective: Objective) -> float:
@@ -92,12 +105,14 @@ class Backend:
             raise ValueError(f'jit must be True, False or "auto", not {jit!r}')
         self.run = run
         self.jit = jit
+        run.is_one_of_many = isinstance(problem := run.objective.problem, FiniteSum) and problem.is_piece
         if is_observed():
             self.reason = "detect_anomaly needs to see each op"
         elif jit != "auto":
             self.due, self.reason = 0 if jit else math.inf, f"jit={jit} was given"
-        elif (series := _series_of(run)).is_compiled:
+        elif run.repays_compiling_whole() or (series := _series_of(run)).is_compiled:
             self.due, self.reason = 0, "calls like this one have been many"
+            run.is_one_of_many = True
         else:
             self.due, self.reason = _weigh(run, series)
 
@@ -158,9 +173,8 @@ def _weigh(run: Run, series: Series) -> tuple[float, str]:
             return due, "a compiled step would make its sparse rows dense, which costs more than an eager step"
     seconds = each * steps
     # A few pieces stay on the backend that their steps would get in one call. More are taken to go on.
-    is_piece = isinstance(objective.problem, FiniteSum) and objective.problem.is_piece
     spent = each * run.first_k / (local_steps(plan.method) or 1) if run.first_k else 0.0
-    if is_piece or spent > LOADING_SECONDS / 5:
+    if run.is_one_of_many or spent > LOADING_SECONDS / 5:
         seconds = spent + each * PIECES * max(steps, END_PASSES)
     if seconds > LOADING_SECONDS:
         return 0, f"eager steps would take about {seconds:.2g} s, and compiling about {LOADING_SECONDS} s"

@@ -4,6 +4,7 @@ import math
 import signal
 import threading
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from types import TracebackType
 from typing import Any, NamedTuple
 
@@ -45,6 +46,7 @@ class Run(ABC):
     knows_point = False  # whether every step evaluates the objective anyway
     steps = 0
     first_k = 0  # the steps of earlier runs that it continues
+    is_one_of_many = False  # whether it belongs to a series of short calls
     seconds = 0.0  # spent on steps, and not on looking at them
     ended: str | None = None  # the status, once no further step can be taken
     is_torn = False  # whether an error has left it in the middle of a step
@@ -113,6 +115,14 @@ class Run(ABC):
             objective = self.objective
             terms = objective.problem.terms(objective.layout, lambda f: f)
             terms.check(objective.problem.example(self.source.head()), strict=jit == "auto")
+
+    def repays_compiling_whole(self) -> bool:
+        """Whether calls like this one have been many enough for a program of their own."""
+        return False
+
+    def finish_at_once(self) -> tuple[Point, Callable[[], dict[str, np.ndarray]]] | None:
+        """The converged answer and the maker of its history, if one compiled call gives them."""
+        return None
 
     def cells(self) -> Leaves | None:  # noqa: B027
         """A copy of what the States in x hold now, if the run carries any."""

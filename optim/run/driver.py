@@ -1,6 +1,7 @@
 """The loop of `minimize`: look at the run, take the steps up to the next look, and in the end report."""
 
 import math
+from collections.abc import Callable
 from contextlib import closing
 from functools import partial
 
@@ -15,7 +16,7 @@ from optim.run.checkpoint import Checkpoint
 from optim.run.history import History, as_arrays
 from optim.run.postponed import Postponed
 from optim.run.progress import Progress
-from optim.run.status import Judge
+from optim.run.status import Judge, converged_message
 
 # Fewer rows than these say too little of the loss at x0 to vouch that a run has fallen.
 TELLING_ROWS = 16
@@ -157,6 +158,13 @@ class Driver:
             makers["history"] = partial(later.history, rows, run.steps if is_last else None)
         is_success = self.rule.is_success(status, point)
         return report(run, self.backend, point, status, is_success, self.rule.explain(status, point), makers)
+
+
+def report_converged(run: Run, backend: Backend, point: Point, history: Callable[[], dict[str, np.ndarray]]) -> Result:
+    """Of a run that ended in one compiled call."""
+    layout = run.objective.layout
+    makers: Makers = {"history": lambda _: history(), "last": lambda _: layout.tree(layout.split(point.x))}
+    return report(run, backend, point, "converged", True, converged_message(point, run.plan.tol, run.steps), makers)
 
 
 def report(

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from optim.run.backend import pass_seconds
+from optim.data.rows import Streamed
+from optim.run.backend import compiled_step_seconds, pass_seconds, point_seconds
 from optim.run.base import Point, Run, uninterrupted
 from optim.run.observers import Observers
 from optim.run.plan import steps_in
@@ -18,9 +19,10 @@ Row = dict[str, Any]  # a recorded point, by the names of the history
 MAX_POINTS = 1000  # of a history whose size the user has left open
 DEFAULT_POINTS = 101  # at most, where they are not evaluated anyway
 SMALL_X = 100  # the history keeps x itself up to this many numbers
-STEPS_FOR_A_POINT = 25  # with a larger x, a point that nobody watches is then some 5% of the work
+LEAST_INTERVALS = 10  # between the points of a sampling run, unless it is one of many
+UNNOTICED_SHARE = 0.05  # of the time of compiled steps
 STEPS_FOR_A_CHECK = 128  # at least, where a check only looks for divergence
-LARGE_X = 2**17  # beyond this both grow with x, since a step may touch only a few of its rows
+LARGE_X = 2**17  # beyond this, checks and points are rarer, since a step may touch only a few of its rows
 UNNOTICED_SECONDS = {True: 0.01, False: 0.08}  # of full passes, in a compiled run and in an eager one
 UNNOTICED_EPOCHS = 50  # for each full pass
 PATIENCE_ROWS, PATIENCE_STEPS = 1024, 100  # between points on a stream, whichever is less: one noisy step says little
@@ -165,13 +167,17 @@ class History:
 
     def _unnoticed_points(self) -> int:
         run, plan, objective = self.run, self.run.plan, self.run.objective
-        if self.observers or run.knows_point:
-            return DEFAULT_POINTS
-        intervals = DEFAULT_POINTS - 1 if objective.size <= SMALL_X else plan.steps / STEPS_FOR_A_POINT / self.dearness
-        if plan.has_exact_points:
-            is_compiled = bool(objective.jit)
+        is_compiled = bool(objective.jit)
+        if self.observers or run.knows_point or isinstance(objective.problem.rows, Streamed):
+            intervals = math.inf
+        elif plan.has_exact_points:
             affordable = UNNOTICED_SECONDS[is_compiled] / pass_seconds(objective, is_compiled)
-            intervals = min(intervals, max(affordable, plan.steps / plan.epoch / UNNOTICED_EPOCHS))
+            intervals = max(affordable, plan.steps / plan.epoch / UNNOTICED_EPOCHS)
+        elif is_compiled:
+            affordable = UNNOTICED_SHARE * plan.steps * compiled_step_seconds(run) / point_seconds(objective)
+            intervals = max(affordable / self.dearness, 1 if run.is_one_of_many else LEAST_INTERVALS)
+        else:
+            intervals = plan.steps / self.dearness
         return 1 + int(min(max(intervals, 1), DEFAULT_POINTS - 1))
 
 
