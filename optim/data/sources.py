@@ -36,6 +36,7 @@ class Source:
     in_blocks = False  # whether each step takes a full pass instead, block by block
     serves_states = False  # whether x has States, as batch norm does, which takes no lone row and needs `recent`
     epochs = 0  # how often an iterable is to be read, if that was asked for
+    runs_users_code = False  # whether a draw may change what the loss reads
     is_cut_short = False  # whether it has given a last batch that a longer run would not
     columns: Sequence[list[Any] | None] = ()  # their names, where only the first rows tell
 
@@ -106,7 +107,9 @@ def timetable(name: str, schedule: float | Schedule, start: int, stop: int) -> n
         steps = np.append(np.arange(start, stop, dtype=np.float64), start)  # never one alone, which would pass an `if`
         with np.errstate(all="ignore"):
             values = np.asarray(schedule(steps), np.float64)
-        is_elementwise = values.shape == steps.shape and math.isclose(values[0], schedule(start), rel_tol=1e-9)
+        is_elementwise = values.shape == steps.shape and all(
+            math.isclose(values[k - start], schedule(k), rel_tol=1e-9) for k in {start, stop - 1}
+        )
     except Exception:  # it branches on k, say. A real fault comes back when it is called step by step.
         is_elementwise = False
     values = values[:-1] if is_elementwise else np.array([schedule(k) for k in range(start, stop)], np.float64)

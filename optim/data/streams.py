@@ -23,6 +23,7 @@ def arguments_of(chunk: Data) -> tuple[Data, ...]:
 class FreshSource(Source):
     """Rows that come in chunks, each of which must be like the first."""
 
+    runs_users_code = True
     like: Batch = ()  # some of the first rows
     nesting: Nesting | None = None
 

@@ -155,7 +155,7 @@ class Backend:
 
 def _weigh(run: Run, series: Series) -> tuple[float, str]:
     """After how many eager passes compiling repays itself, and why."""
-    objective, plan = run.objective, run.plan
+    plan = run.plan
     steps = min(plan.steps, run.source.expected_steps * (plan.stream_epochs or 1))
     each = step_seconds(run)
     if run.knows_point:

@@ -89,10 +89,10 @@ class Driver:
         if (run.steps or point.is_exact) and not self.rule.is_finite(point):
             return "diverged"
         self.history.record()
-        if observers.callback is None:
+        if not observers.has_functions:
             return None
-        answer = observers.callback(self._report("running", run.point()))
-        # It may have changed whatever the functions reach.
+        answer = observers.callback and observers.callback(self._report("running", run.point()))
+        # They may have changed whatever the loss and the rule reach.
         self.rule.called_back = True
         self.backend.refresh()
         observers.refresh()

@@ -85,6 +85,8 @@ class Compiled(Eager):
             if shapes[0][0] != self.step.source.batch_size:  # a stream's short batch
                 return super().take(draws, commit)
             self._compile_for(draws)
+        elif self.step.source.runs_users_code:
+            self.retrace()
         with commit(len(draws["k"])):
             self.loop.run(_flat(draws)[0])
 

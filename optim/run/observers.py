@@ -52,6 +52,7 @@ class Observers:
             if isinstance(f, Problem) or (name == "validation" and self.scores)
         }
         self.validation = self.objectives.get("validation")
+        self.has_functions = bool(callback or self.scores or self.monitor.keys() - self.objectives.keys())
 
     def __bool__(self) -> bool:
         return bool(self.monitor or self.validation or self.callback)
