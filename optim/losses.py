@@ -8,17 +8,18 @@ import functools
 import math
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from numbers import Integral
+from typing import Any, Literal, SupportsIndex
 
 import numpy as np
 
 import minigrad as mg
 from minigrad import Tensor
-from minigrad.extend import call_as, require
+from minigrad.extend import TensorLike, call_as, require
 from optim.data.checks import check_number
 
-__all__ = ["Loss", "cross_entropy", "gamma", "huber", "logistic", "poisson", "squared"]
+__all__ = ["Loss", "absolute", "cross_entropy", "gamma", "hinge", "huber", "logistic", "poisson", "squared"]
 
 
 @dataclass(eq=False, repr=False)
@@ -65,7 +66,7 @@ class Loss:
     def __repr__(self) -> str:
         return f"Loss({getattr(self, '__name__', self.f)}, curvature={self.curvature})"
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         name = getattr(self, "__qualname__", "")  # a loss that has taken its function's name pickles by that name
         is_named = self.__module__ != "__main__" and getattr(sys.modules.get(self.__module__), name, None) is self
         return name if is_named else super().__reduce_ex__(protocol)
@@ -73,7 +74,11 @@ class Loss:
 
 def stated(loss: Callable[..., Any]) -> Loss | None:
     """What a loss states of itself, if anything."""
-    loss = loss.func if isinstance(loss, functools.partial) else loss
+    if isinstance(loss, functools.partial):
+        if loss.func is cross_entropy and loss.keywords.get("class_weight") is not None:  # it scales the curvature
+            greatest = cross_entropy.curvature[1] * float(np.max(loss.keywords["class_weight"]))
+            return replace(cross_entropy, curvature=(0.0, greatest), likelihood="none")
+        loss = loss.func
     return loss if isinstance(loss, Loss) else None
 
 
@@ -81,13 +86,13 @@ def _states(**shape: Any) -> Callable[[Callable[..., Any]], Loss]:
     return functools.partial(Loss, **shape)
 
 
-def _check_signs(y: Any) -> None:
+def _check_signs(y: np.ndarray) -> None:
     if y.min() < 0 and not y.all():
-        raise ValueError("the labels of the logistic loss must be 0 and 1, or -1 and 1, but y mixes both kinds")
+        raise ValueError("the labels of this loss must be 0 and 1, or -1 and 1, but y mixes both kinds")
 
 
 @_states(curvature=(1.0, 1.0), strictly_convex=True, likelihood="scaled")
-def squared(z: Any, y: Any) -> Tensor:
+def squared(z: TensorLike, y: TensorLike) -> Tensor:
     """½(z − y)².
 
     >>> squared([1.0, 4.0], [1.0, 2.0]).numpy()
@@ -99,7 +104,7 @@ def squared(z: Any, y: Any) -> Tensor:
 
 
 @_states(curvature=(0.0, 0.25), strictly_convex=True, saturates=True, check_targets=_check_signs, likelihood="exact")
-def logistic(z: Any, y: Any) -> Tensor:
+def logistic(z: TensorLike, y: TensorLike) -> Tensor:
     """−y·log σ(z) − (1 − y)·log σ(−z) for the logit z and a label or a probability y in [0, 1]. −1 stands for 0."""
     is_hard = _tensor(y).dtype.kind != "f"
     z, y = _pair("logistic", z, y)
@@ -112,18 +117,35 @@ def logistic(z: Any, y: Any) -> Tensor:
 
 
 @_states(curvature=(0.0, 0.5), strictly_convex=True, saturates=True, shift_invariant=True, likelihood="exact")
-def cross_entropy(logits: Any, labels: Any, smoothing: float = 0) -> Tensor:
-    """−Σ p·log softmax(logits), for logits of shape (b, classes).
+def cross_entropy(
+    logits: TensorLike,
+    labels: TensorLike,
+    smoothing: float = 0,
+    class_weight: TensorLike | None = None,
+    ignore: int | None = None,
+    reduce: Literal["sum", "mean"] | None = "sum",
+) -> Tensor:
+    """−Σ p·log softmax(logits), for logits of shape (rows, …, classes).
 
-    Labels 0, 1, … of shape (b,) put all of p on one class. Labels shaped like the logits are p itself, and a
-    probability of 0 adds 0, even at a logit of −inf. `smoothing` is the share of p that is spread over all classes.
+    Labels 0, 1, … of shape (rows, …) put all of p on one class. Labels shaped like the logits are p itself, and a
+    probability of 0 adds 0, even at a logit of −inf.
+
+    smoothing     the share of p that is spread over all classes
+    class_weight  a factor on the term of each class
+    ignore        a label that adds nothing, such as that of padding: one of the classes, or a negative number
+    reduce        what becomes of a row's further axes: their "sum", their "mean" over the labels that count, each by
+                  its class's weight, or None to keep them. A row in which none counts has the loss 0
 
     >>> round(cross_entropy([[0.0, 0.0]], [1]).item(), 4)  # log 2
     0.6931
+    >>> cross_entropy(np.zeros((1, 3, 2)), [[1, 0, -1]], ignore=-1, reduce="mean").numpy().round(4)
+    array([0.6931])
     """
     check_number("smoothing", smoothing)
     if smoothing > 1:
         raise ValueError(f"smoothing is a share, so it must be at most 1, not {smoothing}")
+    if reduce not in ("sum", "mean", None):
+        raise ValueError(f'reduce must be "sum", "mean" or None, not {reduce!r}')
     # Labels that are no Tensor stay an array: eagerly, NumPy alone checks them in a fraction of the time.
     logits, labels = _floating(logits), labels if isinstance(labels, Tensor) else _tensor(labels).numpy()
     if logits.ndim == 0 or labels.shape not in (logits.shape[:-1], logits.shape):
@@ -131,20 +153,50 @@ def cross_entropy(logits: Any, labels: Any, smoothing: float = 0) -> Tensor:
             "cross_entropy takes logits of shape (rows, classes), and one label or one row of probabilities for each "
             f"row, but got shapes {logits.shape} and {labels.shape}"
         )
-    classes, labels, logs = logits.shape[-1], labels.astype(logits.dtype), mg.log_softmax(logits, axis=-1)
+    classes, is_soft, counts = logits.shape[-1], labels.shape == logits.shape, None
+    if ignore is not None:
+        _check_ignore(ignore, classes, is_soft)
+        counts = labels != ignore
+        labels, logits = labels * counts, mg.where(counts[..., None], logits, 0)  # padding may hold NaN
+    labels, logs = labels.astype(logits.dtype), mg.log_softmax(logits, axis=-1)
     # The checks are put on the labels, which the gradient needs too: compiled code may drop a value that is not used.
-    if labels.shape == logits.shape:
+    if is_soft:
         known = (labels.min(axis=-1) >= 0) & (mg.abs(labels.sum(axis=-1) - 1) <= 0.02)  # as when rounded to two digits
         message = "labels shaped like the logits are probabilities: none may be negative, and each row must sum to 1"
-        terms = _weighted(require(labels, known[..., None], message), logs)
+        shares = require(labels, known[..., None], message)
+        terms = _weighted(shares, logs)
     else:
-        terms = mg.where(_chosen(labels, classes), logs, 0)
+        shares = _chosen(labels, classes)
+        terms = mg.where(shares, logs, 0)
     if smoothing:
         terms = (1 - float(smoothing)) * terms + float(smoothing) / classes * logs
-    return _per_row(-terms.sum(axis=-1))
+    weights = None if class_weight is None else _class_weights(class_weight, classes, logits.dtype)
+    losses = -(terms if weights is None else _weighted(weights, terms)).sum(axis=-1)
+    losses = losses if counts is None else mg.where(counts, losses, 0)
+    if reduce != "mean" or losses.ndim < 2:
+        return losses if reduce is None else _per_row(losses)
+    sizes = mg.ones_like(losses) if weights is None or is_soft else (shares * weights).sum(axis=-1)
+    total = _per_row(sizes if counts is None else sizes * counts)
+    return _per_row(losses) / mg.where(total == 0, 1, total)
 
 
-def _chosen(labels: Any, classes: int) -> Any:
+def _check_ignore(ignore: int, classes: int, is_soft: bool) -> None:
+    if is_soft:
+        raise ValueError("ignore names a label, but labels shaped like the logits are probabilities")
+    if isinstance(ignore, bool) or not isinstance(ignore, Integral) or ignore >= classes:
+        raise ValueError(
+            f"ignore={ignore!r} is an unknown class: give one from 0 to {classes - 1}, or a negative label"
+        )
+
+
+def _class_weights(class_weight: TensorLike, classes: int, dtype: np.dtype) -> Tensor:
+    if isinstance(class_weight, (dict, str)) or np.shape(class_weight) != (classes,):
+        raise ValueError(f"class_weight must be an array with a number for each of the {classes} classes")
+    weights = _tensor(class_weight).astype(dtype)
+    return require(weights, (weights >= 0) & (weights < math.inf), "class_weight must be non-negative and finite")
+
+
+def _chosen(labels: Tensor | np.ndarray, classes: int) -> Any:
     """For each label, a row of booleans that is true at its class."""
     message = f"a label is out of range: with {classes} classes, labels are whole numbers from 0 to {classes - 1}"
     if isinstance(labels, Tensor):
@@ -155,8 +207,31 @@ def _chosen(labels: Any, classes: int) -> Any:
     return chosen
 
 
+@_states(curvature=(0.0, math.inf), likelihood="none")
+def absolute(z: TensorLike, y: TensorLike) -> Tensor:
+    """|z − y|, which is least at the median.
+
+    >>> absolute([1.0, 4.0], [2.0, 2.0]).numpy()
+    array([1., 2.])
+    """
+    z, y = _pair("absolute", z, y)
+    return _per_row(mg.abs(z - y))
+
+
+@_states(curvature=(0.0, math.inf), check_targets=_check_signs, likelihood="none")
+def hinge(z: TensorLike, y: TensorLike) -> Tensor:
+    """max(0, 1 − yz), the loss of a support vector machine, for labels −1 and 1. 0 stands for −1.
+
+    >>> hinge([2.0, 0.5, 0.5], [1, 1, -1]).numpy()
+    array([0. , 0.5, 1.5])
+    """
+    z, y = _pair("hinge", z, y)
+    z = require(z, (y == 0) | (mg.abs(y) == 1), "the labels of the hinge loss must be 0 and 1, or -1 and 1")
+    return _per_row(mg.relu(1 - mg.where(y > 0, z, -z)))
+
+
 @_states(curvature=(0.0, 1.0), likelihood="none")
-def huber(z: Any, y: Any, delta: float = 1.0) -> Tensor:
+def huber(z: TensorLike, y: TensorLike, delta: float = 1.0) -> Tensor:
     """½(z − y)² while |z − y| ≤ δ, and δ(|z − y| − δ/2) beyond, so that outliers pull less (Huber, 1964)."""
     check_number("delta", delta, positive=True)
     z, y = _pair("huber", z, y)
@@ -165,7 +240,7 @@ def huber(z: Any, y: Any, delta: float = 1.0) -> Tensor:
 
 
 @_states(curvature=(0.0, math.inf), strictly_convex=True, likelihood="exact")
-def poisson(z: Any, y: Any) -> Tensor:
+def poisson(z: TensorLike, y: TensorLike) -> Tensor:
     """exp(z) − yz, for a count y whose mean is exp(z)."""
     z, y = _pair("poisson", z, y)
     z = require(z, y >= 0, "the targets of the poisson loss must not be negative")
@@ -173,23 +248,23 @@ def poisson(z: Any, y: Any) -> Tensor:
 
 
 @_states(curvature=(0.0, math.inf), strictly_convex=True, likelihood="scaled")
-def gamma(z: Any, y: Any) -> Tensor:
+def gamma(z: TensorLike, y: TensorLike) -> Tensor:
     """y·exp(−z) + z, for a positive amount y whose mean is exp(z), and whose spread grows with its mean."""
     z, y = _pair("gamma", z, y)
     z = require(z, y > 0, "the targets of the gamma loss must be positive")
     return _per_row(y * mg.exp(-z) + z)
 
 
-def _tensor(data: Any) -> Tensor:
+def _tensor(data: TensorLike) -> Tensor:
     return data if isinstance(data, Tensor) else mg.Tensor(np.asarray(data))
 
 
-def _floating(data: Any) -> Tensor:
+def _floating(data: TensorLike) -> Tensor:
     tensor = _tensor(data)
     return tensor if tensor.dtype.kind == "f" else tensor.astype(np.float64)
 
 
-def _pair(name: str, z: Any, y: Any) -> tuple[Tensor, Tensor]:
+def _pair(name: str, z: TensorLike, y: TensorLike) -> tuple[Tensor, Tensor]:
     z, y = _floating(z), _tensor(y)
     if z.shape != y.shape:
         raise ValueError(

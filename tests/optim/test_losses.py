@@ -125,3 +125,43 @@ def test_a_compiled_gradient_checks_the_labels_though_it_needs_no_value(loss, la
     slope = mg.jit(mg.grad(lambda z, y: getattr(losses, loss)(z, y).sum()))
     with pytest.raises(ValueError, match="label|target"):
         slope(np.zeros((2, 2)), np.array(labels))
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, mg.jit], ids=["eager", "compiled"])
+@pytest.mark.parametrize("ignore", [-100, 1])
+def test_cross_entropy_weights_classes_and_ignores_a_label(ignore, wrap):
+    z, weights = np.random.default_rng(0).normal(size=(3, 4, 3)), np.array([0.5, 1.0, 3.0])
+    y = np.array([[0, 2, 2, ignore], [ignore] * 4, [2, ignore, 0, 0]])
+    each, sizes = np.zeros(y.shape), np.zeros(y.shape)
+    for at in zip(*np.nonzero(y != ignore)):
+        p = 0.9 * np.eye(3)[y[at]] + 0.1 / 3
+        each[at], sizes[at] = (weights * p) @ (np.log(np.exp(z[at]).sum()) - z[at]), weights[y[at]]
+    z[y == ignore] = np.nan
+    for reduce, expected in {None: each, "sum": each.sum(1), "mean": each.sum(1) / sizes.sum(1).clip(1e-9)}.items():
+        loss = partial(losses.cross_entropy, smoothing=0.1, class_weight=weights, ignore=ignore, reduce=reduce)
+        np.testing.assert_allclose(np.asarray(wrap(loss)(z, y)), expected)
+    assert np.isfinite(mg.grad(lambda z: loss(z, y).sum())(z)).all()
+    assert losses.stated(loss).curvature == (0, 1.5)
+
+
+@pytest.mark.parametrize(
+    "options, cause",
+    [
+        ({"ignore": 2}, "unknown class"),
+        ({"ignore": "pad"}, "unknown class"),
+        ({"class_weight": [1.0]}, "each of the 2 classes"),
+        ({"class_weight": [1.0, -1.0]}, "non-negative"),
+        ({"reduce": "none"}, "reduce must be"),
+    ],
+)
+def test_bad_options_of_cross_entropy_name_their_cause(options, cause):
+    with pytest.raises(ValueError, match=cause):
+        losses.cross_entropy([[0.0, 1.0]], [1], **options)
+
+
+def test_the_absolute_loss_finds_the_median_and_the_hinge_the_widest_margin():
+    median = optim.minimize(optim.LinearSum(losses.absolute, np.ones((3, 1)), [1.0, 2.0, 90.0]), [0.0])
+    margin = optim.minimize(optim.LinearSum(losses.hinge, [[-2.0], [4.0]], [False, True], penalty=optim.L2(0.1)), [0.0])
+    np.testing.assert_allclose([median.x[0], margin.x[0]], [2, 0.5], atol=1e-5)
+    with pytest.raises(ValueError, match="labels of the hinge"):
+        losses.hinge([1.0], [2])
