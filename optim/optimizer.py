@@ -9,8 +9,18 @@ import numpy as np
 
 import minigrad as mg
 from minigrad import Tensor
-from minigrad.extend import Container, Stateful, assign, check_training, depends_on, flatten, is_tracing, require
-from minigrad.gradients import unused_flags
+from minigrad.extend import (
+    Container,
+    Stateful,
+    assign,
+    check_training,
+    flatten,
+    is_observed,
+    is_tracing,
+    prepare,
+    require,
+    unused_flags,
+)
 from optim.data.checks import check_number
 from optim.leaves import number
 from optim.methods.first_order.adaptive import ScheduleFree
@@ -22,7 +32,6 @@ from optim.run.states import FORMAT, check_format
 from optim.run.step import as_buffer, conform
 from optim.schedules import Schedule
 
-MOST_COMPILED = 500  # parameters; at some 40 ops each, more would pass the compiler's limit
 FREE_TRACES = 8  # of the update, one for each set of parameters that have gradients
 STEPS_PER_TRACE = 100  # that repay each further one
 
@@ -62,6 +71,10 @@ class Optimizer(Stateful):
     0.5
     """
 
+    _method: Method  # as it was given
+    _averaged: Averaged | None  # the average that it takes
+    _stepper: Method  # and all the rest of it, bound to the parameters' roles
+
     def __init__(self, parameters: Iterable[Tensor | tuple[str, Tensor]] | Container, method: Method) -> None:
         is_tree = isinstance(parameters, (Container, dict))
         tensors, roles = _of_tree(parameters) if is_tree else _of_list(parameters)
@@ -72,7 +85,7 @@ class Optimizer(Stateful):
     def _start(self, tensors: list[Tensor], roles: list[Role], method: Method, tree: object) -> None:
         self._roles, self._tree, self._slots = roles, tree, []
         # All that a step changes is in cells, which a compiled step carries.
-        self._k, self._counts = mg.State(0.0), mg.State(np.zeros(len(tensors)))
+        self._counts = mg.State(np.zeros(len(tensors) + 1))  # the steps of each parameter, and last of the optimizer
         self._lr = mg.State(math.nan)  # a number that was assigned in place of the method's
         self._weight = mg.State(0.0)  # of an average
         self.method = method
@@ -83,14 +96,21 @@ class Optimizer(Stateful):
         # Running statistics must suit the averaged weights, so they are averaged with them.
         states = flatten(tree)[1].states if self._averaged else []
         self._statistics = {s: mg.State(s.value.astype(np.float64)) for s in states if s.dtype.kind == "f"}
+        own = self._counts, self._lr, *self._statistics, *self._cells_of_average()
+        frozen = tuple(role.is_frozen for role in roles)
+        self._carried = frozen, *own, *tensors, *(cell for slot in self._slots for cell in slot.cells)
 
     @property
     def parameters(self) -> list[Tensor]:
         """The Tensors that it trains, with any that were frozen only after they were given."""
         return [slot.parameter for slot, is_active in zip(self._slots, self._active()) if is_active]
 
+    @property
+    def _k(self) -> Tensor:
+        return number(self._counts.value[-1])
+
     def _trains(self) -> list[bool]:
-        return depends_on(lambda: [slot.parameter.requires_grad for slot in self._slots])
+        return [slot.parameter.requires_grad for slot in self._slots]
 
     def _active(self) -> list[bool]:
         return [trains or not role.is_frozen for trains, role in zip(self._trains(), self._roles)]
@@ -112,8 +132,6 @@ class Optimizer(Stateful):
         self._method, self._stepper, self._averaged = method, stepper, averaged
         self._lr.value = math.nan
         self._traces = 0
-        compiles = _is_ours(method) and len(self._roles) <= MOST_COMPILED
-        self._compiled = mg.jit(self._counted_update) if compiles else None
 
     @property
     def lr(self) -> Any:
@@ -121,7 +139,7 @@ class Optimizer(Stateful):
 
         Assign a number, which may be 0, or a schedule. The rule's state is kept.
         """
-        lr = self._step_size(self._k.value)
+        lr = self._step_size(self._k)
         return lr if is_tracing() else lr.item()
 
     @lr.setter
@@ -138,7 +156,7 @@ class Optimizer(Stateful):
     @property
     def state(self) -> State:
         """The step count, the rule's arrays and an assigned `lr`, as a tree for `mg.save`. Assign it to go on."""
-        k, lr, counts = int(self._k.value), self._lr.value.item(), self._counts.value.numpy().astype(int)
+        k, lr, counts = int(self._k), self._lr.value.item(), self._counts.value.numpy()[:-1].astype(int)
         counts[(counts == 0) & ~np.array(self._active())] = -1
         return {
             "format": FORMAT,
@@ -161,7 +179,7 @@ class Optimizer(Stateful):
         values = [np.array(new, cell.dtype) for new, cell in zip(state["rule"], cells)]
         if lr is not None:
             self.lr = lr
-        self._k.value, self._counts.value = k, np.maximum(counts, 0)
+        self._counts.value = np.append(np.maximum(counts, 0), k)
         for cell, value in zip(cells, values):
             cell.value = value
 
@@ -170,8 +188,12 @@ class Optimizer(Stateful):
         return np.array([-1 if role.is_frozen else k for role in self._roles])
 
     def _cells(self, counts: np.ndarray) -> list[mg.State]:
-        of_average = [self._weight, *self._statistics.values()] if self._averaged else []
-        return [cell for slot, count in zip(self._slots, counts) if count >= 0 for cell in slot.cells] + of_average
+        return [
+            cell for slot, count in zip(self._slots, counts) if count >= 0 for cell in slot.cells
+        ] + self._cells_of_average()
+
+    def _cells_of_average(self) -> list[mg.State]:
+        return [self._weight, *self._statistics.values()] if self._averaged else []
 
     def zero_grad(self) -> None:
         """Set each parameter's `.grad` to None."""
@@ -181,11 +203,22 @@ class Optimizer(Stateful):
     def step(self) -> None:
         """Move each parameter that has a gradient and is not frozen. If that fails, nothing changes."""
         check_training("Optimizer.step()")
-        if self._compiled is None or is_tracing():
-            return self._update()
-        self._compiled()
-        if self._traces > FREE_TRACES and self._traces > FREE_TRACES + self._k.value.item() / STEPS_PER_TRACE:
-            self._compiled = None  # other parameters have gradients at each step
+        update = None if is_tracing() or is_observed() else self._compiled_update()
+        if update is None:
+            self._update()
+        else:
+            update()
+
+    def _compiled_update(self) -> Any:
+        """None for a rule that cannot be traced, and while other parameters have gradients at each step."""
+        if self._traces > FREE_TRACES and self._traces > FREE_TRACES + self._k.item() / STEPS_PER_TRACE:
+            return None
+        try:
+            update = prepare(self._update)
+        except mg.TraceError:
+            return None
+        self._traces += update.is_new
+        return update
 
     def average(self) -> Any:
         """The point to evaluate: the mean under `Averaged` or `ScheduleFree`. The parameters stay as they are.
@@ -194,7 +227,7 @@ class Optimizer(Stateful):
         """
         if not _has_average(self._method):
             raise ValueError(f"{self._method!r} keeps no average; wrap it, as in Averaged(method, decay=0.99)")
-        places = np.flatnonzero(self._trains() & (self._counts.value.numpy() > 0)).tolist()
+        places = np.flatnonzero(self._trains() & (self._counts.value.numpy()[:-1] > 0)).tolist()
         means = [self._slots[i].read()[1] for i in places] if self._averaged else self._answer(places)
         new = {slot.parameter: slot.parameter.numpy().copy() for slot in self._slots}
         for i, mean in zip(places, means):
@@ -204,7 +237,7 @@ class Optimizer(Stateful):
 
         def replaced(leaf: Any, in_module: bool) -> Any:
             if isinstance(leaf, mg.State):
-                is_averaged = leaf in self._statistics and self._k.value > 0
+                is_averaged = leaf in self._statistics and self._k > 0
                 return leaf.holding(self._statistics[leaf].value.astype(leaf.dtype) if is_averaged else leaf.value)
             if not isinstance(leaf, Tensor):
                 return leaf
@@ -221,10 +254,6 @@ class Optimizer(Stateful):
     def _answer(self, places: Sequence[int]) -> list[Tensor]:
         return self._stepper.among(places).answer(self._state_of(places))
 
-    def _counted_update(self) -> None:
-        self._traces += is_tracing()
-        self._update()
-
     def _update(self) -> None:
         training = [i for i, trains in enumerate(self._trains()) if trains]
         moving = [i for i in training if self._slots[i].parameter.grad is not None]
@@ -236,17 +265,18 @@ class Optimizer(Stateful):
         old, own_clock = self._state_of(moving), clock._replace(counts=[number(counts[i]) for i in moving])
         new = conform(self._stepper.among(moving).next_state(old, Oracle(lambda x: g, lambda x, lr: x), own_clock), old)
 
-        steps_taken: Any = np.isin(np.arange(len(self._slots)), moving).astype(float)
+        places = np.arange(len(counts))
+        steps_taken: Any = np.isin(places, [*moving, len(self._slots)]).astype(float)
         for j, (slot, is_unused) in enumerate(zip(slots, unused_flags(g))):
             x, state = new["x"][j], new["rule"][j]
             if is_unused is not None:  # eagerly it would have had no gradient
                 x, state = _chosen(is_unused, (old["x"][j], old["rule"][j]), (x, state))
-                steps_taken = mg.where(is_unused & (np.arange(len(self._slots)) == moving[j]), 0, steps_taken)
+                steps_taken = mg.where(is_unused & (places == moving[j]), 0, steps_taken)
             assign(slot.parameter, x)
             slot.write((state, slot.read()[1]))
         if self._averaged:
             self._update_average(self._averaged, training, before, clock)
-        self._k.value, self._counts.value = self._k.value + 1, counts + steps_taken
+        self._counts.value = counts + steps_taken
 
     def _update_average(self, averaged: Averaged, places: list[int], before: list[Tensor], clock: Clock) -> None:
         share, self._weight.value = averaged.share(self._weight.value, clock)
@@ -259,13 +289,21 @@ class Optimizer(Stateful):
             cell.value = mean + share * (state.value - mean)
 
     def _clock(self) -> Clock:
-        k = self._k.value
+        k = self._k
         lr = self._step_size(k)
-        next_lr = self._step_size(k + 1) if self._method.needs_next_lr else lr
-        return Clock(k, lr, next_lr, [_step_size(rate, k, math.nan) for rate in self._method.rule.schedules])
+        next_lr = self._step_size(k + 1) if self._averaged and self._averaged.needs_next_lr else lr
+        return Clock(k, lr, next_lr, [_step_size(rate, k, math.nan) for rate in self._stepper.rule.schedules])
 
     def _step_size(self, k: Tensor) -> Tensor:
-        return _step_size(depends_on(lambda: self._method).rule.lr, k, self._lr.value)
+        return _step_size(self._stepper.rule.lr, k, self._lr.value)
+
+    def __reaches__(self) -> tuple[object, ...]:
+        """All that a compiled step reads of this optimizer, with whatever a subclass has added."""
+        has_added = len(vars(self)) > len(_OWN_ATTRIBUTES)
+        return self._stepper, self._averaged, self._carried, self._attributes() if has_added else None
+
+    def _attributes(self) -> State:
+        return {name: value for name, value in vars(self).items() if name not in _OWN_ATTRIBUTES}
 
     def __setattr__(self, name: str, value: object) -> None:
         is_new = name[0] != "_" and not hasattr(type(self), name) and "_method" in vars(self)
@@ -281,7 +319,7 @@ class Optimizer(Stateful):
             "method": self._method,
             "tree": self._tree if _has_average(self._method) else None,
             "state": self.state,
-            "attributes": {name: value for name, value in vars(self).items() if name not in _OWN_ATTRIBUTES},
+            "attributes": self._attributes(),
         }
 
     def __setstate__(self, pickled: State) -> None:
@@ -290,10 +328,12 @@ class Optimizer(Stateful):
         self.state = parts["state"]
         vars(self).update(parts["attributes"])
 
+    _counted_update = _update  # pickles of the second release look this name up as they are read
+
 
 _OWN_ATTRIBUTES = {
-    "_roles", "_tree", "_slots", "_k", "_counts", "_lr", "_weight", "_method", "_stepper", "_averaged", "_traces",
-    "_compiled", "_statistics",
+    "_roles", "_tree", "_slots", "_counts", "_lr", "_weight", "_method", "_stepper", "_averaged", "_traces",
+    "_carried", "_statistics",
 }  # fmt: skip
 
 
@@ -343,7 +383,7 @@ def _chosen(condition: Tensor, first: object, second: object) -> Any:
     return mg.tree_map(lambda a, b: mg.where(condition, a, b), first, second)
 
 
-def _step_size(lr: float | Schedule, k: Tensor, assigned: Tensor | float) -> Tensor:
+def _step_size(lr: Any, k: Tensor, assigned: Tensor | float) -> Tensor:
     """The size of step k, unless another is `assigned`. A schedule is Python, so compiled code calls back for it."""
 
     def scheduled(k: np.ndarray, assigned: np.ndarray) -> float:
@@ -374,7 +414,7 @@ def _of_list(parameters: Any) -> tuple[list[Tensor], list[Role]]:
     names: dict[Tensor, str | None] = {}
     for entry in [parameters] if isinstance(parameters, Tensor) else parameters:
         is_named = isinstance(entry, tuple) and len(entry) == 2 and isinstance(entry[0], str)
-        name, p = entry if is_named else (None, entry)
+        name, p = (entry[0], entry[1]) if is_named else (None, entry)
         if not isinstance(p, Tensor) or not p.requires_grad:
             raise ValueError("Optimizer needs Tensors with requires_grad=True, such as model.parameters()")
         names.setdefault(p, name)
@@ -383,12 +423,6 @@ def _of_list(parameters: Any) -> tuple[list[Tensor], list[Role]]:
     return list(names), [known.get(p, role)._replace(name=role.name) for p, role in zip(names, roles)]
 
 
-def _loose_roles(names: list[str | None], parameters: list[Tensor]) -> list[Role]:
+def _loose_roles(names: Sequence[str | None], parameters: list[Tensor]) -> list[Role]:
     has_matrices = any(p.ndim > 1 for p in parameters)
     return [Role(name or "", p.ndim, decays=p.ndim > 1 or not has_matrices) for name, p in zip(names, parameters)]
-
-
-def _is_ours(method: Method) -> bool:
-    """Whether the update is known to be pure tensor code. A user's rule may branch, or read what changes."""
-    inner = method.rule.groups.values() if isinstance(method.rule, Groups) else ()
-    return all(type(m).__module__.startswith("optim") for m in layers(method)) and all(map(_is_ours, inner))

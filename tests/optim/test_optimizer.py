@@ -77,7 +77,7 @@ def test_adam_follows_its_formula(run):
     assert type(model.w.grad) is np.ndarray and model.w.requires_grad and opt.state["k"] == 6
     assert_allclose(model.w.grad, last[0])
     assert_array_equal(first, W0)
-    assert len(traces) in (1, 6) and (type(step(x, y)) is np.ndarray) == (len(traces) == 1)
+    assert (len(traces) <= 1) == (type(step(x, y)) is np.ndarray) == (run is mg.jit)
 
 
 RULES = [optim.SGD(0.01, momentum=0.9), optim.Nesterov(0.01), optim.Clipped(optim.RMSProp(0.01), 0.5), optim.AdaGrad()]
@@ -104,7 +104,7 @@ def test_lr_is_read_at_each_call(run):
         step(x, y)
         factor[0] /= 1 + (k == 3)
     assert_at(model, descend([(lr, lr) for lr in (0.01, 0, 0.03, 0.006, 0.004, 0.02)]))
-    assert len(traces) in (2, 6)
+    assert len(traces) <= 3 or run is not mg.jit  # a new number is no new trace, but a schedule's closure is guarded
 
 
 def test_lr_can_change_inside_the_step(run):
@@ -139,7 +139,7 @@ def test_freezing_selects_a_trace(run):
         step(x, y)
         assert (model.w.grad is None) == (k % 2 == 1)
     assert_at(model, descend([(0.01 * (k % 2 == 0), 0.01) for k in range(6)]))
-    assert len(traces) in (2, 6)
+    assert len(traces) <= 2 or run is not mg.jit
 
 
 def test_a_frozen_parameter_is_read_at_each_call(run):
@@ -219,7 +219,7 @@ def test_the_model_and_the_optimizer_can_be_arguments():
             step(*pair, x, y)
     for model, opt in pairs:
         assert_at(model, descend([(opt.lr, opt.lr)] * 6))
-    assert len(traces) == 3  # one was given up
+    assert len(traces) <= 2
 
 
 @pytest.mark.parametrize("inner", [mg.jit, lambda f: f])
@@ -303,7 +303,27 @@ def test_a_gradient_is_never_cut_in_silence():
     step(features.detach(), Y[0])
 
 
-def test_a_users_rule_stays_eager():
+def test_a_users_rule_is_compiled_and_follows_its_settings():
+    @dataclass
+    class Scaled(optim.Rule):
+        lr: float = 1.0
+        factor: float = 1.0
+
+        def update(self, x, g, state, lr, k):
+            traces.append(1)
+            x -= self.factor * g
+            return x, state
+
+    w, rule, traces = mg.Tensor([0.0], requires_grad=True), Scaled(), []
+    opt = optim.Optimizer([w], rule)
+    w.grad = np.ones(1)
+    step = mg.jit(opt.step)
+    for rule.factor in [1.0, 1.0, 1.0, 4.0]:
+        step()
+    assert (w.item(), len(traces)) == (-7, 2)
+
+
+def test_a_rule_that_cannot_be_traced_runs_eagerly():
     @dataclass
     class Impure(optim.Rule):
         lr: float = 1.0

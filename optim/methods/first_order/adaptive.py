@@ -6,7 +6,7 @@ from typing import Any
 
 import minigrad as mg
 from minigrad import Tensor
-from minigrad.gradients import nonzero_rows
+from minigrad.extend import nonzero_rows
 from optim.data.checks import check_number
 from optim.leaves import Leaves, number
 from optim.methods.first_order.base import Clock, LearningRate, Oracle, Rule, State
@@ -96,7 +96,8 @@ class Adam(Rule):
             v = moving_average(v, g * g, self.betas[1])
             return decayed(x, lr, self.weight_decay) - adam_step(m, v, lr, k + 1, self.betas, self.eps), m, v
 
-        x, m, v = _on_touched_rows(step, (x, *state), g) if self.lazy else step(x, *state, g)
+        m, v = state
+        x, m, v = _on_touched_rows(step, (x, m, v), g) if self.lazy else step(x, m, v, g)
         return x, (m, v)
 
     def without_decay(self) -> Rule:

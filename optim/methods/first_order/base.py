@@ -13,6 +13,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import minigrad as mg
 from minigrad import Tensor
+from minigrad.extend import copy_of
 from optim.data.checks import check_number
 from optim.leaves import Leaves
 from optim.methods.first_order.roles import Role
@@ -249,7 +250,7 @@ class Rule(Method):
         counts = clock.counts or [clock.k] * len(rules)
         x, states = [], []
         for rule, leaf, g, old, k in zip(rules, state["x"], oracle.gradient(state["x"]), state["rule"], counts):
-            updated = rule.update(leaf, g, old, clock.lr, k)
+            updated = rule.update(*_copies((leaf, g, old, clock.lr, k)))
             if not isinstance(updated, tuple) or len(updated) != 2:
                 raise TypeError(f"{type(self).__name__}.update must return the pair (x, state)")
             x.append(updated[0])
@@ -260,3 +261,8 @@ class Rule(Method):
 
     def iterate(self, state: State) -> Leaves:
         return state["x"]
+
+
+def _copies(tree: Any) -> Any:
+    """Other handles to the same values, so that a rule may write `x -= lr * g`."""
+    return mg.tree_map(lambda x: copy_of(x) if isinstance(x, Tensor) else x, tree)

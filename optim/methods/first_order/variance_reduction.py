@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from optim.data.checks import as_count
+from optim.data.rows import Table
 from optim.leaves import Leaves, number
 from optim.methods.first_order.base import LearningRate, Rows, State
 from optim.methods.first_order.descent import Descent
@@ -23,7 +24,7 @@ class VarianceReduced(Descent):
     reduces_variance = True
 
     def check(self, objective: Any, batch_size: int | None, sampling: str) -> None:
-        if not objective.problem.has_rows:
+        if not isinstance(objective.problem.rows, Table):
             raise ValueError(
                 f"{type(self).__name__} remembers the gradients of a fixed set of rows, so it needs a FiniteSum or a "
                 "LinearSum; use SGD on noisy gradients, or LBFGS on exact ones"
@@ -77,9 +78,8 @@ class Tabled(VarianceReduced):
 
     def check(self, objective: Any, batch_size: int | None, sampling: str) -> None:
         super().check(objective, batch_size, sampling)
-        n = objective.problem.n
-        size = n * sum(leaf.nbytes for leaf in objective.layout.start)
-        if size > MAX_TABLE_BYTES and not objective.problem.is_linear:
+        n, size = objective.problem.n, objective.problem.table_size(objective.layout.start)
+        if size > MAX_TABLE_BYTES:
             raise ValueError(
                 f"{type(self).__name__} would store a gradient for each of {n:,} rows, {size / 2**30:,.1f} GiB, "
                 f"and the limit is {MAX_TABLE_BYTES // 2**30} GiB. Use SVRG, which stores none, or a LinearSum if the "

@@ -9,6 +9,7 @@ import numpy as np
 import minigrad as mg
 from minigrad import Tensor
 from optim.data.checks import as_count, check_number
+from optim.data.rows import Table
 from optim.leaves import Leaves, length, number, to_numpy
 from optim.methods.first_order.base import Clock, LearningRate, Method, Oracle, Rule, State
 from optim.methods.first_order.descent import SGD, Inertial
@@ -271,7 +272,7 @@ class LocalSGD(Wrapper):
             raise ValueError("under LocalSGD, SVRG renews its anchor every round; drop epoch_length")
 
     def check(self, objective: Any, batch_size: int | None, sampling: str) -> None:
-        if not objective.problem.has_rows:
+        if not isinstance(objective.problem.rows, Table):
             raise ValueError("LocalSGD shares out a fixed set of rows, so it needs a FiniteSum or a LinearSum")
         super().check(objective, batch_size, sampling)
 
@@ -334,7 +335,9 @@ class AveragedAccelerated(Method):
         return False
 
     def check(self, objective: Any, batch_size: int | None, sampling: str) -> None:
-        if objective.problem.is_linear and (sampling == "replace" or batch_size != objective.problem.n):
+        problem = objective.problem
+        is_sampled = isinstance(problem.rows, Table) and (sampling == "replace" or batch_size != problem.n)
+        if is_sampled and problem.global_constants() is not None:
             raise ValueError(
                 "AveragedAccelerated needs additive noise. The noise of a sampled row grows with the distance to the "
                 "optimum, and with momentum that diverges; use Averaged(SGD()), or a loss built on the exact covariance"
