@@ -70,9 +70,8 @@ def unused_flags(gradients: Sequence[Tensor]) -> list[Tensor | None]:
 
     def flag(g: Tensor) -> Tensor:
         is_zero, predicates = (g == 0).all(), causes[g.node]
-        if None in predicates:
-            return is_zero
-        return is_zero & reduce(operator.or_, map(wrap, sorted(predicates, key=attrgetter("order"))))
+        known = sorted((node for node in predicates if node is not None), key=attrgetter("order"))
+        return is_zero if None in predicates else is_zero & reduce(operator.or_, map(wrap, known))
 
     return [flag(g) if g.node in causes else None for g in gradients]
 

@@ -44,7 +44,7 @@ def replaced(part: Any, place: Path, value: object) -> Any:
     children = dict(children_of(part) or {})
     children[place[0]] = new = replaced(children[place[0]], place[1:], value)
     if isinstance(part, Container):
-        vars(part)[place[0]] = new
+        vars(part)[str(place[0])] = new
         return part
     if isinstance(part, dict):
         part = part.copy()

@@ -7,12 +7,12 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 import minigrad as mg
-from minigrad.extend import require
+from minigrad.extend import TensorLike, require
 from models.checks import check_flag, check_share
 from models.nn.layers import Activation, Linear, activation_of, dropped
 from models.nn.module import Module
 from models.nn.normalization import LayerNorm
-from models.nn.parts import Input, Seed, as_generator, as_input, as_running, as_sequences, changed_settings, check_sizes
+from models.nn.parts import Seed, as_generator, as_input, as_running, as_sequences, changed_settings, check_sizes
 
 ROTARY_BASE = 10_000  # the slowest pair of features turns by about one radian in so many positions
 
@@ -20,9 +20,9 @@ ROTARY_BASE = 10_000  # the slowest pair of features turns by about one radian i
 class Cache(NamedTuple):
     """The keys and values of the positions so far, (batch, max_length, features), and how many each sequence has."""
 
-    keys: Input
-    values: Input
-    length: Input
+    keys: TensorLike
+    values: TensorLike
+    length: TensorLike
 
 
 class Attention(Module):
@@ -76,10 +76,10 @@ class Attention(Module):
 
     def forward(
         self,
-        x: Input,
-        context: Input | None = None,
-        mask: Input | None = None,
-        lengths: Input | None = None,
+        x: TensorLike,
+        context: TensorLike | None = None,
+        mask: TensorLike | None = None,
+        lengths: TensorLike | None = None,
         cache: Cache | None = None,
     ) -> mg.Tensor | tuple[mg.Tensor, Cache]:
         """What each position of x gathers from the context, in the shape of x; and the new cache, if one is given.
@@ -111,7 +111,12 @@ class Attention(Module):
         return y if spoiled is None else mg.where(spoiled, math.nan, y)
 
     def _decode(
-        self, x: mg.Tensor, context: Input | None, mask: Input | None, lengths: Input | None, cache: Cache
+        self,
+        x: mg.Tensor,
+        context: TensorLike | None,
+        mask: TensorLike | None,
+        lengths: TensorLike | None,
+        cache: Cache,
     ) -> tuple[mg.Tensor, Cache]:
         """Append x to the cached sequences. Padding is written too, but the next call writes over it."""
         if not self.causal or context is not None:
@@ -144,7 +149,7 @@ class Attention(Module):
             raise ValueError(f"{self!r} got a cache of shape {keys.shape}, which does not suit an input of {x.shape}")
         return [keys, values, length]
 
-    def _allowed(self, mask: Input | None, query_places: Input, scores: tuple[int, ...]) -> mg.Tensor | None:
+    def _allowed(self, mask: TensorLike | None, query_places: TensorLike, scores: tuple[int, ...]) -> mg.Tensor | None:
         """Which query may attend to which key, with four axes that broadcast against the scores. None is all."""
         allowed = None if mask is None else self._checked(mask, scores)
         if self.causal:
@@ -152,7 +157,7 @@ class Attention(Module):
             allowed = is_past if allowed is None else allowed & is_past
         return allowed
 
-    def _placed(self, x: mg.Tensor, places: Input) -> mg.Tensor:
+    def _placed(self, x: mg.Tensor, places: TensorLike) -> mg.Tensor:
         """Queries or keys, turned by their positions if the layer is rotary."""
         if not self.rotary:
             return x
@@ -185,7 +190,7 @@ class Attention(Module):
         batch, time, features = x.shape
         return x.reshape(batch, time, self.heads, features // self.heads).transpose(0, 2, 1, 3)
 
-    def _checked(self, mask: Input, scores: tuple[int, ...]) -> mg.Tensor:
+    def _checked(self, mask: TensorLike, scores: tuple[int, ...]) -> mg.Tensor:
         """The mask as booleans with four axes that broadcast against scores of this shape."""
         mask = as_input(mask, self, finite=False)
         if mask.dtype.kind == "f":  # elsewhere such a mask is added to the scores, where 0 means attend
@@ -268,7 +273,11 @@ class TransformerBlock(Module):
         return self.attention.new_cache(batch, max_length)
 
     def forward(
-        self, x: Input, mask: Input | None = None, lengths: Input | None = None, cache: Cache | None = None
+        self,
+        x: TensorLike,
+        mask: TensorLike | None = None,
+        lengths: TensorLike | None = None,
+        cache: Cache | None = None,
     ) -> mg.Tensor | tuple[mg.Tensor, Cache]:
         """A new x, and the new cache if one is given. `mask` and `lengths` are those of `Attention`."""
         x = as_sequences(x, self, self.linear1.weight, finite=mask is None and lengths is None)

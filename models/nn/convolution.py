@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 import minigrad as mg
-from minigrad.extend import as_margins, as_steps, as_window
+from minigrad.extend import TensorLike, as_margins, as_steps, as_window
 from models.checks import check_number
 from models.nn.module import Module
-from models.nn.parts import Input, Seed, as_input, changed_settings, check_sizes, weight_and_bias
+from models.nn.parts import Seed, as_input, changed_settings, check_sizes, weight_and_bias
 
 Shape = tuple[int, ...]
 Steps = int | Sequence[int]  # one for all axes of space, or one for each
@@ -57,7 +57,7 @@ class Conv(Module):
         """The last two axes of the weight."""
         return self.n_in // self.groups, self.n_out
 
-    def forward(self, x: Input) -> mg.Tensor:
+    def forward(self, x: TensorLike) -> mg.Tensor:
         out = self._product(as_input(x, self, self.weight.dtype))
         return out if self.bias is None else out + self.bias
 
@@ -136,7 +136,7 @@ class Pool(Module):
     def __init__(self, window: Sequence[int], stride: Steps | None = None, padding: Padding = 0) -> None:
         self.window, self.stride, self.padding = _geometry(self, window, window if stride is None else stride, padding)
 
-    def forward(self, x: Input) -> mg.Tensor:
+    def forward(self, x: TensorLike) -> mg.Tensor:
         return self._op(as_input(x, self, finite=False), self.window, self.stride, self.padding)
 
     def __repr__(self) -> str:
@@ -181,7 +181,7 @@ class Upsample(Module):
             check_number("Upsample: scale", factor, positive=True)
         self.scale, self.mode = tuple(scales) if isinstance(scales, list) else scales, mode
 
-    def forward(self, x: Input) -> mg.Tensor:
+    def forward(self, x: TensorLike) -> mg.Tensor:
         x = as_input(x, self, finite=False)
         scales = self.scale if isinstance(self.scale, tuple) else (self.scale,) * max(x.ndim - 2, 1)
         if x.ndim != len(scales) + 2:

@@ -12,8 +12,7 @@ from typing import Any
 import numpy as np
 
 import minigrad as mg
-from minigrad.core.graph import Node, ancestors
-from minigrad.extend import evaluating, flatten, sandbox
+from minigrad.extend import Node, ancestors, evaluating, flatten, sandbox
 from models.nn.attention import Attention
 from models.nn.convolution import Conv, Pool, Upsample
 from models.nn.layers import Embedding, Flatten, Linear
@@ -103,7 +102,7 @@ class _Trial:
             y = x if isinstance(layer, Norm) else mg.tree_map(self._tracked, forward(*args, **kwargs))
         nodes = [x.node, flatten(y)[0][0].node]
         if isinstance(layer, (Linear, Norm)):
-            self.uses.append((layer, *nodes))
+            self.uses.append((layer, nodes[0], nodes[1]))
         kind = self.images if isinstance(layer, (*SPATIAL, BatchNorm, GroupNorm)) else self.sequences
         kind += [node for node in nodes if len(node.shape) > 2 and not isinstance(layer, Embedding)]
         return y
@@ -151,7 +150,8 @@ class _Trial:
     def orders(self, layers: list[Module]) -> Orders:
         if any(not self.groups[x].isdisjoint(self.made_up) for x in self.flattened + self.images):
             raise ValueError(f"this {self.owner} may flatten an input with channels; {EXAMPLE}")
-        channels, found = self._channels(), {}
+        channels = self._channels()
+        found: dict[int, tuple[int, int]] = {}
         for layer, x, y in self.uses:
             counts = channels.get(x, 1), channels.get(y, 1)
             if found.setdefault(id(layer), counts) != counts:
@@ -159,7 +159,7 @@ class _Trial:
         convolutions = [layer for layer in layers if isinstance(layer, Conv)]
         orders = {}
         for layer in layers:
-            if (layer_id := id(layer)) in found:
+            if isinstance(layer, (Linear, Norm)) and (layer_id := id(layer)) in found:
                 sizes = layer.weight.shape[0], layer.weight.shape[-1]
                 orders[layer_id] = _order(sizes[0], found[layer_id][0]), _order(sizes[1], found[layer_id][1])
             elif isinstance(layer, Linear) and any(_may_meet(layer, conv) for conv in convolutions):

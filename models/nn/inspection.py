@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 import minigrad as mg
-from minigrad.core.trees import children_of, walk
-from minigrad.extend import evaluating, flatten, is_tracing, sandbox
+from minigrad.extend import children_of, evaluating, flatten, is_tracing, sandbox, walk
 from models.nn.layers import MLP, Sequential
 from models.nn.module import Module, intercepting
 
@@ -43,7 +42,8 @@ def _label(module: Module) -> str:
 
 def calls(module: Module, *args: Any, **kwargs: Any) -> list[tuple[str, Module, Any]]:
     """Evaluate a module. For it and each call of a layer in it, as they began: the name, the layer and its output."""
-    names, found = {id(layer): name for name, layer in Module.named_modules(module)}, []
+    names = {id(layer): name for name, layer in Module.named_modules(module)}
+    found: list[list[Any]] = []
     counts: Counter[str] = Counter()
 
     def note(layer: Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

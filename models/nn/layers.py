@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 import minigrad as mg
-from minigrad.extend import is_training, require
+from minigrad.extend import TensorLike, is_training, require
 from models.checks import check_share
 from models.nn.module import Module
-from models.nn.parts import Input, Seed, as_features, as_generator, as_input, check_sizes, parameter, weight_and_bias
+from models.nn.parts import Seed, as_features, as_generator, as_input, check_sizes, parameter, weight_and_bias
 
 Activation = str | Callable[[mg.Tensor], mg.Tensor]
 
@@ -57,7 +57,7 @@ class Linear(Module):
         check_sizes(n_in=n_in, n_out=n_out)
         self.weight, self.bias = weight_and_bias((n_in, n_out), (n_in, n_out), n_out, bias, seed, dtype)
 
-    def forward(self, x: Input) -> mg.Tensor:
+    def forward(self, x: TensorLike) -> mg.Tensor:
         product = as_features(x, self, self.weight) @ self.weight
         return product if self.bias is None else product + self.bias
 
@@ -80,7 +80,7 @@ class Embedding(Module):
         check_sizes(n_ids=n_ids, n_features=n_features)
         self.weight = parameter(as_generator(seed).standard_normal((n_ids, n_features)), "weight", dtype)
 
-    def forward(self, ids: Input) -> mg.Tensor:
+    def forward(self, ids: TensorLike) -> mg.Tensor:
         ids = ids if isinstance(ids, mg.Tensor) else mg.Tensor(ids)
         if ids.dtype.kind == "f":  # a column of ids in a table of floats
             ids = require(ids, ids == mg.floor(ids), f"the ids given to {self!r} must be whole numbers")
@@ -108,7 +108,7 @@ class Dropout(Module):
         check_share("the probability p of Dropout", p)
         self.p = float(p)
 
-    def forward(self, x: Input) -> mg.Tensor:
+    def forward(self, x: TensorLike) -> mg.Tensor:
         return dropped(as_input(x, self, finite=False), self.p, self)
 
     def __repr__(self) -> str:
@@ -130,7 +130,7 @@ class Flatten(Module):
     (5, 48)
     """
 
-    def forward(self, x: Input) -> mg.Tensor:
+    def forward(self, x: TensorLike) -> mg.Tensor:
         x = as_input(x, self, finite=False)
         if not x.ndim:
             raise ValueError("Flatten() needs an input with a batch axis, not a single number")
@@ -154,7 +154,7 @@ class Sequential(Module):
             if not callable(layer) or isinstance(layer, type):
                 raise TypeError(f"layer {position} must be a module or a function such as mg.relu, not {layer!r}")
 
-    def forward(self, x: Input) -> Any:
+    def forward(self, x: TensorLike) -> Any:
         for layer in self.layers:
             x = layer(x)
         return x
@@ -193,7 +193,7 @@ class MLP(Module):
         self.layers = [Linear(n_in, n_out, seed=rng, dtype=dtype) for n_in, n_out in pairwise(sizes)]
         self.activation = activation
 
-    def forward(self, x: Input) -> mg.Tensor:
+    def forward(self, x: TensorLike) -> mg.Tensor:
         activation = activation_of(self.activation)
         for layer in self.layers[:-1]:
             x = activation(layer(x))

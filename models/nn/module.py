@@ -10,11 +10,20 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 import minigrad as mg
-from minigrad.core.trees import children_of, containers, walk
-from minigrad.extend import Container, assign, call_as, evaluating, flatten, is_copy, is_parameter, set_training
+from minigrad.extend import (
+    Container,
+    assign,
+    call_as,
+    children_of,
+    containers,
+    flatten,
+    is_copy,
+    is_parameter,
+    set_training,
+    walk,
+)
 from models.checks import check_flag
-from models.nn import state_dicts
-from models.nn.parts import require_finite
+from models.nn import prediction, state_dicts
 
 M = TypeVar("M", bound="Module")
 Layout = Literal["minigrad", "torch"]
@@ -129,14 +138,12 @@ class Module(Container):
                 _RUNNING.reset(token)
 
     def predict(self, X: Any, *args: Any, **kwargs: Any) -> Any:
-        """The output in evaluation mode, as a NumPy array. For a classifier these are logits, not labels."""
-        X = mg.Tensor(X).numpy()
-        with mg.no_grad(), evaluating():
-            output = mg.tree_map(np.array, self(X, *args, **kwargs))
-        # A module may handle missing values itself, so they are refused only if they reach the output.
-        if not all(np.isfinite(part).all() for part in flatten(output)[0]):
-            require_finite(X, self)
-        return output
+        """The output in evaluation mode, as NumPy arrays. For a classifier these are logits, not labels.
+
+        X is an array, or a dict or a tuple of them. Calls are compiled once that repays. Many rows go through in
+        blocks, if the graph of `forward` shows that each row of the output depends on its own row of the input alone.
+        """
+        return prediction.predict(self, X, args, kwargs)
 
     def train(self, mode: bool = True) -> Self:
         """Put this module and its submodules in training mode, in which they start. With False, the same as `eval`."""

@@ -7,10 +7,10 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 import minigrad as mg
-from minigrad.extend import is_training, require
+from minigrad.extend import TensorLike, is_training, require
 from models.checks import check_number, check_share
 from models.nn.module import Module
-from models.nn.parts import Input, as_features, check_sizes, parameter
+from models.nn.parts import as_features, check_sizes, parameter
 
 # By the bytes of a float: numbers above the first could overflow in a sum of squares, and the second brings all of
 # them into a range where neither that nor a derivative does. It is a power of 2, so it changes no digit.
@@ -65,7 +65,7 @@ class LayerNorm(Norm):
     def __init__(self, n_features: int, eps: float = 1e-5, dtype: DTypeLike = np.float32) -> None:
         super().__init__(n_features, float(eps), dtype)
 
-    def forward(self, x: Input) -> mg.Tensor:
+    def forward(self, x: TensorLike) -> mg.Tensor:
         return _standardized(as_features(x, self, self.weight), (-1,), self.eps) * self.weight + self.bias
 
 
@@ -79,9 +79,9 @@ class RMSNorm(Norm):
     """
 
     def __init__(self, n_features: int, eps: float | None = None, dtype: DTypeLike = np.float32) -> None:
-        super().__init__(n_features, float(np.finfo(np.dtype(dtype)).eps) if eps is None else eps, dtype, bias=False)
+        super().__init__(n_features, float(np.spacing(np.ones((), dtype))) if eps is None else eps, dtype, bias=False)
 
-    def forward(self, x: Input) -> mg.Tensor:
+    def forward(self, x: TensorLike) -> mg.Tensor:
         return _standardized(as_features(x, self, self.weight), (-1,), self.eps, centers=False) * self.weight
 
 
@@ -102,7 +102,7 @@ class GroupNorm(Norm):
             raise ValueError(f"GroupNorm: groups={groups} must divide n_features={n_features}")
         self.groups = int(groups)
 
-    def forward(self, x: Input) -> mg.Tensor:
+    def forward(self, x: TensorLike) -> mg.Tensor:
         x = as_features(x, self, self.weight)
         if x.ndim < 2:
             raise ValueError(f"{self!r} needs an input of shape (batch, *space, channels), not {x.shape}")
@@ -134,7 +134,7 @@ class BatchNorm(Norm):
         self.mean, self.var = mg.State(np.zeros(n_features, dtype)), mg.State(np.ones(n_features, dtype))
         self.momentum = float(momentum)
 
-    def forward(self, x: Input) -> mg.Tensor:
+    def forward(self, x: TensorLike) -> mg.Tensor:
         x = as_features(x, self, self.weight)
         if is_training(self):
             centered, deviation = self._measure(x)

@@ -3,13 +3,12 @@
 import math
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import DTypeLike
 
 import minigrad as mg
-from minigrad.extend import is_tracing, require
+from minigrad.extend import TensorLike, is_tracing, require
 from models.checks import check_count
 
-Input = mg.Tensor | ArrayLike
 Seed = int | np.random.Generator | None
 
 
@@ -40,7 +39,7 @@ def weight_and_bias(
     return weight, parameter(rng.uniform(-1, 1, n_out) / math.sqrt(fans[0]), "bias", dtype) if bias else None
 
 
-def as_input(x: Input, layer: object, dtype: DTypeLike | None = None, finite: bool = True) -> mg.Tensor:
+def as_input(x: TensorLike, layer: object, dtype: DTypeLike | None = None, finite: bool = True) -> mg.Tensor:
     """A layer's input as a Tensor, in the layer's dtype if it has one."""
     if isinstance(x, mg.Tensor):
         # Only data is checked. A NaN in a computed Tensor means divergence, which is the optimizer's to report.
@@ -57,7 +56,7 @@ def as_input(x: Input, layer: object, dtype: DTypeLike | None = None, finite: bo
     return x
 
 
-def as_features(x: Input, layer: object, weight: mg.Tensor, finite: bool = True) -> mg.Tensor:
+def as_features(x: TensorLike, layer: object, weight: mg.Tensor, finite: bool = True) -> mg.Tensor:
     """A layer's input, in the dtype of its weight, whose first axis it must match."""
     x, n = as_input(x, layer, weight.dtype, finite), len(weight)
     if x.shape[-1:] != (n,):
@@ -66,7 +65,7 @@ def as_features(x: Input, layer: object, weight: mg.Tensor, finite: bool = True)
     return x
 
 
-def as_sequences(x: Input, layer: object, weight: mg.Tensor, finite: bool = True) -> mg.Tensor:
+def as_sequences(x: TensorLike, layer: object, weight: mg.Tensor, finite: bool = True) -> mg.Tensor:
     """The same, for an input that must be (batch, time, features)."""
     x = as_input(x, layer, weight.dtype, finite)
     if x.ndim != 3:
@@ -74,7 +73,7 @@ def as_sequences(x: Input, layer: object, weight: mg.Tensor, finite: bool = True
     return as_features(x, layer, weight)
 
 
-def as_running(lengths: Input, layer: object, batch: int, time: int) -> mg.Tensor:
+def as_running(lengths: TensorLike, layer: object, batch: int, time: int) -> mg.Tensor:
     """Whether each position, (batch, time), lies within the length of its sequence."""
     lengths = as_input(lengths, layer, finite=False)
     if lengths.shape != (batch,):

@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minigrad.core.trees import children_of
-from minigrad.named_arrays import named_arrays, number_places
+from minigrad.extend import children_of, named_arrays, number_places
 from models.nn import state_dicts
 from models.nn.attention import Attention, TransformerBlock
 from models.nn.convolution import Conv, ConvTranspose

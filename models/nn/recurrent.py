@@ -2,16 +2,16 @@
 
 import math
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 import minigrad as mg
+from minigrad.extend import TensorLike
 from models.checks import check_flag
 from models.nn.module import Module
 from models.nn.parts import (
-    Input,
     Seed,
     as_generator,
     as_input,
@@ -71,7 +71,7 @@ class Recurrent(Module):
         raise NotImplementedError
 
     def forward(
-        self, x: Input, state: Input | Sequence[Input] | None = None, lengths: Input | None = None
+        self, x: TensorLike, state: TensorLike | Sequence[TensorLike] | None = None, lengths: TensorLike | None = None
     ) -> tuple[mg.Tensor, mg.Tensor | Parts]:
         """The output of every turn, (batch, time, n_hidden), and the last state. `state` is the first, or else zeros.
 
@@ -119,7 +119,7 @@ class Recurrent(Module):
             outputs = mg.where(running, outputs, 0)
         return outputs, tuple(as_input(part, self, finite=False) for part in last)
 
-    def _first_state(self, state: Input | Sequence[Input] | None, batch: int) -> Parts:
+    def _first_state(self, state: Any, batch: int) -> Parts:
         count, dtype = len(self._sweeps()), self.weight_hidden.dtype
         shape = (count,) * (count > 1) + (batch, len(self.weight_hidden))
         if state is None:

@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import minigrad as mg
-from minigrad.extend import Container, assign, walk
-from minigrad.named_arrays import as_scalar, named_arrays, number_places, replaced
+from minigrad.extend import Container, as_scalar, assign, named_arrays, number_places, replaced, walk
 
 
 class Unmatched(NamedTuple):
