@@ -5,7 +5,6 @@ import textwrap
 from pathlib import Path
 from pydoc_data.topics import topics
 
-import matplotlib.pyplot as plt
 import numpy as np
 
 import minigrad as mg
@@ -13,75 +12,63 @@ import models
 import optim
 
 
-class Block(models.Module):
-    def __init__(self, width, rng):
-        self.attend = models.Sequential(models.LayerNorm(width), models.Attention(width, 4, causal=True, seed=rng))
-        self.think = models.Sequential(models.LayerNorm(width), models.MLP([width, 4 * width, width], "gelu", rng))
-
-    def forward(self, x):
-        x = x + self.attend(x)
-        return x + self.think(x)
-
-
 class Transformer(models.Module):
-    def __init__(self, letters, span, width):
-        rng = np.random.default_rng(0)
-        self.letters = models.Embedding(letters, width, seed=rng)
-        self.places = models.Embedding(span, width, seed=rng)
-        self.blocks = models.Sequential(Block(width, rng), Block(width, rng))
-        self.head = models.Sequential(models.LayerNorm(width), models.Linear(width, letters, seed=rng))
+    def __init__(self, letters, width):
+        self.letters = models.Embedding(letters, width)
+        self.blocks = [models.TransformerBlock(width, 4, causal=True, rotary=True) for _ in range(2)]
+        self.head = models.Sequential(models.LayerNorm(width), models.Linear(width, letters))
 
     def forward(self, ids):
         """The logits of the letter after each one: (batch, time) to (batch, time, letters)."""
-        return self.head(self.blocks(self.letters(ids) + self.places(np.arange(ids.shape[1]))))
+        return self.head(models.Sequential(self.blocks)(self.letters(ids)))
 
 
 def loss(model, passages):
-    logits = model(passages[:, :-1])
-    return optim.losses.cross_entropy(logits.reshape(-1, logits.shape[-1]), passages[:, 1:].reshape(-1)).mean()
+    return optim.losses.cross_entropy(model(passages[:, :-1]), passages[:, 1:], reduce="mean")
 
 
-@mg.jit
-def write(model, start, temperature):
-    """Draw 400 letters, each given those just before it, in one compiled loop."""
+@mg.jit(static_argnames="length")
+def write(model, first, temperature, length):
+    """Go on from the first letter of each line, in one compiled loop. The caches spare it the letters before."""
 
-    def next_letter(recent, _):
-        letter = mg.random.categorical(model(recent[None])[0, -1] / temperature)
-        return mg.concatenate([recent[1:], letter[None]]), letter
+    def next_letter(carry, _):
+        letter, caches = carry
+        x, caches = model.letters(letter), list(caches)
+        for i, block in enumerate(model.blocks):
+            x, caches[i] = block(x, cache=caches[i])
+        letter = mg.random.categorical(model.head(x) / temperature)
+        return (letter, caches), letter[:, 0]
 
-    return mg.scan(next_letter, start, length=400)[1]
+    caches = [block.new_cache(len(first), length) for block in model.blocks]
+    return mg.scan(next_letter, (first[:, None], caches), length=length)[1].T
 
 
-def main(out=Path("out"), span=32, width=64, steps=2000):
+def main(out=Path("out"), span=64, width=64, steps=1000):
     paragraphs = dict.fromkeys(part for page in topics.values() for part in page.split("\n\n"))  # pages repeat some
     text = re.sub(r"[^a-z,.]+", " ", " ".join(paragraphs).lower())
     alphabet, ids = np.unique(list(text), return_inverse=True)
     passages = np.lib.stride_tricks.sliding_window_view(ids, span + 1)
     training, held_out = passages[: -20_000 - span], passages[-20_000::span]
 
+    mg.random.seed(0)
     result = optim.minimize(
         optim.Stream(loss, lambda rng, n: (training[rng.integers(len(training), size=n)],)),
-        Transformer(len(alphabet), span, width),
-        optim.Adam(optim.schedules.cosine(5e-3, steps)),
+        Transformer(len(alphabet), width),
+        optim.Muon(optim.schedules.linear(0.02, steps)),
         steps=steps,
         batch_size=16,
         validation=optim.FiniteSum(loss, held_out),
-        record=11,
-        seed=0,
     )
+    out.mkdir(exist_ok=True)
+    result.plot().figure.savefig(out / "transformer.png")
+    mg.save(out / "transformer.npz", result.x)
+
+    model = mg.load(out / "transformer.npz", like=Transformer(len(alphabet), width))
+    spaces = np.zeros(6, int)  # a space comes first in the alphabet
+    sample = textwrap.indent("\n".join(map("".join, alphabet[write(model, spaces, 0.7, span)])), "  ")
     shares = np.bincount(ids) / len(ids)
     held_out_loss, baseline = result.history["validation"][-1], -shares @ np.log(shares)
-    mg.random.seed(0)
-    sample = textwrap.fill("".join(alphabet[write(result.x, held_out[0, :span], 0.7)]), 48)
     print(f"held-out loss: {held_out_loss:.2f} nats a letter, against {baseline:.2f} from frequencies alone\n{sample}")
-
-    figure, (left, right) = plt.subplots(1, 2, figsize=(10, 4), layout="constrained")
-    result.plot(left).set(ylabel="nats a letter")
-    right.text(0, 0.5, sample, family="monospace", size=11, verticalalignment="center")
-    right.set_title("What it writes")
-    right.set_axis_off()
-    out.mkdir(exist_ok=True)
-    figure.savefig(out / "transformer.png")
     return {"loss": held_out_loss, "baseline": baseline, "sample": sample}
 
 

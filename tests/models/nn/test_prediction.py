@@ -73,7 +73,9 @@ def test_inputs_and_outputs_may_be_trees(rows, backend):
     module, tree = Towers(), {"x": X[:rows], "pair": (X[:rows], np.arange(rows) % 3)}
     for how in "plain", "negated":
         found = module.predict(tree | {"x": X[:rows].tolist()}, np.array([1.0, 2.0]), how=how)
-        mg.tree_map(lambda a, b: assert_allclose(a, b, atol=1e-4), found, whole(module, tree, np.array([1.0, 2.0]), how))
+        mg.tree_map(
+            lambda a, b: assert_allclose(a, b, atol=1e-4), found, whole(module, tree, np.array([1.0, 2.0]), how)
+        )
 
 
 @pytest.mark.parametrize("rows", [2, len(X)])
