@@ -19,6 +19,7 @@ from benchmarks import (
     report,
     scale,
     shipping,
+    short_runs,
     solvers,
     steps,
     training,
@@ -47,6 +48,7 @@ RACES = {
     "kernel": [partial(kernels.friedman, tuned=True), partial(kernels.friedman, tuned=False)],
     "likelihoods": likelihoods.RACES,
     "shipping": shipping.RACES,
+    "short-runs": short_runs.RACES,
     "others": networks.OTHERS,
     "torch.compile": [
         partial(training.race, *one, ("minigrad", "PyTorch compile")) for one in training.COMPILES.items()
@@ -58,6 +60,7 @@ COSTS = {
     "growth": costs.growth,
     "memory": costs.memory,
     "checkpoint": steps.checkpointing,
+    "validation": short_runs.validation,
     "scale": scale.scale,
 }
 

@@ -12,20 +12,27 @@ import operator
 from collections.abc import Iterator, Sequence
 from functools import reduce
 from numbers import Integral
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from minigrad.core.arrays import Shaped
 from minigrad.core.graph import Op, Shape, Spec
-from minigrad.core.tensor import Array, Tensor, as_tensor, bind, wrap
+from minigrad.core.tensor import Array, Tensor, TensorLike, as_tensor, bind, wrap
 from minigrad.ops.base import composite, linear, primitive
 from minigrad.ops.indexing import EMBED
 from minigrad.ops.pointwise import promote, where
 from minigrad.ops.products import einsum
 from minigrad.ops.shapes import concatenate, with_rank
 
+if TYPE_CHECKING:
+    from minigrad.compiler.kernels.views import View
+    from minigrad.compiler.schedule.lowering import Block
+
 Margins = tuple[tuple[int, int], ...]  # the padding before and after, for each axis of space
+Steps = int | Sequence[int]  # for all axes, or for each
+Padding = str | int | Sequence[int | Sequence[int]]
 
 MOST_TAPS = 49  # places of a depthwise window that are written out one by one
 FEW_GROUPS = 32  # so many are convolutions of their own, which read their windows in place
@@ -37,7 +44,7 @@ def _reach(window: Shape, dilation: Shape) -> Shape:
     return tuple((size - 1) * gap + 1 for size, gap in zip(window, dilation))
 
 
-def _windows_shape(x: Any, window: Shape, stride: Shape, dilation: Shape) -> tuple[Shape, np.dtype]:
+def _windows_shape(x: Shaped, window: Shape, stride: Shape, dilation: Shape) -> tuple[Shape, np.dtype]:
     first = -len(window) - 1
     counts = [(n - reach) // step + 1 for n, reach, step in zip(x.shape[first:], _reach(window, dilation), stride)]
     return (*x.shape[:first], *counts, *window, x.shape[-1]), x.dtype
@@ -50,7 +57,7 @@ def _windows(x: np.ndarray, window: Shape, stride: Shape, dilation: Shape, write
     return np.moveaxis(view, first, -1)[index]
 
 
-def _added_shape(parts: Any, space: Shape, stride: Shape, dilation: Shape) -> tuple[Shape, np.dtype]:
+def _added_shape(parts: Shaped, space: Shape, stride: Shape, dilation: Shape) -> tuple[Shape, np.dtype]:
     return (*parts.shape[: -2 * len(space) - 1], *space, parts.shape[-1]), parts.dtype
 
 
@@ -67,13 +74,13 @@ def _overlap_add(parts: np.ndarray, space: Shape, stride: Shape, dilation: Shape
     return total
 
 
-def _lower_windows(to: Any, x: Any, window: Shape, stride: Shape, dilation: Shape) -> Any:
+def _lower_windows(to: Block, x: View, window: Shape, stride: Shape, dilation: Shape) -> View:
     first, shape = -len(window) - 1, _windows_shape(x, window, stride, dilation)[0]
     moves = [step * along for steps in (stride, dilation) for step, along in zip(steps, x.strides[first:])]
     return x._replace(shape=shape, strides=(*x.strides[:first], *moves, x.strides[-1]))
 
 
-def _lower_overlap_add(to: Any, parts: Any, space: Shape, stride: Shape, dilation: Shape) -> Any:
+def _lower_overlap_add(to: Block, parts: View, space: Shape, stride: Shape, dilation: Shape) -> View:
     rank = len(space)
     counts, window = parts.shape[-2 * rank - 1 : -rank - 1], parts.shape[-rank - 1 : -1]
     is_apart = all(far <= step for far, step in zip(_reach(window, dilation), stride))
@@ -105,7 +112,7 @@ OVERLAP_ADD: Op = linear(
 )
 
 
-def _matrix(x: Any, column_axes: int, stack_axes: int = 0) -> Any:
+def _matrix(x: Array, column_axes: int, stack_axes: int = 0) -> Any:
     """x as a matrix, or a stack of them, whose columns are its last few axes."""
     stack, rows, columns = x.shape[:stack_axes], x.shape[stack_axes:-column_axes], x.shape[-column_axes:]
     return x.reshape((*stack, math.prod(rows), math.prod(columns)))
@@ -115,7 +122,7 @@ def _padded_space(space: Shape, margins: Margins) -> Shape:
     return tuple(before + n + after for n, (before, after) in zip(space, margins))
 
 
-def _conv_shape(x: Any, w: Any, margins: Margins, **steps: Shape) -> tuple[Shape, np.dtype]:
+def _conv_shape(x: Shaped, w: Shaped, margins: Margins, **steps: Shape) -> tuple[Shape, np.dtype]:
     padded = Spec((x.shape[0], *_padded_space(x.shape[1:-1], margins), x.shape[-1]), x.dtype)
     shape, dtype = _windows_shape(padded, w.shape[:-2], **steps)
     return (*shape[: len(margins) + 1], w.shape[-1]), dtype
@@ -142,7 +149,7 @@ def _turned_margins(reach: Shape, margins: Margins) -> tuple[Margins, Margins]:
     return more, less
 
 
-def _spread(g: Any, w: Any, space: Shape, margins: Margins, **steps: Shape) -> Any:
+def _spread(g: Array, w: Array, space: Shape, margins: Margins, **steps: Shape) -> Any:
     """The transpose of x -> CONV(x, w), for an x that has these axes of space with its padding."""
     window = w.shape[:-2]
     if max(steps["stride"]) == 1:  # then it is a convolution too, with the window turned round
@@ -152,12 +159,12 @@ def _spread(g: Any, w: Any, space: Shape, margins: Margins, **steps: Shape) -> A
     return _cropped(bind(OVERLAP_ADD, parts, space=space, **steps), margins)
 
 
-def _patches(x: Any, window: Shape, margins: Margins, **steps: Shape) -> Any:
+def _patches(x: Array, window: Shape, margins: Margins, **steps: Shape) -> Any:
     """A matrix with a row for each window."""
     return _matrix(bind(WINDOWS, _padded(x, margins), window=window, **steps), len(window) + 1)
 
 
-def _pull(g: Any, out: Any, inputs: Any, wanted: Any, **steps: Any) -> list[Any]:
+def _pull(g: Array, out: Array, inputs: Sequence[Array], wanted: Sequence[bool], **steps: Any) -> list[Any]:
     x, w = inputs
     dx = _spread(g, w, _padded_space(x.shape[1:-1], steps["margins"]), **steps) if wanted[0] else None
     return [dx, (_patches(x, w.shape[:-2], **steps).T @ _matrix(g, 1)).reshape(w.shape) if wanted[1] else None]
@@ -169,7 +176,7 @@ def _push_bilinear(op: Op, tangents: Sequence[Array | None], inputs: Sequence[Ar
     return sum(terms[1:], terms[0])
 
 
-def _batch(inputs: Any, batched: Any, size: int, margins: Margins, **steps: Shape) -> Tensor:
+def _batch(inputs: Sequence[Tensor], batched: Sequence[bool], size: int, margins: Margins, **steps: Shape) -> Tensor:
     x, w = inputs
     if not batched[1]:
         out = bind(CONV, x.reshape((size * x.shape[1], *x.shape[2:])), w, margins=margins, **steps)
@@ -179,7 +186,7 @@ def _batch(inputs: Any, batched: Any, size: int, margins: Margins, **steps: Shap
     return out.reshape((size, *windows.shape[stacked : x.ndim - 1], w.shape[-1]))
 
 
-def _as_product(x: Any, w: Any, **steps: Any) -> Any:
+def _as_product(x: Tensor, w: Tensor, **steps: Any) -> Any:
     """The compiler's product reads the patches where they lie in the padded x."""
     return (_patches(x, w.shape[:-2], **steps) @ _matrix(w, 1)).reshape(_conv_shape(x, w, **steps)[0])
 
@@ -196,20 +203,20 @@ CONV: Op = primitive(
 )
 
 
-def _taps(x: Array, window: Shape, margins: Margins, **steps: Shape) -> Iterator[tuple[Shape, Array]]:
+def _taps(x: Array, window: Shape, margins: Margins, **steps: Shape) -> Iterator[tuple[Shape, Tensor]]:
     """Each place in a window, and what lies at that place in all windows."""
     windows = bind(WINDOWS, _padded(x, margins), window=window, **steps)
     return ((place, windows[..., *place, :]) for place in np.ndindex(window))
 
 
-def _depthwise(x: Array, w: Array, margins: Margins, **steps: Shape) -> Tensor:
+def _depthwise(x: Tensor, w: Tensor, margins: Margins, **steps: Shape) -> Tensor:
     """A sum of shifted arrays, which the compiler makes one loop. Any leading axes of w broadcast against x's."""
     taps = _taps(x, w.shape[-len(margins) - 1 : -1], margins, **steps)
     return reduce(operator.add, (shifted * w[..., *place, :] for place, shifted in taps))
 
 
-def _depthwise_value(x: np.ndarray, w: np.ndarray, margins: Margins, **steps: Shape) -> np.ndarray:
-    windows, places = _windows(_padded(x, margins), w.shape[:-1], **steps), "ijk"[: len(margins)]
+def _depthwise_value(x: np.ndarray, w: np.ndarray, margins: Margins, stride: Shape, dilation: Shape) -> np.ndarray:
+    windows, places = _windows(_padded(x, margins), w.shape[:-1], stride, dilation), "ijk"[: len(margins)]
     return np.einsum(f"...{places}c,{places}c->...c", windows, w)
 
 
@@ -279,7 +286,7 @@ def _grouped_spread(x: Tensor, w: Tensor, groups: int, space: Shape, **steps: Sh
     return bind(OVERLAP_ADD, parts.reshape((*x.shape[:-1], *window, groups * n_out)), space=space, **steps)
 
 
-def _padded(x: Any, margins: Margins) -> Any:
+def _padded(x: Array, margins: Margins) -> Any:
     """x with zeros around its axes of space."""
     if not any(map(any, margins)):
         return x
@@ -288,13 +295,13 @@ def _padded(x: Any, margins: Margins) -> Any:
     return bind(EMBED, x, window=inside, shape=tuple(before + n + after for n, (before, after) in axes))
 
 
-def _cropped(x: Any, margins: Margins) -> Any:
+def _cropped(x: Array, margins: Margins) -> Any:
     if not any(map(any, margins)):
         return x
     return x[:, *(slice(before, n - after) for n, (before, after) in zip(x.shape[1:], margins))]
 
 
-def _is_count(value: Any, least: int) -> bool:
+def _is_count(value: object, least: int) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least
 
 
@@ -347,7 +354,7 @@ def _check_input(name: str, x: Tensor, rank: int, channels: int | None = None) -
     raise ValueError(message)
 
 
-def _fitting_margins(name: str, x: Tensor, padding: Any, reach: Shape, stride: Shape) -> Margins:
+def _fitting_margins(name: str, x: Tensor, padding: Padding, reach: Shape, stride: Shape) -> Margins:
     margins = as_margins(padding, x.shape[1:-1], reach, stride)
     padded = _padded_space(x.shape[1:-1], margins)
     if any(far > n for far, n in zip(reach, padded)):
@@ -358,7 +365,7 @@ def _fitting_margins(name: str, x: Tensor, padding: Any, reach: Shape, stride: S
     return margins
 
 
-def _operands(name: str, x: Any, w: Any, groups: int, split_axis: int) -> tuple[Tensor, Tensor]:
+def _operands(name: str, x: TensorLike, w: TensorLike, groups: int, split_axis: int) -> tuple[Tensor, Tensor]:
     """x and w in one dtype. `split_axis` is the axis of w that holds the channels of all groups."""
     x, w = map(wrap, promote([x, w])[0])
     if not 3 <= w.ndim <= 5 or 0 in w.shape[:-2]:
@@ -369,7 +376,9 @@ def _operands(name: str, x: Any, w: Any, groups: int, split_axis: int) -> tuple[
 
 
 @composite
-def conv(x: Any, w: Any, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: int = 1) -> Tensor:
+def conv(
+    x: TensorLike, w: TensorLike, stride: Steps = 1, padding: Padding = 0, dilation: Steps = 1, groups: int = 1
+) -> Tensor:
     """Cross-correlation over 1 to 3 axes: out[n, i] = Σₖ x[n, i·stride + k·dilation − padding] @ w[k].
 
     x is (batch, *space, in), and w is (*window, in / groups, out). `stride`, `padding` and `dilation` are a number, or
@@ -391,7 +400,9 @@ def conv(x: Any, w: Any, stride: Any = 1, padding: Any = 0, dilation: Any = 1, g
 
 
 @composite
-def conv_transpose(x: Any, w: Any, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: int = 1) -> Tensor:
+def conv_transpose(
+    x: TensorLike, w: TensorLike, stride: Steps = 1, padding: Padding = 0, dilation: Steps = 1, groups: int = 1
+) -> Tensor:
     """The transpose of `conv`, which enlarges: x[n, i] @ w[k] is added to out[n, i·stride + k·dilation − padding].
 
     w is (*window, in, out / groups). Without dilation an axis grows to (length − 1)·stride + window − 2·padding,
@@ -418,7 +429,9 @@ def conv_transpose(x: Any, w: Any, stride: Any = 1, padding: Any = 0, dilation: 
     return _spread(x, w.mT, space, margins, **steps)
 
 
-def _pool_settings(name: str, x: Tensor, window: Any, stride: Any, padding: Any) -> tuple[dict[str, Shape], Margins]:
+def _pool_settings(
+    name: str, x: Tensor, window: Sequence[int], stride: Steps | None, padding: Padding
+) -> tuple[dict[str, Shape], Margins]:
     """The parameters of a pool's `WINDOWS`, and its padding."""
     window = as_window(window)
     stride = window if stride is None else as_steps("stride", stride, len(window))
@@ -428,7 +441,7 @@ def _pool_settings(name: str, x: Tensor, window: Any, stride: Any, padding: Any)
 
 
 @composite
-def max_pool(x: Any, window: Any, stride: Any = None, padding: Any = 0) -> Tensor:
+def max_pool(x: TensorLike, window: Sequence[int], stride: Steps | None = None, padding: Padding = 0) -> Tensor:
     """The largest value of each channel in each window. Padding never wins, and ties share the derivative equally.
 
     x is (batch, *space, channels), and `window` a tuple. The stride defaults to the window; see `conv` for `padding`.
@@ -447,7 +460,7 @@ def max_pool(x: Any, window: Any, stride: Any = None, padding: Any = 0) -> Tenso
 
 
 @composite
-def avg_pool(x: Any, window: Any, stride: Any = None, padding: Any = 0) -> Tensor:
+def avg_pool(x: TensorLike, window: Sequence[int], stride: Steps | None = None, padding: Padding = 0) -> Tensor:
     """The mean of each channel in each window, where padding counts as 0. The arguments are those of `max_pool`.
 
     >>> avg_pool(np.array([1.0, 3.0, 2.0, 0.0]).reshape(1, 4, 1), (2,))[0, :, 0]

@@ -158,7 +158,7 @@ class _Emitter:
     def loop(self, test: Callable[[], str], body: Callable[[], None]) -> None:
         number = next(self.count)
         self.begin(f"test{number}", f"br label %test{number}")
-        self.begin(f"turn{number}", f"br i1 {test()}, label %turn{number}, label %after{number}")
+        self.begin(f"body{number}", f"br i1 {test()}, label %body{number}, label %after{number}")
         with self.scope():
             body()
         self.begin(f"after{number}", f"br label %test{number}")
@@ -167,11 +167,11 @@ class _Emitter:
         place = self.allocate("i64")
         self.lines.append(f"store i64 {start}, ptr {place}")
 
-        def turn() -> None:
+        def iteration() -> None:
             body(counter := self.write(f"load i64, ptr {place}"))
             self.lines.append(f"store i64 {self.write(f'add nsw i64 {counter}, {step}')}, ptr {place}")
 
-        self.loop(lambda: self.write(f"icmp slt i64 {self.write(f'load i64, ptr {place}')}, {stop}"), turn)
+        self.loop(lambda: self.write(f"icmp slt i64 {self.write(f'load i64, ptr {place}')}, {stop}"), iteration)
 
     # Statements
 
@@ -201,12 +201,12 @@ class _Emitter:
                 self.loop(lambda: self.fresh(x), lambda: self.block(body))
             case "for":
 
-                def turn(counter: str) -> None:
+                def iteration(counter: str) -> None:
                     self.names[id(x)] = counter
                     self.block(body)
 
                 start, stop, step = map(self.get, args[1:])
-                self.counted(start, stop, step, turn)
+                self.counted(start, stop, step, iteration)
 
     def store(self, array: Pointer, index: Value, x: Value, live: Value | None, stride: Value | None) -> None:
         x = x.astype(_in_memory(x.dtype))
@@ -414,10 +414,10 @@ class _Emitter:
         for arg, place in zip(args, places):
             self.store(place, ir.value(0), arg.spread(x.lanes), None, None)
 
-        def turn(counter: str) -> None:
+        def iteration(counter: str) -> None:
             known, lane = dict(self.known), _raw(counter, INT64, 1)
             self.store(result, lane, ir.call(x.detail, *(place[lane] for place in places), returns=x.dtype), None, None)
             self.known = known
 
-        self.counted("0", str(x.lanes), "1", turn)
+        self.counted("0", str(x.lanes), "1", iteration)
         return self.get(result.load(0, x.lanes))

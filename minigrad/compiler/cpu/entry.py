@@ -111,5 +111,5 @@ class Entry:
             shapes += result.shape
         call = np.array(words + shapes, np.int64)
         self.words = memoryview(call)  # type: ignore[arg-type]
-        _definition[:3] = ctypes.addressof(_NAME), cache.address(enter()), _TAKES_A_TUPLE
+        _definition[:3] = [ctypes.addressof(_NAME), cache.address(enter()), _TAKES_A_TUPLE]
         self.run: Callable[..., list[np.ndarray] | None] = _new_function(_definition, call, None)

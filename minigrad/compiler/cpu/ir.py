@@ -22,6 +22,7 @@ from functools import cache, wraps
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 BOOL, INT32, INT64 = np.dtype(bool), np.dtype(np.int32), np.dtype(np.int64)
 JUMP = -1
@@ -34,7 +35,7 @@ _BINDING = {"*": 5, "/": 5, "+": 4, "-": 4, "<<": 3, ">>": 3, "&": 2, "|": 2, "^
 
 
 def _operator(symbol: str, reflected: bool = False) -> Any:
-    def method(x: Value, y: Any) -> Value:
+    def method(x: Value, y: Operand) -> Value:
         operands = align(y, x) if reflected else align(x, y)
         return Value(symbol, operands, BOOL if symbol in COMPARISONS else operands[0].dtype, _lanes(operands))
 
@@ -53,10 +54,10 @@ class Value:
     def __init__(self, op: str, args: Sequence[Any], dtype: np.dtype, lanes: int = 1, detail: Any = None) -> None:
         self.op, self.args, self.dtype, self.lanes, self.detail = op, args, dtype, lanes, detail
 
-    def astype(self, dtype: Any) -> Value:
+    def astype(self, dtype: DTypeLike) -> Value:
         return self if self.dtype == dtype else Value("cast", [self], np.dtype(dtype), self.lanes)
 
-    def view(self, dtype: Any) -> Value:
+    def view(self, dtype: DTypeLike) -> Value:
         """The same bits as another type."""
         return Value("view", [self], np.dtype(dtype), self.lanes)
 
@@ -88,21 +89,27 @@ class Value:
         return _show(self)
 
 
+Operand = Value | float | np.generic  # a number takes the dtype of the values beside it
+Index = Value | int
+
+
 class Pointer(Value):
     """The address of numbers of `dtype`."""
 
     __slots__ = ()
 
-    def at(self, index: Any) -> Pointer:
+    def at(self, index: Index) -> Pointer:
         return Pointer("at", [self, value(index)], self.dtype)
 
-    def __getitem__(self, index: Any) -> Value:
+    def __getitem__(self, index: Index) -> Value:
         return self.load(index)
 
-    def load(self, index: Any, lanes: int = 1, live: Any = None, stride: Any = None, steady: bool = False) -> Value:
+    def load(
+        self, index: Index, lanes: int = 1, live: Value | None = None, stride: Value | None = None, steady: bool = False
+    ) -> Value:
         """A number or a vector. With `live`, only so many lanes are read, and the others are 0.
 
-        `steady` tells the emitter that `live` is the same in each turn of the innermost loop.
+        `steady` tells the emitter that `live` is the same in each iteration of the innermost loop.
         """
         return Value("load", [self, value(index), live, stride], self.dtype, lanes, steady)
 
@@ -111,7 +118,7 @@ class Pointer(Value):
         return Value("address", [self], INT64)
 
 
-def value(x: Any, dtype: np.dtype = INT64) -> Value:
+def value(x: Operand, dtype: np.dtype = INT64) -> Value:
     """A Python number as a constant."""
     return x if isinstance(x, Value) else Value("constant", (), dtype, 1, dtype.type(x).item())
 
@@ -120,7 +127,7 @@ def pointer(address: Value, dtype: np.dtype = INT64) -> Pointer:
     return Pointer("pointer", [address], dtype)
 
 
-def align(*items: Any) -> list[Value]:
+def align(*items: Operand) -> list[Value]:
     """The items as values of one dtype, which Python numbers adopt."""
     dtypes = {x.dtype for x in items if isinstance(x, Value)}
     if len(dtypes) != 1:
@@ -132,7 +139,7 @@ def _lanes(operands: Sequence[Value]) -> int:
     return max(x.lanes for x in operands)
 
 
-def where(condition: Value, x: Any, y: Any) -> Value:
+def where(condition: Value, x: Operand, y: Operand) -> Value:
     x, y = align(x, y)
     return Value("where", [condition, x, y], x.dtype, _lanes([condition, x, y]))
 
@@ -152,7 +159,7 @@ def first(live: Value, lanes: int) -> Value:
     return Value("first", [live], BOOL, lanes)
 
 
-def instruction(name: str, *items: Any) -> Value:
+def instruction(name: str, *items: Operand) -> Value:
     """What the processor does in one go, by LLVM's name for it: "sqrt", "fmuladd", "sdiv"."""
     operands = align(*items)
     return Value("instruction", operands, operands[0].dtype, _lanes(operands), name)
@@ -164,7 +171,7 @@ def call(function: str | Value, *args: Value, returns: np.dtype | None = INT64) 
     return Value("call", operands, returns, max([1, *(x.lanes for x in args)]), detail)  # type: ignore[arg-type]
 
 
-def atomic(operation: str, word: Pointer, *operands: Any) -> Value:
+def atomic(operation: str, word: Pointer, *operands: Index) -> Value:
     """The old word, from a "load", "xchg", "add", "max" or "cmpxchg" that no other thread can come between."""
     return Value("atomic", [word, *map(value, operands)], INT64, 1, operation)
 
@@ -173,7 +180,7 @@ def function(definition: Callable[..., Value]) -> Callable[..., Value]:
     """A function of values of one dtype. It prints as a call, and the emitter puts its definition in its place."""
 
     @wraps(definition)
-    def use(*items: Any) -> Value:
+    def use(*items: Operand) -> Value:
         operands = align(*items)
         return Value("function", operands, operands[0].dtype, _lanes(operands), definition)
 
@@ -219,7 +226,7 @@ class Kernel:
         self._block.append(Statement("let", [named, x]))
         return named
 
-    def variable(self, name: str, x: Any) -> Value:
+    def variable(self, name: str, x: Operand) -> Value:
         """A name that `set` can give new values."""
         x = value(x)
         named = Value("variable", (), x.dtype, x.lanes, self.unique(name))
@@ -230,16 +237,18 @@ class Kernel:
         """An array on the stack. If every index into it is a constant, LLVM keeps it in registers."""
         return self.let(name, Pointer("local", [value(size)], dtype))
 
-    def set(self, variable: Value, x: Any) -> None:
+    def set(self, variable: Value, x: Operand) -> None:
         self._block.append(Statement("set", align(variable, x)))
 
-    def store(self, array: Pointer, index: Any, x: Any, live: Any = None, stride: Any = None) -> None:
+    def store(
+        self, array: Pointer, index: Index, x: Operand, live: Value | None = None, stride: Value | None = None
+    ) -> None:
         self._block.append(Statement("store", [array, value(index), align(array, x)[1], live, stride]))
 
     def do(self, x: Value) -> None:
         self._block.append(Statement("do", [x]))
 
-    def leave(self, status: Any) -> None:
+    def leave(self, status: Index) -> None:
         self._block.append(Statement("return", [value(status)]))
 
     @contextmanager
@@ -264,7 +273,7 @@ class Kernel:
     def as_long_as(self, condition: Value) -> AbstractContextManager[None]:
         return self._nested("while", condition)
 
-    def range(self, name: str, stop: Any, start: Any = 0, step: Any = 1) -> Iterator[Value]:
+    def range(self, name: str, stop: Index, start: Index = 0, step: Index = 1) -> Iterator[Value]:
         """Python runs the body of this loop once, to write it down."""
         counter = Value("name", (), INT64, 1, self.unique(name))
         with self._nested("for", counter, value(start), value(stop), value(step)):
@@ -309,7 +318,9 @@ def _lines(block: Sequence[Statement], indent: str) -> Iterator[str]:
         yield from _lines(body, indent + "    ")
 
 
-def _transfer(verb: str, lanes: int, array: Value, index: Value, x: Value | None, live: Any, stride: Any) -> str:
+def _transfer(
+    verb: str, lanes: int, array: Value, index: Value, x: Value | None, live: Value | None, stride: Value | None
+) -> str:
     place = _show(index, INT64)
     if lanes == 1:
         return f"{array}[{place}]" + ("" if x is None else f" = {_show(x, array.dtype)}")

@@ -14,11 +14,10 @@ from typing import TypeVar
 import numpy as np
 
 from minigrad.compiler.cpu import ir, signals
-from minigrad.compiler.cpu.ir import Kernel, Pointer, Value
+from minigrad.compiler.cpu.ir import Index, Kernel, Pointer, Value
 from minigrad.compiler.kernels.views import Buffer, View
 
 T = TypeVar("T")
-Index = int | Value
 
 STACK_BYTES = 512  # a larger temporary stays in the arena
 COPIED_BYTES = 256  # a smaller array from outside is copied in before the loops, and out after them

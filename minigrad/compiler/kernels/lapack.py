@@ -8,19 +8,20 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from functools import cache, partial
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 from numpy.linalg import LinAlgError
 
 from minigrad.compiler.cpu import ir
-from minigrad.compiler.cpu.ir import INT32, Kernel
+from minigrad.compiler.cpu.ir import INT32, Kernel, Value
 from minigrad.compiler.cpu.symbols import lapack_integer
 from minigrad.compiler.kernels import small_systems
 from minigrad.compiler.kernels.functions import Function
 from minigrad.compiler.kernels.loops import FusedLoop
 from minigrad.compiler.kernels.steps import Inline
-from minigrad.compiler.kernels.views import View
+from minigrad.compiler.kernels.views import Buffer, View
 from minigrad.core.graph import Shape
 
 FLOAT64 = np.dtype(np.float64)
@@ -35,8 +36,8 @@ def _each_matrix(routine: str, dtypes: tuple[np.dtype, ...], order: tuple[int, .
     k = Kernel(routine.partition(".")[2])
     arrays = {i: k.array(f"a{i}", dtypes[i]) for i in order}
     count, steps = k.number("count"), [k.number(f"step{i}") for i in range(len(dtypes))]
-    for turn in k.range("i", count):
-        k.do(ir.call(routine, *(arrays[i].at(turn * step) for i, step in enumerate(steps)), returns=None))
+    for matrix in k.range("i", count):
+        k.do(ir.call(routine, *(arrays[i].at(matrix * step) for i, step in enumerate(steps)), returns=None))
         if checked:
             with k.when(arrays[len(dtypes) - 1][0] != 0):
                 k.leave(1)
@@ -52,11 +53,11 @@ def _transposed(x: View) -> View:
     return x.transposed([*range(last - 1), last, last - 1])
 
 
-def _converted(k: Any, x: Any, dtype: np.dtype) -> Any:
+def _converted(k: ModuleType, x: Value, dtype: np.dtype) -> Value:
     return x.astype(dtype)
 
 
-def _is_nonzero(k: Any, x: Any) -> Any:
+def _is_nonzero(k: ModuleType, x: Value) -> Value:
     return x != 0
 
 
@@ -67,7 +68,7 @@ class Lapack:
         self.to, self.a, self.b = to, a, b or a
         self.dtype, self.lead = self.b.dtype, np.broadcast_shapes(a.shape[:-2], self.b.shape[:-2])
         self.count = math.prod(self.lead)
-        self.written: set[Any] = set()
+        self.written: set[Buffer] = set()
 
     def cholesky(self) -> View:
         n, factor = self.a.shape[-1], self._copy(self.a)
@@ -197,7 +198,7 @@ class Lapack:
             self._move(result, result := self.to.new(result.shape, dtype))
         return result
 
-    def _call(self, routine: str, *args: Any, error: str | None = None) -> None:
+    def _call(self, routine: str, *args: View | bytes | float | str, error: str | None = None) -> None:
         views = [
             x if isinstance(x, View) else self._work(1, lapack_integer())[0] if x is INFO else self._scalar(x)
             for x in args
@@ -222,7 +223,7 @@ class Lapack:
         step.work = self.count * (10 * n + n**3 / 3)
         step.inline = Inline(write, small_systems.instructions(n), self.count * CALL_CYCLES)
 
-    def _scalar(self, x: bytes | int | float) -> View:
+    def _scalar(self, x: bytes | float | str) -> View:
         value = (
             np.frombuffer(x, np.uint8)
             if isinstance(x, bytes)

@@ -57,11 +57,11 @@ class FusedLoop:
             lanes = self._interleaved(axes, lanes) if vector == len(axes) - 1 else lanes
         lengths = tuple(n for n, _ in axes)
         walks = list(zip(*(strides for _, strides in axes))) or [()] * len(views)
-        turns = [-(-n // lanes) if level == vector else n for level, n in enumerate(lengths)]
+        iterations = [-(-n // lanes) if level == vector else n for level, n in enumerate(lengths)]
 
         arrays, roles = [], [(None, None)] * len(self.reads) + [result[1:] for result in self.results]
         for view, walk, (value, reduction) in zip(views, walks, roles):
-            revisited = bool(reduction) and any(n > 1 and not stride for n, stride in zip(turns[:-1], walk))
+            revisited = bool(reduction) and any(n > 1 and not stride for n, stride in zip(iterations[:-1], walk))
             kinds = tuple([int(stride) if stride in (0, 1) else FAR for stride in walk])
             arrays.append(Array(view.dtype, kinds, value, reduction, revisited))
         kernel, cycles = nests.kernel(Nest(len(axes), vector, lanes, tuple(arrays), tuple(self.operations), self.name))
@@ -78,7 +78,7 @@ class FusedLoop:
 
         reads, writes = views[: len(self.reads)], views[len(self.reads) :]
         registers = max(1, lanes * max((view.dtype.itemsize for view in views), default=0) / target().vector_bytes)
-        work = math.prod(turns) * cycles * registers
+        work = math.prod(iterations) * cycles * registers
         step = Step(kernel, reads, writes, numbers, self.errors, work, cuts, in_place=not (in_order or any(reductions)))
         if (size := math.prod(self.shape)) <= INLINED_SIZE:
             write = partial(self.write_into, cycles=cycles, in_order=in_order)

@@ -8,9 +8,9 @@ from functools import cache, partial
 import numpy as np
 
 from minigrad.compiler.cpu import ir
-from minigrad.compiler.cpu.ir import INT64, SLOTS, Kernel, Pointer, Value
+from minigrad.compiler.cpu.ir import INT64, SLOTS, Index, Kernel, Pointer, Value
 from minigrad.compiler.cpu.target import target
-from minigrad.compiler.kernels.functions import Function, Index, offset_of
+from minigrad.compiler.kernels.functions import Function, offset_of
 from minigrad.compiler.kernels.loops import INLINED_SIZE, FusedLoop, merged_axes
 from minigrad.compiler.kernels.steps import Cut, Inline, Step
 from minigrad.compiler.kernels.unrolling import instructions
@@ -82,29 +82,29 @@ def _transpose(dtype: np.dtype, lanes: int) -> Kernel:
                     # Past the edge, the last column is read again and the last row is written last.
                     column = lambda c, j=j: ir.instruction("smin", j + c, columns - 1) * x_across
                     square = [k.let(f"a{c}", source.load(column(c), lanes, high, steady=True)) for c in range(lanes)]
-                    for turn in range(lanes.bit_length() - 1):  # so many riffle shuffles make a transpose
+                    for stage in range(lanes.bit_length() - 1):  # so many riffle shuffles make a transpose
                         pairs = zip(square[: lanes // 2], square[lanes // 2 :])
                         square = [a.shuffle(order, b) for a, b in pairs for order in riffles]
-                        square = [k.let(f"{'bcde'[turn]}{c}", vector) for c, vector in enumerate(square)]
+                        square = [k.let(f"{'bcde'[stage]}{c}", vector) for c, vector in enumerate(square)]
                     for r in reversed(range(lanes)):
                         k.store(to, ir.instruction("smin", i + r, rows - 1) * y_down, square[r], wide)
     return k
 
 
 def take(table: View, rows: View, out: View, counter: int, move: int) -> Step:
-    """out = table[rows], for matrices with contiguous rows. In a loop, `rows` goes on by `move` in each turn."""
+    """out = table[rows], for matrices with contiguous rows. In a loop, `rows` goes on by `move` in each iteration."""
     (length, width), count = table.shape, rows.size
-    turns_ahead = max(1, ROWS_AHEAD // count) if move and table.size * table.dtype.itemsize > CACHED_TABLE else 0
-    numbers = [count, length, width, table.strides[0], counter, turns_ahead, turns_ahead * move]
+    iterations_ahead = max(1, ROWS_AHEAD // count) if move and table.size * table.dtype.itemsize > CACHED_TABLE else 0
+    numbers = [count, length, width, table.strides[0], counter, iterations_ahead, iterations_ahead * move]
     cuts = [Cut(0, count, [None, 0, 0])]
     kernel = _take(table.dtype, _lanes(width))
     step = Step(kernel, [table, rows], [out], numbers, [_bad_index(length)], count * (4 + width / 8), lambda: cuts)
 
     def write(f: Function) -> None:
         for i, row in _fixed_rows(f, rows, table):
-            if turns_ahead:
-                with f.when(f.remaining.get(counter, SLOTS[counter]) > turns_ahead):
-                    later = f.get(rows, i + turns_ahead * move) * table.strides[0] + table.offset
+            if iterations_ahead:
+                with f.when(f.remaining.get(counter, SLOTS[counter]) > iterations_ahead):
+                    later = f.get(rows, i + iterations_ahead * move) * table.strides[0] + table.offset
                     _prefetch(f, f.pointer(table).at(later), width)
             _copying(row, f.row(out, i)).write_into(f, MOVE_CYCLES)
 
@@ -172,10 +172,10 @@ def _take(dtype: np.dtype, lanes: int) -> Kernel:
     k, line = Kernel("take"), ALIGNMENT // dtype.itemsize
     table, rows, out = k.array("table", dtype), k.array("rows", INT64), k.array("out", dtype)
     count, length, width, stride = map(k.number, ["count", "length", "width", "stride"])
-    counter, turns_ahead, ahead = map(k.number, ["counter", "turns_ahead", "ahead"])
+    counter, iterations_ahead, ahead = map(k.number, ["counter", "iterations_ahead", "ahead"])
     for i in k.range("i", count):
-        # The rows of a later turn are fetched meanwhile: waiting for memory would cost more than a step.
-        with k.when((turns_ahead > 0) & (SLOTS[counter] > turns_ahead)):
+        # The rows of a later iteration are fetched meanwhile: waiting for memory would cost more than a step.
+        with k.when((iterations_ahead > 0) & (SLOTS[counter] > iterations_ahead)):
             for j in k.range("j", ir.instruction("smin", width, PREFETCHED_LINES * line) + (line - 1), step=line):
                 k.do(ir.call("prefetch", table.at(rows[ahead + i] * stride + j), returns=None))
         row = _checked_row(k, rows, i, length)

@@ -39,7 +39,7 @@ class Nest(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def kernel(nest: Nest) -> tuple[Kernel, float]:
-    """The kernel, and a guess at the cycles of one turn. Its numbers are the lengths, and then each FAR stride."""
+    """The kernel, and a guess at the cycles of one iteration. Its numbers are the lengths, and then each FAR stride."""
     writer = _Writer(nest)
     return writer.k, writer.cycles
 

@@ -17,7 +17,7 @@ import numpy as np
 
 from minigrad.compiler.cpu import ir
 from minigrad.compiler.cpu.arithmetic import fma
-from minigrad.compiler.cpu.ir import INT64, Kernel
+from minigrad.compiler.cpu.ir import INT64, Kernel, Pointer, Value
 from minigrad.compiler.cpu.target import target
 from minigrad.compiler.kernels.loops import FusedLoop, merged_axes
 from minigrad.compiler.kernels.moves import copy
@@ -176,7 +176,7 @@ def as_loop(a: View, b: View, out: View) -> Step:
 def _cycles(plan: Planner, a: View, b: View) -> float:
     n0, n1, m, k = a.shape
     vectors = -(-b.shape[3] // target().lanes(b.dtype))
-    is_copied = b.strides[3] != 1 and not plan.is_fixed(b)  # what no turn changes is copied once
+    is_copied = b.strides[3] != 1 and not plan.is_fixed(b)  # what no iteration changes is copied once
     return n0 * n1 * k * max(m, 4) * max(vectors, 1.5) / 2 + is_copied * b.distinct.size / 2
 
 
@@ -206,9 +206,9 @@ def _panels(a: View | Windows, b: View, out: View, width: int, plan: Planner) ->
         row_axis, column_axis, a_strides, tables = 2, 3, list(a.strides), []
 
     def cuts() -> list[Cut]:
-        def cut(number: int, turns: int, axes: list[Any], most: int) -> Cut:
+        def cut(number: int, slices: int, axes: list[int | None], most: int) -> Cut:
             axes = [axis if axis is not None and x.strides[axis] else None for x, axis in zip((a, b, out), axes)]
-            return Cut(number, turns, [*axes[:2], *[None] * len(tables + line_table), axes[2]], most, ["sum"])
+            return Cut(number, slices, [*axes[:2], *[None] * len(tables + line_table), axes[2]], most, ["sum"])
 
         least_rows = next(rows for most, rows in PIECE_ROWS if k * n * size <= most)
         by_rows = cut(2, a.shape[row_axis], [row_axis, None, 2], m // least_rows)
@@ -244,7 +244,9 @@ def _tiles(dtype: np.dtype, vectors: int, is_ragged: bool, by_tables: bool, has_
     column_at: Callable[..., Any] = tables[1].load if by_tables else a_across.__rmul__
     width, (high, low) = vectors * lanes, _heights(vectors)
 
-    def tile(rows: int, a: Any, panel: Any, out: Any, i: Any, top: Any, live: list[Any]) -> None:
+    def tile(
+        rows: int, a: Pointer, panel: Pointer, out: Pointer, i: Value, top: Value, live: list[Value | None]
+    ) -> None:
         row = [k.let(f"i{r}", ir.instruction("smin", i + r, m - 1)) for r in range(rows)]  # past the end, rows repeat
         starts = [k.let(f"row{r}", a.at(row_at(row[r]))) for r in range(rows)]
         zeros = ir.value(0, dtype).spread(lanes)

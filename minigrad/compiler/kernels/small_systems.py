@@ -11,7 +11,8 @@ from numpy.linalg import LinAlgError
 
 from minigrad.compiler.cpu import ir
 from minigrad.compiler.cpu.arithmetic import absolute, fma, sqrt
-from minigrad.compiler.kernels.functions import Function, Index
+from minigrad.compiler.cpu.ir import Index
+from minigrad.compiler.kernels.functions import Function
 from minigrad.compiler.kernels.views import View
 
 LARGEST = 16  # rows; beyond them LAPACK's vectors win

@@ -31,10 +31,10 @@ class Region(NamedTuple):
 
 
 class Cut(NamedTuple):
-    """A loop of a step whose turns do not depend on each other, so that it can be run in pieces."""
+    """A loop of a step whose iterations do not depend on each other, so that it can be run in pieces."""
 
     number: int  # where its length stands among the step's numbers
-    turns: int  # how finely it may be cut; this divides that length
+    slices: int  # how finely it may be cut; this divides that length
     axes: Sequence[int | None]  # the axis that it runs along in each array of the step, if any
     most: int = 1 << 30  # pieces; with more, the step would be slow
     totals: Sequence[str | None] = ()  # for each result: the reduction along this loop, if any

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from minigrad.compiler.cpu import ir
 from minigrad.compiler.cpu.arithmetic import ACROSS_LANES, COMBINE
-from minigrad.compiler.cpu.ir import Pointer, Value
+from minigrad.compiler.cpu.ir import Index, Pointer, Value
 from minigrad.compiler.cpu.target import target
 from minigrad.compiler.kernels import bodies
 from minigrad.compiler.kernels.bodies import Name, Operation, Result, literal_value, neutral
-from minigrad.compiler.kernels.functions import COPIED_BYTES, Function, Index, offset_of
+from minigrad.compiler.kernels.functions import COPIED_BYTES, Function, offset_of
 from minigrad.compiler.kernels.nests import Axis
 from minigrad.compiler.kernels.views import View
 
@@ -180,8 +180,8 @@ class FixedNest:
         self.totals[i] = Totals(self.f.local("totals", dtype, size), strides)
         is_float_sum = reduction == "sum" and dtype.kind == "f"
         start = ir.value(-0.0, dtype) if is_float_sum else neutral(reduction, dtype)  # LLVM drops an addition of −0
-        for place in self._kept(i, at):
-            self.f.store(self.totals[i].array, offset_of(place.counters, strides), start.spread(place.width))
+        for inner in self._kept(i, at):
+            self.f.store(self.totals[i].array, offset_of(inner.counters, strides), start.spread(inner.width))
 
     def _store_totals(self, i: int, at: Position) -> None:
         array, strides = self.totals.pop(i)

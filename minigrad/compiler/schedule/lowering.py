@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from minigrad.compiler.cpu.ir import ARENA
+from minigrad.compiler.cpu.ir import ARENA, Kernel, Value
 from minigrad.compiler.kernels import csr, moves, ordering, products
 from minigrad.compiler.kernels.bodies import Literal, Name
 from minigrad.compiler.kernels.lapack import Lapack
@@ -142,7 +142,7 @@ class Block:
 
     # What an op's lowering can use
 
-    def new(self, shape: Shape | None = None, dtype: Any = None) -> View:
+    def new(self, shape: Shape | None = None, dtype: np.dtype | None = None) -> View:
         """Room for an array; by default for the op's result."""
         view = View.new(self.node.shape if shape is None else shape, np.dtype(dtype or self.node.dtype))
         self.buffers.add(view.buffer)
@@ -172,7 +172,12 @@ class Block:
         self.plan.steps.append(moves.adding(a, b, target).step())
 
     def call(
-        self, kernel: Any, reads: Sequence[View], writes: Sequence[View], numbers: Sequence[int] = (), **more: Any
+        self,
+        kernel: Callable[..., None] | Kernel,
+        reads: Sequence[View],
+        writes: Sequence[View],
+        numbers: Sequence[int] = (),
+        **more: Any,
     ) -> None:
         """Add a call of a kernel whose arrays are `reads` and then `writes`; `more` are other fields of a `Step`."""
         self.plan.steps.append(Step(kernel, list(reads), list(writes), list(numbers), **more))
@@ -253,7 +258,7 @@ class Block:
         self.plan.steps.append(ordering.search(table, values, self.reshaped(out, values.shape), side))
         return out
 
-    def accumulate(self, x: View, axis: int, combine: Any) -> View:
+    def accumulate(self, x: View, axis: int, combine: Callable[..., Value]) -> View:
         """Running totals along an axis; `combine(k, total, next)` is an expression in a kernel."""
         out, n = self.copied(x), x.shape[axis]
         if n > 1:

@@ -5,8 +5,8 @@ and then the next few. What lives only within the run then needs room for one pi
 is still in the cache, and threads meet once for the whole run. A sum over the rows, such as a weight's gradient, gets a
 total for each piece; these are added up afterwards.
 
-A loop whose body is one such run, as in a recurrent network, is cut whole: each piece takes its rows through all turns.
-A loop without a carry is cut the other way: each piece takes some of the iterations.
+A loop whose body is one such run, as in a recurrent network, is cut whole: each piece takes its rows through all
+iterations. A loop without a carry is cut the other way: each piece takes some of the iterations.
 Small chains of steps that share nothing, such as the update of each weight, are not cut: each is a task for one thread.
 
 The pieces depend on the shapes alone, so results do not depend on the number of threads.
@@ -46,7 +46,7 @@ WHOLE, TANGLED, TOTALS = 0, -1, -2
 
 
 class Member(NamedTuple):
-    """A step of a run. With each turn of the run, its length grows by `scale` and its arrays move by `moves` bytes."""
+    """A step of a run. With each slice of the run, its length grows by `scale` and its arrays move by `moves` bytes."""
 
     step: Step
     number: int | None  # where its length stands; the steps that steer a loop have none
@@ -58,10 +58,10 @@ class Member(NamedTuple):
 
 @dataclass
 class Pieces:
-    """The code of a step that runs its members for some turns at a time."""
+    """The code of a step that runs its members for some slices at a time."""
 
     members: list[Member]
-    edges: list[int]  # the first turn of each piece, and the end
+    edges: list[int]  # the first slice of each piece, and the end
     threads: int
     own_bytes: int  # for each thread
     slot_bytes: int  # of those, for its copy of the slots
@@ -257,7 +257,7 @@ class _Cuts(dict[Step, list[tuple[Cut, list[int]]]]):
     def __missing__(self, step: Step) -> list[tuple[Cut, list[int]]]:
         self[step] = []
         for cut in step.cuts():
-            if cut.turns < 2:
+            if cut.slices < 2:
                 continue
             periods = [_period(view, axis) for view, axis in zip(step.reads + step.writes, cut.axes)]
             for i, view in enumerate(step.writes, len(step.reads)):
@@ -289,10 +289,10 @@ class _Run:
         self.steps: list[tuple[Step, Cut, list[int]]] = []
         self.access = _Access(set(), set())
         self.periods: dict[Buffer, set[int]] = {}
-        self.turns, self.most = 0, MOST_PIECES
+        self.slices, self.most = 0, MOST_PIECES
 
     def start(self, seed: Step) -> bool:
-        by_merit = sorted(self.cuts[seed], key=lambda choice: -min(choice[0].turns, choice[0].most, 2))
+        by_merit = sorted(self.cuts[seed], key=lambda choice: -min(choice[0].slices, choice[0].most, 2))
         return any(self.admit(seed, cut, periods, True) for cut, periods in by_merit)
 
     def grow(self, others: list[Step], forward: bool) -> tuple[list[Step], list[Step]]:
@@ -315,7 +315,7 @@ class _Run:
 
     def admit(self, step: Step, cut: Cut, periods: list[int], forward: bool) -> bool:
         """Add a step, if each of its pieces would meet only the same piece of the others."""
-        turns = math.gcd(self.turns, cut.turns)
+        slices = math.gcd(self.slices, cut.slices)
         mine: dict[Buffer, list[int]] = {}
         for view, period in zip(step.reads + step.writes, periods):
             mine.setdefault(view.buffer.root, []).append(period)
@@ -327,13 +327,13 @@ class _Run:
                 is_alone = len(own) == 1 and not theirs
                 if not is_alone and (len({*own, *theirs}) > 1 or own[0] in (WHOLE, TANGLED)):
                     return False
-        if not is_linked or min(turns, cut.most) < min(self.turns, self.most, self.least):
+        if not is_linked or min(slices, cut.most) < min(self.slices, self.most, self.least):
             return False
         self.steps.insert(len(self.steps) if forward else 0, (step, cut, periods))
         self.access.add(self.accesses[step])
         for buffer, own in mine.items():
             self.periods.setdefault(buffer, set()).update(own)
-        self.turns, self.most = turns, min(self.most, cut.most)
+        self.slices, self.most = slices, min(self.most, cut.most)
         return True
 
     def finish(
@@ -347,10 +347,10 @@ class _Run:
         work = sum(step.work for step in steps)
         if work < SHARED_WORK and not head:
             return steps
-        most = min(self.turns, self.most, max(2, work / max(SHARED_WORK / 2, CALL_WORK * len(steps))))
+        most = min(self.slices, self.most, max(2, work / max(SHARED_WORK / 2, CALL_WORK * len(steps))))
         count = 2 ** int(math.log2(most))
-        grain = 16 if self.turns >= 256 * count else 1  # whole vectors
-        edges = [*(i * self.turns // count // grain * grain for i in range(count)), self.turns]
+        grain = 16 if self.slices >= 256 * count else 1  # whole vectors
+        edges = [*(i * self.slices // count // grain * grain for i in range(count)), self.slices]
         length = max(b - a for a, b in itertools.pairwise(edges))
 
         inside = Counter(buffer for step in steps for buffer in self.accesses[step].touched)
@@ -360,7 +360,7 @@ class _Run:
             views, moves, piece_moves = [], [], []
             for i, (view, axis, period) in enumerate(zip(step.reads + step.writes, cut.axes, periods)):
                 root, size = view.buffer.root, view.dtype.itemsize
-                move = 0 if axis is None else view.shape[axis] * view.strides[axis] * size // self.turns
+                move = 0 if axis is None else view.shape[axis] * view.strides[axis] * size // self.slices
                 if root.slot == ARENA and inside[root] == users[root] and period * size == root.nbytes:
                     own = private.setdefault(root, Buffer(move * length, SCRATCH))
                     view, move = view._replace(buffer=own), 0
@@ -372,7 +372,7 @@ class _Run:
                 moves.append(move)
                 piece_moves.append(view.buffer.nbytes // count if period == TOTALS else 0)
             moved = replace(step, reads=views[: len(step.reads)], writes=views[len(step.reads) :])
-            members.append(Member(moved, cut.number, step.numbers[cut.number] // self.turns, moves, piece_moves))
+            members.append(Member(moved, cut.number, step.numbers[cut.number] // self.slices, moves, piece_moves))
 
         members = [*map(_unmoved, head), *members, *map(_unmoved, tail)]
         return [_shared_step(members, edges, slots, is_fence=bool(head)), *sums]

@@ -23,7 +23,7 @@ POOLED_BYTES = 1 << 12  # smaller constants share one slot; larger ones are used
 class Scope:
     """A loop's body or a branch. What it makes cannot be used after it, since it may never have run."""
 
-    fixed: set[Buffer]  # what no turn changes
+    fixed: set[Buffer]  # what no iteration changes
     repeats: bool = False
     made: dict[Any, View] = field(default_factory=dict)  # copies that may be used again
     before: list[Step] = field(default_factory=list)  # steps that were moved out of it
@@ -37,7 +37,7 @@ class Plan:
         self.slots = FIRST
         self.pool = bytearray()
         self.constants: dict[int, np.ndarray] = {}  # by slot
-        self.cursors: dict[int, tuple[int, int]] = {}  # slot -> its loop's counter, and the elements it moves a turn
+        self.cursors: dict[int, tuple[int, int]] = {}  # slot -> its loop's counter, and the elements it moves each time
         self.tables: dict[tuple[Shape, Shape], View] = {}
         self.scopes = [Scope(set())]
 
@@ -49,7 +49,7 @@ class Plan:
         """A contiguous array whose address is given at each call."""
         return View.new(shape, dtype, self.slot())
 
-    def constant(self, value: Any) -> View:
+    def constant(self, value: np.ndarray | np.generic) -> View:
         array = np.require(value, requirements=["C", "A"])
         if array.nbytes > POOLED_BYTES:
             view = self.external(array.shape, array.dtype)

@@ -15,10 +15,10 @@ import minigrad as mg
 ROOT = Path(mg.__file__).parents[1]
 
 
-def run(script, **settings):
+def run(script, path=ROOT, **settings):
     """What a script prints in a new process."""
     environment = {name: value for name, value in os.environ.items() if not name.endswith("_NUM_THREADS")}
-    environment |= {"PYTHONPATH": str(ROOT), **settings}
+    environment |= {"PYTHONPATH": os.pathsep.join([str(path), *filter(None, sys.path)]), **settings}
     command = [sys.executable, "-P", "-c", f"import os, threading, time, numpy as np\n{script}"]
     return subprocess.check_output(command, env=environment, timeout=200, text=True).split()
 
@@ -94,8 +94,8 @@ def first(x):
     return int(x[0])
 print(".zip" in mg.__file__, mg.jit(lambda x: x + x)(3.0), first(np.array([7.0])))
 """
-    settings = {"PYTHONPATH": archive, "NUMBA_DISABLE_JIT": "1", "MINIGRAD_CACHE_DIR": str(tmp_path)}
-    assert run(script, **settings) == ["True", "6.0", "7"]
+    settings = {"NUMBA_DISABLE_JIT": "1", "MINIGRAD_CACHE_DIR": str(tmp_path)}
+    assert run(script, archive, **settings) == ["True", "6.0", "7"]
 
 
 def test_lapack_with_long_integers():
