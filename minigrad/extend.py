@@ -19,13 +19,14 @@ from minigrad.transforms.cache import remembered
 from minigrad.transforms.compiled import Compiled
 from minigrad.transforms.graphs import Graph
 from minigrad.transforms.marks import call_as
-from minigrad.transforms.prepared import auto_jit, is_observed, notes, prepare, repays
+from minigrad.transforms.prepared import auto_jit, is_compiling, is_observed, notes, prepare, repays
 from minigrad.transforms.rows import FEW_ROWS, RowAnalysis, RowUse, analyze_rows, treats_rows_apart
 from minigrad.transforms.scopes import evaluating, is_training, set_training
 from minigrad.transforms.state import sandbox
 from minigrad.transforms.tracing import trace, without_closure
 
 __all__ = [
+    "is_compiling",
     "using",
     "remembered",
     "Compiled",

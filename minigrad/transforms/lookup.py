@@ -12,7 +12,7 @@ import numpy as np
 
 from minigrad.core.cells import Cell, Gradient, Parameter
 from minigrad.core.context import EAGER, current, using
-from minigrad.core.graph import Node, Spec, TraceError, ancestors, clock
+from minigrad.core.graph import Node, Spec, TraceError, ancestors, clock, value_of
 from minigrad.core.tensor import Tensor, as_node, is_parameter, wrap
 from minigrad.core.trees import children_of, walk
 from minigrad.gradients import unused_flags
@@ -98,7 +98,7 @@ def _trace_strictly(call: Call, key: Hashable, is_first: bool = True) -> Attempt
         if _is_our_fault(error):
             raise
         message = str(error) if isinstance(error, TraceError) else f"{type(error).__name__}: {error}"
-        attempt.reach.close(set(), set())
+        attempt.reach.close()
         raise attempt.refusal(message, is_lasting=bool(changed)) from error
     if changed := changes.undo(attempt.watches):
         raise attempt.refusal(f"it changes {changed[0]}, which compiled code would not do", is_lasting=True)
@@ -113,6 +113,8 @@ def _is_our_fault(error: Exception) -> bool:
     """Whether an error arose in our own code, and not as a refusal that it meant to raise."""
     place: TracebackType | None = error.__traceback__
     while place is not None and place.tb_next is not None:
+        if place.tb_next.tb_frame.f_code.co_name == "__getattr__":  # the fault is with whoever asked
+            break
         place = place.tb_next
     if place is None or not is_our_file((code := place.tb_frame.f_code).co_filename):
         return False
@@ -160,8 +162,22 @@ class Attempt:
         if self.flaw is None and type(failed) is int:
             self.flaw = f"it changes {self.variant.guards[failed].name}, which it also reads"
             self.is_unsettled = True
+            self._refuse_carried_value()
         self.variant.flaw = self.flaw
         return self
+
+    def _refuse_carried_value(self) -> None:
+        """If the function has stored a traced value that its next call would compute with, say so now, and undo that."""
+        is_leaked = lambda x: isinstance(x, Tensor) and x.node.value is None
+        if names := [one.name for one in self.watches if any(is_leaked(x) for _, x in walk(one.read()))]:
+            try:
+                self._trace()
+            except TraceError:
+                changes.undo(self.watches)
+                raise TraceError(
+                    f"the function keeps a traced value in {names[0]} for its next call, which compiled code cannot do. "
+                    "Keep it in an mg.State, or return it and pass it back."
+                ) from None
 
     def refusal(self, message: str, is_lasting: bool) -> TraceError:
         """Remember a refusal. One that `is_lasting` holds for any values, since those differ at every call."""
@@ -172,6 +188,8 @@ class Attempt:
         specs = [Spec(x.shape, x.dtype, x.weak) for x in self.call.nodes.values()]
         f = lambda *arrays: self.call.apply(arrays)
         traced = trace(f, specs, limited=True, buffers=True, effects=True, references=self.references)
+        for x in traced.closed:
+            value_of(x.node)  # which refuses one that an earlier trace has left behind
         self._modes = [switch.module._training for switch in traced.switches]
         for switch in traced.switches:  # it is for the call to set them
             set_training(switch.module, switch.was_training)
@@ -195,7 +213,7 @@ class Attempt:
         holds_objects = self._has_strays or graph.calls_python() or _returns_objects(traced)
         if holds_objects:  # then an equal object will not do: a callback would go on using the old one
             self.reach.require_identities(of_arguments=self._has_strays)
-        self.reach.close(self.references.shared, self._in_any_mode)
+        self.reach.close(self.references.shared, self._in_any_mode, graph.constant_bytes())
 
         objects = list(self._objects)
         numbers = {number for kind, number in signature.written + signature.cleared if kind is not Token}

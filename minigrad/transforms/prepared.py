@@ -81,7 +81,7 @@ def notes(f: object, key: Hashable = None) -> dict[Hashable, Any]:
         return found[0].notes
     reach = Reach()
     reach.start(f)
-    reach.close(set(), set())
+    reach.close()
     entry = _Notes(key, reach.guards.compile())
     if reach.hazards.unpredictable is None:
         cache.add(entry, reach.guards)
@@ -150,6 +150,11 @@ def _find_if_repaid(f: Function, args: tuple[Any, ...], cost: Callable[[], float
         return find(f, args, {}, strict=True)[:2]
     except TraceError:
         return None
+
+
+def is_compiling() -> bool:
+    """Whether the running trace is to become machine code, unlike that of a plain `vmap`."""
+    return getattr(current().stage, "limited", False)
 
 
 def is_observed() -> bool:

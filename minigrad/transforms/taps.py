@@ -2,6 +2,9 @@
 
 A graph runs only what its outputs need, in any order. So each tap reads a token from a cell and writes the next one.
 The transforms carry that cell as they carry any, which keeps every tap, in order, in its own loop and branch.
+
+Under `vmap` each example has a token of its own. One that only idles in a branch or a loop has borrowed all its values
+from another, the token too, and so is known for a repeat.
 """
 
 from __future__ import annotations
@@ -20,12 +23,11 @@ from minigrad.ops.base import infer_bundle, unbundle
 
 T = TypeVar("T")
 Host = Callable[..., None]
-NO_TOKEN = np.zeros((), bool)
-_SPECS = (Spec((), NO_TOKEN.dtype),)
+NO_TOKEN = np.zeros((), np.int64)
 
 
 class Token(Cell):
-    """The cell that orders the taps. Its value means nothing, so it stores none."""
+    """The cell that orders the taps. Between calls its value means nothing, so it stores none."""
 
     __slots__ = ()
 
@@ -61,37 +63,48 @@ def tap(f: Callable[[Any], object], x: T) -> T:
     nodes = [detached(as_node(leaves[i])) for i in places]
     others = substituted(leaves, places, [None] * len(places))
 
-    def host(*arrays: np.ndarray) -> None:
+    def host(token: np.ndarray, *arrays: np.ndarray) -> None:
         with using(EAGER):  # f may use minigrad itself
             f(structure.build(substituted(others, places, map(np.array, arrays))))  # compiled code reuses its memory
 
     if is_tracing():
         TOKEN.write(_tap(wrap(TOKEN.read()), *map(wrap, nodes), host=host)[0].node)
     else:
-        host(*map(value_of, nodes))
+        host(NO_TOKEN, *map(value_of, nodes))
     return x
 
 
-def _tap(*inputs: Array, host: Host) -> list[Tensor]:
-    return unbundle(bind(TAP, *inputs, host=host, specs=_SPECS), _SPECS)
+def split_token(token: Tensor, size: int) -> Tensor:
+    """A different token for each of the examples."""
+    return token * size + np.arange(size)
 
 
-def _replay(token: Array, *inputs: Array, host: Host, specs: Sequence[Spec]) -> Sequence[Array]:
+def join_tokens(tokens: Tensor) -> Tensor:
+    """The token that was split, now after the taps of all examples."""
+    return tokens.sum() // max(len(tokens), 1) ** 2
+
+
+def _tap(token: Array, *inputs: Array, host: Host) -> list[Tensor]:
+    specs = (Spec(token.shape, token.dtype),)
+    return unbundle(bind(TAP, token, *inputs, host=host, specs=specs), specs)
+
+
+def _replay(token: Array, *inputs: Array, host: Host, specs: object = None) -> Sequence[Array]:
     """A derivative's rule runs a stored graph again, but the user's line ran only once."""
     return [token] if current().sweep else _tap(token, *inputs, host=host)
 
 
-def _value(token: np.ndarray, *arrays: np.ndarray, host: Host, specs: Sequence[Spec]) -> tuple[np.ndarray]:
-    host(*arrays)
-    return (NO_TOKEN,)
+def _value(token: np.ndarray, *arrays: np.ndarray, host: Host, specs: object) -> tuple[np.ndarray]:
+    host(token, *arrays)
+    return (token,)
 
 
 def _batch(inputs: Sequence[Tensor], batched: Sequence[bool], size: int, host: Host, specs: object) -> Sequence[Array]:
     def on_each(*arrays: np.ndarray) -> None:
-        for i in range(size):
-            host(*(x[i] if has_axis else x for x, has_axis in zip(arrays, batched[1:])))
+        for i in np.unique(arrays[0], return_index=True, axis=0)[1] if batched[0] else range(size):
+            host(*(x[i] if has_axis else x for x, has_axis in zip(arrays, batched)))
 
-    return _replay(inputs[0].any() if batched[0] else inputs[0], *inputs[1:], host=on_each, specs=_SPECS)
+    return _replay(*inputs, host=on_each)
 
 
 TAP = Op("tap", value=_value, infer=infer_bundle, batch=_batch, replay=_replay)

@@ -54,6 +54,12 @@ def sample(array: np.ndarray) -> bytes:
     return flat[::step].tobytes()
 
 
+def checksum(array: np.ndarray) -> int:
+    """The sum of the elements' bits, which a change of any one element changes. It runs at the speed of memory."""
+    bits = array.view(f"u{array.itemsize}")
+    return int(bits.sum(dtype=bits.dtype))
+
+
 def digest(value: object, is_followed: Callable[[object], bool]) -> tuple[bytes, list[object]]:
     """A hash of all that an object holds, as pickle finds it; and the objects in it that guards follow themselves."""
     pickler = _Pickler(stream := io.BytesIO(), value, is_followed)

@@ -56,6 +56,7 @@ class Hazards:
     def __init__(self) -> None:
         self.generators: dict[int, Watch] = {}  # by id
         self.unpredictable: str | None = None  # something that differs from call to call
+        self.unseeded: str | None = None  # a generator that is made with no seed
         self.makes_generator = False  # which may or may not be given a seed
         self.unnamed_draws: list[Watch] = []  # NumPy's global generator, if only another library could move it
         self._iterator: str | None = None
@@ -79,6 +80,7 @@ class Hazards:
             or (is_calendar and use.attributes() & {"now", "today"})
         ):
             self.unpredictable = name
+            self.unseeded = f"{name}()" if makes_generator else self.unseeded
 
     def _add(self, generator: object, name: str) -> None:
         if id(generator) not in self.generators:
@@ -99,7 +101,11 @@ class Hazards:
 
     def refuse_draws(self) -> None:
         if names := self.rewind():
-            raise TraceError(
-                f"the function draws from {names[0]}, a generator of NumPy's or Python's. A trace would draw once, and "
-                "use those numbers for ever. Draw with mg.random, or draw outside and pass the numbers as an argument."
-            )
+            raise draws_from(names[0])
+
+
+def draws_from(name: str) -> TraceError:
+    return TraceError(
+        f"the function draws from {name}, a generator of NumPy's or Python's. A trace would draw once, and use those "
+        "numbers again and again. Draw with mg.random, or draw outside and pass the numbers as an argument."
+    )

@@ -30,9 +30,9 @@ def own_attributes(x: object) -> dict[str, Any] | None:
         return None
 
 
-def definitions(x: object, name: str) -> list[Any]:
-    """What the classes of x define under a name, in the order in which Python looks."""
-    return [vars(kind)[name] for kind in _classes_of(x) if name in vars(kind)]
+def owners(x: object, name: str) -> list[type]:
+    """The classes of x that define a name, in the order in which Python looks."""
+    return [kind for kind in _classes_of(x) if name in vars(kind)]
 
 
 def _classes_of(x: object) -> tuple[type, ...]:

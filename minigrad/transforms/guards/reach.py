@@ -10,15 +10,24 @@ from __future__ import annotations
 
 import argparse
 import builtins
+import os
 import sys
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from enum import Enum
 from functools import cached_property, partial
-from types import BuiltinMethodType, FunctionType, MethodType, MethodWrapperType, ModuleType, SimpleNamespace
+from types import (
+    BuiltinMethodType,
+    FunctionType,
+    MappingProxyType,
+    MethodType,
+    MethodWrapperType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any
 
 import numpy as np
@@ -32,7 +41,7 @@ from minigrad.transforms.guards.bytecode import Step, Use
 from minigrad.transforms.guards.changes import MISSING, Watch
 from minigrad.transforms.guards.checks import Guards, Ref
 from minigrad.transforms.guards.contents import SHARED_BYTES, digest, is_atom
-from minigrad.transforms.guards.hazards import Hazards, is_generator
+from minigrad.transforms.guards.hazards import Hazards, draws_from, is_generator
 from minigrad.transforms.guards.instances import holds_cells, own_attributes
 from minigrad.transforms.guards.libraries import is_fixed, is_library, is_ours
 from minigrad.transforms.scopes import MODE
@@ -42,6 +51,7 @@ MANY_ITEMS = 64  # a longer collection of plain data is compared by one hash, no
 WHOLE = Use(is_whole=True)
 
 _COLLECTIONS = (list, tuple, set, frozenset, deque, dict)
+_VIEWS = (MappingProxyType, type({}.keys()), type({}.values()), type({}.items()), memoryview)
 _INDEXED = (list, tuple, dict, np.ndarray)
 _HARMLESS = {*_COLLECTIONS, int, float, str, bool, type(None), np.ndarray, Tensor, State}
 _ONLY_WRITE = {"append", "appendleft", "extend", "add", "clear", "update"}
@@ -98,14 +108,14 @@ class Reach:
         by_reflection = not all(map(instances.REFLECTION.isdisjoint, (self._names, self._globals)))
         return len(self._names) + ("super" in self._globals), by_reflection
 
-    def close(self, shared: set[Ref], in_any_mode: set[Ref]) -> None:
+    def close(self, shared: Collection[Ref] = (), in_any_mode: Collection[Ref] = (), constant_bytes: int = 0) -> None:
         """Write the guards that depend on the trace.
 
         `shared` are the arrays that its code reads in place, and `in_any_mode` the modules whose mode it sets first.
         """
         guards = self.guards
         for ref, contents in self.arrays.items():
-            contents.guard(guards, ref, ref in shared)
+            contents.guard(guards, ref, ref in shared, constant_bytes)
         for ref, attributes in self._before.items():
             if ref in in_any_mode:
                 keys = [key for key in attributes if key != MODE]
@@ -154,6 +164,8 @@ class Reach:
         module = str(getattr(x, "__module__", None)) if callable(x) else type(x).__module__
         is_foreign = module.partition(".")[0] not in ("numpy", "builtins", "math", "None") and not is_ours(x)
         self.hazards.note(x, name, use, is_foreign)
+        if x is os.getenv:
+            self.follow(self.guards.load(self.guards.constant(os.environ), os.environ, "os.environ"))
 
     def _meet(self, ref: Ref) -> Ref:
         """Guard what matters for any use: the type, and all of a simple value. Returns the object's first `Ref`."""
@@ -174,6 +186,8 @@ class Reach:
             return ref
         if is_fixed(x) or type(x) is object or isinstance(x, Enum) or (isinstance(x, Op) and OPS.get(x.name) is x):
             guards.identical(ref)
+            if isinstance(x, Enum) and not is_atom(x.value):
+                self.follow(self._child(ref, "value"))
             ref.is_whole = True
             return ref
         if isinstance(x, Tensor):
@@ -264,8 +278,8 @@ class Reach:
             return None
         if type(x) in _COLLECTIONS and name in _ONLY_WRITE:
             return self._watch(ref)
-        definitions = instances.definitions(x, name)
-        found = definitions[0] if definitions else MISSING
+        owners = instances.owners(x, name)
+        found = vars(owners[0])[name] if owners else MISSING
         is_own = name in (own_attributes(x) or ()) and not isinstance(found, property)
         is_computed = isinstance(type(x).__getattribute__, FunctionType)
         is_computed |= not is_own and found is MISSING and hasattr(type(x), "__getattr__")
@@ -278,23 +292,24 @@ class Reach:
             else:
                 guards.require(f"not hasattr({ref}, {guards.constant(name)})", ref)
         else:
-            self._descriptor(ref, name, found)
+            self._descriptor(ref, owners[0], name)
             self._names |= rest.attributes()
         if "super" in self._globals:
-            for hidden in definitions[1:]:
-                if isinstance(hidden := hidden.fget if isinstance(hidden, property) else hidden, FunctionType):
-                    self._method(hidden, ref, name)
+            for owner in owners[1:]:
+                if isinstance(hidden := vars(owner)[name], (FunctionType, property)):
+                    self._method(ref, owner, name, "fget" if isinstance(hidden, property) else None)
 
-    def _descriptor(self, ref: Ref, name: str, found: Any) -> None:
+    def _descriptor(self, ref: Ref, owner: type, name: str) -> None:
         """Follow a method, a property, or anything else of a class that computes an attribute."""
         guards, is_instance = self.guards, not isinstance(ref.value, type)
+        found = vars(owner)[name]
         function = found.__func__ if isinstance(found, (staticmethod, classmethod)) else found
         if is_instance and isinstance(found, property):
-            self._method(found.fget, ref, name)
+            self._method(ref, owner, name, "fget")
         elif is_instance and isinstance(found, cached_property):
-            self._method(found.func, ref, name)
+            self._method(ref, owner, name, "func")
             guards.require(f"{guards.constant(name)} not in {ref}.__dict__", ref)
-        elif isinstance(function, FunctionType) and not is_fixed(function) and not _is_library_method(ref, name):
+        elif isinstance(function, FunctionType) and not is_library(owner):
             bound = self._child(ref, name)
             if is_instance and function is found:
                 guards.require(f"{bound}.__self__ is {ref}", bound, of_value=False)
@@ -303,15 +318,17 @@ class Reach:
                 self.follow(bound)
         else:
             self.follow(ref)
-            if not _is_library_method(ref, name):  # a jitted method, say
-                self.follow(guards.load(guards.weakly(found), found, f"{ref.name}.{name}"))
+            self._method(ref, owner, name)  # a jitted one, say
 
-    def _method(self, f: object, receiver: Ref, name: str) -> None:
-        """Walk a function that a class holds, such as the getter of a property."""
-        if is_library(f):
+    def _method(self, receiver: Ref, owner: type, name: str, part: str | None = None) -> None:
+        """Walk what a class defines under a name, or a part of that, such as the getter of a property."""
+        guards = self.guards
+        if is_library(owner):
             self.follow(receiver)
-        elif self._is_new(receiver, id(f)):
-            self._function(self._meet(self.guards.load(self.guards.weakly(f), f, f"{receiver.name}.{name}")), receiver)
+        elif self._is_new(receiver, owner, name, part):
+            expression = f"{guards.weakly(owner)}.__dict__[{guards.constant(name)}]"
+            ref = guards.load(expression, vars(owner)[name], f"{receiver.name}.{name}")
+            self._function(self._meet(self._child(ref, part, ref.name) if part else ref), receiver)
 
     def _member(self, module: Ref, name: str, rest: Use) -> None:
         """Follow an attribute of a module. The functions, classes and submodules of a library are taken to stay."""
@@ -341,9 +358,9 @@ class Reach:
             return (
                 self._watch(ref) if isinstance(x, (*_COLLECTIONS, np.ndarray)) and is_library(x) else self.follow(ref)
             )
-        found = instances.definitions(x, attribute)[:1]
-        if found and isinstance(found[0], property):
-            self._method(found[0].fset, ref, attribute)
+        owners = instances.owners(x, attribute)
+        if owners and isinstance(vars(owners[0])[attribute], property):
+            self._method(ref, owners[0], attribute, "fset")
         elif isinstance(x, Container) and holds_cells(vars(x).get(attribute)):
             self.follow(ref)
         elif self.thorough:
@@ -466,6 +483,9 @@ class Reach:
         elif isinstance(x, ContextVar):
             guards.identical(ref)  # for its default
             self.follow(guards.load(f"{ref}.get(None)", x.get(None), ref.name))
+        elif isinstance(x, _VIEWS):
+            copy = dict if isinstance(x, Mapping) else list
+            self.follow(guards.load(f"{copy.__name__}({ref})", copy(x), ref.name))
         elif type(x) is weakref.ref:
             self.follow(guards.load(f"{ref}()", x(), f"{ref.name}()"))
         elif "__wrapped__" in (own_attributes(x) or ()):  # as `lru_cache` and numba leave it
@@ -523,11 +543,6 @@ def _parameter(f: object, number: int) -> Use | None:
     return None if reading.globals.keys() & {"super", "locals"} else reading.parameters[number]
 
 
-def _is_library_method(ref: Ref, name: str) -> bool:
-    classes = ref.value.__mro__ if isinstance(ref.value, type) else type(ref.value).__mro__
-    return is_library(next(kind for kind in classes if name in vars(kind)))
-
-
 def _is_followed(x: object) -> bool:
     """Whether the walk goes on from x, when that is met inside a library's object."""
     return isinstance(x, (Tensor, State, Container)) or is_generator(x) or not is_library(x)
@@ -540,3 +555,5 @@ def fixed_generators(*reached: object) -> Iterator[None]:
     reach.start(reached)
     yield
     reach.hazards.refuse_draws()
+    if reach.hazards.unseeded is not None:
+        raise draws_from(reach.hazards.unseeded)

@@ -7,7 +7,9 @@ from typing import Literal, NamedTuple
 from minigrad.core.graph import BACKWARD, Frozen, Node
 from minigrad.core.tensor import Tensor, handle_of
 from minigrad.transforms.guards.checks import Guards, Ref
-from minigrad.transforms.guards.contents import COMPARED_BYTES, SHARED_BYTES, sample
+from minigrad.transforms.guards.contents import COMPARED_BYTES, SHARED_BYTES, checksum, sample
+
+CHECKSUM_RATIO = 4
 
 
 def tracking(node: Node) -> Literal["nothing", "backward", "transform"]:
@@ -38,7 +40,9 @@ def guard_tensor(guards: Guards, ref: Ref) -> Ref:
     node = guards.load(f"{ref}.node", tensor.node, ref.name)
     is_frozen = f"type({node}) is {guards.constant(Frozen)}"
     handle = handle_of(tensor.node)
-    if handle is tensor:
+    if tensor.node.value is None:  # an earlier trace has left it, so this one cannot compute with it
+        guards.require(f"{node}.value is None", ref, of_value=False)
+    elif handle is tensor:
         kind = is_frozen if type(tensor.node) is Frozen else f"{node}.owner is not None"
         guards.require(f"{kind} and {same_shape(guards, node)}", ref, of_value=False)
     elif handle is not None or type(tensor.node) is Frozen:  # a second handle to a parameter's node
@@ -65,12 +69,15 @@ class Contents(NamedTuple):
         whole = ref.value.tobytes() if size <= COMPARED_BYTES else None
         return Contents(whole, sample(ref.value) if size > SHARED_BYTES else b"")
 
-    def guard(self, guards: Guards, ref: Ref, is_shared: bool) -> None:
-        """`is_shared` says that compiled code reads the array in place."""
+    def guard(self, guards: Guards, ref: Ref, is_shared: bool, constant_bytes: int) -> None:
+        """`is_shared` says that compiled code reads the array in place. `constant_bytes` are those of the graph."""
         array = ref.value
         if self.whole is None or (is_shared and array.nbytes > SHARED_BYTES):
             same = f"{ref} is {guards.weakly(array)}"
             same += f" and {guards.constant(sample)}({ref}) == {guards.constant(self.sample)}"
+            # Large constants were as a rule computed from this array, and each call goes through as much memory anyway.
+            if constant_bytes * CHECKSUM_RATIO >= array.nbytes and array.dtype.kind in "biuf":
+                same += f" and {guards.constant(checksum)}({ref}) == {checksum(array)}"
         elif array.flags.c_contiguous and array.dtype.kind in "biuf":
             same = f"{guards.constant(self.whole)}.startswith({ref})"  # this compares with no copy
         else:

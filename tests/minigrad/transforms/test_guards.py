@@ -184,7 +184,7 @@ PROGRAMS = {
     """,
     "the environment": """
         os.environ["SOME_SCALE"] = "1"
-        f = lambda x: float(os.environ["SOME_SCALE"]) * x
+        f = lambda x: float(os.getenv("SOME_SCALE")) * x
         def change(): os.environ["SOME_SCALE"] += "1"
     """,
     "a method": """
@@ -277,6 +277,20 @@ PROGRAMS = {
         one = B(); one.a = 2.0; f = one.f
         def change(): one.a += 1
     """,
+    "a method of the base that is replaced": """
+        class A:
+            def f(self, x): return x
+        class B(A):
+            def f(self, x): return super().f(x) + 1
+        f = B().f
+        def change(): A.f = lambda self, x, old=A.f: 2 * old(self, x)
+    """,
+    "views of a dict": """
+        table = {"a": 2.0}
+        numbers, proxy = table.values(), types.MappingProxyType(table)
+        f = lambda x: sum(numbers) * x + proxy["a"]
+        def change(): table["a"] += 1
+    """,
     "an attribute of a function": """
         def f(x): return f.a * x
         f.a = 2.0
@@ -351,6 +365,11 @@ PROGRAMS = {
         A = np.zeros((1000, 1000))
         f = lambda x: A[3, 4] * x + A[7, :3]
         def change(): A[7, 1] += 1
+    """,
+    "a large array that NumPy has scaled": """
+        A = np.ones((50_000, 3))
+        f = lambda x: ((A / 2) @ x).sum()
+        def change(): A[777, 1] += 1
     """,
     "a Tensor": """
         T = mg.Tensor(np.ones((20, 3)))
@@ -667,6 +686,31 @@ def test_a_refused_function_leaves_no_change_and_is_not_tried_again():
             extend.prepare(f, X)
         tries.append(any(entry.name == "_trace_strictly" for entry in caught.traceback))
     assert (log, count, vars(box), tries) == ([], 0, {}, [True, False, False])
+
+
+def test_a_traced_value_cannot_be_carried_in_an_attribute(equals):
+    box = types.SimpleNamespace(u=X)
+
+    def step(dt):
+        box.u = box.u + dt * box.u
+
+    with pytest.raises(mg.TraceError, match=r"box\.u.*mg\.State"):
+        mg.jit(step)(0.5)
+    assert box.u is X
+
+    def stash(x):
+        box.last = 2 * x
+        return box.last + 1
+
+    compiled = mg.jit(stash)
+    equals([compiled(x) for x in (1.0, 2.0, 3.0)], [3, 5, 7])
+    with pytest.raises(mg.TraceError, match="after its trace ended"):
+        mg.jit(lambda x: x + box.last)(1.0)
+
+
+def test_vmap_refuses_a_generator_without_a_seed():
+    with pytest.raises(mg.TraceError, match=r"mg\.random"):
+        mg.vmap(lambda x: x * np.random.default_rng().normal())(X)
 
 
 def test_only_a_function_that_cannot_be_traced_is_refused(monkeypatch):

@@ -89,3 +89,11 @@ def test_in_a_solvers_loop():
     loop = Loop(lambda total, x, fixed: mg.tap(seen.append, total) + x, 0.0, X)
     loop.run(X)
     assert seen == [0, 1, -1] and loop.state == 2
+
+
+def test_under_vmap_it_sees_only_the_examples_that_reach_it(run):
+    seen = []
+    look = lambda x: mg.tap(seen.append, x)
+    f = lambda x: mg.cond(x > 0, lambda x: mg.while_loop(lambda x: x < 4, lambda x: 2 * look(x), x), lambda x: x, x)
+    run(mg.vmap(mg.vmap(f)))(np.stack([X, -X, X]))
+    assert sorted(seen) == [1, 1, 2, 2, 2, 3, 3]
