@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dis
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from functools import partial
 from types import FunctionType, MethodType, TracebackType
 from typing import Any
@@ -21,6 +22,7 @@ from minigrad.transforms.control.cond import COND
 from minigrad.transforms.graphs import Graph
 from minigrad.transforms.guards import changes
 from minigrad.transforms.guards.arguments import ArgumentGuards, Call, Input, Static
+from minigrad.transforms.guards.changes import Watch
 from minigrad.transforms.guards.checks import Check, Ref
 from minigrad.transforms.guards.contents import is_atom
 from minigrad.transforms.guards.instances import own_attributes
@@ -133,7 +135,7 @@ class Attempt:
         self.guards = reach.guards
         self.arguments = ArgumentGuards(reach, call)
         reach.start(call.f, self.arguments.static)
-        self.references = References(self.guards, list(reach.arrays))
+        self.references = References(self.guards, list(reach.arrays), reach.only_written())
         self.watches = reach.watches + reach.hazards.unnamed_draws
         self.flaw: str | None = None  # why the trace serves this call alone
         self.is_unsettled = False  # whether that is only that its own guards no longer hold
@@ -167,17 +169,24 @@ class Attempt:
         return self
 
     def _refuse_carried_value(self) -> None:
-        """If the function has stored a traced value that its next call would compute with, say so now, and undo that."""
-        is_leaked = lambda x: isinstance(x, Tensor) and x.node.value is None
-        if names := [one.name for one in self.watches if any(is_leaked(x) for _, x in walk(one.read()))]:
-            try:
-                self._trace()
-            except TraceError:
-                changes.undo(self.watches)
-                raise TraceError(
-                    f"the function keeps a traced value in {names[0]} for its next call, which compiled code cannot do. "
-                    "Keep it in an mg.State, or return it and pass it back."
-                ) from None
+        """Say so now if the function has stored a traced value that its next call would compute with."""
+
+        def stored(watch: Watch) -> list[Node]:
+            return [x.node for _, x in walk(watch.read()) if isinstance(x, Tensor) and x.node.value is None]
+
+        if not (holders := [watch for watch in self.watches if stored(watch)]):
+            return
+        began = next(clock)
+        with suppress(TraceError):
+            self._trace()
+            newer = [node for watch in holders for node in stored(watch) if node.order > began]
+            if not any(x.order < began and x.value is None for x in ancestors(newer)):
+                return
+        changes.undo(self.watches)
+        raise TraceError(
+            f"the function keeps a traced value in {holders[0].name} for its next call, which compiled code cannot do. "
+            "Keep it in an mg.State, or return it and pass it back."
+        )
 
     def refusal(self, message: str, is_lasting: bool) -> TraceError:
         """Remember a refusal. One that `is_lasting` holds for any values, since those differ at every call."""

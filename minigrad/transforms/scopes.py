@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol
 
@@ -26,7 +26,9 @@ class Switch(NamedTuple):
 
 
 class Lender(Protocol):
-    """Knows which constants are copies of arrays from outside, so that a trace can take them as inputs."""
+    """What `jit` knows of the world outside its trace: above all, which constants are copies of arrays from there."""
+
+    only_written: set[Hashable]  # the places that the function changes and never reads, such as a counter of traces
 
     def copied(self, value: np.ndarray, source: np.ndarray) -> None: ...
 
@@ -42,7 +44,7 @@ class TraceScope(Scope):
 
     def __init__(self, references: Lender | None) -> None:
         super().__init__()
-        outer = next(_open_traces(), None)
+        outer = next(open_traces(), None)
         self.references: Lender | None = outer.references if references is None and outer else references
         self.twins: dict[Node, Node] = {}
         self.switches: dict[int, Switch] = {}  # by the module's id
@@ -88,7 +90,7 @@ class TraceScope(Scope):
         return ancestors(outputs, expand)
 
 
-def _open_traces() -> Iterator[TraceScope]:
+def open_traces() -> Iterator[TraceScope]:
     return (scope for scope in open_scopes() if isinstance(scope, TraceScope))
 
 
@@ -105,14 +107,14 @@ def is_training(module: Any) -> bool:
     if context.evaluating:
         return False
     if context.scope is not None:
-        for scope in _open_traces():
+        for scope in open_traces():
             scope.has_asked_mode |= id(module) not in scope.switches
     return module._training
 
 
 def set_training(module: Any, training: bool) -> None:
     """Set the mode of one module, whose class has `_training = True`. A jitted function does so at each call."""
-    for scope in _open_traces():
+    for scope in open_traces():
         scope.switches.setdefault(id(module), Switch(module, module._training, not scope.has_asked_mode))
     if training:
         vars(module).pop(MODE, None)  # so that it has the structure that it began with

@@ -133,6 +133,8 @@ def trace(
     read = parameters | {cell: node for cell, node in scope.inputs.items() if node is not None}
     swept = set(ancestors(scope.losses, lambda node: scope.is_inside(node) and is_differentiable(node)))
     hidden = [*closed, *read.values(), *([] if stream.key is None else [stream.key.node])]
+    if not {*inputs, *hidden}.issuperset(x for x in reached if x.op is None and scope.is_inside(x)):
+        raise TraceError("a Tensor from the body of a loop, a branch or vmap was used outside it; return it instead")
     graph = Graph(inputs + hidden, [x for x in reached if scope.is_inside(x) and x.op is not None], outputs)
     if scope.references is not None:  # the cache will keep this graph, which must then keep no value alive
         graph.rewire({x: _placeholder(x) for x in hidden if x.value is not None})

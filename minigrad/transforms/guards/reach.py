@@ -14,8 +14,7 @@ import os
 import sys
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection, Hashable, Iterator, Mapping
 from contextvars import ContextVar
 from enum import Enum
 from functools import cached_property, partial
@@ -41,7 +40,7 @@ from minigrad.transforms.guards.bytecode import Step, Use
 from minigrad.transforms.guards.changes import MISSING, Watch
 from minigrad.transforms.guards.checks import Guards, Ref
 from minigrad.transforms.guards.contents import SHARED_BYTES, digest, is_atom
-from minigrad.transforms.guards.hazards import Hazards, draws_from, is_generator
+from minigrad.transforms.guards.hazards import Hazards, is_generator
 from minigrad.transforms.guards.instances import holds_cells, own_attributes
 from minigrad.transforms.guards.libraries import is_fixed, is_library, is_ours
 from minigrad.transforms.scopes import MODE
@@ -61,7 +60,7 @@ _ABOUT_SHAPE = {"shape", "ndim", "size", "dtype"}
 class Reach:
     """All that a call reaches. `start` it before the trace, and `close` it afterwards.
 
-    Unless `thorough`, it only looks for hazards, and its guards are of no use.
+    Unless `thorough`, it only looks for hazards and for writes, and its guards are of no use.
     """
 
     def __init__(self, thorough: bool = True) -> None:
@@ -81,6 +80,7 @@ class Reach:
         self._identities: list[tuple[str, object, Ref]] = []  # what a function that is kept might use later
         self._variables: dict[Use, Ref] = {}  # the closure and the globals of the function that is being read
         self._variables_of: dict[Ref, dict[Use, Ref]] = {}
+        self._read: set[Hashable] = set()  # the variables that are read, as places of watches
         self._done: set[tuple[object, ...]] = set()
 
     def _is_new(self, *task: object) -> bool:
@@ -128,6 +128,14 @@ class Reach:
                 for name in attributes.keys() - ref.children.keys() - {MODE}:
                     guards.require(f"not {guards.constant(instances.gained_cells)}({guards.attribute(ref, name)})", ref)
         guards.distinct(self._distinct)
+
+    def only_written(self) -> set[Hashable]:
+        """The places that are watched, and that no code reads."""
+        read = set(self._read)
+        for number, ref in self.refs.items():
+            read.update((number, name) for name in ref.children)
+            read.update([number] if ref.is_whole or ref.children else [])
+        return {watch.place for watch in self.watches} - read
 
     def require_identities(self, of_arguments: bool) -> None:
         """Guard all that can change by its identity too. An argument's own cells and arrays only if asked."""
@@ -363,11 +371,11 @@ class Reach:
             self._method(ref, owners[0], attribute, "fset")
         elif isinstance(x, Container) and holds_cells(vars(x).get(attribute)):
             self.follow(ref)
-        elif self.thorough:
+        else:
             self.watches.append(changes.watch_attribute(f"{ref.name}.{attribute}", x, attribute))
 
     def _watch(self, ref: Ref) -> None:
-        if self.thorough and self._is_new(ref, Watch):
+        if self._is_new(ref, Watch):
             self.watches += changes.watch_contents(ref.name, ref.value)
 
     # Functions
@@ -424,6 +432,7 @@ class Reach:
                     f"{guards.constant(changes.contents_of)}({expression}) is {guards.constant(MISSING)}", ref
                 )
             elif use.is_read:
+                self._read.add(id(cell))
                 yield guards.load(f"{expression}.cell_contents", cell.cell_contents, name), use
 
     def _used_globals(self, ref: Ref, reading: bytecode.Reading) -> Iterator[tuple[Ref, Use]]:
@@ -439,6 +448,7 @@ class Reach:
                 self.hazards.note(vars(builtins).get(name), name, use)
                 self._names |= use.attributes()
             elif use.is_read:
+                self._read.add((id(namespace.value), name))
                 yield guards.load(f"{namespace}[{guards.constant(name)}]", namespace.value[name], name), use
 
     def _follow_in(self, function: Ref, ref: Ref, use: Use) -> None:
@@ -514,7 +524,8 @@ class Reach:
 
     def _items(self, ref: Ref) -> None:
         x = ref.value
-        self._watch(ref)
+        if self.thorough:
+            self._watch(ref)
         if len(x) > MANY_ITEMS and not (self.thorough and holds_cells(x)):
             return self._digest(ref) if self.thorough else None
         if isinstance(x, dict):
@@ -546,14 +557,3 @@ def _parameter(f: object, number: int) -> Use | None:
 def _is_followed(x: object) -> bool:
     """Whether the walk goes on from x, when that is met inside a library's object."""
     return isinstance(x, (Tensor, State, Container)) or is_generator(x) or not is_library(x)
-
-
-@contextmanager
-def fixed_generators(*reached: object) -> Iterator[None]:
-    """A block for a trace. If it moves a NumPy or Python generator that these objects reach, rewind that and raise."""
-    reach = Reach(thorough=False)
-    reach.start(reached)
-    yield
-    reach.hazards.refuse_draws()
-    if reach.hazards.unseeded is not None:
-        raise draws_from(reach.hazards.unseeded)

@@ -6,6 +6,7 @@ blind to later changes. So each constant that is such a copy, or a view of one, 
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from typing import NamedTuple
 
 import numpy as np
@@ -78,7 +79,8 @@ def _view(array: np.ndarray, offset: int, shape: tuple[int, ...], strides: tuple
 class References:
     """The arrays that a call reaches, and the copies that its trace has made of them."""
 
-    def __init__(self, guards: Guards, arrays: list[Ref]) -> None:
+    def __init__(self, guards: Guards, arrays: list[Ref], only_written: set[Hashable]) -> None:
+        self.only_written = only_written
         self.guards = guards
         self.shared: set[Ref] = set()  # the arrays that have become inputs
         self._copies: dict[int, list[_Copy]] = {}  # by the owner of their memory

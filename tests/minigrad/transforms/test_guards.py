@@ -708,6 +708,36 @@ def test_a_traced_value_cannot_be_carried_in_an_attribute(equals):
         mg.jit(lambda x: x + box.last)(1.0)
 
 
+def test_a_body_may_count_its_traces_but_not_its_iterations():
+    traces = 0
+
+    def f(xs, counts):
+        clock = types.SimpleNamespace(t=0)
+
+        def body(carry, x):
+            nonlocal traces
+            traces += 1
+            if counts:
+                clock.t += 1
+            return carry + x, None
+
+        return mg.scan(body, np.zeros(()), xs)[0] + clock.t
+
+    assert mg.jit(f, 1)(X, False) == 6 and traces == 1
+    with pytest.raises(mg.TraceError, match=r"changes clock\.t"):
+        mg.jit(f, 1)(X, True)
+
+
+def test_a_value_cannot_leave_a_body_by_the_side():
+    def f(xs):
+        seen = []
+        mg.scan(lambda carry, x: (carry, seen.append(2 * x)), 0.0, xs)
+        return seen[-1]
+
+    with pytest.raises(mg.TraceError, match="return it instead"):
+        mg.jit(f)(X)
+
+
 def test_vmap_refuses_a_generator_without_a_seed():
     with pytest.raises(mg.TraceError, match=r"mg\.random"):
         mg.vmap(lambda x: x * np.random.default_rng().normal())(X)
