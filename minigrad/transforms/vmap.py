@@ -23,6 +23,7 @@ from minigrad.transforms.graphs import Graph
 from minigrad.transforms.guards import fixed_generators
 from minigrad.transforms.state import State
 from minigrad.transforms.streams import current_stream
+from minigrad.transforms.taps import TOKEN, join_tokens, split_token
 from minigrad.transforms.tracing import Trace, commit, trace
 
 Axes = int | None | tuple["Axes", ...] | list["Axes"] | dict[Any, "Axes"]
@@ -178,7 +179,14 @@ def _run_on_batch(
         if may_loop and not has_states and (results := run_by_examples(graph, inputs, flags, size)):
             has_axes.extend([True] * len(results))
             return results
+        if TOKEN in traced.written:  # each example has its own token of the taps
+            read = len(args) + len(traced.closed) + traced.cells.index(TOKEN)
+            inputs = substituted(inputs, [read], [split_token(inputs[read], size)])
+            flags[read] = True
         outputs = replay_batched(graph, inputs, flags, size)
+        if TOKEN in traced.written:
+            written = len(traced.results) + traced.written.index(TOKEN)
+            outputs[written] = join_tokens(outputs[written][0]), False
         has_axes.extend(has_axis for _, has_axis in outputs)
         if any(has_axes[len(traced.results) :]):
             raise ValueError(
