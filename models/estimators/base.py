@@ -2,23 +2,29 @@
 
 import dataclasses
 import functools
+import os
 import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import takewhile
 from traceback import walk_stack
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
 from sklearn.base import BaseEstimator
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import Tags, check_random_state
+from sklearn.utils.validation import check_is_fitted
 
 import models
 import optim
 from minigrad import Tensor
 from minigrad.extend import publish
+from models.estimators.export import exported
+
+if TYPE_CHECKING:
+    import onnx
 
 # What an estimator keeps in private: the name in a file or a pickle, which never changes, and the attribute, which may.
 MEMORY = {"seen": "_seen_", "x_units": "_x_units_", "y_units": "_y_units_", "progress": "_progress_"}
@@ -69,6 +75,11 @@ class Estimator(BaseEstimator):
         """Change arguments or their fields. A method or kernel is immutable, so it is replaced by a changed copy."""
         own = super().get_params(deep=False)
         return super().set_params(**_changed(own, params, self))
+
+    def to_onnx(self, path: str | os.PathLike[str] | None = None) -> "onnx.ModelProto":
+        """`predict`, and after it any `predict_proba`, as an ONNX model of the raw columns `X`. See `mg.to_onnx`."""
+        check_is_fitted(self)
+        return exported(self, path)  # type: ignore[arg-type]
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

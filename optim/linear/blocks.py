@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -24,6 +24,7 @@ _EAGER_SECONDS = 1e-3  # of a loss's derivatives on few rows
 _SCORE_SECONDS = 3e-8  # and for each score
 _DENSE_SHARE = 0.05  # with more entries than this, BLAS multiplies sparse columns faster than SciPy does
 _GATHER_COST = 4  # of copying a column, beside multiplying by it
+_GATHERED = 2**16  # entries of X; among fewer, picking the columns in use costs more than it saves
 _SYMMETRIC_COLUMNS = 24  # with fewer, looking for symmetry costs more than it saves
 
 
@@ -73,6 +74,14 @@ def _slopes_and_curvatures(loss: Callable[..., Any], outputs: tuple[int, ...], z
     return value, slopes, curvatures
 
 
+def _value_and_grad(
+    loss: Callable[..., Any], outputs: tuple[int, ...], x: np.ndarray, X: np.ndarray, *rest: np.ndarray
+) -> Any:
+    d = X.shape[1]
+    scores = lambda x: X @ x[:d] + x[d] if len(x) > d else X @ x
+    return mg.value_and_grad(lambda x: _total(loss, outputs, rest, scores(x)))(x)
+
+
 def _times_curvature(
     loss: Callable[..., Any], outputs: tuple[int, ...], z: np.ndarray, u: np.ndarray, *rest: np.ndarray
 ) -> Any:
@@ -90,14 +99,17 @@ class Block:
         self.has_intercept, self.first_row = has_intercept, first_row
         self.n = X.shape[0]
         self.is_dense = isinstance(X, np.ndarray)
-        self.weights = rest[1] if len(rest) == 2 else np.ones(self.n)
         self._kept: dict[bytes, tuple[float, np.ndarray, np.ndarray]] = {}  # the derivatives at the last x
+
+    @cached_property
+    def weights(self) -> np.ndarray:
+        return self.rest[1] if len(self.rest) == 2 else np.ones(self.n)
 
     # Products with X
 
     def scores(self, x: np.ndarray) -> np.ndarray:
         X, w = self.X, x[:-1] if self.has_intercept else x
-        is_by_columns = X.flags.f_contiguous if self.is_dense else X.format == "csc"
+        is_by_columns = X.size > _GATHERED and (X.flags.f_contiguous if self.is_dense else X.format == "csc")
         if is_by_columns and _GATHER_COST * np.count_nonzero(w) < w.size:
             used = np.flatnonzero(w.any(axis=1))
             X, w = X.T[used].T, w[used]
@@ -108,8 +120,12 @@ class Block:
 
     def transposed_times(self, values: np.ndarray) -> np.ndarray:
         """Xᵀ·values, and for the intercept their sum."""
-        sums = self.X.T @ values
+        sums = (values.T @ self.X).T if self.is_dense else self._transposed @ values
         return np.concatenate([sums, values.sum(axis=0, keepdims=True)]) if self.has_intercept else sums
+
+    @cached_property
+    def _transposed(self) -> Matrix:
+        return self.X.T  # which takes SciPy as long as a small product
 
     def squares_times(self, values: np.ndarray) -> np.ndarray:
         """The same with the squares of X's entries."""
@@ -142,6 +158,14 @@ class Block:
         else:
             value, slopes = self.loss.derive(_slopes, self.first_row, self.scores(x), *self.rest)
         return float(value), slopes
+
+    def value_and_grad(self, x: np.ndarray, keep_curvatures: bool = False) -> tuple[float, np.ndarray]:
+        """The total loss and its gradient in x."""
+        if self.loss.jit is True and self.is_dense and self.X.flags.c_contiguous and not keep_curvatures:
+            # Kernels multiply by few columns twice as fast as BLAS does.
+            return self.loss.derive(_value_and_grad, self.first_row, x, self.X, *self.rest)
+        value, slopes = self.slopes(x, keep_curvatures)
+        return value, self.transposed_times(slopes)
 
     def curvature(self, x: np.ndarray) -> Callable[[np.ndarray | float], np.ndarray]:
         """The function that multiplies each row of a matrix by that row's D, the Hessian of its loss in its scores."""

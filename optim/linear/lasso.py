@@ -18,7 +18,7 @@ from optim.linear.sweeps import sweep_columns, sweep_hessian
 MAX_SIZE = 3000  # the side of the largest Hessian that is formed
 FEW = 256  # among so few coefficients, choosing would cost more than it saves
 _LEAST_JOINING, _FIRST_JOINING = 20, 100  # columns
-_ENTRY_COST = 10  # of a sparse entry in a sweep by columns, beside an entry of the Hessian
+ENTRY_COST = 10  # of a sparse entry in a sweep by columns, beside an entry of the Hessian
 _MOST_SWEEPS = 2000
 _EXTRAPOLATED = 5  # sweeps
 
@@ -83,7 +83,7 @@ class Columns(NamedTuple):
             curved = np.vdot(entries.T @ step.reshape(-1, k), pulls.reshape(k, -1).T) - shift @ shift
             return slope @ step + (curved + l2 * step @ step) / 2 + l1_change(w, step, l1)
 
-        sweep_cost = _ENTRY_COST * entries.nnz * k**2 + 10**5
+        sweep_cost = ENTRY_COST * entries.nnz * k**2 + 10**5
         for _ in range(0, _MOST_SWEEPS if size > MAX_SIZE else 20 + size**3 // sweep_cost, _EXTRAPOLATED):
             for before, point in zip(points, points[1:]):
                 point[:] = before
@@ -159,8 +159,7 @@ def aim(
     if tol is not None:
         if not (passes.is_quadratic and tol):  # the model is not exact, so a rough minimum will do
             least = least_subgradient(w, slope, strengths)
-            tol = max(tol, 0.05 * (least @ (least / (model.diagonal + l2))) ** 0.5)
-        tol *= 0.3
+            tol = 0.3 * max(tol, 0.05 * (least @ (least / (model.diagonal + l2))) ** 0.5)
     step = model.minimize(passes, slope, w, strengths, l2, tol)
     direction = np.zeros(x.size)
     direction[entries] = step
@@ -184,7 +183,7 @@ def _suits_columns(passes: Passes, columns: np.ndarray) -> bool:
     if size > MAX_SIZE or isinstance(X, np.ndarray):
         return size > MAX_SIZE
     entries = np.sum(X.indptr[columns + 1] - X.indptr[columns])
-    return size**2 > _ENTRY_COST * entries * passes.k**2
+    return size**2 > ENTRY_COST * entries * passes.k**2
 
 
 def _hold_columns(passes: Passes, x: np.ndarray, columns: np.ndarray, damping: float) -> Columns:

@@ -22,6 +22,7 @@ from optim.methods.search.state import MOVED, RETRY, STUCK, Iterate, Move, evalu
 # The price of a Hessian is in gradients.
 _FREE = 2  # up to this price, every step has a new one
 _CHEAP = 15  # and up to this, the first step has one
+_CHEAP_FOR_GOOD = 30  # the same in least squares, where it is the only one
 _SLOW = 0.2  # a step that leaves more than this share of the decrement may need a better curvature
 _PAIRS = 10  # that L-BFGS keeps
 _FIRST_DAMPING, _LEAST_DAMPING = 1e-2, 1e-10  # as shares of the loss's greatest curvature
@@ -82,8 +83,8 @@ class Solver:
         memory = Memory(Diagonal(x[:0], x[:0]), Aim(x, math.nan), damping=damping)
         if not (math.isfinite(at.value) and np.isfinite(at.grad).all()):
             return at, memory
-        price = self._price(at)
-        return at, self.renewed(at, memory, whole=price <= _CHEAP or (price < np.inf and self._is_wide))
+        price, cheap = self._price(at), _CHEAP_FOR_GOOD if passes.is_quadratic else _CHEAP
+        return at, self.renewed(at, memory, whole=price <= cheap or (price < np.inf and self._is_wide))
 
     def descend(self, at: Iterate, memory: Memory, most: int) -> Iterator[tuple[Iterate, Memory]]:
         """This point and those of further steps, until the decrement is below `tol` or no step helps."""

@@ -70,7 +70,7 @@ class Passes:
         return self.problem.fold(partial(_fold_blocks, self.loss, f, combine, rows), combine)
 
     def value_and_grad(self, x: np.ndarray) -> tuple[float, np.ndarray]:
-        value, grad = self.mean(_value_and_grad, x.reshape(-1, self.k), self.is_small)
+        value, grad = self.mean(Block.value_and_grad, x.reshape(-1, self.k), self.is_small)
         return float(value), grad.ravel()
 
     def hessian_times(self, x: np.ndarray, u: np.ndarray) -> np.ndarray:
@@ -92,7 +92,7 @@ class Passes:
     # What passes cost, in nanoseconds. These need only be right within a factor of two.
 
     def gradient_time(self) -> float:
-        fixed = 2e7 if self.is_distributed else 5e4
+        fixed = 2e7 if self.is_distributed else 5e4 if self.is_small else 5e5
         each_entry = 2 * (1 + self.k / 4) if self.problem.sparse else 0.5 + self.k / 10
         each_row = 15 + 5 * self.k
         return fixed + self.n * (self.problem.width * each_entry + each_row)
@@ -102,11 +102,6 @@ class Passes:
         by_blas = columns**2 / 20 + 3 * columns
         by_entries = 10 * self.problem.width**2 + 300
         return 1e4 + self.n * min(by_blas, by_entries)
-
-
-def _value_and_grad(block: Block, x: np.ndarray, keep_curvatures: bool) -> tuple[float, np.ndarray]:
-    value, slopes = block.slopes(x, keep_curvatures)
-    return value, block.transposed_times(slopes)
 
 
 def _hessian_times(block: Block, x: np.ndarray, u: np.ndarray) -> tuple[np.ndarray]:

@@ -18,7 +18,7 @@ from optim.linear.methods import MOST_MODELS, ProximalNewton, why_not_coordinate
 from optim.linear.newton import Solver
 from optim.linear.passes import Passes
 from optim.linear.problem import LinearSum
-from optim.methods.search.state import Iterate
+from optim.methods.search.state import Iterate, evaluate
 from optim.minimize import minimize
 from optim.penalties import ElasticNet
 from optim.problems.objective import Objective
@@ -90,48 +90,53 @@ def _by_sweeps(passes: Passes, x: np.ndarray, strengths: np.ndarray, tol: float)
     if not np.isfinite(start.value):
         raise ValueError("the loss is not finite at x0; start inside its domain")
     tol *= _residual_size(passes, x) or np.sqrt(abs(start.value))
-    is_tall = passes.size**2 <= passes.n * passes.problem.width and passes.size <= lasso.MAX_SIZE
-    if passes.is_quadratic and (is_tall or passes.size <= _ALL_COLUMNS):
-        return _on_hessian(passes, start, strengths, tol)
-    return _on_rows(passes, start, strengths, tol)
+    if not passes.is_quadratic:
+        return _by_newton(passes, start, strengths, tol)
+    sweep_by_columns = passes.n * passes.problem.width * (lasso.ENTRY_COST if passes.problem.sparse else 1)
+    takes_all = passes.size <= min(max(_ALL_COLUMNS, sweep_by_columns**0.5), lasso.MAX_SIZE)
+    return (_on_hessian if takes_all else _on_working_set)(passes, start, strengths, tol)
 
 
-def _on_rows(passes: Passes, start: Iterate, strengths: np.ndarray, tol: float) -> Found:
-    """The outer loop at each penalty. `last` and `now` hold the values and gradients of the loss alone."""
+def _by_newton(passes: Passes, start: Iterate, strengths: np.ndarray, tol: float) -> Found:
+    """The outer loop at each penalty, with the memory that the last one left."""
     is_coefficient = np.arange(passes.size) < passes.d * passes.k
     solver = Solver(passes, strengths[0, 0] * is_coefficient, strengths[0, 1], tol, by_sweeps=True)
-    last, now, memory = start, start, None
+    at, memory = solver.start(start.x)
+    last = at.x
     for (l1, l2), reach in zip(strengths.tolist(), _reaches(strengths)):
         solver.penalize(l1 * is_coefficient, l2)
-        if memory is None:
-            at, memory = solver.start(start.x)
-        else:
-            at = _with_ridge(_extrapolated(passes, last, now, reach), solver.ridge)
-            memory = solver.aimed(at, memory)
-        at, memory = solver.solve(at, memory, MOST_MODELS)
-        last, now = now, _with_ridge(at, -solver.ridge)
+        ahead = evaluate(solver, at.x + reach * (at.x - last))
+        last, at = at.x, ahead if np.isfinite(ahead.value) else evaluate(solver, at.x)
+        at, memory = solver.solve(at, solver.aimed(at, memory), MOST_MODELS)
         is_close = memory.aim.decrement <= tol  # then the rest of the way needs no line search
         yield at.x + memory.aim.direction if is_close else at.x, solver.has_converged(at, memory)
 
 
-def _extrapolated(passes: Passes, last: Iterate, now: Iterate, reach: float) -> Iterate:
-    step = reach * (now.x - last.x)
-    if not step.any():
-        return now
-    if passes.is_quadratic:  # the gradient is linear in x
-        grad = now.grad + reach * (now.grad - last.grad)
-        return Iterate(now.x + step, now.value + (now.grad + grad) @ step / 2, grad)
-    ahead = Iterate(now.x + step, *passes.value_and_grad(now.x + step))
-    return ahead if np.isfinite(ahead.value) else now
-
-
-def _with_ridge(at: Iterate, ridge: np.ndarray) -> Iterate:
-    pull = ridge * at.x
-    return Iterate(at.x, at.value + pull @ at.x / 2, at.grad + pull)
+def _on_working_set(passes: Passes, start: Iterate, strengths: np.ndarray, tol: float) -> Found:
+    """Least squares is its own quadratic model, so it needs only the inner solver, and its gradient is linear in x."""
+    is_coefficient = np.arange(passes.size) < passes.d * passes.k
+    columns = lasso.newcomers(passes, np.arange(0), start.x, start.grad, strengths[0, 0] * is_coefficient)
+    model = lasso.working_set(passes, start.x, columns, 0.0, may_sweep=True)
+    last = now = np.array([start.x, start.grad])
+    for (strength, l2), reach in zip(strengths.tolist(), _reaches(strengths)):
+        last, now = now, now + reach * (now - last)
+        (x, grad), l1, is_solved = now, strength * is_coefficient, False
+        for _ in range(MOST_MODELS):
+            joining = lasso.newcomers(passes, model.columns, x, grad, l1)
+            if joining.size:
+                model = lasso.extended(passes, model, joining, may_sweep=True)
+            elif is_solved:
+                break
+            aim = lasso.aim(passes, model, x, grad + l2 * is_coefficient * x if l2 else grad, l1, l2, tol)
+            x += aim.direction
+            grad[:] = start.grad + passes.hessian_times(x, x - start.x)
+            # Where sweeps crawl, an exact solution takes over, but only within the size of a Hessian.
+            is_solved = model.diagonal.size <= lasso.MAX_SIZE or aim.decrement <= tol
+        yield x, is_solved
 
 
 def _on_hessian(passes: Passes, start: Iterate, strengths: np.ndarray, tol: float) -> Found:
-    """Least squares is its own quadratic model, so with the Hessian of all columns the rows are not read again."""
+    """The same with the Hessian of all columns, after which the rows are not read again."""
     size = passes.d * passes.k
     gram = lasso.form_gram(passes, start.x, np.arange(passes.d))
     w0, b0 = start.x[:size], start.x[size:]
