@@ -5,7 +5,7 @@ basis here is one in which J's columns are orthonormal, found by a QR factorizat
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -118,7 +118,7 @@ class LinearOptimum(DesignOptimum):
             gradient, hessian = gradient @ self.contrasts, turn.T @ hessian @ turn
         return self._with_penalty(v, gradient.ravel(), hessian)
 
-    def spread(self, leaves_out: bool) -> np.ndarray:
+    def spread(self, leaves_out: bool) -> Sequence[np.ndarray | float]:
         x = self.v.reshape(-1, self.outputs)
 
         def term(block: Block) -> tuple[np.ndarray]:
@@ -138,9 +138,9 @@ class LinearOptimum(DesignOptimum):
                 curvatures = own / np.maximum(np.sum(pulls * directions, axis=1), 1e-300)
             # However small a slope is, a message can then name the parameters that it pulls.
             gradients = directions * np.where(lengths == 0, 1e-150, lengths)
-            return (self._second_moment(gradients, curvatures * leaves_out, block.weights),)
+            return (self._second_moment(gradients, curvatures * leaves_out, self._repeats(block.weights)),)
 
-        return self.passes.mean(term, rows=self.block_rows)[0]
+        return *self.passes.mean(term, rows=self.block_rows), 0, 0, 0  # plain HC3, as other libraries have it
 
     def check_spread(self, covariance: np.ndarray) -> None:
         """The leverages have shown whatever this could."""
@@ -195,16 +195,17 @@ class ResidualOptimum(DesignOptimum):
         products = self._along(self.v, np.ascontiguousarray(self.basis.T))[2]
         return self._inverted(self._with_penalty(self.v, self.gradient, products @ self.basis)[1])
 
-    def spread(self, leaves_out: bool) -> np.ndarray:
-        def term(block: Batch) -> tuple[np.ndarray]:
+    def spread(self, leaves_out: bool) -> Sequence[np.ndarray | float]:
+        def term(block: Batch) -> Sequence[np.ndarray | float]:
             jacobian, residuals = self._linearized(self.v, block)
             jacobian = jacobian @ self.basis  # in which H is the identity
             gradients = np.einsum("ijk,ij->ik", jacobian, residuals)
             own = np.sum(np.einsum("ijk,ik->ij", jacobian, gradients) ** 2, axis=1)
             curvatures = own / np.maximum(np.sum(gradients**2, axis=1), 1e-300)
-            return (self._second_moment(gradients, curvatures * leaves_out, self._weights(block)),)
+            rows = gradients, curvatures * leaves_out, self._repeats(self._weights(block))
+            return self._second_moment(*rows), *self._dispersions(*rows)
 
-        return self._mean(term)[0]
+        return self._mean(term)
 
     def _mean_squares(self) -> np.ndarray:
         residuals = self._augmented[:, -1:]

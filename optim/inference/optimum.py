@@ -5,7 +5,7 @@ better one for the problems that have a design matrix.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -24,6 +24,8 @@ Total = Callable[[Tree, Batch], Tensor]
 
 SINGULAR = 1e-13  # a direction with this share of the greatest curvature, or spread, has only rounding
 BLOCK_NUMBERS = 2**20  # rows × parameters held at once
+_HIGH_LEVERAGE = 1 / 3
+_ALONE = 1e-8  # a row whose leverage is this near to 1 determines some direction by itself
 _EAGER_SECONDS = 3e-3  # of a small Hessian
 
 
@@ -130,27 +132,35 @@ class Optimum:
         """H⁻¹CH⁻¹/n, where C is the second moment of the rows' gradients (White, 1982).
 
         A row pulls the optimum towards itself, and so shrinks its own gradient by 1 − its leverage. With `leaves_out`
-        that is undone, as if the row had been left out of the fit (HC3; MacKinnon and White, 1985).
+        that is undone, as if the row had been left out of the fit (HC3; MacKinnon and White, 1985). Where one
+        row still has much of the say, no variance is less than it would be if all rows had the same noise.
         """
-        spread = self.spread(leaves_out)
+        spread, dispersions, informative, dominant = self.spread(leaves_out)
         bread = self.basis @ self.bread
-        return bread @ spread @ bread.T / self.problem.n
+        covariance = bread @ spread @ bread.T / self.problem.n
+        if not dominant:
+            return covariance
+        # The noise of a row that nearly determines a parameter shows in one residual, which is often small by chance.
+        count = self.sample.count
+        pooled = dispersions / informative * count / max(count - self.free.sum(), 1)
+        factors = np.sqrt(np.fmax(pooled * self.inverse_information().diagonal() / covariance.diagonal(), 1))
+        return covariance * np.outer(factors, factors) if np.isfinite(factors).all() else covariance
 
     @property
     def bread(self) -> np.ndarray:
         return self.inverse
 
-    def spread(self, leaves_out: bool) -> np.ndarray:
-        """C, in the basis."""
+    def spread(self, leaves_out: bool) -> Sequence[np.ndarray | float]:
+        """C, in the basis, and the means of `_dispersions`."""
         of_rows = self._compiled(_row_derivatives, self.problem.total)
         inverse = self.basis @ self.inverse @ self.basis.T
 
-        def term(block: Batch) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        def term(block: Batch) -> Sequence[np.ndarray | float]:
             values, gradients, curvatures = of_rows(self.v, inverse, block)
-            moment = self._second_moment(gradients @ self.basis, curvatures * leaves_out, self._weights(block))
-            return values.sum(), np.abs(values).sum(), moment
+            rows = gradients @ self.basis, curvatures * leaves_out, self._repeats(self._weights(block))
+            return values.sum(), np.abs(values).sum(), self._second_moment(*rows), *self._dispersions(*rows)
 
-        value, size, spread = self._mean(term)
+        value, size, *spread = self._mean(term)
         if not abs(value - self._raw[0]) <= math.sqrt(self.objective.eps) * size:
             raise ValueError(
                 "the loss is not a mean of terms that each depend on one row alone, and robust errors need that. If it "
@@ -161,23 +171,32 @@ class Optimum:
     def _weights(self, block: Batch) -> np.ndarray:
         return np.broadcast_to(self.problem.relative_weights(block), len(block[0]))  # type: ignore[attr-defined]
 
-    def _second_moment(self, gradients: np.ndarray, curvatures: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    def _repeats(self, weights: np.ndarray) -> np.ndarray | float:
+        """How many observations each row stands for. One of weight 0 adds nothing, whatever it is divided by."""
+        if self.sample.importance or getattr(self.problem, "weights", None) is None:
+            return 1.0
+        return np.where(weights > 0, weights * self.sample.count / self.problem.n, 1.0)
+
+    def _second_moment(self, gradients: np.ndarray, curvatures: np.ndarray, repeats: np.ndarray | float) -> np.ndarray:
         """Σggᵀ/(1 − h)² over the observations in some rows.
 
         `curvatures` are the rows' own along their pulls u = H⁻¹g, as shares of the mean Hessian's: uᵀHᵢu/uᵀHu.
         """
-        n, repeats = self.problem.n, 1.0
-        if self.problem.weights is not None and not self.sample.importance:  # type: ignore[attr-defined]
-            repeats = np.where(weights > 0, weights * self.sample.count / n, 1.0)
-        rests = 1 - curvatures / (n * repeats)
-        if rests.min() < 1e-8:
+        rests = 1 - curvatures / (self.problem.n * repeats)
+        if rests.min() < _ALONE:
             # Where other rows curve downwards, a leverage may pass 1. That is a large pull, and no error.
-            is_alone = (np.abs(rests) < 1e-8) | ((rests < 0) & (repeats < 1))
+            is_alone = (np.abs(rests) < _ALONE) | ((rests < 0) & (repeats < 1))
             if is_alone.any():
                 row = is_alone.argmax()
                 raise self._alone(1 - rests[row], gradients[row], np.min(repeats) < 1)
         rows = gradients.T / rests
         return rows / repeats @ rows.T
+
+    def _dispersions(self, gradients: np.ndarray, curvatures: np.ndarray, repeats: np.ndarray | float) -> list[float]:
+        """Σ gᵀH⁻¹g/curvature, which in least squares is Σr²; the rows in that sum; and the rows of high leverage."""
+        is_curved = curvatures > 0
+        squares = np.sum(gradients @ self.inverse * gradients, axis=1)[is_curved] / curvatures[is_curved]
+        return [squares.sum(), is_curved.sum(), np.sum(curvatures > _HIGH_LEVERAGE * self.problem.n * repeats)]
 
     def _alone(self, leverage: float, gradient: np.ndarray, has_fractions: bool) -> ValueError:
         pulled = self.involved(self.inverse @ gradient[:, None]) if gradient.any() else "a parameter"

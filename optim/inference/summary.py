@@ -45,7 +45,8 @@ def summary(
     The robust covariance is H⁻¹[Σwᵢgᵢgᵢᵀ/(1 − hᵢ)²]H⁻¹, where H = ΣwᵢHᵢ plus Σw times the penalty's Hessian, and gᵢ and
     Hᵢ are a row's gradient and Hessian. Its leverage hᵢ is uᵀHᵢu/uᵀHu along u = H⁻¹gᵢ, which in a linear model makes
     this HC3. Student's t has Σw − p degrees of freedom for the p parameters of one output. Sampling weights put wᵢ²,
-    wᵢhᵢ and n − p in their places. Where no table would be right, a ValueError names the cause.
+    wᵢhᵢ and n − p in their places. In a model that is no `LinearSum`, a leverage above 1/3 also keeps each error from
+    falling below what equal noise would give. Where no table would be right, a ValueError names the cause.
 
     >>> import optim
     >>> line = optim.LinearSum(optim.losses.squared, [[0], [1], [2], [3], [4]], [1, 3, 4, 8, 9], intercept=True)

@@ -156,10 +156,9 @@ def aim(
     level = grad[first_intercept:] @ model.root
     w, strengths = x[entries], l1[entries]
     slope = grad[entries] - model.coupling @ level  # as it will be once the intercept has moved
-    if tol is not None:
-        if not (passes.is_quadratic and tol):  # the model is not exact, so a rough minimum will do
-            least = least_subgradient(w, slope, strengths)
-            tol = 0.3 * max(tol, 0.05 * (least @ (least / (model.diagonal + l2))) ** 0.5)
+    if tol is not None and not (passes.is_quadratic and tol):  # the model is not exact, so a rough minimum will do
+        least = least_subgradient(w, slope, strengths)
+        tol = 0.3 * max(tol, 0.05 * (least @ (least / (model.diagonal + l2))) ** 0.5)
     step = model.minimize(passes, slope, w, strengths, l2, tol)
     direction = np.zeros(x.size)
     direction[entries] = step

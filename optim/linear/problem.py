@@ -40,8 +40,6 @@ class LinearSum(FiniteSum):
     (0.0, 5.0)
     """
 
-    is_linear = True  # BRIDGE
-
     def __init__(
         self,
         loss: Callable[..., Any],

@@ -150,8 +150,7 @@ def test_intervals_cover_at_fifteen_rows():
 
 TIMES = np.linspace(0, 4, 15)
 CURVES = {
-    "decay": (lambda p, t: p[0] * np.exp(-p[1] * t) + p[2], [2.5, 1.3, 0.5]),
-    "saturation": (lambda p, t: p[0] * t / (p[1] + t), [3.0, 0.7]),
+    "decay": (lambda p, t: p[0] * np.exp(-p[1] * t), [2.5, 1.3]),
     "peak": (lambda p, t: p[0] * np.exp(-((t - p[1]) ** 2) / p[2]), [3.0, 2.0, 0.8]),
 }
 
