@@ -85,13 +85,15 @@ def negligible(
     eps = objective.eps
     value = at.value + objective.kink(at.x)
     travel = abs(at.x - first.x)
-    of_x = lambda size: (curvatures * (ULPS * eps * size) ** 2).sum() / 2
-    # A search that has run off to where rounding blurs the function's features must not take that for a minimum.
-    is_resolved = of_x(travel) <= eps**0.75 * (abs(value) + abs(first.value))
-    size = choose(is_last, ULPS * np.maximum(abs(at.x), travel), abs(at.x))
-    share = choose(is_small, choose(is_last, ULPS * eps * ONE, eps**2 * ONE), ZERO)
+    cost = lambda size: (curvatures * (ULPS * eps * size) ** 2).sum() / 2
+    is_resolved = lambda size: cost(size) <= eps**0.75 * (abs(value) + abs(first.value))
+
     of_value = rounding(objective, at._replace(value=value), noise)
-    return of_value + choose(is_resolved, of_x(size), ZERO) + share * abs(first.value - value)
+    size = choose(is_last, ULPS * np.maximum(abs(at.x), travel), abs(at.x))
+    of_x = choose(is_resolved(travel), cost(size), ZERO)
+    of_gain = choose(is_small, choose(is_last, ULPS * eps * ONE, eps**2 * ONE), ZERO) * abs(first.value - value)
+    # A search that has run off to where rounding blurs the function's features must not take that for a minimum.
+    return choose(is_resolved(np.minimum(abs(at.x), travel)), of_value + of_x + of_gain, ZERO)
 
 
 def is_minimum(objective: FlatObjective, at: Iterate, first: Iterate, is_small: bool, steps: Count | int) -> bool:
@@ -252,10 +254,13 @@ def measure_noise(objective: FlatObjective, at: Iterate, first: Iterate) -> Numb
         return choose(np.isfinite(error) & (error > worst), error, worst), count + 1
 
     least = np.maximum(np.finfo(np.float64).tiny, 2 * rounding(objective, at))
-    return ULPS * loop(lambda carry: carry[1] < _NOISE_SAMPLES, sample, (least, NONE))[0]
+    worst, _ = loop(lambda carry: carry[1] < _NOISE_SAMPLES, sample, (least, NONE))
+    # More than this is no rounding of the value, but a feature of the function that is finer than x can resolve.
+    most = least + eps**0.5 * abs(at.value) + eps**0.75 * abs(first.value - at.value)
+    return np.minimum(ULPS * worst, most)
 
 
 def is_far_down(objective: FlatObjective, at: Iterate, first: Iterate) -> Flag:
-    """Whether a search has gone so far, and so far below 0, that its start is lost in rounding."""
+    """Whether a search has gone down, below 0, and so far that its start is lost in rounding."""
     is_far = objective.eps**0.75 * abs(at.x).max() > np.maximum(abs(first.x).max(), 1.0)
-    return is_far & (at.value < -abs(first.value))
+    return is_far & (at.value < np.minimum(first.value, 0))
