@@ -26,6 +26,7 @@ from optim.methods.search.quasi_newton import BFGS, LBFGS
 from optim.minimize import find_root, minimize
 from optim.optimizer import Optimizer
 from optim.penalties import L1, L2, Ball, Box, ElasticNet, L1Ball, Penalty, Simplex
+from optim.pictures import plot_landscape
 from optim.problems.base import Problem
 from optim.problems.least_squares import LeastSquares
 from optim.problems.noisy import Noisy
@@ -85,6 +86,7 @@ __all__ = [
     "Summary",
     "Solution",
     "argmin",
+    "plot_landscape",
     "solve",
     "compare",
     "confidence_interval",
