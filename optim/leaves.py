@@ -22,7 +22,7 @@ _EPS = {char: float(np.finfo(char).eps) for char in "fd"}
 
 def number(value: TensorLike) -> Tensor:
     """A scalar that leaves float32 alone, as a Python number does, but never enters generated source."""
-    return as_number(value if isinstance(value, Tensor) else Tensor(np.float64(value)))
+    return as_number(value if isinstance(value, Tensor) else Tensor(np.asarray(value, np.float64)))
 
 
 def as_tensor(value: TensorLike) -> Tensor:
@@ -150,7 +150,7 @@ class Layout:
             return to_numpy(leaves[0]).astype(dtype).ravel()
         return np.concatenate([to_numpy(leaf).ravel() for leaf in leaves], dtype=dtype, casting="unsafe")
 
-    def split(self, vector: np.ndarray | Tensor, dtype: DTypeLike = None) -> Leaves:
+    def split(self, vector: np.ndarray | Tensor, dtype: DTypeLike | None = None) -> Leaves:
         """The leaves, in their own dtypes unless one is given. They may be views of the vector."""
         leaves, end = [], 0
         for like in self.start:

@@ -74,7 +74,8 @@ class Result:
         if name not in self.__dataclass_fields__:
             raise AttributeError(f"a Result has no attribute {name!r}")
         maker = vars(self).get("_makers", {}).get(name)
-        value = vars(self)[name] = maker(self) if maker else self.__dataclass_fields__[name].default_factory()  # type: ignore[misc]
+        default: Any = self.__dataclass_fields__[name].default_factory
+        value = vars(self)[name] = maker(self) if maker else default()
         return value
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":

@@ -8,6 +8,7 @@ axis. Whatever it does not recognize counts as mixing the rows, so a "yes" can b
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from enum import Enum
 from typing import Any, NamedTuple
@@ -41,9 +42,7 @@ class RowAnalysis(NamedTuple):
     """What `analyze_rows` found."""
 
     uses: list[RowUse]  # of each leaf of the result. It is APART only if its first axis has one entry for each row
-    few: Trace  # with FEW_ROWS rows
-    many: Trace
-    count: int  # of the rows in `many`
+    traced: Trace  # with the larger number of rows
 
 
 def analyze_rows(f: Callable[..., Any], rows: Any, *shared: Any) -> RowAnalysis:
@@ -70,7 +69,7 @@ def analyze_rows(f: Callable[..., Any], rows: Any, *shared: Any) -> RowAnalysis:
     few, many = trace_with(FEW_ROWS), trace_with(count)
     forms = [_Form(RowUse.APART, 1)] * len(arrays) + [_SHARED] * (len(many.graph.inputs) - len(arrays) - many.draws)
     found = _Sweep(few.graph, many.graph, count).run(forms + [_RANDOM] * many.draws)
-    return RowAnalysis([_use(form, y, count) for form, y in zip(found, many.results)], few, many, count)
+    return RowAnalysis([_use(form, y, count) for form, y in zip(found, many.results)], many)
 
 
 def treats_rows_apart(f: Callable[..., Any], *rows: Any) -> bool:
@@ -85,7 +84,7 @@ def treats_rows_apart(f: Callable[..., Any], *rows: Any) -> bool:
         analysis = analyze_rows(lambda rows: f(*rows), rows)
     except Exception:  # it cannot be traced, or takes only one number of rows
         return False
-    return all(use is RowUse.APART for use in analysis.uses) and not analysis.many.written
+    return all(use is RowUse.APART for use in analysis.uses) and not analysis.traced.written
 
 
 class _Form(NamedTuple):
@@ -106,6 +105,7 @@ _LAST_AXES |= dict.fromkeys(["cholesky", "eigh", "svd", "qr", "pinv", "det", "de
 _LAST_AXES |= dict.fromkeys(["cofactors", "cofactor_slope"], 2)
 _NAMED_AXES = {"sum", "max", "min", "norm", "cumsum", "log_softmax", "concatenate"}
 _UNCHANGED = {"identity", "stop_gradient", "no_grad", "broadcast_to", "pick", "custom_vjp", "barrier"}
+_WINDOWED = {"slice", "embed", "update"}
 _MOVES = {"reshape", "transpose", "broadcast_to"}
 _LINEAR = _MOVES | {"identity", "astype", "negative", "add", "subtract", "sum", "slice", "concatenate"}
 
@@ -187,10 +187,11 @@ class _Sweep:
             return _MIXED
         if RowUse.POSITIONS in uses:
             return self._of_positions(node, inputs)
-        if bodies := [
-            (body, self.twins[node].params[key]) for key, body in node.params.items() if isinstance(body, Graph)
-        ]:
+        twin = self.twins[node].params
+        if bodies := [(body, twin[key]) for key, body in node.params.items() if isinstance(body, Graph)]:
             return self._of_control(node, inputs, bodies)
+        if name in _WINDOWED and sum(map(operator.ne, node.params["window"], twin["window"])) > len(axes):
+            return _MIXED  # as in w[len(x) % 2]
         power = _power(name, inputs)
         if power is NotImplemented:
             return _MIXED
@@ -214,7 +215,7 @@ class _Sweep:
     def _of_reshape(self, node: Node, stride: int | None, power: int | None) -> _Form:
         """Rows lie as far apart in memory as before, and must still fall within one axis."""
         (x,) = node.inputs
-        (before,), (after,) = self._row_axes(x) or (), self._row_axes(node) or ()
+        before, after = (self._row_axes(x) or []) + (self._row_axes(node) or [])
         stride = stride or x.shape[before] // self.count
         stride, rest = divmod(stride * math.prod(x.shape[before:][1:]), math.prod(node.shape[after:][1:]) or 1)
         fits = stride and not rest and node.shape[after] % (stride * self.count) == 0
@@ -227,7 +228,7 @@ class _Sweep:
             return False
         if name in _NAMED_AXES:
             return axis in params.get("axes", (params.get("axis"),))
-        if name in ("slice", "embed", "update"):
+        if name in _WINDOWED:
             is_whole_array = name == "slice" or (name == "update" and place == 0)
             kept = [part for part in params["window"] if is_whole_array or isinstance(part, range)]
             return -axis <= len(kept) and kept[axis] != range(shape[axis])
@@ -256,7 +257,9 @@ class _Sweep:
         stride = strides.pop() if strides else None
         if name == "add" or name in _MOVES:
             return _Form(RowUse.POSITIONS, stride) if name != "reshape" or stride is None else _MIXED
-        if name not in ("take", "scatter") or [form.use is RowUse.POSITIONS for form in inputs[::2]].count(True):
+        if name not in ("take", "scatter") or any(
+            form.use is RowUse.POSITIONS for form in inputs[::2]
+        ):  # not the index
             return _MIXED
         table, index = node.inputs[:2]
         axes, span = self._row_axes(index), _span(index)

@@ -127,7 +127,9 @@ def fold(problem: Any, f: Callable[[Any], Any], combine: Callable[[Any, Any], An
 def _visit(packed: bytes, dtypes: list[np.dtype], rows: range, *blocks: Any) -> Any:
     problem, f = pickle.loads(packed)
     # What comes off a network may lie at any address, and NumPy would then add it up in another order.
-    batch = tuple(borrow(np.require(block, _at_least(block, dtype), "AE")) for block, dtype in zip(blocks, dtypes))
+    batch = tuple(
+        borrow(np.require(block, _at_least(block, dtype), ["A", "E"])) for block, dtype in zip(blocks, dtypes)
+    )
     with np.errstate(all="ignore"), mg.no_grad():
         return f(problem.part(batch, rows.start))
 

@@ -142,7 +142,7 @@ def _collect(arrays: dict[str, Data], name: str, data: Data) -> object:
         return {key: _collect(arrays, f"{name}[{key!r}]", part) for key, part in data.items()}
     if isinstance(data, tuple) and _holds_arrays(data):
         parts = [_collect(arrays, f"{name}[{i}]", part) for i, part in enumerate(data)]
-        return type(data)(*parts) if hasattr(data, "_fields") else tuple(parts)
+        return getattr(data, "_make", tuple)(parts)
     arrays[name] = Expanded(name, data) if is_sparse(data) else data
     return len(arrays) - 1
 

@@ -33,7 +33,7 @@ class RowSource(Source):
         else:
             count = min(count, self.numbers.steps_left(first, self.batch_size))
             (rows,) = self.numbers.take(first, first + count * self.batch_size)
-        draws = {"rows": rows.reshape(count, self.batch_size)}
+        draws: Draws = {"rows": rows.reshape(count, self.batch_size)}
         if gathers:
             draws["batch"] = by_step(as_dense(self.table[rows]), count)
         return count, draws

@@ -20,7 +20,7 @@ from minigrad import Tensor
 from minigrad.extend import flatten, sandbox
 from optim import methods
 from optim.data.checks import checksum, is_plain
-from optim.data.rows import OnDask, Streamed, Table
+from optim.data.rows import Streamed, Table
 from optim.data.sources import Batch, Source
 from optim.leaves import FIXED, Layout, Leaves, Tree, lists_as_arrays, number
 from optim.penalties import Bounds, Box, Constraint, Penalty
@@ -53,25 +53,8 @@ class Problem:
     is_exact = True  # whether a method may see the exact value and gradient
 
     # BRIDGE
-    is_piece = False
     has_rows = property(lambda self: isinstance(self.rows, Table))
-    is_endless = property(lambda self: isinstance(self.rows, Streamed))
-    runs_dry = property(lambda self: self.is_endless and self.rows.ends)
-    chunked = property(lambda self: isinstance(self.rows, OnDask))
-    parts = property(lambda self: getattr(self.rows, "chunks", 1))
-    first_row = property(lambda self: getattr(self.rows, "first_row", 0))
-    has_objective, is_linear, has_residuals, sparse = True, False, False, False
-
-    def name_on(self, layout: Layout) -> None:
-        return None
-
-    def try_loss(self, points: Any, head: Batch) -> Survey:
-        return Survey()
-
-    def why_not_compilable(self, layout: Layout, head: Batch) -> str | None:
-        return None
-
-    # END BRIDGE
+    is_linear = False
 
     # Full passes
 
@@ -233,9 +216,7 @@ class Function(Problem):
         self.total = partial(_scalar, f)
 
     def survey(self, layout: Layout, head: Batch = ()) -> Survey:
-        return remembered(
-            self.f, self.total, layout, (), partial(survey_function, partial(self.total, batch=()), layout)
-        )
+        return remembered(self.f, self.total, layout, (), partial(survey_function, lambda x: self.total(x, ()), layout))
 
 
 def as_problem(problem: Problem | Callable[[Tree], Any]) -> Problem:

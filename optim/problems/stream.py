@@ -100,7 +100,6 @@ class Equation(Stream):
     """E h(x, *batch) = 0, the problem of `find_root`. h stands in for the loss and for its gradient."""
 
     saved_as = "Equation"
-    has_objective = False  # BRIDGE
 
     def _total(self, row_loss: Loss) -> Callable[[Tree, Batch], Any]:
         return lambda x, batch: row_loss(x, *batch)

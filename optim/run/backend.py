@@ -90,7 +90,7 @@ class Series:
 
 def _series_of(run: Run) -> Series:
     """It lasts as long as the loss reaches the same values, since only then does compiled code serve again."""
-    key = "series", type(run.plan.method), run.plan.batch_size, run.objective.problem.n
+    key = "series", type(run.plan.method).__name__, run.plan.batch_size, run.objective.problem.n
     return run.objective.survey.notes.setdefault(key, Series())
 
 

@@ -18,7 +18,8 @@ from optim.run.history import History
 from optim.run.states import FORMAT, check_format
 
 KIND = "optim checkpoint"
-INTERVAL = 3.0  # seconds between saves, unless saving is so slow that this would cost over 5% of the run
+INTERVAL = 3.0  # seconds between saves, unless saving is so slow that this would cost more than
+SAVING_SHARE = 0.05  # of the run
 
 
 class Checkpoint:
@@ -35,7 +36,7 @@ class Checkpoint:
                 self._resume(mg.load(self.path))
             self.save(essential=True)  # a path that cannot be written is found out before any work
 
-    def _resume(self, saved: Any) -> None:
+    def _resume(self, saved: object) -> None:
         """A checkpoint of anything else is refused, and left alone."""
         if not isinstance(saved, dict) or saved.get("kind") != KIND:
             raise ValueError(f"{self.path} is not a checkpoint; choose another path")
@@ -56,16 +57,11 @@ class Checkpoint:
         history.rows, history.latest = kept["rows"], kept["latest"]
         history.offered, history.stride = kept["offered"], kept["stride"]
         history.best_score, history.waited = kept["best_score"], kept["waited"]
-        history.first, history.finite, history.best = (p and _as_point(run, *p) for p in kept["points"])
-        if history.first and not history.first.is_exact:  # it had a pass, as the start of any run that is saved
-            history.first = history.first._replace(is_exact=True)
-        if (
-            history.finite
-            and history.is_current()
-            and not run.knows_point
-            and (history.finite.has_gradient or not run.plan.tol)
-        ):
-            run.measured = steps, history.finite  # a stream's running loss cannot be measured again
+        first, history.finite, history.best = (p and _as_point(run, *p) for p in kept["points"])
+        history.first = first and first._replace(is_exact=True)  # the start of a run that is saved has had its pass
+        # A running loss cannot be measured again.
+        if history.finite and history.is_current() and run.plan.has_running_loss:
+            run.measured = steps, history.finite
 
     def save(self, essential: bool = False) -> None:
         """Write atomically. Unless the save is `essential`, a failure costs a warning and not the run."""
@@ -88,7 +84,7 @@ class Checkpoint:
                 raise
             warnings.warn(f"step {run.steps} was not saved, so {self.path} is out of date: {error}", RuntimeWarning, 2)
         now = time.monotonic()
-        self.due = now + max(INTERVAL, 20 * (now - began))
+        self.due = now + max(INTERVAL, (now - began) / SAVING_SHARE)
 
     def save_if_due(self) -> None:
         if time.monotonic() > self.due:

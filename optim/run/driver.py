@@ -56,10 +56,13 @@ class Driver:
         """The result after Ctrl-C, which must not wait for a long pass."""
         run = self.run
         is_quick = run.steps and pass_seconds(run.objective, bool(run.objective.jit)) < QUICK_SECONDS
-        if is_quick or run.is_measured() or run.knows_point or run.plan.has_running_loss:
-            point = self.history.best or run.point(with_statistics=True)
+        needs_no_pass = run.is_measured() or run.knows_point or run.plan.has_running_loss
+        if self.history.best:
+            point = self.history.best
+        elif is_quick or needs_no_pass:
+            point = run.point(with_statistics=True)
         else:
-            point = self.history.best or run.with_statistics(Point(run.answer(), math.nan, math.nan, run.cells()))
+            point = run.with_statistics(Point(run.answer(), math.nan, math.nan, run.cells()))
         if not point.is_exact:
             point = self._exact(point) if is_quick else Point(point.x, math.nan, math.nan, point.cells)
         return self._report("stopped", point, self.history.first)
@@ -123,9 +126,8 @@ class Driver:
         if start is None or start.has_gradient or isinstance(run.objective.problem.rows, Streamed):
             return start
         if not start.is_exact:
-            start = start._replace(
-                value=run.first_loss() + float(run.objective.ridge(start.x) + run.objective.kink(start.x))
-            )
+            penalty = run.objective.ridge(start.x) + run.objective.kink(start.x)
+            start = start._replace(value=run.first_loss() + float(penalty))
         if status != "diverged" and run.point().value <= start.value:
             history.first = start
         else:
@@ -147,9 +149,7 @@ class Driver:
         run, plan, objective = self.run, self.run.plan, self.run.objective
         rows = self.history.kept_rows()
         makers: Makers = {"history": lambda _: as_arrays(rows)}
-        if status == "diverged":
-            makers["last"] = lambda _, layout=objective.layout: layout.tree(layout.split(point.x), point.cells)  # type: ignore[misc]
-        else:
+        if status != "diverged":
             makers |= run.details(is_final=status != "running")
         if not point.has_gradient and not isinstance(objective.problem.rows, Streamed):
             later = Postponed(objective, point, start, is_asked_for=not plan.has_running_loss)
@@ -157,17 +157,16 @@ class Driver:
             makers["grad_norm"] = later.grad_norm
             makers["history"] = partial(later.history, rows, run.steps if is_last else None)
         is_success = self.rule.is_success(status, point)
-        return report(run, self.backend, point, status, is_success, self.rule.explain(status, point), makers)
+        return _as_result(run, self.backend, point, status, is_success, self.rule.explain(status, point), makers)
 
 
 def report_converged(run: Run, backend: Backend, point: Point, history: Callable[[], dict[str, np.ndarray]]) -> Result:
     """Of a run that ended in one compiled call."""
-    layout = run.objective.layout
-    makers: Makers = {"history": lambda _: history(), "last": lambda _: layout.tree(layout.split(point.x))}
-    return report(run, backend, point, "converged", True, converged_message(point, run.plan.tol, run.steps), makers)
+    message = converged_message(point, run.plan.tol, run.steps)
+    return _as_result(run, backend, point, "converged", True, message, {"history": lambda _: history()})
 
 
-def report(
+def _as_result(
     run: Run, backend: Backend, point: Point, status: str, success: bool, message: str, makers: Makers
 ) -> Result:
     plan, objective, layout = run.plan, run.objective, run.objective.layout
@@ -188,4 +187,8 @@ def report(
     }
     if "grad_norm" not in makers:
         known["grad_norm"] = point.grad_norm
-    return Result.deferring(known, makers | {"x0": lambda _: layout.tree(layout.start)})
+    usual: Makers = {
+        "x0": lambda _: layout.tree(layout.start),
+        "last": lambda _: layout.tree(layout.split(point.x), point.cells),
+    }
+    return Result.deferring(known, usual | makers)

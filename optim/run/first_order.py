@@ -178,7 +178,7 @@ class FirstOrderRun(Run):
             return point
         source = self.source
         batches = list(islice(objective.problem.blocks(), RECENT)) if source.in_blocks else source.recent(self._place())
-        return point._replace(cells=statistics.estimated_at(objective, point.x, iterate, point.cells, batches))
+        return point._replace(cells=statistics.estimated_at(objective, point.x, iterate, self.cells(), batches))
 
     def measure(self) -> Point:
         x, cells = self.answer(), self.cells()

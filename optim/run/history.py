@@ -134,13 +134,10 @@ class History:
         """They end at the latest row, unless the user has listed the steps."""
         if not self.rows:  # it diverged at once
             return [self._row(is_observed=False)] if self.run.measured else []
-        if self.latest and self.rows[-1]["step"] != self.latest["step"] and not self.run.plan.recorded_steps:
-            return [*self.rows, self.latest]
-        # After a resume, these are two copies of one row.
-        return [
-            *self.rows[:-1],
-            self.latest if self.latest and self.rows[-1]["step"] == self.latest["step"] else self.rows[-1],
-        ]
+        *rows, last = self.rows
+        if self.latest and self.latest["step"] == last["step"]:  # after a resume they are two copies of one row
+            return [*rows, self.latest]
+        return [*rows, last, self.latest] if self.latest and not self.run.plan.recorded_steps else [*rows, last]
 
     def _choose_grid(self) -> tuple[Grid, float]:
         """The steps that `record` asks for, and how many rows to keep. Left open, as many as would go unnoticed."""

@@ -72,7 +72,7 @@ class ChunkRunner(Resident):
         self.jit = jit
         self.idle: dict[tuple[np.dtype, ...], list[FirstOrderRun]] = {}  # by the dtypes of the rows
 
-    def try_out(self, part: FiniteSum) -> None:
+    def try_out(self, part: Any) -> None:
         self._new_run(self._source(part))
 
     def take_round(self, state: Leaves, first_k: int, done: int, part: FiniteSum) -> Leaves:

@@ -11,7 +11,7 @@ from minigrad.extend import evaluating, sandbox
 from optim.data.checks import as_count
 from optim.data.rows import Streamed
 from optim.leaves import FIXED, Layout, Tree, to_numpy
-from optim.problems.base import Problem
+from optim.problems.base import Function, Problem
 from optim.problems.objective import Objective
 from optim.result import Result
 from optim.run.base import Point, Run
@@ -44,27 +44,24 @@ class Observers:
             raise ValueError("patience counts records without progress on validation, so give validation too")
         self.patience = None if patience is None else as_count("patience", patience)
         self.callback = callback
-        self.scores = validation is not None and not isinstance(validation, Problem)
-        watched = self.monitor | {"validation": partial(_score, validation) if self.scores else validation}
-        self.objectives = {
-            name: _held_out(name, f, x0)
-            for name, f in watched.items()
-            if isinstance(f, Problem) or (name == "validation" and self.scores)
-        }
+        watched = self.monitor if validation is None else self.monitor | {"validation": validation}
+        self.objectives = {name: _held_out(name, f, x0) for name, f in watched.items() if isinstance(f, Problem)}
+        self.has_functions = callback is not None or len(watched) > len(self.objectives)
         self.validation = self.objectives.get("validation")
-        self.has_functions = bool(callback or self.scores or self.monitor.keys() - self.objectives.keys())
+        if validation is not None and self.validation is None:
+            self.validation = _held_out("validation", Function(partial(_score, validation)), x0)
 
     def __bool__(self) -> bool:
         return bool(self.monitor or self.validation or self.callback)
 
     def prepare(self, run: Run) -> None:
         """Check the problems among them, and refuse rows that they would misread."""
-        for name, objective in self.objectives.items():
+        for objective in filter(None, [self.validation, *self.objectives.values()]):
             objective.seed = run.plan.seed
+            objective.layout.confine(run.objective.layout.limits)
+        for name, objective in self.objectives.items():
             problem, layout = objective.problem, objective.layout
-            layout.confine(run.objective.layout.limits)
-            if not (name == "validation" and self.scores):
-                objective.problem = problem.in_blocks(layout, problem.survey(layout))
+            objective.problem = problem.in_blocks(layout, problem.survey(layout))
             for ours, theirs in zip(run.source.columns or run.objective.problem.columns, problem.columns):
                 if ours and theirs and ours != theirs and set(ours) == set(theirs):
                     raise ValueError(f"{name} has the columns {theirs}; put them in the order {ours}")
@@ -77,8 +74,8 @@ class Observers:
     def look(self, run: Run, point: Point) -> dict[str, Any]:
         """What the validation and the monitors give at a point, with every module in evaluation mode."""
         seen: dict[str, Any] = {}
-        for name, objective in self.objectives.items():
-            if run.objective.jit and not objective.jit and not (name == "validation" and self.scores):
+        for name, objective in (self.objectives | ({"validation": self.validation} if self.validation else {})).items():
+            if run.objective.jit and not objective.jit and name in self.objectives:
                 objective.use_jit("auto")
             objective.cells = point.cells
             seen[name] = float(objective.value(point.x) + objective.kink(point.x))
@@ -91,7 +88,7 @@ class Observers:
         return seen
 
 
-def _held_out(name: str, problem: Any, x0: Tree) -> Objective:
+def _held_out(name: str, problem: Problem, x0: Tree) -> Objective:
     objective = Objective(problem, x0)
     if isinstance(objective.problem.rows, Streamed):
         raise ValueError(f"{name} needs fixed rows; put a sample of the stream in a FiniteSum")

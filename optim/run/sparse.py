@@ -55,8 +55,9 @@ class Lazy(Eager):
 
     def __init__(self, step: Step, state: State, strict: bool) -> None:
         super().__init__(step, state | {"table": [np.asarray(table, np.float64) for table in state["table"]]})
-        self.problem: Any = step.objective.problem
-        self.X, *rest = self.problem.data
+        problem: Any = step.objective.problem  # a `LinearSum`
+        self.problem = problem
+        self.X, *rest = problem.data
         self.y, *self.weights = map(as_plain, rest)
         w, b = step.objective.layout.start[0], step.source.batch_size
         self.outputs = w[0].size
@@ -64,7 +65,7 @@ class Lazy(Eager):
         self.l1 = np.ascontiguousarray(np.broadcast_to(l1, w.shape) if np.ndim(l1) else l1, np.float64)
         derivative = mg.value_and_grad if "running" in state else mg.grad
         examples = tuple(array[np.zeros(b, int)] for array in (self.y, *self.weights))
-        self.loss = extend.export(derivative(self.problem.outer), np.zeros((b, *w.shape[1:])), examples, strict=strict)
+        self.loss = extend.export(derivative(problem.outer), np.zeros((b, *w.shape[1:])), examples, strict=strict)
         self.reload()
         self._call(self.cells, self.now, {})  # compiles the loop now, while Ctrl-C is still heard
 

@@ -89,7 +89,12 @@ class Step:
                 g[: self.penalized] = [part + number(fixed.l2) * leaf for part, leaf in zip(g[: self.penalized], x)]
             return g
 
-        clock = Clock(number(draw["k"]), number(draw["lr"]), number(draw.get("next_lr", draw["lr"])), draw.get("rates"))
+        clock = Clock(
+            number(draw["k"]),
+            number(draw["lr"]),
+            number(draw["next_lr" if "next_lr" in draw else "lr"]),
+            draw.get("rates"),
+        )
         new["method"] = self.method.next_state(state["method"], Oracle(gradient, self.prox), clock)
         if rows.seen:
             new["cells"] = rows.seen[0][1]

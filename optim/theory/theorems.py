@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from optim.data.sources import timetable
-from optim.methods.first_order.base import Method, Rule
+from optim.methods.first_order.base import Method
 from optim.methods.first_order.descent import GD, SGD, AcceleratedSGD, Nesterov
 from optim.methods.first_order.variance_reduction import SVRG
 from optim.methods.first_order.wrappers import Averaged, AveragedAccelerated
@@ -38,18 +38,20 @@ def _short_steps(lr: float | np.ndarray, limit: float, formula: str) -> None:
     _need(np.all(lr <= limit * (1 + 1e-9)), f"a step of at most {formula} = {limit:.6g}")
 
 
-def _constant_step(method: Rule, limit: float, formula: str) -> float:
-    _need(method.lr is not None and not callable(method.lr), "a constant step, given as a number")
-    _short_steps(method.lr, limit, formula)
-    return method.lr
+def _constant_step(method: Method, limit: float, formula: str) -> float:
+    if (lr := method.rule.lr) is None or callable(lr):
+        raise NoBound("a constant step, given as a number")
+    _short_steps(lr, limit, formula)
+    return lr
 
 
-def _sequences(method: Rule, sigma: Noise, count: Steps) -> tuple[np.ndarray, np.ndarray]:
+def _sequences(method: Method, sigma: Noise, count: Steps | int) -> tuple[np.ndarray, np.ndarray]:
     """γᵢ and σᵢ, for as many steps as the greatest count."""
-    _need(method.lr is not None, "a step, given as a number or a schedule")
+    if (lr := method.rule.lr) is None:
+        raise NoBound("a step, given as a number or a schedule")
     length = int(np.max(count, initial=1))
     _need(length <= _MOST_TERMS + 1, f"k of at most {_MOST_TERMS:,}, since it sums over the steps")
-    return timetable("lr", method.lr, 0, length), timetable("sigma", sigma, 0, length)
+    return timetable("lr", lr, 0, length), timetable("sigma", sigma, 0, length)
 
 
 def _sum(terms: np.ndarray, count: Steps) -> np.ndarray:
@@ -57,11 +59,11 @@ def _sum(terms: np.ndarray, count: Steps) -> np.ndarray:
     return np.append(0, np.cumsum(terms))[count.astype(int)]
 
 
-def _is_steady(method: Rule, sigma: Noise) -> bool:
-    return not callable(method.lr) and not callable(sigma)
+def _is_steady(method: Method, sigma: Noise) -> bool:
+    return not callable(method.rule.lr) and not callable(sigma)
 
 
-def _steps_and_total(method: Rule, sigma: Noise, count: Steps) -> tuple[np.ndarray, np.ndarray, Callable[..., Any]]:
+def _steps_and_total(method: Method, sigma: Noise, count: Steps) -> tuple[np.ndarray, np.ndarray, Callable[..., Any]]:
     """γᵢ, σᵢ, and the function that sums terms made of them. If neither varies, one term serves for any count."""
     if _is_steady(method, sigma):
         return *_sequences(method, sigma, 1), lambda terms: count * terms[0]

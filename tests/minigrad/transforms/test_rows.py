@@ -61,6 +61,7 @@ MIXED = {
     "by position": lambda x, y: x * each(x)[:, None],
     "by late position": lambda x, y: x * (each(x) < 30)[:, None],
     "by their number": lambda x, y: x / len(x),
+    "by its remainder": lambda x, y: x[:, len(x) % 3],
     "by its root": lambda x, y: x * np.sqrt(len(x)),
     "another's row": lambda x, y: x[y],
     "another's label": lambda x, y: x[each(x)[::-1], y],
