@@ -42,7 +42,7 @@ class RowAnalysis(NamedTuple):
     """What `analyze_rows` found."""
 
     uses: list[RowUse]  # of each leaf of the result. It is APART only if its first axis has one entry for each row
-    traced: Trace  # with the larger number of rows
+    many: Trace  # the trace with the larger number of rows
 
 
 def analyze_rows(f: Callable[..., Any], rows: Any, *shared: Any) -> RowAnalysis:
@@ -84,7 +84,7 @@ def treats_rows_apart(f: Callable[..., Any], *rows: Any) -> bool:
         analysis = analyze_rows(lambda rows: f(*rows), rows)
     except Exception:  # it cannot be traced, or takes only one number of rows
         return False
-    return all(use is RowUse.APART for use in analysis.uses) and not analysis.traced.written
+    return all(use is RowUse.APART for use in analysis.uses) and not analysis.many.written
 
 
 class _Form(NamedTuple):

@@ -52,10 +52,6 @@ class Problem:
     columns: Sequence[list[Any] | None] = ()  # the names of the columns of each array that came as a data frame
     is_exact = True  # whether a method may see the exact value and gradient
 
-    # BRIDGE
-    has_rows = property(lambda self: isinstance(self.rows, Table))
-    is_linear = False
-
     # Full passes
 
     def blocks(self, rows: int | None = None) -> Iterator[Batch]:

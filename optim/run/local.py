@@ -4,6 +4,7 @@ A round is a pure function of the state, the seed and the rows. Nothing else liv
 """
 
 from functools import partial
+from typing import cast
 
 import numpy as np
 
@@ -33,7 +34,7 @@ class LocalRun(FirstOrderRun):
         self.begin()
         self.runner = ChunkRunner(self.objective, self.plan, jit)
         if jit:
-            self.objective.problem.probe(self.runner.try_out)
+            cast(FiniteSum, self.objective.problem).probe(self.runner.try_out)
 
     def advance(self, count: int) -> None:
         if self.period:  # an anchor on all the rows also corrects for chunks that are unlike each other
@@ -72,7 +73,7 @@ class ChunkRunner(Resident):
         self.jit = jit
         self.idle: dict[tuple[np.dtype, ...], list[FirstOrderRun]] = {}  # by the dtypes of the rows
 
-    def try_out(self, part: Any) -> None:
+    def try_out(self, part: FiniteSum) -> None:
         self._new_run(self._source(part))
 
     def take_round(self, state: Leaves, first_k: int, done: int, part: FiniteSum) -> Leaves:

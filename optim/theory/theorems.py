@@ -8,7 +8,7 @@ the descent lemma, which for one step of SGD gives
 
 import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -105,7 +105,7 @@ def _sgd_floor(
     _need(mu > 0, "mu > 0")
     _need(not callable(sigma), "a constant sigma")
     lr = _constant_step(method, 1 / ((1 + delta) * L), "1/((1 + δ)L)")
-    return max(1 - lr * mu, 0) ** k * gap + lr * L * sigma**2 / (2 * mu)
+    return max(1 - lr * mu, 0) ** k * gap + lr * L * cast(float, sigma) ** 2 / (2 * mu)
 
 
 def _sgd_scheduled(
