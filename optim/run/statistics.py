@@ -5,16 +5,19 @@ The States of a run follow its iterates. An average of those has other activatio
 new = keep·old + (1 − keep)·target. Two passes from different old values show `keep`, and then each pass its target.
 """
 
+from collections.abc import Callable
+from typing import TypeVar
+
 import numpy as np
 
 from optim.data.sources import Batch
 from optim.leaves import FIXED, Leaves
 from optim.problems.objective import Objective
 
+Point = TypeVar("Point")
 _ROUNDING = 1e-5  # of `keep` in float32. A counter keeps all of its value, and what is overwritten none
 
 
-@np.errstate(all="ignore")
 def estimated_at(
     objective: Objective, x: np.ndarray, iterate: np.ndarray, cells: Leaves, batches: list[Batch]
 ) -> Leaves:
@@ -24,10 +27,18 @@ def estimated_at(
         key = objective.seed, FIXED, 0, number
         return objective.terms.cells_after(batches[number], objective.layout.split(point), old, key)
 
+    return estimated_by(after_pass, x, iterate, cells, len(batches))
+
+
+@np.errstate(all="ignore")
+def estimated_by(
+    after_pass: Callable[[int, Point, Leaves], Leaves], x: Point, iterate: Point, cells: Leaves, count: int
+) -> Leaves:
+    """The same, where `after_pass(number, point, old)` gives the cells after a pass over one of `count` batches."""
     shifted = [cell + 1 + abs(cell) if cell.dtype.kind == "f" else cell for cell in cells]
     from_shifted = after_pass(0, x, shifted)
     at_iterate = after_pass(0, iterate, cells)
-    passes = [after_pass(number, x, cells) for number in range(len(batches))]
+    passes = [after_pass(number, x, cells) for number in range(count)]
     estimates = list(cells)
     for i, old in enumerate(cells):
         new = [after[i] for after in passes]
