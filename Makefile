@@ -12,7 +12,7 @@ demo: $(VENV)/with-plot
 
 # One BLAS thread each, since the tests already run on every core.
 test: $(VENV)/with-plot,dask,dev
-	OPENBLAS_NUM_THREADS=1 OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+	OPENBLAS_NUM_THREADS=1 OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -rsfE -n auto --maxprocesses 8 --dist worksteal
 
 lint: $(VENV)/with-plot,dask,dev
 	$(BIN)/ruff check .

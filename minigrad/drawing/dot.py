@@ -1,19 +1,14 @@
-"""A scene in Graphviz's DOT language, and DOT as an image."""
+"""A scene in Graphviz's DOT language."""
 
 from __future__ import annotations
-
-import os
-import shutil
-from pathlib import Path
-from typing import Any
 
 import graphviz
 
 from minigrad.core.graph import Node
-from minigrad.drawing import labels
+from minigrad.drawing import labels, local
 from minigrad.drawing.folding import MAX_NODES, Item, View, is_number, is_saved
-from minigrad.drawing.labels import FAINT, INK, PLUM, RED
-from minigrad.drawing.rows import laid_out
+from minigrad.drawing.labels import FAINT, INK, PLUM, RED, TEAL
+from minigrad.drawing.picture import Picture
 from minigrad.drawing.scene import NEXT_TURN, Scene, sweep_of
 from minigrad.transforms.marks import Place
 
@@ -25,7 +20,6 @@ NODE = {
     "margin": "0.1,0.05", "width": "0.3", "height": "0.3",
 }  # fmt: skip
 EDGE = {"color": FAINT, "arrowsize": "0.7", "fontname": FONT, "fontsize": "9", "fontcolor": FAINT}
-POINT = {"shape": "point", "width": "0.01", "height": "0.01"}
 ROLES = {  # fill and border; shapes differ too, for print in grey
     "input": {"fillcolor": "#dbeafe", "color": "#2563eb", "style": "filled"},
     "parameter": {"fillcolor": "#fef3c7", "color": "#d97706", "style": "filled", "penwidth": "2"},
@@ -42,123 +36,97 @@ BOXES = {  # fill and line
     "branch": ("white", ORANGE),
     "random": ("white", FAINT),
     "reverse": ("#fdf0ee", RED),
-    "forward": ("#eef8f8", "#0f766e"),
+    "forward": ("#eef8f8", TEAL),
 }
 
 
-class Picture(graphviz.Digraph):
-    """A `graphviz.Digraph` that renders through Graphviz's `dot` if that is installed, or else through pygraphviz."""
-
-    def write(self, path: str | os.PathLike[str]) -> None:
-        """Save as .svg, .png, .pdf or .dot, according to the suffix."""
-        suffix = Path(path).suffix.lower()
-        if suffix not in (".svg", ".png", ".pdf", ".dot"):
-            raise ValueError(f"a picture is written as .svg, .png, .pdf or .dot, not as {os.fspath(path)!r}")
-        Path(path).write_bytes(self.source.encode() if suffix == ".dot" else self.pipe(suffix[1:]))
-
-    def pipe(self, format: str | None = None, *args: Any, **options: Any) -> Any:
-        """The rendered picture, as bytes or, with `encoding`, as text. The arguments are those of `Digraph.pipe`."""
-        if shutil.which("dot"):
-            return super().pipe(format, *args, **options)
-        try:
-            import pygraphviz
-        except ImportError:
-            raise ImportError(
-                "rendering a picture needs Graphviz's `dot` program or pygraphviz (pip install 'minigrad[plot]'); "
-                "writing a .dot file needs neither"
-            ) from None
-        image = pygraphviz.AGraph(string=self.source).draw(
-            format=format or self.format, prog=options.get("engine") or self.engine
-        )
-        return image.decode(options["encoding"]) if options.get("encoding") else image
-
-    def _repr_svg_(self) -> str:
-        return self.pipe("svg", encoding="utf-8")
-
-    def _repr_mimebundle_(self, *args: Any, **kwargs: Any) -> dict[str, str]:
-        return {"image/svg+xml": self._repr_svg_()}
-
-
-def picture(scene: Scene, depth: int | None, direction: str, values: bool) -> Picture:
-    view, rows = laid_out(scene, depth, wraps=scene.has_modules and direction in ("LR", "RL"))
-    ids = {item: f"n{i}" for i, item in enumerate(view.edges) if not is_number(scene, item)}
+def picture(scene: Scene, view: View, direction: str, values: bool, slopes: bool) -> Picture:
+    loose = _loose_constants(scene, view)
+    ids = {item: f"n{i}" for i, item in enumerate(view.edges) if not is_number(scene, item) and item not in loose}
     dot = Picture(graph_attr={"rankdir": direction, **GRAPH}, node_attr=NODE, edge_attr=EDGE)
-    clusters = _clusters(dot, view, {item: rows[item] for item in ids})
+    dot.scene = scene
+    clusters = _clusters(dot, view, list(ids))
     edges, roles = [], set()
-    returns: dict[tuple[int, str], dict[str, str]] = {}  # the values that go on in a later row, with their style
     for item, name in ids.items():
-        cluster, role = clusters[rows[item], view.places[item]], _role(scene, view, item)
+        cluster, role = clusters[view.places[item]], _role(scene, view, item)
         roles.add(role)
+        written = _written_in(scene, view, item)
         if isinstance(item, Node):
-            cluster.node(name, labels.of_node(scene, item, values), **ROLES[role])
+            cluster.node(name, labels.of_node(scene, item, values, written), **ROLES[role])
         else:
-            label = labels.of_folded(scene, item, view.members[item], view.results[item], values)
+            run = view.runs.get(item, [])
+            label = labels.of_folded(scene, item, view.members[item], view.results[item], values, run)
             cluster.node(name, label, **_folded_style(item, role))
         drawn = set()
-        for position, (x, label) in enumerate(view.edges[item], 1):
+        for position, (x, label) in enumerate(view.edges[item]):
+            if x in written:
+                continue
             source = ids.get(x, "omitted")
+            style = _edge_style(scene, view, x, item, "" if written and len(view.edges[item]) == 2 else label)
             if isinstance(x, Node) and x in view.edges and is_number(scene, x):
-                source = f"{name}_{position}"
+                source = f"{name}_{position + 1}"
                 cluster.node(source, labels.table([labels.text(labels.numbers(x.value))]), shape="plain", style="")
+            elif slopes and isinstance(item, Node):
+                style |= _slope_style(scene, item, x, position)
             if source not in drawn or len(view.edges[item]) == 2:  # x * x has two edges, a long concatenation does not
                 drawn.add(source)
-                style = _edge_style(scene, view, x, item, label)
-                if x in ids and rows[x] != rows[item] and label != NEXT_TURN:
-                    earlier, source = source, f"{source}_row{rows[item]}"
-                    if isinstance(x, Node) and not x.inputs and x not in scene.rewired:  # a leaf is drawn again
-                        dot.node(source, labels.of_node(scene, x, values), **ROLES[scene.role(x)])
-                    else:
-                        returns[rows[item], earlier] = style
                 edges.append((source, name, style))
-    for row, place in reversed(clusters):  # a subgraph is copied, so the inner ones go first
+    for place in reversed(clusters):  # a subgraph is copied, so the inner ones go first
         if place:
-            clusters[row, place[:-1]].subgraph(clusters[row, place])
-    if any(rows.values()):
-        _add_margin(dot, returns, {rows[item]: ids[item] for item in reversed(rows) if item in ids})
+            clusters[place[:-1]].subgraph(clusters[place])
     for source, target, style in edges:
         dot.edge(source, target, **style)
     if view.omitted:
         dot.node("omitted", f"{view.omitted:,} more nodes", style="dashed")
-    dot.attr(label=_legend(scene, view, roles))
+    dot.attr(label=_legend(scene, view, roles, slopes))
     return dot
 
 
-def _clusters(dot: Picture, view: View, rows: dict[Item, int]) -> dict[tuple[int, Place], graphviz.Digraph]:
-    """A subgraph for each box, and for each further row on which it goes on."""
-    clusters: dict[tuple[int, Place], graphviz.Digraph] = {(row, ()): dot for row in rows.values()}
-    for item in sorted(rows, key=lambda item: (rows[item], -max(node.order for node in view.members[item]))):
+def _written_in(scene: Scene, view: View, item: Item) -> list[Node]:
+    """The constants of a derivative rule are written into its ops. Drawn apart, they would litter the sweep."""
+    if not sweep_of(view.places[item]):
+        return []
+    is_constant = lambda x: isinstance(x, Node) and scene.role(x) == "constant" and not scene.name(x)
+    return [x for x, _ in view.edges[item] if isinstance(x, Node) and is_constant(x) and x.value is not None]
+
+
+def _loose_constants(scene: Scene, view: View) -> set[Item]:
+    """Those that only such ops use."""
+    written = {item: _written_in(scene, view, item) for item in view.edges}
+    drawn = {x for item, edges in view.edges.items() for x, _ in edges if x not in written[item]}
+    return {x for constants in written.values() for x in constants if x not in drawn and x not in scene.roots}
+
+
+def _slope_style(scene: Scene, node: Node, source: Item, position: int) -> dict[str, str]:
+    operands = local.operands(scene, node)
+    is_shown_as_computed = node not in scene.rewired and len(operands) == len(scene.recipe(node)[1])
+    if not is_shown_as_computed or position >= len(operands) or not local.is_computed(scene, node):
+        return {}
+    if isinstance(source, Node) and scene.role(source) == "constant":
+        return {}
+    if node.dtype.kind != "f" or operands[position].dtype.kind != "f":
+        return {}
+
+    def name(operand: Node) -> str:
+        x = scene.visible(operand)
+        return str(scene.name(x) or scene.recipe(x)[0] or (x.op.name if x.inputs else "constant"))
+
+    return {"label": f"<{labels.text(labels.of_slope(scene, node, position, name), VIOLET, 12)}>"}
+
+
+def _clusters(dot: Picture, view: View, items: list[Item]) -> dict[Place, graphviz.Digraph]:
+    """A subgraph for each box."""
+    clusters: dict[Place, graphviz.Digraph] = {(): dot}
+    for item in sorted(items, key=lambda item: -max(node.order for node in view.members[item])):
         for end in range(1, len(view.places[item]) + 1):
-            row, place = rows[item], view.places[item][:end]
-            if (row, place) not in clusters:
+            place = view.places[item][:end]
+            if place not in clusters:
                 fill, line = BOXES[place[-1].kind]
-                label = labels.of_box(place[-1], line, continued=(row - 1, place) in clusters)
                 look = {"style": "rounded,filled", "fillcolor": fill, "color": line, "fontcolor": line}
                 side = "r" if place[-1].kind == "module" else "l"  # away from where a residual edge comes in
-                title = {"label": label, "labeljust": side, "fontsize": "12"}
-                clusters[row, place] = graphviz.Digraph(f"cluster_{len(clusters)}", graph_attr=look | title)
+                title = {"label": labels.of_box(place[-1], line), "labeljust": side, "fontsize": "12"}
+                clusters[place] = graphviz.Digraph(f"cluster_{len(clusters)}", graph_attr=look | title)
     return clusters
-
-
-def _add_margin(dot: Picture, returns: dict[tuple[int, str], dict[str, str]], firsts: dict[int, str]) -> None:
-    """Graphviz knows no rows. A value goes back to a point in the margin, and the points hold the rows in order."""
-    margin, above = graphviz.Digraph(graph_attr={"rank": "min"}), None
-    for row, first in sorted(firsts.items()):
-        sources = [source for other, source in returns if other == row]
-        for source in sources:  # it comes back above the row, and goes down to its start
-            style = returns[row, source] | {"label": "", "arrowhead": "none", "weight": "1"}
-            dot.edge(source, f"{source}_back{row}", **style)
-            margin.edge(f"{source}_back{row}", f"{source}_row{row}", **style)
-        points = [f"{source}_{part}{row}" for source in sources for part in ("back", "row")] or [f"start{row}"]
-        if not sources:
-            dot.edge(points[0], first, style="invis")
-        for point in points:
-            margin.node(point, **POINT, style="filled" if sources else "invis")
-        for upper, lower in zip([above, *points[1::2]], points[::2]):
-            if upper:
-                margin.edge(upper, lower, style="invis")
-        above = points[-1]
-    dot.graph_attr["newrank"] = "true"  # ranks the nodes of all boxes together
-    dot.subgraph(margin)
 
 
 def _role(scene: Scene, view: View, item: Item) -> str:
@@ -185,7 +153,7 @@ def _edge_style(scene: Scene, view: View, source: Item, target: Item, label: str
     return style
 
 
-def _legend(scene: Scene, view: View, roles: set[str]) -> str:
+def _legend(scene: Scene, view: View, roles: set[str], slopes: bool) -> str:
     cells = [
         f'<TD BORDER="1" COLOR="{style["color"]}" BGCOLOR="{style["fillcolor"]}">{labels.text(role, INK, 10)}</TD>'
         for role, style in ROLES.items()
@@ -194,6 +162,7 @@ def _legend(scene: Scene, view: View, roles: set[str]) -> str:
     remarks = [": ".join(filter(None, [scene.whole.title, labels.parameter_count(scene.whole)]))] if scene.whole else []
     if view.deepest is not None:
         remarks.append(f"Boxes are folded; depth={view.deepest} opens them all")
+    remarks += ["On each edge: the slope of its head in its tail"] * slopes
     remarks += ["Values kept for the derivative have no edges"] * view.hides_saved
     cells += [f"<TD>{labels.text('. '.join(remarks) + '.', INK, 11)}</TD>"] if remarks else []
     note = scene.note

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 
 from minigrad.core.graph import Node
 from minigrad.drawing.scene import Link, Scene, sweep_of
 from minigrad.transforms.marks import Box, Place
 
 MAX_NODES = 150
-# At the size of their letters, so many nodes fill a slide: ops and their parameters, or layers in rows.
-READABLE_OPS, READABLE_LAYERS = 24, 36
+# At the size of their letters, so many nodes fill a slide: ops and their parameters, or layers, and so many in a line.
+READABLE_OPS, READABLE_LAYERS, READABLE_LENGTH = 24, 36, 12
 
 Links = dict[Node, list[Link]]
 Item = Node | Place  # a folded box goes by its place, since a module has one box in each sweep
@@ -27,28 +28,86 @@ class View:
     places: dict[Item, Place] = field(default_factory=dict)  # the boxes round each
     members: dict[Item, list[Node]] = field(default_factory=lambda: defaultdict(list))
     results: dict[Item, list[Node]] = field(default_factory=lambda: defaultdict(list))  # the members used outside
+    runs: dict[Item, list[Box]] = field(default_factory=dict)  # the equal boxes that follow one, and that it stands for
     deepest: int | None = None  # if something is folded, the depth at which nothing is
     omitted: int = 0
     hides_saved: bool = False  # whether the edges from the function's own run to a sweep are left out
 
+    def age(self, item: Item) -> int:
+        """When its last op ran. An assignment to a State is noted later, and does not count."""
+        return max((node.order for node in self.members[item] if node is item or node.op is not None), default=0)
 
-def views(scene: Scene, depth: int | None) -> Iterator[View]:
-    """The scene folded to `depth`, or else in ever more folded ways that leave few enough nodes; at least one."""
+
+def view_of(scene: Scene, depth: int | None, opened: Sequence[str] | None) -> View:
+    """The scene with the named boxes open, or folded to `depth`, or else no further than it takes to fit a page."""
     links = scene.walk()
-    places = _places(scene, links)
+    places = places_of(scene, links)
     deepest = max(map(_level, places.values()))
-    ways = _ways(scene, deepest) if depth is None else [(depth, set(), 0)]
-    for i, (tried, closed, limit) in enumerate(ways, 1):
+    if opened is not None:
+        ways = [(deepest, _closed(scene, opened), 0)]
+    else:
+        ways = _ways(scene, deepest) if depth is None else [(depth, set(), 0)]
+    for tried, closed, limit in ways:
         view = _folded(scene, links, places, tried, closed)
-        if i == len(ways) or sum(not is_number(scene, item) for item in view.edges) <= limit:
-            yield _trimmed(scene, view, deepest)
+        if any(not isinstance(item, Node) and item[-1].kind != "random" for item in view.edges):
+            view.deepest = deepest
+            if scene.held:  # they would cross all of a network's picture
+                _hide_saved(scene, view)
+        if depth is None and not scene.gradients and not scene.tangents:  # these differ from block to block
+            _merge_runs(scene, view)
+        fits = not scene.held or limit == READABLE_OPS or _length(view) <= READABLE_LENGTH
+        if fits and sum(not is_number(scene, item) for item in view.edges) <= limit:
+            break
+    return _trimmed(view)
 
 
-def _trimmed(scene: Scene, view: View, deepest: int) -> View:
-    if any(not isinstance(item, Node) and item[-1].kind != "random" for item in view.edges):
-        view.deepest = deepest
-        if scene.held:  # they would tie each row of a network's picture to another
-            _hide_saved(scene, view)
+def _closed(scene: Scene, opened: Sequence[str]) -> set[Box]:
+    """All boxes but the named ones and those round them. A name may leave out the argument that holds the module."""
+    kept: set[Box] = set()
+    for name in opened:
+        is_named = lambda box, name=name: any(fnmatchcase(box.name or box.title, p) for p in (name, f"*.{name}"))
+        exact = [box for box in scene.boxes if fnmatchcase(box.name or box.title, name)]
+        found = exact or [*filter(is_named, scene.boxes)]
+        if not found:
+            names = sorted({box.name or box.title for box in scene.boxes if box is not scene.whole})
+            raise ValueError(f"there is no box {name!r} to open; the boxes are {', '.join(names) or 'none'}")
+        kept.update(box for inner in found for box in (*scene.boxes[inner], inner))
+    return set(scene.boxes) - kept
+
+
+def _merge_runs(scene: Scene, view: View) -> None:
+    """Show equal modules that feed one another as one node."""
+    users: dict[Item, set[Item]] = defaultdict(set)
+    for item, edges in view.edges.items():
+        for source, _ in edges:
+            users[source].add(item)
+    modules = [item for item in view.edges if not isinstance(item, Node) and item[-1].kind == "module"]
+    kinds = {item: (item[:-1], repr(item[-1].part), [y.shape for y in view.results[item]]) for item in modules}
+    sources = lambda item: {source for source, _ in view.edges[item]}
+    for first in sorted(modules, key=view.age):
+        while first in view.edges and len(users[first]) == 1:
+            (following,) = users[first]
+            if isinstance(following, Node) or kinds.get(following) != kinds[first]:
+                break
+            if not sources(following) <= {first, *sources(first)}:
+                break
+            view.runs.setdefault(first, []).append(following[-1])
+            view.results[first] = view.results[following]
+            users[first] = users[following]
+            del view.edges[following]
+            for user in users[first]:
+                view.edges[user] = [(first if x == following else x, label) for x, label in view.edges[user]]
+
+
+def _length(view: View) -> int:
+    """The number of items on the longest path."""
+    lengths: dict[Item, int] = {}
+    for item in sorted(view.edges, key=view.age):
+        lengths[item] = 1 + max((lengths.get(x, 0) for x, _ in view.edges[item]), default=0)
+    return max(lengths.values())
+
+
+def _trimmed(view: View) -> View:
     view.omitted = max(len(view.edges) - MAX_NODES, 0)
     view.edges = dict(itertools.islice(view.edges.items(), MAX_NODES))
     return view
@@ -88,7 +147,7 @@ def _level(place: Place) -> int:
     return sum(box.kind in ("module", "function", "control", "kernel") for box in place)
 
 
-def _places(scene: Scene, links: Links) -> dict[Node, Place]:
+def places_of(scene: Scene, links: Links) -> dict[Node, Place]:
     """The place of each node. A leaf goes with its users, into the module that holds it."""
     users = defaultdict(list)
     for node, inputs in links.items():

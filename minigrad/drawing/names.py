@@ -33,6 +33,7 @@ def name_leaves(
             names[nodes[i]] = x.name if isinstance(x, Tensor) and x.name and not is_held else path
             scene.roles[nodes[i]] = "parameter" if is_parameter(x) else "constant" if is_held else "input"
             scene.context.append(nodes[i])
+            scene.arguments[arguments.places[i]] = nodes[i]
     _name_modules(scene, f, names, reads)
 
     for cell, node in reads.items():

@@ -8,9 +8,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from minigrad.core.context import current, using
 from minigrad.core.graph import IDENTITY, NO_BACKWARD, Node, Tag, ancestors
 from minigrad.core.tensor import Tensor, as_node
+from minigrad.core.trees import Path
+from minigrad.debug.anomaly import users_line
 from minigrad.ops.indexing import SLICE
 from minigrad.ops.pointwise import REQUIRE
 from minigrad.transforms.marks import Box, Place
@@ -35,6 +39,14 @@ class Scene:
     held: dict[Box, set[Node]] = field(default_factory=dict)  # the parameters, states and constants of a module
     values: dict[Node, Any] = field(default_factory=dict)  # of traced nodes
     gradients: dict[Node, Any] = field(default_factory=dict)
+    tangents: dict[Node, np.ndarray] = field(default_factory=dict)
+    lines: dict[Node, str] = field(default_factory=dict)  # the user's, that made each node
+    arguments: dict[Path, Node] = field(default_factory=dict)  # by their places among the function's arguments
+    watched: dict[Tag, list[Node]] = field(default_factory=dict)  # where each derivative that ran starts
+    serves: dict[Node, Node] = field(default_factory=dict)  # for what a derivative rule ran, the op whose rule it is
+    rule_results: set[Node] = field(default_factory=set)
+    forward_ended: int = 0  # on the nodes' clock
+    sweep_began: Node | None = None  # the first node that a rule made
     rewired: dict[Node, tuple[str, list[Link]]] = field(default_factory=dict)  # shown with another title and inputs
     aliases: dict[Node, Node] = field(default_factory=dict)  # shown as another node
     in_parts: bool = False  # whether composites are taken apart, as sweeps and kernels do
@@ -68,8 +80,14 @@ class Scene:
                     self.aliases[x] = first
         if node.value is None and mode.stage is not self._stage:
             self._inner.add(node)
+        self.lines[node] = (mode.redoing and self.lines.get(mode.redoing)) or users_line()
+        if node.op is IDENTITY and node.inputs:
+            for tag in set(node.tags) - set(node.inputs[0].tags):
+                self.watched.setdefault(tag, []).append(node)
+        if mode.sweep is None and self.sweep_began is None:
+            self.forward_ended = node.order
         if mode.sweep is not None:
-            self.in_parts = True
+            self.in_parts, self.sweep_began = True, self.sweep_began or node
             self._unclaimed.add(node)
             place = joined((*place, SWEEPS[mode.sweep]), _calls(self._serving))
         elif mode.redoing is not None:  # as when `vmap` batches a graph
@@ -88,7 +106,9 @@ class Scene:
         results = [as_node(x, copy=False) for x in parts]
         for x in self._unclaimed.intersection(ancestors(results, self._unclaimed.__contains__)):
             self._unclaimed.remove(x)
-            self.places[x] = place
+            self.places[x], self.serves[x] = place, node
+            self.lines[x] = self.lines.get(node, "")
+        self.rule_results.update(results)
 
     def add_outputs(self, nodes: Sequence[Node], paths: Sequence[str]) -> None:
         for node, path in zip(nodes, paths):
@@ -122,11 +142,20 @@ class Scene:
         """A title, if the node is not shown as its op, and the inputs to show."""
         if node in self.rewired:
             return self.rewired[node]
-        if hasattr(node, "whole") and not self.in_parts and "conv" not in node.whole[0]:  # which has two operands
-            return node.whole[0], [(node.whole[1], "")]
+        if parts := self.composite_operands(node):
+            return node.whole[0], [(x, "") for x in parts]
         inputs = node.inputs
         is_ordered = len(inputs) > 1 and node.op.name not in _SYMMETRIC
         return None, [(x, str(position) if is_ordered else "") for position, x in enumerate(inputs, 1)]
+
+    def composite_operands(self, node: Node) -> list[Node]:
+        """The arguments of a composite, such as `mean`, if the node is shown as one."""
+        if self.in_parts or not hasattr(node, "whole"):
+            return []
+        name, first, call = node.whole
+        if call is None:  # nobody watched the call, so only its first argument is known
+            return [] if "conv" in name else [first]
+        return list(dict.fromkeys(x for x in (*call[0], *call[1].values()) if isinstance(x, Node)))
 
     def walk(self) -> dict[Node, list[Link]]:
         """Each node with its inputs, those nearest to the roots first."""

@@ -10,12 +10,13 @@ from typing import Any
 from minigrad.core.autodiff import parameter_gradients
 from minigrad.core.cells import Cell
 from minigrad.core.context import using
-from minigrad.core.graph import BACKWARD, BUNDLE, Node, TraceError, ancestors
+from minigrad.core.graph import BACKWARD, BUNDLE, Node, Tag, TraceError, ancestors
 from minigrad.core.tensor import Tensor, as_node, as_tensor, is_parameter, redo, wrap
 from minigrad.core.trees import flatten, substituted
 from minigrad.drawing.bodies import open_bodies
 from minigrad.drawing.names import name_leaves
 from minigrad.drawing.scene import Scene
+from minigrad.drawing.sweeps import explain_sweeps
 from minigrad.transforms.graphs import Graph
 from minigrad.transforms.jit import Jitted, kernels_of
 from minigrad.transforms.marks import Box
@@ -64,8 +65,9 @@ class _Probe(sandbox):
     def write(self, cell: Cell, node: Node | None) -> None:
         if isinstance(cell, State) and node is not None and node.value is not None:  # a copy, without its history
             sources = (x for x in reversed(self.scene.places) if x.value is node.value)
-            self.scene.aliases[node] = next(sources, None) or Node(node.value, node.shape, node.dtype)
-            node.tags = (self.scene.tag,)
+            source = next(sources, None) or Node(node.value, node.shape, node.dtype)
+            node = Node(node.value, node.shape, node.dtype, node.weak, (self.scene.tag,))
+            self.scene.aliases[node] = source
         super().write(cell, node)
 
     def __exit__(self, *exception: object) -> None:
@@ -80,15 +82,14 @@ def _as_run(f: Callable[..., Any], args: tuple[Any, ...], grads: bool) -> Scene:
     scene = Scene()
     leaves, structure = flatten(args, buffers=True)
     arrays = [i for i, x in enumerate(leaves) if _is_array(x)]
-    starts = [_start(leaves[i], grads and not structure.in_container[i]) for i in arrays]
-    for node in starts:
-        node.tags = (scene.tag, *node.tags)
+    starts = [_start(leaves[i], grads and not structure.in_container[i], scene.tag) for i in arrays]
     with _Probe(scene) as probe, scene.watching():
         results, returned = flatten(f(*structure.build(substituted(leaves, arrays, map(wrap, starts)))))
     outputs = [as_tensor(y) for y in results]
     known = dict(zip(arrays, starts))
     name_leaves(scene, f, leaves, structure, known, probe.first, {c: x for c, x in probe.writes.items() if x})
     scene.add_outputs([y.node for y in outputs], returned.paths)
+    explain_sweeps(scene)
     if grads:
         scene.gradients = _gradients(outputs)
     return scene
@@ -121,6 +122,7 @@ def _as_traced(f: Callable[..., Any], args: tuple[Any, ...], grads: bool) -> Sce
     name_leaves(scene, f, leaves, structure, known, *_cells(traced, traced.graph))
     scene.add_outputs(traced.results, traced.structure.paths)
     open_bodies(scene, traced.draws)
+    explain_sweeps(scene)
     if grads:
         found = _gradients([wrap(twins[y]) for y in traced.results])
         scene.gradients = {node: found[twin] for node, twin in twins.items() if twin in found}
@@ -172,11 +174,11 @@ def _is_array(x: Any) -> bool:
     return type(x) in (int, float) or (hasattr(x, "__array__") and not isinstance(x, State))
 
 
-def _start(x: Any, differentiated: bool) -> Node:
+def _start(x: Any, differentiated: bool, *tags: Tag) -> Node:
     """A new leaf with the value of an argument."""
     given = as_node(x)
     tracked = is_parameter(x) or (differentiated and given.dtype.kind == "f")
-    return Node(given.value, given.shape, given.dtype, given.weak, (BACKWARD,) if tracked else ())
+    return Node(given.value, given.shape, given.dtype, given.weak, (*tags, BACKWARD) if tracked else tags)
 
 
 def _gradients(outputs: list[Tensor]) -> dict[Node, Any]:

@@ -63,7 +63,7 @@ def test_parameters_have_their_dotted_names_and_lie_in_their_boxes():
     for subject, prefix in [((model, IMAGES), ""), ((loss, model, IMAGES, LABELS), "model.")]:
         read = Read(mg.draw(*subject, depth=9))
         assert {prefix + name for name in model.state_dict()} <= set(read.titles)
-        boxes = [title.removesuffix(", continued") for title in read.boxes[f"{prefix}blocks.0.conv.weight"]]
+        boxes = read.boxes[f"{prefix}blocks.0.conv.weight"]
         assert boxes == [f"{prefix}blocks.0: Block", f"{prefix}blocks.0.conv: Conv"]
 
 
@@ -72,7 +72,7 @@ def test_depth_opens_one_level_at_a_time():
     assert top.titles == ["blocks.0", "blocks.1", "blocks.2", "drop", "head", "mean", "stem", "x"]
     assert top.lines["blocks.1"] == ["Block", "(4, 4, 4, 8)", f"{9 * 64 + 8 + 16} parameters", "updates its state"]
     assert {("x", "stem"), ("blocks.0", "blocks.1"), ("drop", "head")} < top.edges
-    assert below.lines["blocks.1.conv"] == ["Conv", "(4, 4, 4, 8)", "584 parameters"]
+    assert below.lines["blocks.1.conv"] == ["Conv", "8, 8, (3, 3),", "padding='same'", "(4, 4, 4, 8)", "584 parameters"]
     assert "stem.weight" in below.titles and "blocks.1.conv.weight" not in below.titles
 
 
@@ -93,15 +93,24 @@ def test_a_network_fits_a_slide(blocks, transform):
     assert width < 1600 and height < (1000 if blocks < 10 else 2000) and "not shown" not in picture.source
 
 
-def test_a_value_that_goes_on_in_the_next_row_keeps_its_path():
-    graph = Read(mg.draw(Network(8), IMAGES)).graph
-    graph.remove_edges_from([edge for edge in graph.edges() if edge.attr["style"] == "invis"])
-    reached, new = set(), {node for node in graph.nodes() if ">x<" in node.attr["label"]}
-    while new:
-        reached |= new
-        new = {successor for node in new for successor in graph.successors(node)} - reached
-    assert any("row" in node for node in reached)
-    assert reached == {node for node in graph.nodes() if node.attr["style"] != "invis"}
+def test_only_the_named_boxes_open_and_equal_blocks_are_one():
+    read = Read(mg.draw(Network(7), IMAGES, open=["blocks.0"]))
+    assert read.boxes["blocks.0.conv"] == ["blocks.0: Block"] and read.lines["head"][0] == "Linear(8, 10)"
+    assert read.lines["blocks.1 … 6"][:3] == ["Block × 6", "(4, 4, 4, 8)", "600 parameters each"]
+    assert {("add", "blocks.1 … 6"), ("blocks.1 … 6", "mean")} < read.edges
+    assert "model.blocks.1.conv" in Read(mg.draw(loss, Network(), IMAGES, LABELS, open="blocks.1")).titles
+    with pytest.raises(ValueError, match="no box 'block.0'.*blocks.0"):
+        mg.draw(Network(), IMAGES, open=["block.0"])
+
+
+def test_a_picture_reads_in_one_direction_with_no_box_cut():
+    picture = mg.draw(models.TransformerBlock(4, 2), np.ones((2, 3, 4), "f"), depth=1)
+    graph = pygraphviz.AGraph(string=picture.source)
+    graph.layout("dot")
+    left = lambda node: float(node.attr["pos"].split(",")[0])
+    assert all(left(a) < left(b) for a, b in graph.edges())
+    titles = [box.graph_attr["label"] for box in graph.subgraphs()]
+    assert len(set(titles)) == len(titles) == 5
 
 
 def test_shared_frozen_and_unused_modules():
@@ -122,7 +131,7 @@ def test_shared_frozen_and_unused_modules():
 def test_the_backward_pass_has_the_same_boxes():
     read = Read(mg.draw(mg.grad(lambda net, x: (net(x) ** 2).sum()), models.MLP([3, 4, 2]), ROWS, depth=1))
     for name in ("layers.0.weight", "layers.0.bias", "layers.1.bias"):
-        assert read.boxes[f"output {name}"] == ["backward pass", f"net.{name[:8]}: Linear"]
+        assert read.boxes[f"∂f/∂net.{name}"] == ["backward pass", f"net.{name[:8]}: Linear"]
 
 
 @pytest.mark.parametrize("transform", [lambda f: f, mg.jit], ids=["plain", "jit"])
@@ -247,3 +256,28 @@ def test_direction_and_values():
         mg.draw(np.sin, 1.0, direction="down")
     with pytest.raises(ValueError, match="depth"):
         mg.draw(np.sin, 1.0, depth=-1)
+
+
+def test_slopes_and_tangents_are_the_local_derivatives():
+    picture = mg.draw(lambda x, y: mg.tanh(x * y), 0.5, 2.0, slopes=True, tangents=(1.0, 3.0))
+    read, slope = Read(picture), 1 - np.tanh(1) ** 2
+    assert sorted(read.words(edge.attr["label"])[0] for edge in read.graph.edges()) == [f"{slope:.4g}", "0.5", "2"]
+    assert read.lines["multiply"][-1] == "tangent 3.5" and read.lines["tanh"][-1] == f"tangent {3.5 * slope:.4g}"
+    w = mg.Tensor([1.0, 2.0], requires_grad=True, name="w")
+    assert Read(mg.draw((w * w).mean(), tangents={"w": [1, 1]})).lines["mean"][-1] == "tangent 3"
+    with pytest.raises(ValueError, match="tangent of x has shape"):
+        mg.draw(lambda x: x * x, np.ones(2), tangents=1.0)
+
+
+def test_a_backward_op_names_its_op_and_no_constant_is_loose():
+    read = Read(mg.draw(mg.grad(lambda W, x: np.sum(np.tanh(x @ W) ** 2), (0, 1)), ROWS.T, ROWS))
+    backward = [title for title, boxes in read.boxes.items() if boxes == ["backward pass"]]
+    assert {"∂f/∂f", "∂f/∂W", "∂f/∂x", "multiply(2, ·)"} < set(backward)
+    assert read.lines["∂f/∂W"][:2] == ["matmul", "for matmul"] and "constant" not in read.titles
+    assert all(any(line.startswith("for ") for line in read.lines[title]) for title in backward if title != "∂f/∂f")
+
+
+def test_render_needs_no_dot_program(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    written = mg.draw(np.sin, 1.0).render(tmp_path / "sine", format="svg", cleanup=True)
+    assert [str(path) for path in tmp_path.iterdir()] == [written] and "<svg" in (tmp_path / "sine.svg").read_text()
