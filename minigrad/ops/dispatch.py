@@ -192,6 +192,8 @@ def _run(name: str, numpys: Callable[..., Any], args: Args, kwargs: Keywords) ->
     try:
         return FUNCTIONS[name](*args, **kwargs)
     except (TypeError, ValueError, NotImplementedError) as error:
+        if "unexpected keyword argument" in str(error):
+            return _in_numpy(numpys, name, args, kwargs)  # which says what to do if something is tracked
         if name in WRITERS or _is_needed(name, args, kwargs):
             raise
         try:

@@ -12,13 +12,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from minigrad.core.errors import LostGradient, note_unpacking
+from minigrad.core.context import is_tracing
+from minigrad.core.errors import note_unpacking
 from minigrad.core.tensor import Tensor, TensorLike, as_tensor, copy_of, holds_tensors, unchanged
 from minigrad.ops.base import register
 from minigrad.ops.shapes import stack
+from minigrad.ops.views import Unusable
 
 MAX_ELEMENTS = 10_000  # of a Tensor that becomes an array of objects: each is an op, and so is each use of one
 MAX_PRODUCTS = 100_000  # that one call of NumPy's may take of them
+MAX_TRACED_PRODUCTS = 10_000  # with their sums, fewer than the compiler takes
 
 
 @dataclass(eq=False)
@@ -29,17 +32,20 @@ class _Origin:
     caller: tuple[int, int] = (0, 0)
     products: int = 0
 
-    def count_product(self) -> None:
-        """`A.dot(t)` is one op for each entry of A, which would take minutes for a large one. Refuse that early."""
+    def allows_product(self) -> bool:
+        """`A.dot(t)` is one op for each entry of A, which would take minutes for a large one."""
         frame = sys._getframe(2)
         caller = id(frame), frame.f_lasti
         self.products = self.products + 1 if caller == self.caller else 1
         self.caller = caller
-        if self.products > MAX_PRODUCTS:
-            raise LostGradient(
-                f"NumPy multiplies a tracked Tensor element by element here, more than {MAX_PRODUCTS:,} times. "
-                "Write A @ t for A.dot(t), frame.to_numpy() @ t for a data frame, and t itself for np.asarray(t)."
-            )
+        return self.products <= (MAX_TRACED_PRODUCTS if is_tracing() else MAX_PRODUCTS)
+
+
+# Not an exception at once, since NumPy's `dot` would go on to its last row with that pending.
+_TOO_MANY = Unusable(
+    "NumPy multiplies a tracked Tensor element by element here, which takes too many ops. "
+    "Write A @ t for A.dot(t), frame.to_numpy() @ t for a data frame, and t itself for np.asarray(t)."
+)
 
 
 class _Element(Tensor):
@@ -50,12 +56,10 @@ class _Element(Tensor):
     position: int
 
     def __mul__(self, other: TensorLike) -> Tensor:
-        self.origin.count_product()
-        return super().__mul__(other)
+        return super().__mul__(other) if self.origin.allows_product() else _TOO_MANY
 
     def __rmul__(self, other: TensorLike) -> Tensor:
-        self.origin.count_product()
-        return super().__rmul__(other)
+        return super().__rmul__(other) if self.origin.allows_product() else _TOO_MANY
 
 
 def to_elements(x: Tensor) -> np.ndarray:

@@ -153,17 +153,24 @@ def views_of(x: Tensor) -> Views:
     return x._views
 
 
-class _Outdated(Tensor):
-    """Takes the place of the elements in `np.asarray(t)` when t is written to, which they cannot follow."""
+class Unusable(Tensor):
+    """An element of an array of objects that has no value. Sums pass it on, and any other use raises."""
 
-    __slots__ = ()
+    __slots__ = ("reason",)
+
+    def __init__(self, reason: str) -> None:
+        self.reason = reason
 
     def __getattr__(self, name: str) -> NoReturn:
-        if name in Tensor.__slots__:
-            raise TypeError(
-                "np.asarray(t) of a tracked Tensor is used after a write to t; use t itself, or np.array(t)"
-            )
-        raise AttributeError(name)
+        raise TypeError(self.reason) if name in Tensor.__slots__ else AttributeError(name)
+
+    def __add__(self, other: object) -> Tensor:
+        return self
+
+    __radd__ = __add__
+
+
+_OUTDATED = Unusable("np.asarray(t) of a tracked Tensor is used after a write to t; use t itself, or np.array(t)")
 
 
 def expire_views(base: Tensor) -> None:
@@ -171,7 +178,7 @@ def expire_views(base: Tensor) -> None:
     while base._views:
         view = base._views.pop()()
         if isinstance(view, np.ndarray):
-            view.fill(_Outdated.__new__(_Outdated))
+            view.fill(_OUTDATED)
         elif view is not None and is_view(view):  # unless it has become a parameter
             view._source.has_node = False
             del view.node

@@ -100,10 +100,10 @@ def test_an_array_indexed_by_a_traced_integer_names_the_way_out():
         mg.jit(lambda i: P[i])(1)
 
 
-def test_a_large_product_element_by_element_is_refused(monkeypatch):
+def test_a_large_product_element_by_element_is_refused(run, monkeypatch):
     monkeypatch.setattr("minigrad.ops.elements.MAX_PRODUCTS", 100)
     with pytest.raises(TypeError, match="A @ t"):
-        mg.grad(lambda p: np.ones((10**6, 2)).dot(p).sum())(P)
+        run(mg.grad(lambda p: np.ones((20_000, 2)).dot(p).sum()))(P)
 
 
 def test_other_errors_pass_as_they_are():
