@@ -478,8 +478,6 @@ class Reach:
             self._escaped.append(ref)
         elif hasattr(type(x), "__reaches__"):
             self.follow(guards.load(f"{ref}.__reaches__()", x.__reaches__(), ref.name))
-        elif type(x).__name__ == "Optimizer":  # BRIDGE
-            guards.identical(ref)
         elif type(x) in (np.ndarray, np.memmap) and not x.dtype.hasobject:
             if self.thorough:
                 self.arrays[ref] = values.Contents.of(ref)
