@@ -1,4 +1,10 @@
-"""For libraries built on the engine, such as `optim` and `models`. Programs that only use them need none of this."""
+"""For libraries built on the engine. Programs that only use it need none of this.
+
+`__all__` lists what an outside author needs, and can rely on. The other names are for `optim` and `models`, which
+take nothing from the engine but through here, and may change with them.
+"""
+
+# ruff: noqa: F401
 
 from minigrad.compiler.cpu.native import invoke, native, prefetch
 from minigrad.compiler.embedding import Loop, export
@@ -20,72 +26,31 @@ from minigrad.transforms.compiled import Compiled
 from minigrad.transforms.graphs import Graph
 from minigrad.transforms.marks import call_as
 from minigrad.transforms.prepared import auto_jit, is_compiling, is_observed, notes, prepare, repays
-from minigrad.transforms.rows import FEW_ROWS, RowAnalysis, RowUse, analyze_rows, treats_rows_apart
+from minigrad.transforms.rows import FEW_ROWS, RowUse, analyze_rows, treats_rows_apart
 from minigrad.transforms.scopes import evaluating, is_training, set_training
 from minigrad.transforms.state import sandbox
-from minigrad.transforms.tracing import trace, without_closure
+from minigrad.transforms.tracing import trace
 
 __all__ = [
-    "is_compiling",
-    "using",
-    "remembered",
-    "Compiled",
-    "write_model",
-    "to_array",
-    "TensorLike",
-    "ancestors",
-    "as_scalar",
-    "named_arrays",
-    "number_places",
-    "replaced",
-    "chain",
-    "is_differentiated",
-    "children_of",
-    "copy_of",
-    "nonzero_rows",
-    "unused_flags",
-    "auto_jit",
-    "is_observed",
-    "notes",
-    "prepare",
-    "repays",
-    "Node",
-    "Spec",
-    "containers",
-    "walk",
-    "Graph",
-    "trace",
-    "FEW_ROWS",
-    "RowAnalysis",
-    "RowUse",
-    "analyze_rows",
-    "treats_rows_apart",
     "Container",
     "Loop",
     "Stateful",
-    "as_margins",
     "as_number",
-    "as_steps",
-    "as_window",
     "assign",
+    "auto_jit",
     "borrow",
-    "call_as",
-    "check_training",
     "depends_on",
     "evaluating",
     "export",
     "flatten",
     "invoke",
-    "is_copy",
     "is_parameter",
     "is_tracing",
     "is_training",
     "native",
     "prefetch",
-    "publish",
+    "prepare",
     "require",
     "sandbox",
     "set_training",
-    "tally",
-    "without_closure",
 ]

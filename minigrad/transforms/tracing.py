@@ -166,14 +166,6 @@ def _placeholder(node: Node) -> Node:
     return placeholder
 
 
-def without_closure(
-    f: Callable[[list[Tensor]], Any], like: Sequence[Tensor]
-) -> tuple[Callable[..., Any], list[Tensor]]:
-    """`(g, others)` with g(xs, others) = f(xs), where `others` is all that f closes over and a transform tracks."""
-    found = trace(lambda *xs: f(list(xs)), [Spec(x.shape, x.dtype) for x in like])
-    return lambda xs, others: found.build(found.graph.replay([*xs, *others])), found.captured
-
-
 def is_differentiable(node: Node) -> bool:
     """Whether `backward` goes on through a node to its inputs."""
     return node.dtype.kind in "fO" and not (node.op and node.op.stops and node.op.stops(BACKWARD))
