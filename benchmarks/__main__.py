@@ -16,6 +16,7 @@ from benchmarks import (
     likelihoods,
     loops,
     networks,
+    recipes,
     report,
     scale,
     shipping,
@@ -49,6 +50,7 @@ RACES = {
     "likelihoods": likelihoods.RACES,
     "shipping": shipping.RACES,
     "short-runs": short_runs.RACES,
+    **recipes.RACES,
     "others": networks.OTHERS,
     "torch.compile": [
         partial(training.race, *one, ("minigrad", "PyTorch compile")) for one in training.COMPILES.items()
@@ -61,6 +63,7 @@ COSTS = {
     "memory": costs.memory,
     "checkpoint": steps.checkpointing,
     "validation": short_runs.validation,
+    **recipes.COSTS,
     "scale": scale.scale,
 }
 
