@@ -33,16 +33,10 @@ def _calls(steps: list[Step], names: dict[str, str], depth: int = 0) -> Iterator
         depth += name.startswith("open_") or (name == "only_if" and name_of(step.jumps_to, names) == "end_if")
 
 
-def all_steps(tape: Tape) -> Iterator[Step]:
-    """In order, with the steps of a run in its place."""
-    for step in tape.steps:
-        yield from (member.step for member in step.code.members) if isinstance(step.code, Pieces) else [step]
-
-
 def kernel_names(tape: Tape) -> dict[str, str]:
     """A name for the text of each distinct kernel."""
     names: dict[str, str] = {}
-    for step in all_steps(tape):
+    for step in tape.all_steps():
         if isinstance(step.code, Kernel) and not step.code.plumbing:
             names.setdefault(step.code.text, f"{step.code.name}_{len(names)}")
     return names

@@ -14,7 +14,7 @@ from minigrad.compiler.cpu import cache, ir, signals, threads
 from minigrad.compiler.cpu.ir import FIRST, Kernel, plumbing
 from minigrad.compiler.kernels.control import end_if
 from minigrad.compiler.kernels.steps import Step
-from minigrad.compiler.listing import all_steps, kernel_names, name_of, stored_shape
+from minigrad.compiler.listing import kernel_names, name_of, stored_shape
 from minigrad.compiler.passes.simplify import simplify
 from minigrad.compiler.program import Tape, plan_for
 from minigrad.core.context import current, using
@@ -108,7 +108,7 @@ def profile(traced: Callable[[], tuple[Graph, Sequence[np.ndarray]]]) -> Profile
     del alive
     found, names, rows = dict(zip(tallies, np.diff(totals, axis=0).min(0).tolist())), kernel_names(tape), Profile()
     own_cost = min(found[step][0] for step in idle[1:])
-    for step in all_steps(tape):
+    for step in tape.all_steps():
         if callable(step.code) or not step.is_fence:
             spent, calls = found[step]
             shapes = [_counted(stored_shape(view) for view in views) for views in (step.reads, step.writes)]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import itertools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from types import SimpleNamespace
@@ -99,12 +99,25 @@ class Tape:
         self.arena_bytes = lay_out(self.steps)
         self.is_shared = any(isinstance(step.code, Pieces) for step in self.steps)
         self.needs_python = any(callable(step.code) for step in self.steps)
+        with cache.compiling(self._kernels()):
+            if self.is_shared:
+                threads.allowed()  # its first call takes a while, which need not add to the wait
         # What Python does when the driver comes back with 1, 2, …
         self._events: list[Callable[[Frame], None]] = [lambda frame: threads.call_helpers(frame.slots[THREADS])]
         calls = {step: self._shared(step) if isinstance(step.code, Pieces) else self._call(step) for step in self.steps}
         self.words = np.array(self._joined(calls), np.int64)
         self.driver, self.address = cache.address(threads.drive()), self.words.ctypes.data
         self._drive = threads.KERNEL(self.driver)
+
+    def _kernels(self) -> list[Kernel]:
+        sharing = [threads.roll_call(), threads.share(), threads.help_out()] if self.is_shared else []
+        own = [step.code for step in self.all_steps() if isinstance(step.code, Kernel)]
+        return [*own, threads.drive(), entry.enter(), *sharing]
+
+    def all_steps(self) -> Iterator[Step]:
+        """In order, with the steps of a run in its place."""
+        for step in self.steps:
+            yield from (member.step for member in step.code.members) if isinstance(step.code, Pieces) else [step]
 
     def _joined(self, calls: dict[Step, list[int]]) -> list[int]:
         """A tape of these calls, with the distances of its jumps."""

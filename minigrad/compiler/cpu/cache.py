@@ -1,4 +1,4 @@
-"""From LLVM IR to machine code, once: it is kept in memory and on disk, under a hash of all that shapes it."""
+"""Machine code is made once: it is kept in memory and on disk, under a hash of all that shapes it."""
 
 from __future__ import annotations
 
@@ -9,28 +9,23 @@ import itertools
 import marshal
 import os
 import tempfile
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache, partial
 from importlib import resources
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from minigrad.compiler.cpu import symbols
+from minigrad.compiler.cpu.codegen import Module, compile_module
 from minigrad.compiler.cpu.emit import emit
 from minigrad.compiler.cpu.ir import Kernel
 from minigrad.compiler.cpu.target import target
 from minigrad.transforms.forks import lock
 
+COMPILING_THREADS = 4  # more would only wait for Python, which writes their IR
 _loaded: dict[str, int] = {}  # source -> the code's address
 _libraries = itertools.count()  # each needs a name of its own
-
-
-class Module(NamedTuple):
-    """LLVM IR, the symbol of its entry, and the functions whose addresses go into its array `links`."""
-
-    text: str
-    symbol: str
-    links: list[str]
 
 
 def folder() -> Path:
@@ -40,26 +35,44 @@ def folder() -> Path:
 
 def address(kernel: Kernel) -> int:
     """Where the kernel's machine code is."""
-
-    def module() -> Module:
-        text, links = emit(kernel, kernel.name)
-        return Module(text, kernel.name, links)
-
-    return _loaded.get(kernel.text) or compiled(kernel.text, module)
+    return _loaded.get(kernel.text) or compiled(kernel.text, partial(_module, kernel))
 
 
 def compiled(source: str, module: Callable[[], Module]) -> int:
     """The address of the code that `source` identifies. `module` is called only if it is in neither cache."""
     with lock:
         if source not in _loaded:
-            key = hashlib.sha256((_toolchain().digest + source).encode()).hexdigest()[:32]
-            path = folder() / f"{key}.kernel"
-            _loaded[source] = _link(*marshal.loads(_read(path) or _write(path, _compile(module()))))
+            path = _path(source)
+            _loaded[source] = _link(_read(path) or _write(path, compile_module(module())))
         return _loaded[source]
 
 
+@contextlib.contextmanager
+def compiling(kernels: Iterable[Kernel]) -> Iterator[None]:
+    """Compile those of the kernels that are in neither cache, on other threads while the block runs."""
+    with lock, ThreadPoolExecutor(min(COMPILING_THREADS, os.cpu_count() or 1)) as pool:
+        jobs: dict[str, Future[bytes]] = {}
+        for source, kernel in {kernel.text: kernel for kernel in kernels if kernel.text not in _loaded}.items():
+            if payload := _read(_path(source)):
+                _loaded[source] = _link(payload)
+            else:
+                with contextlib.suppress(RuntimeError):  # an interpreter that is exiting leaves the work to `address`
+                    jobs[source] = pool.submit(compile_module, _module(kernel))
+        yield
+        for source, job in jobs.items():
+            _loaded[source] = _link(_write(_path(source), job.result()))
+
+
+def _module(kernel: Kernel) -> Module:
+    text, links = emit(kernel, kernel.name)
+    return Module(text, kernel.name, links)
+
+
+def _path(source: str) -> Path:
+    return folder() / f"{hashlib.sha256((_toolchain().digest + source).encode()).hexdigest()[:32]}.kernel"
+
+
 class _Toolchain(NamedTuple):
-    machine: Any
     linker: Any
     digest: str  # of everything besides a kernel's text that its machine code depends on
 
@@ -72,41 +85,18 @@ def _toolchain() -> _Toolchain:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     cpu = target()
-    # Windows lacks the newer linker. The older one reads ELF best, and may put code and data far apart.
-    is_windows = os.name == "nt"
-    triple, reloc, model = (f"{cpu.triple}-elf", "static", "large") if is_windows else (cpu.triple, "pic", "small")
-    machine = llvm.Target.from_triple(triple).create_target_machine(cpu.name, cpu.features, 2, reloc, model)
-    linker = llvm.create_lljit_compiler(use_jit_link=not is_windows, suppress_errors=True)
+    linker = llvm.create_lljit_compiler(use_jit_link=os.name != "nt", suppress_errors=True)
     files = sorted(resources.files(__package__).iterdir(), key=lambda file: file.name)  # they may lie in a zip
     sources = b"".join(file.read_bytes() for file in files if file.is_file())
     versions = llvmlite.__version__, llvm.llvm_version_info, cpu
-    return _Toolchain(machine, linker, hashlib.sha256(sources + repr(versions).encode()).hexdigest())
+    return _Toolchain(linker, hashlib.sha256(sources + repr(versions).encode()).hexdigest())
 
 
-def _compile(module: Module) -> bytes:
-    import llvmlite.binding as llvm
-
-    machine = _toolchain().machine
-    with llvm.create_context() as context, llvm.parse_assembly(module.text, context) as parsed:
-        parsed.triple, parsed.data_layout = machine.triple, str(machine.target_data)
-        parsed.verify()
-        # Kernels come vectorized, with their invariants outside their loops, so a few passes are enough. The emitter
-        # shares equal instructions: NewGVN, the only such pass that llvmlite offers, aborts on some functions.
-        passes = llvm.create_new_module_pass_manager()
-        passes.add_sroa_pass()
-        if module.symbol == "inlined":  # its arrays have become numbers, which go in and out of vectors
-            passes.add_instruction_combine_pass()
-        passes.add_loop_rotate_pass()
-        passes.add_jump_threading_pass()
-        passes.add_simplify_cfg_pass()
-        passes.run(parsed, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
-        return marshal.dumps((machine.emit_object(parsed), module.symbol, module.links))
-
-
-def _link(code: bytes, symbol: str, links: list[str]) -> int:
+def _link(payload: bytes) -> int:
     """Load machine code. A symbol that it lacks raises RuntimeError, before any of it can run."""
     import llvmlite.binding as llvm
 
+    code, symbol, links = marshal.loads(payload)
     addresses: list[Any] = [symbols.address(name) for name in links]
     builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process().export_symbol(symbol)
     library = (builder.export_symbol("links") if links else builder).link(_toolchain().linker, next(_libraries))

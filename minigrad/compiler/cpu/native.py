@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from minigrad.compiler.cpu import cache
+from minigrad.compiler.cpu.codegen import Module
 from minigrad.transforms.forks import lock
 
 
@@ -69,7 +70,7 @@ def _address(function: Callable[..., Any], parameters: tuple[str, ...]) -> int:
 
     compile_once = memoized(lambda: _cfunc(function, parameters))
 
-    def module() -> cache.Module:
+    def module() -> Module:
         import llvmlite.binding as llvm
 
         result = compile_once()
@@ -80,7 +81,7 @@ def _address(function: Callable[..., Any], parameters: tuple[str, ...]) -> int:
             x.is_declaration and not x.name.startswith("llvm.") for x in symbols
         ):
             raise _Uncacheable
-        return cache.Module(result.inspect_llvm(), result.native_name, [])
+        return Module(result.inspect_llvm(), result.native_name, [])
 
     settings = sorted(item for item in os.environ.items() if item[0].startswith("NUMBA_") and "THREAD" not in item[0])
     try:

@@ -152,20 +152,27 @@ def _setting(name: str) -> int | None:
 
 @memoized
 def most() -> int:
-    """The threads that the environment allows, within the process's affinity and its container's quota."""
-    if chosen := _setting("NUMBA_NUM_THREADS"):
-        return min(chosen, MOST_THREADS)
+    """The threads that the environment allows, for which a program keeps room."""
+    cores = os.cpu_count() or 1
+    return min(_setting("NUMBA_NUM_THREADS") or min(_setting("OMP_NUM_THREADS") or cores, cores), MOST_THREADS)
+
+
+@memoized
+def _within_quota() -> int:
+    """Those of them that the process's affinity and its container's quota leave."""
+    if most() == 1 or _setting("NUMBA_NUM_THREADS"):
+        return most()
     with lock:
         import joblib
 
-    return min(joblib.cpu_count(), _setting("OMP_NUM_THREADS") or MOST_THREADS, MOST_THREADS)
+    return min(most(), joblib.cpu_count())
 
 
 def allowed() -> int:
     """The threads that this call may use. A Dask worker has given its cores to its tasks already."""
     if getattr(getattr(sys.modules.get("distributed.worker"), "thread_state", None), "execution_state", None):
         return 1
-    return min(most(), numba_threads() or MOST_THREADS)
+    return min(_within_quota(), numba_threads() or MOST_THREADS)
 
 
 def call_helpers(threads: int) -> None:
@@ -184,6 +191,7 @@ def _start_afresh() -> None:
     """Threads do not survive a fork, and one of them may have held the board."""
     global _pool, _helpers, _starting
     most.cache_clear()
+    _within_quota.cache_clear()
     _board[:] = [0] * len(_board)
     _pool = ThreadPoolExecutor(MOST_THREADS, "minigrad")
     _helpers = {}

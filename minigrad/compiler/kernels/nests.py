@@ -120,7 +120,9 @@ class _Writer:
         if array.reduction is None:
             return self.store(i, x)
         if self.place(i)[1] is None:  # the lanes will be combined, so those past the end must not count
-            x = ir.where(ir.first(self.live, self.nest.lanes), x, neutral(array.reduction, array.dtype))
+            masked = ir.where(ir.first(self.live, self.nest.lanes), x, neutral(array.reduction, array.dtype))
+            is_one_long_row = self.nest.depth == 1 and x.lanes > 1
+            x = ir.seldom(self.live < self.nest.lanes, masked, x) if is_one_long_row else masked
         if array.strides[-1]:
             return self.store_total(i, array, x)
         total = self.values[f"total{i}"]

@@ -14,8 +14,8 @@ SCRIPT = """
 import numpy as np, minigrad as mg
 from minigrad.compiler.cpu import cache
 
-compiled, compile_kernel = [], cache._compile
-cache._compile = lambda *args: compiled.append(1) or compile_kernel(*args)
+compiled, compile_kernel = [], cache.compile_module
+cache.compile_module = lambda *args: compiled.append(1) or compile_kernel(*args)
 x = np.linspace(-1, 1, 12).reshape(3, 4)
 f = mg.grad(lambda x: np.tanh(x @ x.T).sum())
 assert np.allclose(mg.jit(f)(x), f(x))

@@ -74,7 +74,7 @@ print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
 def test_a_quota_bounds_the_threads():
     script = """
 import joblib
-joblib.cpu_count = lambda: 3
+os.cpu_count, joblib.cpu_count = lambda: 64, lambda: 3
 import minigrad as mg
 mg.jit(lambda x: np.tanh(x).sum())(np.ones(1_000_000))
 from minigrad.compiler.cpu import threads
