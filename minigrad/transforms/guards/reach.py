@@ -80,6 +80,7 @@ class Reach:
         self._identities: list[tuple[str, object, Ref]] = []  # what a function that is kept might use later
         self._variables: dict[Use, Ref] = {}  # the closure and the globals of the function that is being read
         self._variables_of: dict[Ref, dict[Use, Ref]] = {}
+        self._pending: deque[tuple[Ref, Ref, Use]] = deque()  # a function, one of its variables, and its use
         self._read: set[Hashable] = set()  # the variables that are read, as places of watches
         self._done: set[tuple[object, ...]] = set()
 
@@ -96,8 +97,12 @@ class Reach:
         self.follow(root)
         # The methods of what is used whole may name more attributes, so go on until none does.
         known: dict[Ref, tuple[int, bool]] = {}  # what the names were when each was last looked at
-        while waiting := [ref for ref in self._escaped if known.get(ref) != self._mentioned()]:
-            for ref in waiting:
+        while self._pending or any(known.get(ref) != self._mentioned() for ref in self._escaped):
+            while self._pending:
+                self._follow_in(*self._pending.popleft())
+            for ref in self._escaped:  # which may grow meanwhile
+                if known.get(ref) == self._mentioned():
+                    continue
                 known[ref] = _, by_reflection = self._mentioned()
                 for name in instances.readable(ref.value, self._names, by_reflection):
                     if name != MODE and self._is_new(ref, name):  # `close` guards the mode
@@ -225,6 +230,8 @@ class Reach:
                 self.guards.require(f"{node} is {first}.node", ref, of_value=False)
         elif node.value.value is not None:  # a constant, like any array
             self.follow(self._child(node, "value", ref.name))
+            if node.value.value.nbytes > SHARED_BYTES:  # a sample may miss a write, but each write makes a new node
+                self.guards.require(f"{node}.order == {node.value.order}", ref)
 
     def _step(self, ref: Ref, step: Step, rest: Use) -> None:
         x, kind = ref.value, step.kind
@@ -409,8 +416,7 @@ class Reach:
         self._globals |= reading.globals.keys()
         found = [*self._closure(ref, reading), *self._used_globals(ref, reading)]
         self._variables_of.setdefault(ref, {}).update({use: child for child, use in found if not use.is_assigned})
-        for child, use in found:
-            self._follow_in(ref, child, use)
+        self._pending += [(ref, child, use) for child, use in found]  # not at once: functions may nest very deeply
         modules = self.guards.constant(sys.modules) if reading.imports else ""
         for name in reading.imports:
             key = self.guards.constant(name)

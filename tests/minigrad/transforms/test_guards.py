@@ -376,6 +376,17 @@ PROGRAMS = {
         f = lambda x: (T * x).sum(0)
         def change(): extend.assign(T, T + 1)
     """,
+    "one element of a large Tensor": """
+        T = mg.Tensor(np.zeros(200_001))
+        f = lambda x: T.sum() * x
+        def change(): T[777] += 1
+    """,
+    "hundreds of nested functions": """
+        a = [2.0]
+        f = lambda x: a[0] * x
+        for _ in range(400): f = (lambda g: lambda x: g(x))(f)
+        def change(): a[0] += 1
+    """,
     "a masked array": """
         A = np.ma.array([1.0, 2.0, 4.0, 8.0])
         f = lambda x: A.mean() * x
@@ -678,7 +689,6 @@ def test_a_refused_function_leaves_no_change_and_is_not_tried_again():
         count += 1
         log.append(x)
         box.last = x
-        sys.audit("tried")
         return count * x
 
     for _ in range(3):
