@@ -8,6 +8,7 @@ from minigrad.core.context import no_grad
 from minigrad.debug.anomaly import detect_anomaly
 from minigrad.core.autodiff import grad, hvp, jvp, value_and_grad, vjp
 from minigrad.core.graph import TraceError
+from minigrad.transforms.forks import lock as _fork_lock
 from minigrad.transforms.state import State
 from minigrad.transforms.taps import tap
 from minigrad.pickles import publish as _publish
@@ -102,7 +103,8 @@ _publish(__name__, [(name, globals()[name]) for name in [*__all__, *_NOT_STARRED
 def __getattr__(name: str) -> object:
     if name not in _LAZY:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = _importlib.import_module(f"{__name__}.{_LAZY[name]}")
+    with _fork_lock:  # a child that is forked in the middle of an import would wait for it for ever
+        module = _importlib.import_module(f"{__name__}.{_LAZY[name]}")
     globals()[name] = value = getattr(module, name, module)
     _publish(__name__, [(name, value)])
     return value
