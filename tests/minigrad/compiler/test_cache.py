@@ -107,7 +107,7 @@ thread.start()
 for _ in range(4):
     time.sleep(0.02)
     if (child := os.fork()) == 0:
-        signal.alarm(120)
+        signal.alarm(60)
         os._exit(int(mg.jit(lambda x: np.sqrt(x) + 1)(4.0)))
     print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
 thread.join()
