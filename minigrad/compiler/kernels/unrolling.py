@@ -178,8 +178,7 @@ class FixedNest:
             size *= level.length if level.strides[i] else level.lanes
         dtype, reduction = self.views[i].dtype, self.reductions[i]
         self.totals[i] = Totals(self.f.local("totals", dtype, size), strides)
-        is_float_sum = reduction == "sum" and dtype.kind == "f"
-        start = ir.value(-0.0, dtype) if is_float_sum else neutral(reduction, dtype)  # LLVM drops an addition of −0
+        start = neutral(reduction, dtype)
         for inner in self._kept(i, at):
             self.f.store(self.totals[i].array, offset_of(inner.counters, strides), start.spread(inner.width))
 

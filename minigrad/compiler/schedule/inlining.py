@@ -9,7 +9,6 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from minigrad.compiler.cpu.ir import ARENA
-from minigrad.compiler.kernels import control
 from minigrad.compiler.kernels.functions import Function
 from minigrad.compiler.kernels.steps import Step
 from minigrad.compiler.kernels.views import Buffer
@@ -30,6 +29,32 @@ def inline(steps: list[Step]) -> list[Step]:
     return _Inliner(steps).block(steps, runs=1)
 
 
+def _pays(cost: Cost, runs: int) -> bool:
+    return runs * cost.saving >= LEAST_SAVING and cost.saving >= LEAST_SHARE * cost.cycles
+
+
+def _stretches(statements: list[list[Step]]) -> Iterator[list[list[Step]]]:
+    """Consecutive statements that fit one function, and each of the others alone."""
+    stretch: list[list[Step]] = []
+    size = 0.0
+    for statement in statements:
+        is_for_threads = _is_better_cut(statement) or pieces.shares_iterations(statement)
+        own = float("inf") if is_for_threads else cost_of(statement).size
+        if stretch and size + own > FUNCTION_SIZE:
+            yield stretch
+            stretch, size = [], 0
+        stretch.append(statement)
+        size += own
+    if stretch:
+        yield stretch
+
+
+def _is_better_cut(statement: list[Step]) -> bool:
+    """Whether it is a loop that gains more if each thread takes some of its rows."""
+    cost = cost_of(statement)
+    return cost.saving < BEATS_THREADS * cost.cycles and pieces.as_one_run(statement) is not None
+
+
 class _Inliner:
     def __init__(self, steps: Sequence[Step]) -> None:
         self.users = users_of(steps)
@@ -40,10 +65,10 @@ class _Inliner:
         statements = [*statements_of(steps)]
         plain = cost_of([first for first, *rest in statements if not rest])
         is_too_long = runs == 1 and len(statements) > ONCE_STEPS
-        if is_too_long or not self.pays(plain, runs):
+        if is_too_long or not _pays(plain, runs):
             return [step for statement in statements for step in self.statement(statement, runs)]
         done: list[Step] = []
-        for stretch in self.stretches(statements):
+        for stretch in _stretches(statements):
             joined = [*itertools.chain(*stretch)]
             cost = cost_of(joined)
             if len(stretch) > 1 and cost.size <= self.room and cost.saving >= LEAST_SHARE * cost.cycles:
@@ -52,40 +77,16 @@ class _Inliner:
                 done += [step for statement in stretch for step in self.statement(statement, runs)]
         return done
 
-    def pays(self, cost: Cost, runs: int) -> bool:
-        return runs * cost.saving >= LEAST_SAVING and cost.saving >= LEAST_SHARE * cost.cycles
-
-    def stretches(self, statements: list[list[Step]]) -> Iterator[list[list[Step]]]:
-        """Consecutive statements that fit one function, and each of the others alone."""
-        stretch: list[list[Step]] = []
-        size = 0.0
-        for statement in statements:
-            own = float("inf") if self.is_for_threads(statement) else cost_of(statement).size
-            if stretch and size + own > FUNCTION_SIZE:
-                yield stretch
-                stretch, size = [], 0
-            stretch.append(statement)
-            size += own
-        if stretch:
-            yield stretch
-
-    def is_for_threads(self, statement: list[Step]) -> bool:
-        cost = cost_of(statement)
-        is_cut = cost.saving < BEATS_THREADS * cost.cycles and pieces.as_one_run(statement) is not None
-        return is_cut or pieces.shares_iterations(statement)
-
     def statement(self, steps: list[Step], runs: int) -> list[Step]:
         """A loop or a branch as one function, or else with functions inside."""
-        if len(steps) == 1 and not (steps[0].inline and steps[0].inline.saving >= LEAST_SAVING):
-            return steps
-        if self.is_for_threads(steps) and not pieces.shares_iterations(steps):
-            return steps
         cost = cost_of(steps)
-        fits = cost.size <= min(FUNCTION_SIZE, self.room) and not pieces.shares_iterations(steps)
-        if fits and self.pays(cost, runs):
-            return [self.function(steps)]
-        if len(steps) == 1:
+        if len(steps) == 1:  # such as the factorization of a stack of small matrices
+            return [self.function(steps)] if cost.saving >= LEAST_SAVING else steps
+        if _is_better_cut(steps):
             return steps
+        fits = cost.size <= min(FUNCTION_SIZE, self.room) and not pieces.shares_iterations(steps)
+        if fits and _pays(cost, runs):
+            return [self.function(steps)]
         head, body, closing = parts(steps)
         return [*head, *self.block(body, runs * iterations_of(steps)), closing]
 
@@ -96,7 +97,7 @@ class _Inliner:
         written = {view.buffer.root for step in steps for view in step.writes}
         scanned = set[Buffer]()
         for step in reversed(steps):
-            if step.code is control.point():  # a write through a cursor goes to the array that it runs over
+            if step.code.name == "point":  # a write through a cursor goes to the array that it runs over
                 scanned.add(array := step.reads[0].buffer.root)
                 if any(buffer.slot == step.numbers[0] for buffer in written):
                     written.add(array)

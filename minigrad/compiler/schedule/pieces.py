@@ -36,6 +36,7 @@ CALL_WORK = 1500  # cycles that a piece should have for each of its steps, besid
 ITERATION_WORK = 300  # cycles. A loop without a carry whose iterations take fewer gains more from inlining
 ITERATION_BYTES = 1 << 26  # that such an iteration may write, since each thread needs its own
 TASKS_WORK = 8000  # cycles. Tasks need less, since they add no calls and no totals
+LARGEST_TASK = 80_000  # cycles; a longer chain is better cut
 TRIFLE = 100  # cycles
 MOST_PIECES = 16
 STRETCH = 1000  # steps that are looked at together, so that planning stays linear
@@ -174,7 +175,8 @@ def _form_runs(steps: list[Step], users: Counter[Buffer], slots: int) -> Iterato
     while pending:
         part, is_settled = pending.pop()
         works = [] if is_settled else [step.work for step in part]
-        if sum(works) >= TASKS_WORK and (tasks := _as_tasks(part, accesses, slots)):
+        are_small = sum(works) >= TASKS_WORK and max(works) <= LARGEST_TASK
+        if are_small and (tasks := _as_tasks(part, accesses, slots)):
             yield from tasks
         elif sum(works) >= SHARED_WORK and max(works) >= CALL_WORK:
             seed = part[works.index(max(works))]
@@ -210,7 +212,7 @@ def _as_tasks(steps: list[Step], accesses: dict[Step, _Access], slots: int) -> l
         chains.append((access, chain))
     work = lambda steps: sum(step.work for step in steps)
     ordered = sorted((chain for _, chain in chains), key=work, reverse=True)
-    if not ordered or work(ordered[0]) > 2 * SHARED_WORK or work(rest) - work(ordered[0]) < TASKS_WORK / 2:
+    if not ordered or work(ordered[0]) > LARGEST_TASK or work(rest) - work(ordered[0]) < TASKS_WORK / 2:
         return None
     count = int(min(len(ordered), MOST_PIECES, max(2, work(rest) / work(ordered[0]))))
     tasks: list[list[Step]] = [[] for _ in range(count)]

@@ -15,6 +15,7 @@ import minigrad as mg
 from minigrad.compiler.schedule import pieces
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+CHOSEN = "values and (large or 1 or 2)"  # the tests that run again for other processors
 
 
 def pick(rng, *choices):
@@ -142,8 +143,9 @@ def random_program(seed):
 def in_new_process(script, **settings):
     root = Path(mg.__file__).parents[1]
     environment = {**os.environ, "MINIGRAD_PROGRAMS": "8", "PYTHONPATH": str(root), **settings}
+    files = [__file__, str(Path(__file__).with_name("test_small_loops.py"))]
     script += (
-        f"\nimport pytest; raise SystemExit(pytest.main([{__file__!r}, '-qk', 'values', '-p', 'no:cacheprovider']))"
+        f"\nimport pytest; raise SystemExit(pytest.main([*{files!r}, '-qk', {CHOSEN!r}, '-p', 'no:cacheprovider']))"
     )
     return subprocess.run([sys.executable, "-c", script], env=environment, timeout=600).returncode
 
@@ -167,6 +169,7 @@ def test_values_and_gradients(seed, monkeypatch):
     if seed % 2:  # cut even the smallest steps
         monkeypatch.setattr(pieces, "SHARED_WORK", 100)
         monkeypatch.setattr(pieces, "CALL_WORK", 1)
+        monkeypatch.setattr(pieces, "TASKS_WORK", 200 if seed % 4 == 1 else np.inf)
     f, args = random_program(seed)
 
     def both(*xs):

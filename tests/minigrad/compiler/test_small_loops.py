@@ -190,3 +190,13 @@ def test_examples_whose_loops_differ_in_length(shape):
     assert_close(mg.jit(batched)(xs, w), expected)
     total = mg.grad(lambda xs, w: mg.vmap(one, (0, None))(xs, w).sum(), (0, 1))
     assert_close(mg.jit(total)(xs, w), (expected[1][0], expected[1][1].sum(0)))
+
+
+@pytest.mark.parametrize("size", [1, 3, 40, 5000])
+def test_an_exact_zero_absorbs_inf_and_nan_in_any_place(size):
+    x = np.resize([0.0, 4.0, -1.0, 9.0, 1.0], size)
+    term = lambda x: np.where(x > 0, 3 * np.sqrt(x), x).sum()
+    slopes = np.where(x > 0, 1.5 / np.sqrt(x), 1)
+    in_a_loop = lambda x: mg.scan(lambda x, _: (x * 1.0 + 0, term(x)), x, length=100)[1].mean()
+    for f in term, in_a_loop:
+        assert_close(mg.jit(mg.grad(f))(x), slopes)

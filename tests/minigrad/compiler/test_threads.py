@@ -99,3 +99,11 @@ print(sum(thread.name.startswith("minigrad") for thread in threading.enumerate()
     assert int(subprocess.check_output([sys.executable, "-c", script], env=environment, timeout=300)) == (
         limit == "none"
     )
+
+
+def test_small_chains_that_share_nothing_are_tasks(same):
+    rng = np.random.default_rng(0)
+    pairs = [rng.normal(size=(2, 40, 40)) for _ in range(5)]
+    f = lambda pairs, rate: [a - rate / 2 * np.tanh(a @ b) for a, b in pairs]
+    assert mg.jit(f).source(pairs, 0.1).count(" pieces:") == 1
+    same(mg.jit(f)(pairs, 0.1), f(pairs, 0.1))
