@@ -19,6 +19,7 @@ from minigrad.extend import (
     is_tracing,
     prepare,
     require,
+    sandbox,
     unused_flags,
 )
 from optim.data.checks import check_number
@@ -29,6 +30,7 @@ from optim.methods.first_order.groups import Groups
 from optim.methods.first_order.roles import Role, roles_of
 from optim.methods.first_order.wrappers import Averaged, Clipped, layers
 from optim.run.states import FORMAT, check_format
+from optim.run.statistics import estimated_by
 from optim.run.step import as_buffer, conform
 from optim.schedules import Schedule
 
@@ -220,10 +222,12 @@ class Optimizer(Stateful):
         self._traces += update.is_new
         return update
 
-    def average(self) -> Any:
+    def average(self, *inputs: object) -> Any:
         """The point to evaluate: the mean under `Averaged` or `ScheduleFree`. The parameters stay as they are.
 
-        It is a new module, or else a dict or a list of arrays. Under `Averaged` a module's States are averaged too.
+        It is a new module, or else a dict or a list of arrays. Given `inputs` of the module, such as a few hundred
+        training rows, the statistics of its batch norms are measured on those. Without, `Averaged` averages them too,
+        which comes near once the average has forgotten its start.
         """
         if not _has_average(self._method):
             raise ValueError(f"{self._method!r} keeps no average; wrap it, as in Averaged(method, decay=0.99)")
@@ -232,6 +236,8 @@ class Optimizer(Stateful):
         new = {slot.parameter: slot.parameter.numpy().copy() for slot in self._slots}
         for i, mean in zip(places, means):
             new[self._slots[i].parameter][...] = mean.numpy()
+        if inputs and not callable(self._tree):
+            raise TypeError("average(inputs) runs the module, so give Optimizer the module itself")
         if self._tree is None:
             return list(new.values())
 
@@ -245,7 +251,10 @@ class Optimizer(Stateful):
             return Tensor(value, leaf.requires_grad, leaf.name) if in_module else value
 
         leaves, structure = flatten(self._tree, buffers=True)
-        return structure.build(map(replaced, leaves, structure.in_container))
+        point = structure.build(map(replaced, leaves, structure.in_container))
+        if inputs:
+            _measure_statistics(point, self._tree, inputs)
+        return point
 
     def _state_of(self, places: Iterable[int]) -> State:
         slots = [self._slots[i] for i in places]
@@ -377,6 +386,22 @@ def _has_average(method: Method) -> bool:
     rules = method.rule.groups.values() if isinstance(method.rule, Groups) else []
     kinds = Averaged, ScheduleFree
     return any(isinstance(layer, kinds) for layer in layers(method)) or any(map(_has_average, rules))
+
+
+def _measure_statistics(module: Any, trained: Any, inputs: tuple[object, ...]) -> None:
+    """Give the running statistics of an averaged module the values that they tend to on these inputs."""
+
+    def after_pass(number: int, point: Any, old: list[np.ndarray]) -> list[np.ndarray]:
+        own = flatten(point)[1].states
+        with mg.no_grad(), sandbox((number,)):
+            for state, value in zip(own, old):
+                state.value = value
+            point(*inputs)
+            return [state.value.numpy() for state in own]
+
+    states = flatten(module)[1].states
+    for state, value in zip(states, estimated_by(after_pass, module, trained, [s.value.numpy() for s in states], 1)):
+        state.value = value
 
 
 def _chosen(condition: Tensor, first: object, second: object) -> Any:

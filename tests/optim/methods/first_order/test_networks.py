@@ -289,3 +289,16 @@ def test_the_new_schedules_follow_their_formulas_and_pickle():
 def test_refusals(make, cause):
     with pytest.raises((TypeError, ValueError), match=cause):
         make()
+
+
+@pytest.mark.parametrize("method", [optim.Averaged(optim.Adam(0.1), decay=0.9), optim.ScheduleFree(0.1)], ids=repr)
+def test_the_average_of_an_optimizer_gets_statistics_of_its_own(method):
+    model = models.Sequential(make_layer(), models.BatchNorm(4, dtype=float))
+    opt = optim.Optimizer(model, method)
+    take_steps(model, opt, 3)
+    before, average = model.state_dict(), opt.average(X)
+    hidden = average[0].predict(X)
+    assert_allclose(
+        [average[1].mean.value.numpy(), average[1].var.value.numpy()], [hidden.mean(0), hidden.var(0, ddof=1)]
+    )
+    mg.tree_map(assert_array_equal, model.state_dict(), before)
