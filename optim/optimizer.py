@@ -171,6 +171,8 @@ class Optimizer(Stateful):
 
     @state.setter
     def state(self, state: State) -> None:
+        if not isinstance(state, dict) or not state.keys() >= {"k", "rule"}:
+            raise TypeError("state must be the `state` of an Optimizer")
         check_format(state, "this state")
         k, lr = int(state["k"]), state.get("lr")
         counts = self._usual_counts(k) if state.get("counts") is None else np.asarray(state["counts"])

@@ -25,6 +25,13 @@ def _shrunk(x: mg.Tensor, axes: tuple[int, ...]) -> tuple[mg.Tensor, mg.Tensor]:
     return x * factor, factor
 
 
+def _centered(x: mg.Tensor, axes: tuple[int, ...]) -> tuple[mg.Tensor, mg.Tensor]:
+    """x less its mean over these axes, and the mean. Counting from the first entry keeps the digits of 10⁷ + [0, 1]."""
+    origin = x.detach()[tuple(slice(1 if axis in axes else None) for axis in range(x.ndim))]
+    mean = (x := x - origin).mean(axes, keepdims=True)
+    return x - mean, origin + mean
+
+
 def _deviation(variance: mg.Tensor, eps: float, factor: mg.Tensor) -> mg.Tensor:
     """√(variance + eps) of numbers that were shrunk by the factor. It is never 0."""
     return mg.sqrt(variance + mg.maximum(eps * factor * factor, np.finfo(variance.dtype).tiny))
@@ -33,7 +40,7 @@ def _deviation(variance: mg.Tensor, eps: float, factor: mg.Tensor) -> mg.Tensor:
 def _standardized(x: mg.Tensor, axes: tuple[int, ...], eps: float, centers: bool = True) -> mg.Tensor:
     x, factor = _shrunk(x, axes)
     if centers:
-        x = x - x.mean(axes, keepdims=True)
+        x, _ = _centered(x, axes)
     return x / _deviation((x * x).mean(axes, keepdims=True), eps, factor)
 
 
@@ -66,7 +73,8 @@ class LayerNorm(Norm):
         super().__init__(n_features, float(eps), dtype)
 
     def forward(self, x: TensorLike) -> mg.Tensor:
-        return _standardized(as_features(x, self, self.weight), (-1,), self.eps) * self.weight + self.bias
+        x = as_features(x, self, self.weight)
+        return _standardized(x, (x.ndim - 1,), self.eps) * self.weight + self.bias
 
 
 class RMSNorm(Norm):
@@ -153,8 +161,8 @@ class BatchNorm(Norm):
                 "use larger batches or, to evaluate, .predict or .eval()"
             )
         x, factor = _shrunk(x, axes)
-        mean, factor = x.mean(axes), factor.reshape(-1)
-        centered = x - mean
+        centered, mean = _centered(x, axes)
+        mean, factor = mean.reshape(-1), factor.reshape(-1)
         variance = (centered * centered).mean(axes)
         with np.errstate(over="ignore"):  # a variance that its dtype cannot hold is refused where it is used
             unbiased = variance * (count / (count - 1))

@@ -36,6 +36,7 @@ SMALL_INPUT = 1 << 10  # numbers, which are not worth a look at the layers
 FEW_NUMBERS = 1 << 22  # in the input times the widest layer. Up to here, all rows go in one piece
 # Of eager evaluation: for each parameter of a module, for each op, and for each number that an op gives.
 PARAMETER_SECONDS, OP_SECONDS, NUMBER_SECONDS = 2.5e-5, 1e-5, 1e-9
+USUAL_TYPES = "fdlqB"  # of an array that needs no conversion
 LARGEST = float(np.finfo(np.float32).max)
 
 _seconds: dict[tuple[str, tuple[int, ...]], float] = {}  # by the name of a module's class and the shape of a row
@@ -48,7 +49,7 @@ class _Unusual(Exception):
 def predict(module: Network, X: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if is_tracing():
         raise mg.TraceError("predict gives arrays, so it cannot be traced; call the module itself, after .eval()")
-    if type(X) is np.ndarray and not args and not kwargs:
+    if type(X) is np.ndarray and X.dtype.char in USUAL_TYPES and not args and not kwargs:
         template, arrays = None, [X]
     else:
         template, arrays = _split((_as_arrays(X), args, kwargs))
@@ -65,14 +66,19 @@ def _as_arrays(X: Any) -> Any:
         is_stack = isinstance(X, list) and len({getattr(part, "shape", id(part)) for part in X}) < 2
         if X and not is_stack:
             return getattr(X, "_make", type(X))(map(_as_arrays, X))
-    return X if type(X) is np.ndarray or isinstance(X, np.memmap) else mg.Tensor(X).numpy()
+    return _as_array(X)
+
+
+def _as_array(x: object) -> np.ndarray:
+    x = x.numpy() if isinstance(x, mg.Tensor) else x
+    return to_array(x, np.float32 if getattr(x, "dtype", None) == np.float16 else None, copy=False)
 
 
 def _split(call: tuple[Any, ...]) -> tuple[Any, Arrays]:
     """The arguments with the class `np.ndarray` in the place of each array, and the arrays."""
     leaves, structure = flatten(call)
     is_array = lambda x: isinstance(x, (np.ndarray, mg.Tensor)) and x.dtype.kind in "biuf" and not is_parameter(x)
-    arrays = [x.numpy() if isinstance(x, mg.Tensor) else x for x in leaves if is_array(x)]
+    arrays = [_as_array(x) for x in leaves if is_array(x)]
     return structure.build(np.ndarray if is_array(x) else x for x in leaves), arrays
 
 
@@ -88,7 +94,8 @@ def _forward(module: Network, template: Any, arrays: Sequence[Any]) -> tuple[Any
 
 
 def _evaluate(module: Network, template: Any, *arrays: Any) -> Any:
-    X, output = _forward(module, template, arrays)
+    # Eagerly it gets copies, since `forward` may write to its input.
+    X, output = _forward(module, template, arrays if is_tracing() else [x.copy() for x in arrays])
     if is_tracing():
         is_usual = reduce(and_, [(abs(x) <= LARGEST).all() for x in arrays if x.dtype.kind == "f"], np.True_)
         return mg.tree_map(lambda y: require(mg.stop_gradient(y), is_usual, "", _Unusual), output)
@@ -158,7 +165,7 @@ def _in_blocks(module: Network, template: Any, arrays: Arrays) -> Any:
     compiled = prepare(f, *with_rows(x[:size] for x in rows)) if is_compiled else None
 
     def block(start: int) -> Any:
-        parts = with_rows(to_array(x[start : start + size], copy=False) for x in rows)
+        parts = with_rows(x[start : start + size] for x in rows)
         if compiled is not None:
             with suppress(_Unusual):
                 return compiled.build(compiled(*parts))

@@ -158,6 +158,11 @@ def test_a_norm_gives_the_same_at_any_scale(kind, dtype, scale, wrap):
     assert np.isfinite(layer(np.full((2, 3), scale)).numpy()).all()
 
 
+@pytest.mark.parametrize("layer", [models.LayerNorm(3), models.BatchNorm(3), models.GroupNorm(1, 3)], ids=repr)
+def test_a_norm_gives_the_same_from_any_origin(layer):
+    assert_allclose(layer((5 * X).round() + 1e7).numpy(), layer((5 * X).round()).numpy(), atol=1e-6)
+
+
 def test_a_running_variance_that_overflows_is_refused():
     layer = models.BatchNorm(1)
     layer([[-1e30], [1e30]])

@@ -94,3 +94,14 @@ def test_a_changed_module_answers_anew(backend):
         module.predict(X[:2])
         change()
         assert_allclose(module.predict(X[:2]), whole(module, X[:2]), atol=1e-5)
+
+
+@pytest.mark.parametrize("form", [np.float32, np.float16, mg.Tensor, lambda x: x.astype(object), np.ndarray.tolist])
+def test_the_input_may_have_any_form_and_never_changes(form, backend):
+    class Doubling(models.Module):
+        def forward(self, x):
+            x *= 2
+            return x
+
+    x = form(np.ones((2, 3)))
+    assert (Doubling().predict(x) == 2).all() and (np.asarray(x) == 1).all()
