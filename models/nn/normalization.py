@@ -17,18 +17,19 @@ from models.nn.parts import as_features, check_sizes, parameter
 SHRINKING = {4: (2.0**45, 2.0**-80), 8: (2.0**400, 2.0**-600)}
 
 
-def _shrunk(x: mg.Tensor, axes: tuple[int, ...]) -> tuple[mg.Tensor, mg.Tensor]:
-    """x times a factor that keeps its squares finite over these axes, and the factor. As a rule that is 1."""
+def _shrinking(x: mg.Tensor, axes: tuple[int, ...]) -> mg.Tensor:
+    """A factor that keeps the squares of x finite over these axes. As a rule it is 1."""
     limit, small = SHRINKING[x.dtype.itemsize]
-    is_huge = (abs(x.detach()) > limit).any(axes, keepdims=True)
-    factor = mg.where(is_huge, x.dtype.type(small), x.dtype.type(1))
-    return x * factor, factor
+    sizes = abs(x.detach())
+    largest = sizes.max(axes, keepdims=True) if x.size else sizes.sum(axes, keepdims=True)
+    return mg.where(largest > limit, x.dtype.type(small), x.dtype.type(1))
 
 
-def _centered(x: mg.Tensor, axes: tuple[int, ...]) -> tuple[mg.Tensor, mg.Tensor]:
-    """x less its mean over these axes, and the mean. Counting from the first entry keeps the digits of 10⁷ + [0, 1]."""
-    origin = x.detach()[tuple(slice(1 if axis in axes else None) for axis in range(x.ndim))]
-    mean = (x := x - origin).mean(axes, keepdims=True)
+def _centered(x: mg.Tensor, axes: tuple[int, ...], factor: mg.Tensor) -> tuple[mg.Tensor, mg.Tensor]:
+    """x·factor less its mean, and the mean. Counting from the first entry keeps the digits of 10⁷ + [0, 1]."""
+    origin = x.detach()[tuple(slice(1 if axis in axes else None) for axis in range(x.ndim))] * factor
+    x = x * factor - origin
+    mean = x.mean(axes, keepdims=True)
     return x - mean, origin + mean
 
 
@@ -38,9 +39,8 @@ def _deviation(variance: mg.Tensor, eps: float, factor: mg.Tensor) -> mg.Tensor:
 
 
 def _standardized(x: mg.Tensor, axes: tuple[int, ...], eps: float, centers: bool = True) -> mg.Tensor:
-    x, factor = _shrunk(x, axes)
-    if centers:
-        x, _ = _centered(x, axes)
+    factor = _shrinking(x, axes)
+    x = _centered(x, axes, factor)[0] if centers else x * factor
     return x / _deviation((x * x).mean(axes, keepdims=True), eps, factor)
 
 
@@ -160,8 +160,8 @@ class BatchNorm(Norm):
                 f"{self!r} cannot train on one value per feature or none, and its input has shape {x.shape}; "
                 "use larger batches or, to evaluate, .predict or .eval()"
             )
-        x, factor = _shrunk(x, axes)
-        centered, mean = _centered(x, axes)
+        factor = _shrinking(x, axes)
+        centered, mean = _centered(x, axes, factor)
         mean, factor = mean.reshape(-1), factor.reshape(-1)
         variance = (centered * centered).mean(axes)
         with np.errstate(over="ignore"):  # a variance that its dtype cannot hold is refused where it is used
