@@ -27,7 +27,7 @@ from optim.leaves import number
 from optim.methods.first_order.adaptive import ScheduleFree
 from optim.methods.first_order.base import Clock, Method, Oracle, State
 from optim.methods.first_order.groups import Groups
-from optim.methods.first_order.roles import Role, roles_of
+from optim.methods.first_order.roles import Role, loose_roles, parameters_of_list, parameters_of_tree
 from optim.methods.first_order.wrappers import Averaged, Clipped, layers
 from optim.run.states import FORMAT, check_format
 from optim.run.statistics import estimated_by
@@ -55,6 +55,19 @@ class Slot:
             cell.value = value
 
 
+class Update:
+    """An optimizer's update as a function. It reads none of a subclass's attributes, so those may change freely."""
+
+    def __init__(self, optimizer: "Optimizer") -> None:
+        self.optimizer = optimizer
+
+    def __call__(self) -> None:
+        self.optimizer._update()
+
+    def __reaches__(self) -> tuple[object, ...]:
+        return self.optimizer._stepper, self.optimizer._averaged, self.optimizer._carried
+
+
 class Optimizer(Stateful):
     """Applies a rule, which may be `Clipped` or `Averaged`, to the gradients that `backward` has left in `parameters`.
 
@@ -79,7 +92,7 @@ class Optimizer(Stateful):
 
     def __init__(self, parameters: Iterable[Tensor | tuple[str, Tensor]] | Container, method: Method) -> None:
         is_tree = isinstance(parameters, (Container, dict))
-        tensors, roles = _of_tree(parameters) if is_tree else _of_list(parameters)
+        tensors, roles = parameters_of_tree(parameters) if is_tree else parameters_of_list(parameters)
         if all(role.is_frozen for role in roles):
             raise ValueError("Optimizer needs Tensors with requires_grad=True, such as model.parameters()")
         self._start(tensors, roles, method, parameters if is_tree else None)
@@ -192,9 +205,8 @@ class Optimizer(Stateful):
         return np.array([-1 if role.is_frozen else k for role in self._roles])
 
     def _cells(self, counts: np.ndarray) -> list[mg.State]:
-        return [
-            cell for slot, count in zip(self._slots, counts) if count >= 0 for cell in slot.cells
-        ] + self._cells_of_average()
+        kept = [slot for slot, count in zip(self._slots, counts) if count >= 0]
+        return [cell for slot in kept for cell in slot.cells] + self._cells_of_average()
 
     def _cells_of_average(self) -> list[mg.State]:
         return [self._weight, *self._statistics.values()] if self._averaged else []
@@ -218,7 +230,7 @@ class Optimizer(Stateful):
         if self._traces > FREE_TRACES and self._traces > FREE_TRACES + self._k.item() / STEPS_PER_TRACE:
             return None
         try:
-            update = prepare(self._update)
+            update = prepare(Update(self))
         except mg.TraceError:
             return None
         self._traces += update.is_new
@@ -271,7 +283,9 @@ class Optimizer(Stateful):
         if not moving:
             raise RuntimeError("no parameter has a gradient; call backward() before step()")
         slots, counts, clock = [self._slots[i] for i in moving], self._counts.value, self._clock()
-        g = [slot.parameter.grad if is_tracing() else Tensor(slot.parameter.stored_grad()) for slot in slots]
+        g = [
+            slot.parameter.grad if is_tracing() else Tensor(np.asarray(slot.parameter.stored_grad())) for slot in slots
+        ]
         before = self._answer(training) if self._averaged else []
         old, own_clock = self._state_of(moving), clock._replace(counts=[number(counts[i]) for i in moving])
         new = conform(self._stepper.among(moving).next_state(old, Oracle(lambda x: g, lambda x, lr: x), own_clock), old)
@@ -362,7 +376,7 @@ def _from_old_pickle(old: State) -> State:
         if not old["_is_scheduled"] and not isinstance(method.rule, Groups):
             state["lr"] = old["_lr"].value.item()
             method = method.with_lr(state["lr"])
-    roles = [role._asdict() for role in _loose_roles(names, parameters)]
+    roles = [role._asdict() for role in loose_roles(names, parameters)]
     attributes = {name: value for name, value in old.items() if name not in inner.split()}
     parts = {"parameters": parameters, "roles": roles, "method": method, "tree": None}
     return parts | {"state": state, "attributes": attributes}
@@ -420,36 +434,3 @@ def _step_size(lr: Any, k: Tensor, assigned: Tensor | float) -> Tensor:
     if callable(lr):
         return number(mg.callback(scheduled, np.float64(0), k, assigned))
     return number(mg.where(mg.isnan(assigned), number(lr), assigned))
-
-
-def _of_tree(tree: object) -> tuple[list[Tensor], list[Role]]:
-    """Each parameter of a module or a dict once, frozen or not, and its role."""
-    leaves, structure = flatten(tree, buffers=True)
-    has_matrices = any(isinstance(leaf, Tensor) and leaf.requires_grad and leaf.ndim > 1 for leaf in leaves)
-    found: dict[int, tuple[Tensor, Role]] = {}
-    for leaf, role, in_module in zip(leaves, roles_of(tree, buffers=True), structure.in_container):
-        if isinstance(leaf, Tensor) and leaf.dtype.kind == "f":
-            role = role._replace(decays=role.rank > 1 or not has_matrices, is_frozen=not leaf.requires_grad)
-            found.setdefault(id(leaf), (leaf, role))
-        elif not in_module and not isinstance(leaf, mg.State):
-            raise ValueError(f"Optimizer needs Tensors with requires_grad=True, but {role.name!r} is none")
-    return [leaf for leaf, _ in found.values()], [role for _, role in found.values()]
-
-
-def _of_list(parameters: Any) -> tuple[list[Tensor], list[Role]]:
-    """The same for a list, which may have names, and may know the module that it came from."""
-    names: dict[Tensor, str | None] = {}
-    for entry in [parameters] if isinstance(parameters, Tensor) else parameters:
-        is_named = isinstance(entry, tuple) and len(entry) == 2 and isinstance(entry[0], str)
-        name, p = (entry[0], entry[1]) if is_named else (None, entry)
-        if not isinstance(p, Tensor) or not p.requires_grad:
-            raise ValueError("Optimizer needs Tensors with requires_grad=True, such as model.parameters()")
-        names.setdefault(p, name)
-    known = dict(zip(*_of_tree(getattr(parameters, "module", None))))
-    roles = _loose_roles(list(names.values()), list(names))
-    return list(names), [known.get(p, role)._replace(name=role.name) for p, role in zip(names, roles)]
-
-
-def _loose_roles(names: Sequence[str | None], parameters: list[Tensor]) -> list[Role]:
-    has_matrices = any(p.ndim > 1 for p in parameters)
-    return [Role(name or "", p.ndim, decays=p.ndim > 1 or not has_matrices) for name, p in zip(names, parameters)]

@@ -131,12 +131,12 @@ class Attention(Module):
             is_running = as_running(lengths, self, batch, time)
             x, end = mg.where(is_running[..., None], x, 0), start + is_running.sum(1)
 
-        slots = np.arange(batch)[:, None] * max_length + places
+        slots = places + np.arange(batch)[:, None] * max_length
         keys = _written(keys, slots, self._placed(self.key(x), places))
         values = _written(values, slots, self.value(x))
         allowed = self._allowed(mask, places, (batch, self.heads, time, max_length))
         if lengths is not None:
-            allowed = allowed & (np.arange(max_length) < end[:, None, None, None])
+            allowed = mg.logical_and(end[:, None, None, None] > np.arange(max_length), allowed)
         may_be_alone = mask is not None or lengths is not None
         y = self._gather(self._placed(self.query(x), places), keys, values, allowed, may_be_alone)
         return y, Cache(keys, values, end)
