@@ -359,7 +359,7 @@ class Tensor:
 
     def copy(self, order: str = "C") -> Tensor:
         """A Tensor with the same value and derivative, which shares no writes with this one."""
-        return unchanged(self) if len(self._shape) < 2 else FUNCTIONS["copy"](self, order)
+        return unchanged(self) if self.ndim < 2 else FUNCTIONS["copy"](self, order)
 
     def detach(self) -> Tensor:
         """A copy that is constant for every derivative."""

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
+from scipy import sparse
 
 import minigrad as mg
 from minigrad.extend import borrow, flatten
@@ -93,6 +94,11 @@ CALLS = {
     "tree_map": lambda x: mg.tree_map(mg.square, [x]),
     "vjp": lambda x: mg.vjp(lambda x: x.at[0].set(x[1]), x)[1](x),
     "vmap": lambda x: mg.vmap(lambda row: row)(x),
+    "Sparse": lambda x: mg.Sparse(sparse.csr_array(np.eye(len(x)))) @ x,
+    "numeric": lambda x: mg.numeric(lambda x: x)(x),
+    "odeint": lambda x: mg.odeint(lambda t, y: -y, x, np.array([0, 0.01])),
+    "stats": lambda x: mg.stats.norm.logpdf(x, x),
+    "tap": lambda x: mg.tap(len, mg.Tensor(x)),
     "where": lambda x: mg.where(x, x, x),
 }
 CALLS.update({name: lambda x, name=name: getattr(mg, name)(x, -1) for name in ["reshape", "roll", "expand_dims"]})
@@ -102,7 +108,7 @@ for name in ["conv", "conv_transpose"]:
     CALLS[name] = lambda x, name=name: getattr(mg, name)(IMAGE(x), x[:2, :2, None, None])
 for name in ["avg_pool", "max_pool"]:
     CALLS[name] = lambda x, name=name: getattr(mg, name)(IMAGE(x), (1, 1))
-TAKE_NO_ARRAY = {"TraceError", "detect_anomaly", "load", "no_grad"}
+TAKE_NO_ARRAY = {"TraceError", "detect_anomaly", "load", "no_grad", "to_onnx"}
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

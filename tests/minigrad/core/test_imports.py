@@ -1,5 +1,6 @@
 """The core stands alone: it can be read without the compiler or the transforms."""
 
+import ast
 import subprocess
 import sys
 from pathlib import Path
@@ -29,3 +30,9 @@ def test_the_package_loads_scipy_and_the_compiler_only_at_first_use():
     script, root = "import sys, minigrad; print(*sys.modules)", Path(minigrad.__file__).parents[1]
     loaded = subprocess.check_output([sys.executable, "-c", script], cwd=root, text=True).split()
     assert [name for name in loaded if name.startswith(("scipy", "numba", "llvmlite", "minigrad.compiler"))] == []
+
+
+def test_the_core_imports_nothing_above_it():
+    for file in (Path(minigrad.__file__).parent / "core").glob("*.py"):
+        imports = [x.module for x in ast.walk(ast.parse(file.read_text("utf-8"))) if isinstance(x, ast.ImportFrom)]
+        assert [name for name in imports if name.startswith("minigrad") and not name.startswith("minigrad.core.")] == []

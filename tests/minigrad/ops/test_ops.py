@@ -43,6 +43,7 @@ EXAMPLES = {
     "min": (lambda x: x.min(-1, keepdims=True), (2, 3)),
     "cumsum": (lambda x: x.cumsum(0), (3, 2)),
     "matmul": (mg.matmul, (2, 1, 2, 3), (2, 3, 2)),
+    "depthwise_conv": (lambda x, w: mg.conv(x, w, padding=(1, 0), groups=2), (2, 3, 3, 2), (2, 2, 1, 2)),
     "conv": (lambda x, w: mg.conv(x, w, padding=(1, 0)), (2, 3, 3, 2), (2, 2, 2, 3)),
     "windows": (lambda x: mg.avg_pool(x, (2, 3), (1, 2)), (2, 3, 6, 2)),
     "overlap_add": (lambda x, w: mg.conv_transpose(x, w, 2), (2, 3, 2), (3, 2, 2)),
