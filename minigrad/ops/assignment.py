@@ -26,9 +26,9 @@ from minigrad.core.tensor import (
 )
 from minigrad.ops.base import register
 from minigrad.ops.drafts import is_small_part
-from minigrad.ops.indexing import Index, as_items, scattered, shows
 from minigrad.ops.pointwise import astype, stored_as, where
 from minigrad.ops.shapes import Transposed, broadcast_to, transpose, zeros_like
+from minigrad.ops.subscripts import Index, as_items, scattered, shows
 from minigrad.ops.views import expire_views, in_c_order, inverse, lineage, order_of, rebase, views_of
 
 Casting = Literal["no", "equiv", "safe", "same_kind", "unsafe"]
