@@ -67,7 +67,8 @@ class ScanRewriter(Rewriter):
         return super().emit(op, inputs, params, shape, dtype)
 
     def constant(self, value: np.ndarray | np.generic, weak: bool = False) -> Node:
-        if np.ndim(value) and len(value) > 1 and value.strides[0] < 0:  # type: ignore[arg-type]
+        value = np.asarray(value)
+        if value.ndim and len(value) > 1 and value.strides[0] < 0:
             return self.flip(self.constant(np.flip(value, 0)))  # by this a backward pass finds the forward one's rows
         return super().constant(value, weak)
 

@@ -337,3 +337,9 @@ def test_calls_leak_nothing_and_take_any_layout():
 def test_a_result_that_cannot_be_allocated():
     with pytest.raises(MemoryError):
         mg.jit(lambda x: x * np.broadcast_to(x, (1 << 55,)))(np.ones(1))
+
+
+def test_a_constant_that_comes_from_a_small_write():
+    slope = lambda x: mg.grad(lambda x: (x * x).sum() - x[0])(x)
+    assert_same(slope, random(1001))
+    assert_same(lambda x: x + mg.Tensor(np.zeros(5000)).at[3].set(1.0), random(5000))
