@@ -14,13 +14,12 @@ import numpy as np
 from minigrad.core.autodiff import record
 from minigrad.core.context import current, using
 from minigrad.core.graph import BACKWARD, Node, Parts
-from minigrad.core.tensor import Tensor, redo, wrap
+from minigrad.core.tensor import Array, redo, wrap
 from minigrad.ops.base import OPS
 from minigrad.ops.pointwise import Elementwise
 
 KEY_BYTES = 1 << 18  # of the constants in a graph that has a key; a larger one would keep its data alive
 T = TypeVar("T")
-Value = Tensor | np.ndarray
 
 
 class Derivative(NamedTuple, Generic[T]):
@@ -29,9 +28,9 @@ class Derivative(NamedTuple, Generic[T]):
     `f([*inputs, *given])` gives a list of derivatives, and `spread` puts these in the form that the op's rule returns.
     """
 
-    f: Callable[[Sequence[Value]], list[Value]]
-    given: list[Value]
-    spread: Callable[[Sequence[Value]], T]
+    f: Callable[[Sequence[Array]], list[Array]]
+    given: list[Array]
+    spread: Callable[[Sequence[Array]], T]
 
 
 @dataclass(eq=False)
@@ -58,7 +57,9 @@ class Graph:
                     values.pop(x, None)
         return [fetch(x) for x in self.outputs]
 
-    def pull(self, args: Sequence[Any], moving: Sequence[int], seeded: Sequence[int], cotangents: Any) -> list[Any]:
+    def pull(
+        self, args: Sequence[Any], moving: Sequence[int], seeded: Sequence[int], cotangents: Sequence[Array]
+    ) -> list[Any]:
         """Replay the graph, and carry the cotangents of the `seeded` outputs back to the `moving` inputs."""
 
         def results(*args: Any) -> list[Any]:
@@ -74,20 +75,20 @@ class Graph:
         moved = recording.push(list(tangents.values()))
         return recording.value(), [moved[i] for i in wanted]
 
-    def vjp(self, g: Parts, wanted: Sequence[bool]) -> Derivative[list[Value | None]]:
+    def vjp(self, g: Parts, wanted: Sequence[bool]) -> Derivative[list[Array | None]]:
         """The reverse rule: from the cotangents g of some outputs, to those of the wanted inputs."""
         count = len(self.inputs)
         seeded = sorted(g)
         moving = [i for i, x in enumerate(self.inputs) if wanted[i] and x.dtype.kind == "f"]
 
-        def spread(cotangents: Sequence[Value]) -> list[Value | None]:
+        def spread(cotangents: Sequence[Array]) -> list[Array | None]:
             found = dict(zip(moving, cotangents))
             return [found.get(i) for i in range(count)]
 
         pull = lambda flat: self.pull(flat[:count], moving, seeded, flat[count:])
         return Derivative(pull, [g[i] for i in seeded], spread)
 
-    def jvp(self, tangents: Sequence[Value | None]) -> Derivative[Parts]:
+    def jvp(self, tangents: Sequence[Array | None]) -> Derivative[Parts]:
         """The forward rule: from the tangents of the inputs, None for zero, to those of the outputs that are floats."""
         count = len(self.inputs)
         moving = {i: tangent for i, tangent in enumerate(tangents) if tangent is not None}

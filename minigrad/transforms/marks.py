@@ -25,7 +25,7 @@ class Box:
 Place = tuple[Box, ...]  # outermost first
 
 
-def call_as(part: Any, f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def call_as(part: object, f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """`f(*args, **kwargs)`, whose ops `draw` puts in one box. `part` is the box's title, or the module that runs."""
     place = current().place
     if place is None:

@@ -22,11 +22,11 @@ from minigrad.transforms.variants import Fetched, Variant
 
 COMPILING_SECONDS = 0.15  # a process's first program: loading the compiler, and reading kernels from the disk cache
 TRACING_CALLS = 30  # eager calls that cost as much as one trace with its guards and its plan
-FREE_TRACES = 8
+FREE_TRACES = 8  # of one account, for its modes and dtypes
 MOST_ACCOUNTS = 4096
 
 _accounts: dict[Hashable, float] = {}  # seconds of eager work
-_traces: dict[Hashable, int] = {}
+_traces: dict[Hashable, int] = {}  # that `auto_jit` has made, by account
 
 
 class Prepared:

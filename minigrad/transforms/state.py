@@ -78,7 +78,7 @@ class State(Cell):
         return held_in(self)
 
     @value.setter
-    def value(self, value: Any) -> None:
+    def value(self, value: TensorLike) -> None:
         value = as_tensor(value)
         if value.shape != self.shape:
             raise ValueError(f"a State keeps its shape {self.shape}, but was assigned a value of shape {value.shape}")
@@ -89,7 +89,7 @@ class State(Cell):
             )
         self.write(detached(stored_as(value, self.dtype).node))
 
-    def holding(self, value: Any) -> State:
+    def holding(self, value: TensorLike) -> State:
         """A new State of the same kind, which holds `value`. Any further axes of that are `stacked`."""
         node = detached(as_tensor(value).node)
         node.weak = self._kind.spec.weak and not node.shape

@@ -36,13 +36,13 @@ class Trace:
     structure: Structure  # of the result
     states: dict[int, State]  # the States among the result's leaves, by number
     began: int  # on the nodes' clock
-    closed: list[Tensor]  # what the function closed over that is tracked, or traced further out
+    closed: list[Tensor]  # what the function closed over that is tracked, traced further out, or read in place
     cells: list[Cell]
     written: list[Cell]
     gradients: dict[Gradient, bool]  # those that it read, and whether it found them to be None
     cleared: list[Cell]  # those that it left as None
-    guards: list[tuple[Callable[[], Any], Any]]
-    switches: list[Switch]
+    guards: list[tuple[Callable[[], object], object]]  # what it asked through `depends_on`, and the answers
+    switches: list[Switch]  # the modules whose mode it sets
     draws: bool
     positions: int  # how many it takes from its random stream
     trains: bool  # whether it changes parameters or their gradients
@@ -107,7 +107,8 @@ def trace(
     """Trace `f(*placeholders)`, which returns a tree. Nothing outside changes.
 
     If `limited`, give up as soon as it is too long to compile. Only with `effects` may f write cells and draw. With
-    `buffers`, all arrays of a module in the result are leaves.
+    `buffers`, all arrays of a module in the result are leaves. `references` is given by `jit`, and makes inputs of
+    the arrays that f closes over.
     """
     with TraceScope(references) as scope, Stream(lambda: wrap(Node(None, (), UINT64))) as stream:
         inputs = [Node(None, spec.shape, spec.dtype, spec.weak) for spec in specs]

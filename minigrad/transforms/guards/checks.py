@@ -66,7 +66,7 @@ class Guards:
     def __init__(self) -> None:
         self.lines: list[_Line] = []
         # By the number that a guard returns when it fails. The first is for something that is no longer there.
-        self.subjects = [Subject("the length or the attributes of something", True)]
+        self.subjects = [Subject("the length or the attributes of something", False)]
         self.of_data: set[int] = set()  # the numbers of those that compare the contents of an array
         self.constants: dict[str, object] = {}
         self.referents: list[object] = []  # without which the check can never pass again

@@ -50,7 +50,7 @@ MANY_ITEMS = 64  # a longer collection of plain data is compared by one hash, no
 WHOLE = Use(is_whole=True)
 
 _COLLECTIONS = (list, tuple, set, frozenset, deque, dict)
-_VIEWS = (MappingProxyType, type({}.keys()), type({}.values()), type({}.items()), memoryview)
+_VIEWS: tuple[Any, ...] = (MappingProxyType, type({}.keys()), type({}.values()), type({}.items()), memoryview)
 _INDEXED = (list, tuple, dict, np.ndarray)
 _HARMLESS = {*_COLLECTIONS, int, float, str, bool, type(None), np.ndarray, Tensor, State}
 _ONLY_WRITE = {"append", "appendleft", "extend", "add", "clear", "update"}
@@ -536,6 +536,8 @@ class Reach:
             self.same_keys(ref, ref.variable, x)
             items = self.guards.unpack(f"{ref}.values()", x.values(), [f"{ref.name}[{key!r}]" for key in x])
         else:
+            if not isinstance(x, tuple):  # unpacking would fail too, but with no name for a warning
+                self.guards.require(f"len({ref}) == {len(x)}", ref)
             items = self.guards.unpack(ref.variable, x, [f"{ref.name}[{i}]" for i in range(len(x))])
         for item in items + ([self._child(ref, "default_factory")] if isinstance(x, defaultdict) else []):
             self.follow(item)
