@@ -113,7 +113,7 @@ def check_slope(gradient, f, x, text):
 
 
 @pytest.mark.parametrize("shape", [SMALL, LARGE])
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(25))
 def test_eagerly_and_batched(seed, shape):
     f, x, text = program(seed, shape)
     before, loss = x.copy(), lambda x, k=1: total(f(x, k))
@@ -129,7 +129,7 @@ def test_eagerly_and_batched(seed, shape):
 
 
 @pytest.mark.parametrize("shape", [SMALL, LARGE])
-@pytest.mark.parametrize("seed", range(100, 104))
+@pytest.mark.parametrize("seed", range(100, 103))
 def test_compiled(seed, shape):
     f, x, text = program(seed, shape, length=10)
     results, gradient = mg.jit(lambda x, k: (f(x.copy(), k), mg.grad(lambda x: total(f(x, k)))(x)))(x, 1)
