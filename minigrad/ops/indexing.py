@@ -159,6 +159,15 @@ def _transpose_gather(g: Array, x: Array, positions: Array) -> Patch:
     return Patch(g, lambda total: bind(SCATTER, total.reshape((x.size,)), positions, g, add=True).reshape(x.shape))
 
 
+def _batch_gather(inputs: Sequence[Tensor], batched: Sequence[bool], size: int) -> Tensor:
+    x, positions = inputs
+    if not batched[0]:
+        return bind(GATHER, x, positions)
+    positions = with_batch([positions], batched[1:], size)[0]
+    starts = math.prod(x.shape[1:]) * np.arange(size).reshape((size,) + (1,) * (positions.ndim - 1))
+    return bind(GATHER, x, positions + starts)
+
+
 # Elements of the flattened array. As a reshape and a take, each read's cotangent would be spelled out in full.
 GATHER: Op = Op(
     "gather",
@@ -166,17 +175,9 @@ GATHER: Op = Op(
     infer=lambda x, positions: (positions.shape, x.dtype),
     pull=lambda g, out, inputs, wanted: [_transpose_gather(g, *inputs), None],
     push=lambda tangents, out, inputs: bind(GATHER, tangents[0], inputs[1]),
-    batch=lambda inputs, batched, size: _batch_gather(*inputs, batched, size),
+    batch=_batch_gather,
     code=_take_flat,
 )
-
-
-def _batch_gather(x: Tensor, positions: Tensor, batched: Sequence[bool], size: int) -> Tensor:
-    if not batched[0]:
-        return bind(GATHER, x, positions)
-    positions = with_batch([positions], batched[1:], size)[0]
-    starts = math.prod(x.shape[1:]) * np.arange(size).reshape((size,) + (1,) * (positions.ndim - 1))
-    return bind(GATHER, x, positions + starts)
 
 
 def _last_writes(rows: Array, length: int) -> Array:
