@@ -18,8 +18,7 @@ class RowSource(Source):
         self.table = table
         self.in_order = sampling == "order"
         size = table.n * math.ceil(BLOCK / table.n) if sampling == "shuffle" else BLOCK
-        make = _recent_row_numbers if size <= 2 * BLOCK else _row_numbers
-        self.numbers = None if self.in_order else Blocks(partial(make, sampling, table.n, size, seed), size)
+        self.numbers = None if self.in_order else Blocks(partial(_block, sampling, table.n, size, seed), size)
         self.most_steps = max(BLOCK // batch_size, 1)
 
     def draw(self, start: int, count: int, compiled: bool = False) -> tuple[int, Draws]:
@@ -44,6 +43,12 @@ class RowSource(Source):
         return tuple(array[draw["rows"]] for array in fixed) if fixed else self.table[draw["rows"]]
 
 
+def _block(sampling: str, n: int, size: int, seed: int, block: int) -> Batch:
+    """Short runs on equally many rows all draw the same first block, which would take longer than their steps."""
+    is_kept = block == 0 and size <= 2 * BLOCK
+    return (_kept_row_numbers if is_kept else _row_numbers)(sampling, n, size, seed, block)
+
+
 def _row_numbers(sampling: str, n: int, size: int, seed: int, block: int) -> Batch:
     rng = np.random.default_rng([seed, block])
     if sampling == "replace":
@@ -55,5 +60,4 @@ def _row_numbers(sampling: str, n: int, size: int, seed: int, block: int) -> Bat
     return (numbers,)
 
 
-# Short runs on equally many rows all draw the same first block, which would take longer than their steps.
-_recent_row_numbers = lru_cache(maxsize=4)(_row_numbers)
+_kept_row_numbers = lru_cache(maxsize=4)(_row_numbers)

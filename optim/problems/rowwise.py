@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from optim.problems.sums import FiniteSum
 
 BLOCK_NUMBERS = 2**20  # rows × parameters held at once
+_POWER_STEPS = 30
 
 
 def row_loss(objective: "Objective") -> Callable[..., Any]:
@@ -88,9 +89,11 @@ def steepest_curvature(objective: "Objective", v: np.ndarray, problem: "FiniteSu
 
 def row_curvatures(product: Callable[[np.ndarray], np.ndarray], rows: int, size: int) -> np.ndarray:
     """The norm of each row's Hessian, by power iterations side by side. `product` applies each to its row of u."""
+    if size == 1:
+        return np.abs(product(np.ones((rows, 1)))).reshape(rows)
     u = np.random.default_rng(0).standard_normal((rows, size))
     norms = np.linalg.norm(u, axis=1)
-    for _ in range(30 if size > 1 else 1):
+    for _ in range(_POWER_STEPS):
         u = product(u / np.where(norms > 0, norms, 1)[:, None]).reshape(rows, size)
         norms, before = np.linalg.norm(u, axis=1), norms
         if np.abs(norms - before).max() <= 1e-3 * norms.max():

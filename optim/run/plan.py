@@ -23,6 +23,7 @@ from optim.schedules import power
 DEFAULT_STEPS = 10_000  # of a method that takes all rows
 DEFAULT_EPOCHS = 100
 EPOCHS_TO_CONVERGE = 1000  # for a sampling method that reaches the optimum
+LONG_RUN = 2**18  # steps
 
 
 @dataclass(slots=True)
@@ -108,7 +109,10 @@ def plan_history(plan: Plan, problem: Problem, record: int | Iterable[int] | Non
         plan.has_exact_points, plan.has_running_loss = False, True
     elif isinstance(problem.rows, Table) and plan.batch_size and not plan.tol and not has_inner_points:
         plan.has_exact_points = record is not None and not plan.has_budget  # then the grid is that of the checks
-        plan.has_running_loss = record is None
+        # A rule with a table needs no value of the loss, which would make its tiny steps a quarter longer.
+        if plan.method.rule.keeps_table and plan.has_budget and plan.steps > LONG_RUN and not is_watched:
+            plan.recorded_points = 2
+        plan.has_running_loss = plan.recorded_points is None
 
 
 def bind_method(plan: Plan, objective: Objective) -> None:
