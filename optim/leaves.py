@@ -112,12 +112,12 @@ class Layout:
 
         Nothing outside changes. A write that would be lost without a word is refused.
         """
-        with sandbox(key), evaluating() if self.evaluates else nullcontext():
+        with sandbox(key) as box, evaluating() if self.evaluates else nullcontext():
             for state, value in zip(self.states, cells or ()):
                 state.value = value
-            with sandbox() as box:
+            with sandbox() if cells else nullcontext(box) as box:  # to tell the function's writes from these
                 yield box
-        if not set(box.written) <= set(self.states):
+        if box.written and not set(box.written) <= set(self.states):
             raise ValueError(
                 "the function assigns an mg.State that is no part of x0, and minimize would lose what it writes; put "
                 "the State or its module in x0, call .eval() on that module, or assign the State in a callback"
