@@ -24,7 +24,7 @@ from optim.data.rows import Streamed, Table
 from optim.data.sources import Batch, Source
 from optim.leaves import FIXED, Layout, Leaves, Tree, lists_as_arrays, number
 from optim.penalties import Bounds, Box, Constraint, Penalty
-from optim.problems.survey import Survey, remembered, survey_function
+from optim.problems.survey import Survey, remembered, shapes_held_by, survey_function
 from optim.problems.terms import Terms, Wrap
 
 if TYPE_CHECKING:
@@ -212,7 +212,8 @@ class Function(Problem):
         self.total = partial(_scalar, f)
 
     def survey(self, layout: Layout, head: Batch = ()) -> Survey:
-        return remembered(self.f, self.total, layout, (), partial(survey_function, lambda x: self.total(x, ()), layout))
+        look = lambda: survey_function(lambda x: self.total(x, ()), layout, held=shapes_held_by(self.f))
+        return remembered(self.f, self.total, layout, (), look)
 
 
 def as_problem(problem: Problem | Callable[[Tree], Any]) -> Problem:

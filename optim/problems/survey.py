@@ -1,7 +1,8 @@
 """A first look at a loss: what it costs, whether its rows may be cut into blocks, and whether it has a known slip."""
 
+import inspect
 import math
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -10,12 +11,12 @@ import numpy as np
 
 import minigrad as mg
 from minigrad import Tensor
-from minigrad.core.context import using
-from minigrad.extend import Node, RowUse, analyze_rows, ancestors, evaluating, notes, tally
+from minigrad.extend import Node, RowUse, analyze_rows, ancestors, evaluating, notes, tally, using
 from optim.data.sources import Batch
 from optim.leaves import FIXED, Layout, to_numpy
 
 Loss = Callable[..., Any]  # loss(x, *batch)
+Shape = tuple[int, ...]
 
 ACTIVATIONS = 2**21  # numbers that the loss may compute on one block, unless x itself is larger
 # To try a loss on. Primes, so that an array's size tells whether it grows with the rows.
@@ -51,13 +52,31 @@ def remembered(loss: Loss, total: Loss, layout: Layout, batch: Batch, look: Call
     return survey
 
 
-def survey_function(f: Loss, layout: Layout, batch: Batch = ()) -> Survey:
-    """Of a loss that takes a batch as it is, or none."""
+def survey_function(f: Loss, layout: Layout, batch: Batch = (), held: Collection[Shape] = ()) -> Survey:
+    """Of a loss that takes a batch as it is, or none. `held` are the shapes of the arrays that it closes over.
+
+    It has no rows that we know of, so all pairs may be meant. They are refused only if they are added up whole, and
+    either are squared differences, which could only match two means, or come from a column that it did not make.
+    """
     survey, nodes = _evaluate(f, layout, batch)
     for node, column in _stretched_columns(nodes):
-        if node.op.name == "subtract" and _is_summed_square(node, nodes):
-            raise _mismatch(column.shape[0])
+        if path := _path_to_total(node, nodes):
+            is_least_squares = (
+                node.op.name == "subtract" and _is_square(path[0], node) and all(map(_is_scaling, path[1:]))
+            )
+            if is_least_squares or column.inputs or column.shape in held:
+                raise _mismatch(column.shape[0])
     return survey
+
+
+def shapes_held_by(f: object) -> set[Shape]:
+    """Of the arrays that a function names in its closure, its globals and its defaults."""
+    values: list[object] = [*f.args, *f.keywords.values()] if isinstance(f, partial) else []
+    if inspect.isfunction(f):
+        with suppress(ValueError):  # a variable that is not yet assigned
+            outside = inspect.getclosurevars(f)
+            values = [*outside.nonlocals.values(), *outside.globals.values(), *(f.__defaults__ or ())]
+    return {value.shape for value in values if isinstance(value, np.ndarray | Tensor)}
 
 
 def survey_rows(loss: Loss, layout: Layout, rows: Batch, n: int) -> Survey:
@@ -160,15 +179,25 @@ def _was_a_vector(column: Node) -> bool:
     return any(node.shape == column.shape[:1] for node in sources)
 
 
-def _is_summed_square(difference: Node, nodes: list[Node]) -> bool:
-    """Whether these are squared and all added up. Over all pairs, that could only match two means."""
-    is_square = lambda x: x.op.name == "square" or x.inputs == (difference, difference) or _has_exponent_two(x)
-    squares = [x for x in nodes if x.inputs[:1] == (difference,) and is_square(x)]
-    return any(x.inputs and x.op.name == "sum" and x.inputs[0] in squares and not x.shape for x in nodes)
+def _path_to_total(pairs: Node, nodes: list[Node]) -> list[Node]:
+    """The ops that use a matrix, up to those that reduce all of it. Empty if anything else is made of it."""
+    path = [pairs]
+    for node in nodes:
+        if any(x in path and x.shape == pairs.shape for x in node.inputs):
+            if math.prod(node.shape) > 1 and (node.shape != pairs.shape or node.op.name == "matmul"):
+                return []
+            path.append(node)
+    return path[1:]
 
 
-def _has_exponent_two(node: Node) -> bool:
-    return node.op.name == "power" and np.array_equal(node.inputs[1].value, 2)
+def _is_square(node: Node, of: Node) -> bool:
+    if node.op.name == "power":
+        return np.array_equal(node.inputs[1].value, 2)
+    return node.op.name in ("square", "norm") or node.inputs == (of, of)
+
+
+def _is_scaling(node: Node) -> bool:
+    return node.op.name == "sum" or (node.op.name in ("multiply", "divide") and any(not x.shape for x in node.inputs))
 
 
 def _mismatch(n: int) -> ValueError:

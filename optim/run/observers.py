@@ -76,7 +76,7 @@ class Observers:
         seen: dict[str, Any] = {}
         for name, objective in (self.objectives | ({"validation": self.validation} if self.validation else {})).items():
             if run.objective.jit and not objective.jit and name in self.objectives:
-                objective.use_jit("auto")
+                _compile(objective, run.objective.jit)
             objective.cells = point.cells
             seen[name] = float(objective.value(point.x) + objective.kink(point.x))
         for name in self.monitor:
@@ -94,6 +94,16 @@ def _held_out(name: str, problem: Problem, x0: Tree) -> Objective:
         raise ValueError(f"{name} needs fixed rows; put a sample of the stream in a FiniteSum")
     objective.layout.evaluates = True
     return objective
+
+
+def _compile(objective: Objective, jit: bool | str) -> None:
+    """As the run is compiled, but a loss that cannot be traced is no error here."""
+    try:
+        if jit is True:
+            objective.terms.check(objective.problem.example(()), strict=False)
+    except mg.TraceError:
+        jit = "auto"
+    objective.use_jit(jit)
 
 
 def _score(f: Callable[[Tree], Any], x: Tree) -> np.ndarray:

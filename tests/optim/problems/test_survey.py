@@ -13,6 +13,7 @@ rng = np.random.default_rng(0)
 LEVELS = np.repeat([0.0, 10.0, 100.0], [1500, 1200, 300])
 X = rng.normal(size=(40, 3))
 Y = X @ [1.0, -2.0, 0.5]
+COLUMN = Y[:, None]
 W0 = np.zeros(3)
 
 
@@ -67,7 +68,11 @@ def squared_error(w, X, y):
     ("problem", "x0"),
     [
         (lambda w: squared_error(w, X, Y[:, None]), W0),
-        (lambda w: squared_error(w, X, Y), W0[:, None]),
+        (lambda w: np.sum(0.5 * (Y[:, None] - X @ w) ** 2), W0),
+        (lambda w: np.linalg.norm(Y[:, None] - X @ w), W0),
+        (lambda w: np.mean(abs(X @ w - COLUMN)), W0),
+        (lambda w, y=COLUMN: mg.softplus(-y * (X @ w)).mean(), W0),
+        (lambda w: np.mean(abs(X @ w - Y)), W0[:, None]),
         (FiniteSum(squared_error, X, Y[:, None]), W0),
         (FiniteSum(lambda w, X, y: abs(X @ w - y).mean(axis=1), X, Y[:, None]), W0),
         (FiniteSum(lambda net, X, y: np.mean((net(X) - y) ** 2), X, Y), models.MLP([3, 4, 1], seed=0)),
@@ -91,3 +96,15 @@ def test_a_column_against_a_vector_is_named(problem, x0):
 )
 def test_pairs_that_are_meant_are_not_refused(loss):
     assert minimize(FiniteSum(loss, X, Y), W0, jit=False).x == pytest.approx([1, -2, 0.5])
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda c: -mg.exp(-((Y[:, None] - c) ** 2)).mean(),
+        lambda c: ((mg.exp(-((COLUMN - c) ** 2)) @ Y - Y) ** 2).sum(),
+        lambda c: ((c[:, None] - c) ** 2).sum(),
+    ],
+)
+def test_nor_are_those_of_a_plain_function(f):
+    assert minimize(f, Y + 1, optim.SGD(1e-6), steps=1, jit=False).steps == 1
