@@ -1,7 +1,9 @@
 """What `minimize` returns."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -62,6 +64,7 @@ class Result:
     scaling: Tree = _none()
     averaged_steps: int = field(default_factory=int)
     backend_reason: str = ""
+    trail: list[np.ndarray] = field(default_factory=list)  # some flat iterates, where the history has no "x"
 
     @classmethod
     def deferring(cls, known: dict[str, Any], makers: Makers) -> "Result":
@@ -82,6 +85,21 @@ class Result:
         """Draw the history, and return the matplotlib axes."""
         return plot_result(self, ax)
 
+    def plot_path(self, ax: "Axes | None" = None) -> "Axes":
+        """Draw the recorded iterates on the objective's contours, and return the matplotlib axes.
+
+        With more than two variables, the plane is that of the path's two main directions. It takes 625 passes.
+        """
+        from optim.pictures import plot_paths
+
+        return plot_paths({None: self}, ax)
+
+    def animate(self, path: str | os.PathLike[str]) -> Path:
+        """Write a GIF file in which the path of `plot_path` grows."""
+        from optim.pictures import animate_paths
+
+        return animate_paths({None: self}, path)
+
     def __repr__(self) -> str:
         with np.printoptions(threshold=8, edgeitems=3, precision=6):
             x = " ".join(repr(self.x).split())
@@ -100,7 +118,7 @@ class Result:
         """A pickled result does not carry the data along."""
         state = vars(self) | {entry.name: getattr(self, entry.name) for entry in fields(self)}
         state.pop("_makers", None)
-        return state | {"problem": None}
+        return state | {"problem": None, "trail": []}
 
     def __copy__(self) -> "Result":
         return self.deferring(vars(self), vars(self).get("_makers", {}))

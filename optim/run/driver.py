@@ -148,7 +148,8 @@ class Driver:
     def _report(self, status: str, point: Point, start: Point | None = None) -> Result:
         run, plan, objective = self.run, self.run.plan, self.run.objective
         rows = self.history.kept_rows()
-        makers: Makers = {"history": lambda _: as_arrays(rows)}
+        trail = list(self.history.trail)
+        makers: Makers = {"history": lambda _: as_arrays(rows), "trail": lambda _: trail}
         if status != "diverged":
             makers |= run.details(is_final=status != "running")
         if not point.has_gradient and not isinstance(objective.problem.rows, Streamed):

@@ -19,6 +19,7 @@ Row = dict[str, Any]  # a recorded point, by the names of the history
 MAX_POINTS = 1000  # of a history whose size the user has left open
 DEFAULT_POINTS = 101  # at most, where they are not evaluated anyway
 SMALL_X = 100  # the history keeps x itself up to this many numbers
+TRAIL_NUMBERS = 2**20  # of a larger x, kept for `plot_path`
 LEAST_INTERVALS = 10  # between the points of a sampling run, unless it is one of many
 UNNOTICED_SHARE = 0.05  # of the time of compiled steps
 STEPS_FOR_A_CHECK = 128  # at least, where a check only looks for divergence
@@ -54,6 +55,7 @@ class History:
 
     offered = 0  # rows, of which one in `stride` is kept
     stride = 1
+    trail_stride = 1
     latest: Row | None = None  # the last row recorded
     first: Point | None = None  # the point at step 0
     finite: Point | None = None  # the last one recorded
@@ -65,6 +67,7 @@ class History:
         self.run = run
         self.observers = observers
         self.rows: list[Row] = []
+        self.trail: list[np.ndarray] = []
         # Checks fall on steps that owe nothing to the budget, the history or the clock, so neither does the answer.
         plan = run.plan
         self.epochs = periodic(plan.epoch, thinning=not run.knows_point)
@@ -93,6 +96,7 @@ class History:
         with uninterrupted(self.run.plan.is_watched):
             if self.offered % self.stride == 0:
                 self.rows.append(row)
+            self._add_to_trail(point.x)
             self.offered += 1
             if len(self.rows) > self.capacity:
                 self.rows = self.rows[::2]
@@ -101,6 +105,13 @@ class History:
             self.first = self.first or point
             self.finite = point
             self._note(row)
+
+    def _add_to_trail(self, x: np.ndarray) -> None:
+        if SMALL_X < x.size <= TRAIL_NUMBERS // 8 and self.offered % self.trail_stride == 0:
+            self.trail.append(x)
+            if len(self.trail) * x.size > TRAIL_NUMBERS:
+                self.trail = self.trail[::2]
+                self.trail_stride *= 2
 
     def close(self) -> None:
         """Look at the last step. That comes after the last save, since a longer run would not have looked here."""

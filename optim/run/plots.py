@@ -10,7 +10,7 @@ _AXES = {"passes": "passes over the data", "step": "steps", "time": "seconds"}
 
 def plot_result(result: Any, ax: Any = None) -> Any:
     """Draw a run's objective, and its validation loss if it has one, against its steps. Returns the axes."""
-    ax = _axes(ax)
+    ax = axes_or_new(ax)
     history = result.history
     curves = {"training": history["value"]}
     if "validation" in history:
@@ -37,7 +37,7 @@ def plot_runs(
     ax: Any,
 ) -> Any:
     """Draw each run's gap or gradient on a log scale, and any bound dashed."""
-    ax = _axes(ax)
+    ax = axes_or_new(ax)
     lines, names, label = [], [], ""
     for name, history in histories.items():
         curve, label = _curve(history, on, optimum)
@@ -84,7 +84,7 @@ def _gap(values: np.ndarray, optimum: float) -> np.ndarray:
     return np.maximum(gap, floor)
 
 
-def _axes(ax: Any) -> Any:
+def axes_or_new(ax: Any) -> Any:
     if ax is not None:
         return ax
     try:
@@ -92,6 +92,9 @@ def _axes(ax: Any) -> Any:
     except ImportError as error:
         raise ImportError("plots need matplotlib: pip install 'minigrad[plot]'") from error
     return plt.subplots(layout="constrained")[1]
+
+
+_axes = axes_or_new  # BRIDGE
 
 
 def _label(ax: Any, x: str, y: str) -> None:

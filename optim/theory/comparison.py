@@ -1,9 +1,11 @@
 """Several methods on one problem, side by side with what theory promises for each."""
 
+import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,6 +16,7 @@ from optim.methods.first_order.descent import GD, Nesterov
 from optim.methods.search.base import SearchMethod
 from optim.methods.search.quasi_newton import LBFGS
 from optim.minimize import minimize
+from optim.pictures import animate_paths, plot_paths
 from optim.problems.base import Problem, as_problem
 from optim.problems.noisy import Noisy
 from optim.problems.objective import Objective
@@ -24,6 +27,9 @@ from optim.run.history import DEFAULT_POINTS
 from optim.run.plots import check_axis, plot_runs
 from optim.theory.bounds import bound, check_measure
 from optim.theory.theorems import NoBound
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 _REFERENCE_STEPS = 1000
 _LEAST_INTERVALS = 20  # of a curve
@@ -117,6 +123,14 @@ class Comparison(Mapping[str, Result]):
                 except NoBound:
                     continue
         return plot_runs({name: run.history for name, run in self.items()}, bounds, x, on, optimum, ax)
+
+    def plot_path(self, ax: "Axes | None" = None) -> "Axes":
+        """Draw the path of each run on the objective's contours. Returns the axes."""
+        return plot_paths(self, ax)
+
+    def animate(self, path: str | os.PathLike[str]) -> Path:
+        """Write a GIF file in which the paths of `plot_path` grow."""
+        return animate_paths(self, path)
 
     @cached_property
     def _reference(self) -> Result:
