@@ -25,7 +25,7 @@ def name_leaves(
 ) -> None:
     """Give roles and dotted names to the arguments, whose nodes go by number, and to the modules and what they hold."""
     names: dict[Any, str] = {}  # of nodes, and of States
-    for i, (x, path) in enumerate(zip(leaves, _paths(f, arguments))):
+    for i, (x, path) in enumerate(zip(leaves, argument_names(f, arguments))):
         is_held = arguments.in_container[i]
         if isinstance(x, State):
             names[x] = path
@@ -87,7 +87,7 @@ def _closed_over(f: Any) -> dict[int, str]:
     return {id(x): f"{name}." for name, x in {**outside.globals, **outside.nonlocals}.items()}
 
 
-def _paths(f: Callable[..., Any], arguments: Structure) -> list[str]:
+def argument_names(f: Callable[..., Any], arguments: Structure) -> list[str]:
     """A name for each leaf of the arguments, starting with the name that f gives to the argument."""
     try:
         parameters = inspect.signature(getattr(inspect.unwrap(f), "forward", f)).parameters.values()

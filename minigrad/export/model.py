@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext, suppress
@@ -17,6 +16,7 @@ from minigrad.core.context import EAGER, no_grad, using
 from minigrad.core.graph import Spec
 from minigrad.core.tensor import Tensor, as_tensor
 from minigrad.core.trees import Container, Structure, flatten, substituted
+from minigrad.drawing.names import argument_names
 from minigrad.export import arrays, control, convolution, pointwise  # noqa: F401 (they enter their rules)
 from minigrad.export.runtime import IR_VERSION, OPSET, disagreement
 from minigrad.export.writer import File, FixedRows, Lines, Refusal, Value, Writer
@@ -61,13 +61,8 @@ class Call:
         return [Spec(shape, x.dtype) for shape, x in zip(shapes, self.examples)]
 
     def input_names(self) -> list[str]:
-        try:
-            parameters = inspect.signature(getattr(self.f, "forward", self.f)).parameters.values()
-        except (TypeError, ValueError):  # a built-in function
-            parameters = []  # type: ignore[assignment]
-        names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-        places = [self.structure.places[i] for i in self.numbers]
-        return [".".join([names[i] if i < len(names) else "input", *map(str, rest)]) for i, *rest in places]
+        names = argument_names(self.f, self.structure)
+        return [names[i] for i in self.numbers]
 
     def modules(self) -> list[object]:
         return [part for part in (self.f, *self.args) if isinstance(part, Container)]
