@@ -13,6 +13,7 @@ from minigrad.export.runtime import has_kernel
 from minigrad.export.writer import COMPOSITES, INT64, RULES, FixedRows, Rule, Value, Writer
 from minigrad.ops.indexing import Window
 from minigrad.ops.pointwise import where
+from minigrad.ops.shapes import moveaxis
 from minigrad.transforms.control import scan
 
 BEFORE_FIRST = -(2**63)  # where a slice with a negative step stops, to take in element 0
@@ -109,7 +110,7 @@ def _searchsorted(table: Tensor, values: Tensor, side: str) -> Tensor:
 
 def _cumprod(x: Tensor) -> Tensor:
     step = lambda total, row: (total * row, total * row)
-    return np.moveaxis(scan(step, np.ones(x.shape[:-1], x.dtype), np.moveaxis(x, -1, 0))[1], 0, -1)
+    return moveaxis(scan(step, np.ones(x.shape[:-1], x.dtype), moveaxis(x, -1, 0))[1], 0, -1)
 
 
 def _softmax(kind: str, node: Node, x: Node, axis: object = -1) -> tuple[list[Node], Rule] | None:

@@ -37,10 +37,10 @@ def _conv(
     )
 
 
-def _primitive_conv(w: Writer, node: Node, *inputs: Value, **params: Any) -> Value:
+def _primitive_conv(w: Writer, node: Node, x: Value, weight: Value, **params: Any) -> Value:
     if has_kernel("Conv", node.dtype):
-        return _conv(w, node, *inputs, **params)
-    return w.expand(partial(node.op.code, **params), node.inputs, inputs)
+        return _conv(w, node, x, weight, **params)
+    return w.expand(partial(node.op.code, **params), node.inputs, [x, weight])
 
 
 def _geometry(w: Node, stride: Any, dilation: Any) -> tuple[Shape, Shape, Shape]:

@@ -129,8 +129,8 @@ def _candidates(call: Call, batch: Batch) -> Iterator[tuple[onnx.ModelProto, flo
         stacks, structure = flatten(scan(one, None, [inputs[i] for i in batch.inputs])[1])
         return structure.build(moveaxis(y.squeeze(axis + 1), 0, axis) for y, axis in zip(stacks, batch.axes))
 
-    ways = itertools.product([call, row_by_row], PRIMES) if batch.inputs else [(call, None)]
-    for f, rows in ways:
+    functions: list[Callable[..., Any]] = [call, row_by_row]
+    for f, rows in itertools.product(functions, PRIMES) if batch.inputs else [(call, None)]:
         with suppress(FixedRows):
             yield _written(call, f, batch.inputs, rows)
 

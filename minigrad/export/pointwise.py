@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 from minigrad.core.graph import Node
-from minigrad.core.tensor import Tensor
+from minigrad.core.tensor import Array, Tensor
 from minigrad.export.writer import INT64, RULES, Value, Writer
 from minigrad.ops.pointwise import BOOL, where
 
@@ -39,7 +39,7 @@ def _expm1(x: Tensor) -> Tensor:
     return where(u == 1, x, where(abs(x) > 1, u - 1, (u - 1) * (x / np.log(u))))
 
 
-def _cosh(x: Tensor) -> Tensor:
+def _cosh(x: Tensor) -> Array:
     root = np.exp(abs(x) / 2)  # eˣ itself overflows before cosh x does
     return root / 2 * root + np.exp(-abs(x)) / 2
 
@@ -74,15 +74,15 @@ def _floor_divide(x: Tensor, y: Tensor) -> Tensor:
     return where((y == 0) | np.isinf(y), np.floor(x / y) - (np.isinf(y) & (x * y < 0)), np.rint((x - x % y) / y))
 
 
-def _integer_power(x: Tensor, y: Tensor) -> Tensor:
+def _integer_power(x: Tensor, y: Tensor) -> Array:
     """By squaring, since the runtime's goes through floats."""
-    result = np.ones_like(x * y)
+    result: Array = np.ones_like(x * y)
     for _ in range(8 * x.dtype.itemsize - 1 if x.dtype.itemsize < 8 else 6):
         result, x, y = where(y % 2 == 1, result * x, result), x * x, y // 2
     return result
 
 
-FORMULAS: dict[str, Callable[..., Tensor]] = {
+FORMULAS: dict[str, Callable[..., Array]] = {
     "square": lambda x: x * x,
     "not_equal": lambda x, y: ~(x == y),
     "isnan": lambda x: x != x,
@@ -113,7 +113,7 @@ def _native(kind: str, w: Writer, node: Node, *inputs: Value) -> Value:
     return w.op(kind, *inputs, dtype=BOOL if kind in COMPARISONS.values() else None)
 
 
-def _formula(f: Callable[..., Tensor], w: Writer, node: Node, *inputs: Value) -> Value:
+def _formula(f: Callable[..., Array], w: Writer, node: Node, *inputs: Value) -> Value:
     return w.expand(f, node.inputs, inputs)
 
 

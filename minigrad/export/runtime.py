@@ -29,7 +29,7 @@ def _kernels() -> dict[str, set[str]]:
         first, last = kernel.version_range
         if kernel.provider == "CPUExecutionProvider" and not kernel.domain and first <= OPSET <= last:
             constraints = kernel.type_constraints
-            data = next((constraints[key] for key in ("T", "T1", "V") if key in constraints), [])
+            data: list[str] = next((constraints[key] for key in ("T", "T1", "V") if key in constraints), [])
             types.setdefault(kernel.op_name, set()).update(data)
     return types
 

@@ -116,7 +116,7 @@ def _batch(inputs: list[Tensor], batched: list[bool], size: int, **params: Any) 
     index = Spec((), count.dtype)
     graph = trace(guarded, [index, *(Spec(x.shape, x.dtype) for x in body.inputs), index]).graph
     first = most - 1 if reverse else most * 0
-    loop = _loop([most, first, *others, count], **params | {"body": graph, "counts": (n + 1, m)})
+    loop = _loop([most, first, *others, count], graph, (n + 1, m), params["length"], reverse, params["specs"])
     return loop.batch([False, *batched[1:], True], size)[1:]
 
 
