@@ -10,19 +10,25 @@ from optim.methods import Method, SearchMethod
 Solver = Method | SearchMethod
 
 
-def chosen_solver(solver: Solver | str, sampling: bool = False) -> Solver | None:
-    """The method that the user chose, or None for "auto". With `sampling`, it must be one that takes a few rows."""
+def chosen_solver(solver: Solver | str) -> Solver | None:
+    """The method that the user chose, or None for "auto"."""
     if isinstance(solver, str) and solver == "auto":
         return None
-    if solver is None or isinstance(solver, (str, type)):
+    if not isinstance(solver, Method | SearchMethod):
         raise ValueError(f'solver must be "auto" or a method of optim, such as optim.SAGA(), not {solver!r}')
-    if sampling and is_full_batch(solver):
-        raise ValueError(f"partial_fit needs a sampling method, such as optim.SGD(), but {solver!r} uses all rows")
     return solver
 
 
+def sampling_solver(solver: Solver | str) -> Method | None:
+    """The same, where it must be a method that takes a few rows at a time."""
+    method = chosen_solver(solver)
+    if isinstance(method, SearchMethod) or (method and is_full_batch(method)):
+        raise ValueError(f"partial_fit needs a sampling method, such as optim.SGD(), but {solver!r} uses all rows")
+    return method
+
+
 def is_full_batch(method: Solver | None) -> bool:
-    return getattr(method, "default_batch", None) is None
+    return not isinstance(method, Method) or method.rule.default_batch is None
 
 
 def default_budget(method: Solver | None) -> tuple[float, int]:

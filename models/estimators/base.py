@@ -61,7 +61,7 @@ class Estimator(BaseEstimator):
     def __setstate__(self, state: dict[str, Any]) -> None:
         if state.keys() == {"fields", "attributes", "memory"}:  # the first two releases pickled the attributes as such
             state = state["fields"] | state["attributes"] | {MEMORY[name]: x for name, x in state["memory"].items()}
-        vars(self).update(state)
+        self.__dict__.update(state)
         seen = state.get("_seen_", {})
         if "precision" in seen:  # the first release kept a network's default penalty times the weight of its rows
             seen["l2"] = seen.pop("precision") / seen["weight"]

@@ -81,7 +81,7 @@ def by_blocks(predict: Method) -> Method:
         check_columns(self, X, reset=False)
         # A copy, since a lazy result must not follow a later fit. It will see plain arrays, without names.
         model = copy.copy(self)
-        vars(model).pop("feature_names_in_", None)
+        model.__dict__.pop("feature_names_in_", None)
         empty = predict(model, np.zeros((1, array.shape[1]), array.dtype if array.dtype.kind == "f" else float))[:0]
         if is_mapped(X):
             return np.concatenate([predict(model, np.array(X[rows])) for rows in row_spans(X)])

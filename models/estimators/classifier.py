@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from functools import partial
-from typing import Self, TypeVar
+from typing import Self, TypeVar, cast
 
 import numpy as np
 from sklearn.base import ClassifierMixin
@@ -50,7 +50,7 @@ class Classifier(ClassifierMixin, Minimizer):
         return self
 
     @all_or_nothing
-    def partial_fit(self, X: Table, y: Table, classes: Table | None = None, sample_weight: Table | None = None) -> Self:
+    def partial_fit(self, X: Table, y: Table, classes: Table = None, sample_weight: Table | None = None) -> Self:
         """Go on with one pass over these rows, in order. Scale the columns first. The first call lists `classes`."""
         first = not hasattr(self, "classes_")
         if isinstance(self.class_weight, str):
@@ -144,7 +144,7 @@ def _best(scores: Scores) -> Scores:
 
 
 def _logits(scores: Scores) -> Scores:
-    return np.stack([np.zeros_like(scores), scores], axis=1) if scores.ndim == 1 else scores
+    return cast(Scores, np.stack([np.zeros_like(scores), scores], axis=1)) if scores.ndim == 1 else scores
 
 
 def _distinct(y: np.ndarray) -> np.ndarray:

@@ -103,7 +103,8 @@ def total(
         return term(X, shares)
     if X.size <= numbers:
         return term(np.asarray(X, np.float64), shares)
-    return sum(term(np.asarray(X[rows], np.float64), shares[rows]) for rows in blockwise.row_spans(X, numbers))
+    blocks = blockwise.row_spans(X, numbers)
+    return np.asarray(sum(term(np.asarray(X[rows], np.float64), shares[rows]) for rows in blocks))
 
 
 def shifted(X: Matrix, shift: np.ndarray) -> Matrix:

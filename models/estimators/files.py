@@ -88,7 +88,7 @@ def _encode_all(fields: dict[Any, Any], place: str) -> dict[Any, Any]:
     return {key: _encode(x, f"{place}.{key}".lstrip(".")) for key, x in fields.items()}
 
 
-def _encode(x: object, place: str) -> Any:
+def _encode(x: Any, place: str) -> Any:
     def tagged(name: str, fields: dict[Any, Any]) -> dict[str, Any]:
         return {"type": name, "fields": _encode_all(fields, place)}
 

@@ -31,6 +31,7 @@ FAR = 700.0  # a score whose exponential is at the edge of float64
 # as least squares (Huber, 1981).
 _DELTA = 1.345 / 0.6744897501960817
 _MOST_RESCALINGS = 50
+_LEAST_UNIT = 1e-4  # of the spread of y, so that the default tolerance stays above rounding
 _LEAST_DELTA = 1e-9  # of the first one; where most rows can be fitted exactly, delta would fall for ever
 
 
@@ -136,7 +137,7 @@ class GLM(RegressorMixin, LinearModel):
             null = self._intercept_for(data)
             if (offset.any() or callable(self.family)) and abs(null) != FAR:
                 problem = optim.LinearSum(self._loss_on(data), data.X, data.y, weights)
-                null = paths.best_intercept(problem, null, self._default_method(data), self._unit(data, null))
+                null = float(paths.best_intercept(problem, null, self._default_method(data), self._unit(data, null)))
             left, whole = (np.average(losses(z + offset) - least, weights=weights) for z in (z, null))
         is_constant = whole <= 1e-14 * np.abs(least).max() + np.exp(1 - FAR)
         return float(np.isclose(left, 0) if is_constant else 1 - left / whole)
@@ -257,7 +258,8 @@ class GLM(RegressorMixin, LinearModel):
             return super()._solve(problem, start, setting)
         if self.delta is None and not hasattr(self, "path_"):
             start = self._rescaled(problem, start, setting)
-            setting = setting._replace(targets=setting.targets._replace(unit=self.delta_))
+            unit = max(self.delta_, _LEAST_UNIT * setting.targets.unit)
+            setting = setting._replace(targets=setting.targets._replace(unit=unit))
             problem = _with_loss(problem, self._loss_on(setting.data))
         elif self.solver == "auto":
             # Far below the residuals, delta leaves almost no row curved. Wider losses of the same slope lead the way.

@@ -1,6 +1,5 @@
 """`KernelRegressor`: its arguments, its data and what it keeps. The solvers are in `models.kernels`."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -14,7 +13,7 @@ from models.checks import check_count, check_flag, check_number, check_scale
 from models.estimators import inputs
 from models.estimators.base import Estimator, RandomState, all_or_nothing, draw_seed, report
 from models.kernels.functions import Gaussian, Kernel, Radial, as_kernel, check_definite, wave
-from models.kernels.one_pass import Progress
+from models.kernels.one_pass import Progress, Step
 from models.kernels.pairwise import Pair, Pairwise
 from models.kernels.ridge import BLOCK, Expansion, Rows
 from models.kernels.solvers import MAX_COMPONENTS, MAX_NUMBERS, NAMES, Fit, Solvers
@@ -58,7 +57,7 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, Estimator):
     l2: float | None = None
     solver: Solver | str = "auto"
     n_components: int | None = None
-    lr: float | Callable[[int], float] | None = None
+    lr: Step = None
     fit_intercept: bool = True
     tol: float | None = None
     epochs: int | None = None

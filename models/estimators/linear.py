@@ -91,13 +91,16 @@ class LogisticRegression(Classifier, LinearModel):
         if (factors := data.class_factors) is None:
             return loss, data
         # Class weights make a row matter more without making it more rows, so they go into the loss.
+        assert data.weights is not None
         repeats = data.weights / blockwise.each_chunk(np.where(factors > 0, factors, 1).take, data.y, float)
         factors = factors * float(repeats.sum() / data.weights.sum())
         weighted, bounds = partial(_class_weighted, loss, factors), (0.0, loss.curvature[1] * factors.max())
         return replace(loss, f=weighted, curvature=bounds, likelihood="none"), data._replace(weights=repeats)
 
     def _coefficients(self) -> tuple[np.ndarray, Intercept]:
-        return (self.coef_[0], self.intercept_[0]) if len(self.coef_) == 1 else (self.coef_.T, self.intercept_)
+        return (
+            (self.coef_[0], np.ravel(self.intercept_)[0]) if len(self.coef_) == 1 else (self.coef_.T, self.intercept_)
+        )
 
     def _as_attributes(self, w: np.ndarray, b: Intercept) -> tuple[np.ndarray, Intercept]:
         # Adding one number to all of a softmax's intercepts changes nothing; the convention is that they sum to 0.

@@ -8,7 +8,6 @@ import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
 import optim
-from minigrad import Tensor
 from models.checks import check_count, check_flag, check_number
 from models.estimators import blockwise, columns, inputs, paths
 from models.estimators.base import RandomState, draw_seed, gathered_shortfalls, report
@@ -16,8 +15,8 @@ from models.estimators.classifier import Classifier
 from models.estimators.conditioning import NO_CHANGE, Change, Intercept, Strength, suitable_change
 from models.estimators.inputs import Data
 from models.estimators.minimizer import Loss, Minimizer
-from models.runs import Solver, chosen_solver, default_budget, run
-from models.tables import Table
+from models.runs import Solver, chosen_solver, default_budget, run, sampling_solver
+from models.tables import Matrix, Table
 from optim.inference.table import listed
 from optim.leaves import Tree
 from optim.linear import direct
@@ -80,9 +79,8 @@ class LinearModel(Minimizer):
 
     def confidence_interval(self, level: float = 0.95, weights: str | None = None) -> tuple[Tree, Tree]:
         """The intervals of `summary` as `(low, high)`, each shaped like `result_.x`: (w, b), or w alone."""
-        table, shape = self.summary(level=level, weights=weights), self._score_shape()
-        low, high = (self._unflattened(end, shape) for end in (table.low, table.high))
-        return low, high
+        table = self.summary(level=level, weights=weights)
+        return direct.unflattened(table.low, self.result_.x), direct.unflattened(table.high, self.result_.x)
 
     def _check_has_errors(self) -> None:
         if "result_" not in vars(self):
@@ -169,9 +167,8 @@ class LinearModel(Minimizer):
         if self.fit_intercept and not problem.is_quadratic:
             b = paths.best_intercept(problem, b, self._default_method(data), setting.targets.unit)
         steepest, curvature = paths.at_null_model(problem, b)
-        strongest, weakest = paths.penalty_range(
-            name, data, self.fit_intercept, steepest / change.strengths(1, 0)[0], curvature
-        )
+        steepest /= float(change.strengths(1, 0)[0])
+        strongest, weakest = paths.penalty_range(name, data, self.fit_intercept, steepest, curvature)
         # A rough path chooses as well, and the choice is then fitted in full. On few columns the digits are free.
         tol = max(self.tol, 1e-9) if self.tol else 1e-7 if w.size <= 100 else 1e-4
 
@@ -248,7 +245,7 @@ class LinearModel(Minimizer):
         return result
 
     def _why_no_optimum(self, way: np.ndarray, setting: Setting) -> str:
-        w = setting.change.undo(*self._pair(self._unflattened(way, setting.data.shape)))[0]
+        w = setting.change.undo(*self._pair(direct.unflattened(way, self._origin(setting))))[0]
         effects = np.abs(w).reshape(len(w), -1).max(axis=1)
         if setting.change.axes is None:  # in the units of the scores
             spreads = columns.moments(setting.data.X, setting.data.weights)[1]
@@ -265,7 +262,7 @@ class LinearModel(Minimizer):
 
     def _partial_fit(self, data: Data) -> None:
         """One pass over the rows in order, on the columns as they are: their statistics are not known yet."""
-        method = chosen_solver(self.solver, sampling=True)
+        method = sampling_solver(self.solver)
         if "cv" in (self.l1, self.l2) and not hasattr(self, "result_"):  # the first rows choose the penalty
             return self._fit(data)
         data = data._replace(X=columns.as_array(data.X))
@@ -286,7 +283,8 @@ class LinearModel(Minimizer):
         if is_default and (result := direct.pass_directly(piece, start, method, state)):
             self.result_ = result
         else:
-            self._pass_over(piece, start, method, self.batch_size or min(method.default_batch, len(data.y)), state)
+            batch_size = self.batch_size or min(method.rule.default_batch or 1, len(data.y))
+            self._pass_over(piece, start, method, batch_size, state)
         self._store(*self._pair(self.result_.x))
 
     def _is_edited(self) -> bool:
@@ -338,14 +336,10 @@ class LinearModel(Minimizer):
     def _pair(self, x: Tree) -> tuple[np.ndarray, Intercept]:
         return x if isinstance(x, tuple) else (x, np.zeros(x.shape[1:]))
 
-    def _unflattened(self, v: np.ndarray, shape: tuple[int, ...]) -> Tree:
-        rows = v.reshape(-1, *shape)
-        return (rows[:-1], rows[-1]) if self.fit_intercept else rows
-
     def _scores(self, X: Table) -> np.ndarray:
         return self._forward_scores(inputs.for_prediction(self, X))
 
-    def _forward_scores(self, X: Tensor) -> Tensor:
+    def _forward_scores(self, X: Matrix) -> Matrix:
         w, b = self._coefficients()
         return X @ w + b
 

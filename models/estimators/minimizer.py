@@ -46,7 +46,7 @@ class Minimizer(Estimator):
 
     def _pass_over(self, piece: optim.Problem, x: Tree, method: Solver, batch_size: int, state: dict | None) -> None:
         """One pass over the rows, in order."""
-        self.result_ = run(piece, x, method, state=state, sampling="order", epochs=1, batch_size=batch_size, record=2)
+        self.result_ = run(piece, x, method, state=state, sampling="order", epochs=1, batch_size=batch_size)
 
 
 class Regressor(MultiOutputMixin, RegressorMixin, Minimizer):
@@ -78,7 +78,7 @@ class Regressor(MultiOutputMixin, RegressorMixin, Minimizer):
 def _kind(method: Solver) -> list[object]:
     """What decides which arrays a method's state has."""
     if not hasattr(method, "method"):
-        return [type(method), getattr(method, "keeps", None)]
+        return [type(method), getattr(method, "keeps", None), bool(getattr(method, "momentum", 0))]
     return [
         type(method),
         *(getattr(method, name, None) for name in ("weights", "decay", "chains")),

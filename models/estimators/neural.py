@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from typing import Any
@@ -19,7 +19,7 @@ from models.estimators.inputs import Data
 from models.estimators.minimizer import Loss, Minimizer, Regressor
 from models.estimators.validation import folds, held_out, noise_variance
 from models.nn.layers import MLP, Activation
-from models.runs import Solver, chosen_solver, is_full_batch, run
+from models.runs import Solver, chosen_solver, is_full_batch, run, sampling_solver
 from models.tables import Column, Matrix, Table, dense, spans
 
 LR = 0.002  # Adam's default step on minibatches; on exact gradients it is ten times as long
@@ -116,7 +116,7 @@ class NeuralModel(Minimizer):
         self._check_arguments()
         if self.early_stopping:
             raise ValueError("partial_fit trains on every row that it gets, so it needs early_stopping=False")
-        method = chosen_solver(self.solver, sampling=True) or optim.Adam(LR)
+        method = sampling_solver(self.solver) or optim.Adam(LR)
         first = not hasattr(self, "result_")
         if first:
             self._x_units_ = np.zeros(data.X.shape[1]), np.ones(data.X.shape[1])
@@ -142,7 +142,7 @@ class NeuralModel(Minimizer):
         check_flag("early_stopping", self.early_stopping)
 
     def _widths(self) -> list[int]:
-        return list(self.hidden) if np.ndim(self.hidden) else [self.hidden]
+        return list(self.hidden) if isinstance(self.hidden, Iterable) else [self.hidden]
 
     def _layers(self) -> list[int | str]:
         """The arguments that shape the network, as a file can hold them."""

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -21,7 +21,7 @@ from models.tables import spans
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-Folds = int | BaseCrossValidator | Iterable[tuple[ArrayLike, ArrayLike]]
+Folds: TypeAlias = int | BaseCrossValidator | Iterable[tuple[ArrayLike, ArrayLike]]
 Follow = Callable[[optim.LinearSum, np.ndarray], tuple[np.ndarray, np.ndarray]]  # the w and b for each penalty
 
 LENGTH = 100
@@ -162,6 +162,8 @@ def _folds(problem: optim.LinearSum, labels: np.ndarray | None, cv: Folds) -> It
     """The rows to train on and to test on, without those of weight 0."""
     every_row = np.arange(problem.n)
     counts = np.ones(problem.n, bool) if problem.weights is None else problem.weights > 0
+    if labels is not None and isinstance(cv, int) and cv > 1:  # no more folds than the largest class can fill
+        cv = max(min(cv, int(np.unique(labels, return_counts=True)[1].max())), 2)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The least populated class")  # which is dealt with below
         splits = list(check_cv(cv, labels, classifier=labels is not None).split(problem.X, labels))

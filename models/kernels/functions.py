@@ -4,25 +4,25 @@ import math
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cache
-from typing import Any
 
 import numpy as np
 
 import minigrad as mg
+from minigrad import Tensor
 from models.checks import check_count, check_number, check_scale
 from models.kernels.pairwise import Pair, Pairwise
-from models.tables import dense
+from models.tables import Table, dense
 
 
 @dataclass(frozen=True)
 class Kernel:
     """A symmetric, positive semi-definite function of two rows. Subclasses define `pair`."""
 
-    def pair(self, s: Any, t: Any) -> Any:
+    def pair(self, s: Tensor, t: Tensor) -> Tensor:
         """The kernel at two single rows, in tensor ops."""
         raise NotImplementedError
 
-    def __call__(self, X: Any, Y: Any = None) -> np.ndarray:
+    def __call__(self, X: Table, Y: Table = None) -> np.ndarray:
         """The matrix of the kernel at each row of X and each row of Y, which defaults to X."""
         X = as_rows("X", X)
         Y = X if Y is None else as_rows("Y", Y)
@@ -56,11 +56,11 @@ class Radial(Kernel):
             check_number("bandwidth", self.bandwidth, positive=True)
             check_scale("the bandwidth", float(self.bandwidth))
 
-    def profile(self, squared: Any) -> Any:
+    def profile(self, squared: Tensor | np.ndarray) -> Tensor:
         """The kernel as a function of (distance / bandwidth)²."""
         raise NotImplementedError
 
-    def pair(self, s: Any, t: Any) -> Any:
+    def pair(self, s: Tensor, t: Tensor) -> Tensor:
         if self.bandwidth is None:
             raise ValueError("two rows cannot settle the bandwidth; give the kernel one")
         return self.profile(squared_distance(s, t) * float(self.bandwidth) ** -2)
@@ -94,7 +94,7 @@ class Gaussian(Radial):
            [0.1353]])
     """
 
-    def profile(self, squared: Any) -> Any:
+    def profile(self, squared: Tensor | np.ndarray) -> Tensor:
         return mg.exp(-0.5 * squared)
 
 
@@ -102,7 +102,7 @@ class Gaussian(Radial):
 class Laplacian(Radial):
     """exp(−‖s − t‖ / bandwidth), with the Euclidean norm, for rough targets."""
 
-    def profile(self, squared: Any) -> Any:
+    def profile(self, squared: Tensor | np.ndarray) -> Tensor:
         return mg.exp(-mg.sqrt(squared))
 
     def stretches(self, count: int, rng: np.random.Generator) -> np.ndarray:
@@ -123,7 +123,7 @@ class Matern(Radial):
         if self.nu not in (0.5, 1.5, 2.5):
             raise ValueError(f"nu must be 0.5, 1.5 or 2.5, not {self.nu!r}; the limit of a large nu is Gaussian")
 
-    def profile(self, squared: Any) -> Any:
+    def profile(self, squared: Tensor | np.ndarray) -> Tensor:
         u = mg.sqrt(2 * float(self.nu) * squared)
         return _polynomial([1, 1, 1 / 3][: math.ceil(self.nu)], u) * mg.exp(-u)
 
@@ -142,7 +142,7 @@ class Polynomial(Kernel):
         check_count("degree", self.degree)
         check_number("offset", self.offset)
 
-    def pair(self, s: Any, t: Any) -> Any:
+    def pair(self, s: Tensor, t: Tensor) -> Tensor:
         base = s @ t + float(self.offset)
         return math.prod([base] * (self.degree - 1), start=base)  # products vectorize; a general power does not
 
@@ -151,7 +151,7 @@ class Polynomial(Kernel):
 class Min(Kernel):
     """min(s, t) for s, t ≥ 0, multiplied over the columns: the first-order Sobolev space, with g(0) = 0."""
 
-    def pair(self, s: Any, t: Any) -> Any:
+    def pair(self, s: Tensor, t: Tensor) -> Tensor:
         return mg.prod(mg.minimum(s, t))
 
     def check(self, X: np.ndarray) -> None:
@@ -174,7 +174,7 @@ class PeriodicSpline(Kernel):
     def __post_init__(self) -> None:
         check_count("order", self.order)
 
-    def pair(self, s: Any, t: Any) -> Any:
+    def pair(self, s: Tensor, t: Tensor) -> Tensor:
         degree = 2 * int(self.order)
         sign = (-1) ** int(self.order - 1)
         coefficients = [float(sign * _bernoulli(degree - k) / math.factorial(k)) for k in range(degree + 1)]
@@ -198,7 +198,7 @@ class Custom(Kernel):
 
     function: Pair
 
-    def pair(self, s: Any, t: Any) -> Any:
+    def pair(self, s: Tensor, t: Tensor) -> Tensor:
         value = self.function(s, t)
         if value is None or np.size(value) != 1:
             got = "None" if value is None else f"shape {np.shape(value)}"
@@ -206,7 +206,7 @@ class Custom(Kernel):
         return mg.reshape(value, ())
 
 
-def as_kernel(kernel: Any) -> Kernel:
+def as_kernel(kernel: Kernel | Pair | None) -> Kernel:
     """What an argument called `kernel` stands for."""
     if kernel is None:
         return Gaussian()
@@ -227,19 +227,19 @@ def check_definite(kernel: Kernel, X: np.ndarray) -> None:
         raise ValueError("the kernel is not positive semi-definite on these rows")
 
 
-def squared_distance(s: Any, t: Any) -> Any:
+def squared_distance(s: Tensor, t: Tensor) -> Tensor:
     # Subtract first: ‖s‖² + ‖t‖² − 2s·t loses every digit for close points far from the origin.
     return mg.sum(mg.square(s - t))
 
 
-def wave(s: Any, t: Any) -> Any:
+def wave(s: Tensor, t: Tensor) -> Tensor:
     """cos(ω·s + φ), for a row t = (ω, φ) of `Kernel.waves`."""
     return mg.cos(s @ t[:-1] + t[-1])
 
 
-def _polynomial(coefficients: list[float], x: Any) -> Any:
+def _polynomial(coefficients: list[float], x: Tensor) -> Tensor | float:
     """Σ coefficients[k]·x^k, by Horner's rule."""
-    value = coefficients[-1]
+    value: Tensor | float = coefficients[-1]
     for coefficient in reversed(coefficients[:-1]):
         value = value * x + coefficient
     return value
@@ -251,7 +251,7 @@ def _bernoulli(k: int) -> Fraction:
     return Fraction(k == 0) - sum(_bernoulli(j) / math.factorial(k + 1 - j) for j in range(k))
 
 
-def as_rows(name: str, data: Any) -> np.ndarray:
+def as_rows(name: str, data: Table) -> np.ndarray:
     """A table of finite numbers, as float32 if it is that already and as float64 otherwise."""
     rows = dense(data)
     if rows.dtype.kind not in "biufO":

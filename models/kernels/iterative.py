@@ -8,12 +8,13 @@ import numpy as np
 
 import minigrad as mg
 import optim
+from minigrad import Tensor
 from models.kernels.ridge import Basis, Expansion, Rows, Spectrum
-from models.runs import run
+from models.runs import Solver, run
 
 
 def minimize(
-    basis: Basis, spectrum: Spectrum, rows: Rows, l2: float, method: Any, **options: Any
+    basis: Basis, spectrum: Spectrum, rows: Rows, l2: float, method: Solver, **options: Any
 ) -> tuple[Expansion, optim.Result]:
     """Ridge regression on the features, all held in memory, by any method."""
     features = np.empty((len(rows.X), len(basis.centres)))
@@ -45,7 +46,7 @@ def accelerate(
     unit = math.sqrt(epochs * np.sum(y**2)) or 1.0
     y /= unit
 
-    def loss(theta: Any, x: Any, y: Any) -> Any:
+    def loss(theta: Tensor, x: Tensor, y: Tensor) -> Tensor:
         return mg.sum(curvatures * theta**2) / 2 - mg.sum(y * (x @ theta), axis=1)
 
     def chunks() -> Iterator[tuple[np.ndarray, np.ndarray]]:

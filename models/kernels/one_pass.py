@@ -5,7 +5,8 @@ Within a block of rows this recursion is a triangular linear system in the resid
 tile of kernel values and one solve, in place of a step of Python a row.
 """
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 from scipy.linalg import solve_triangular
@@ -13,6 +14,8 @@ from scipy.linalg import solve_triangular
 from models.kernels.pairwise import TILE, Pairwise
 from models.kernels.ridge import Expansion, Rows
 from models.tables import spans
+
+Step = float | Callable[[int], float] | None  # a number, a function of the step count, or the largest stable one
 
 
 class Progress(NamedTuple):
@@ -28,7 +31,14 @@ class Progress(NamedTuple):
 
 @np.errstate(over="ignore", invalid="ignore")  # divergence is reported below
 def averaged_sgd(
-    pairwise: Pairwise, rows: Rows, average: Expansion, last: Progress, lr: Any, l2: float, intercept: bool, epochs: int
+    pairwise: Pairwise,
+    rows: Rows,
+    average: Expansion,
+    last: Progress,
+    lr: Step,
+    l2: float,
+    intercept: bool,
+    epochs: int,
 ) -> tuple[Expansion, Progress]:
     """Go on with these rows, in order. Nothing looks ahead, so it does not matter how the rows are cut into calls."""
     known = old = len(average.centres)
@@ -79,7 +89,7 @@ def averaged_sgd(
     return average, Progress(coef, b, steps, heaviest, radius, float(loss_sum / steps))
 
 
-def _steps(lr: Any, k: np.ndarray, curvatures: np.ndarray) -> np.ndarray:
+def _steps(lr: Step, k: np.ndarray, curvatures: np.ndarray) -> np.ndarray:
     if lr is None:
         return 1 / np.where(curvatures > 0, curvatures, np.inf)
     steps = np.array([lr(i) for i in k.tolist()] if callable(lr) else lr, np.float64)

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 import minigrad as mg
+from minigrad import Tensor
 from models.tables import spans
 
-Pair = Callable[[Any, Any], Any]
+Pair = Callable[[Tensor, Tensor], Tensor]
 
 TILE = 256  # rows of Y in a tile, which the processor's cache holds
 _TILE_NUMBERS = 2**19  # at most this many in an intermediate value of shape (rows, TILE, columns)
@@ -27,7 +28,7 @@ class Pairwise:
         self.compiled = pairs * columns >= _COMPILE_FROM
         self._evaluate = mg.jit(self._tile) if self.compiled else self._tile
 
-    def _tile(self, rows: Any, columns: Any) -> Any:
+    def _tile(self, rows: np.ndarray, columns: np.ndarray) -> Any:
         # The second array comes transposed, so that the long axis is the contiguous one and its loop vectorizes.
         one_row = mg.vmap(self.pair, in_axes=(None, 1))
         return mg.vmap(one_row, in_axes=(0, None))(rows, columns)
@@ -40,7 +41,7 @@ class Pairwise:
             for down in spans(len(X), self.height):
                 with np.errstate(all="ignore"):  # the callers raise an error instead
                     tile = self._evaluate(self._padded(X[down], self.height), columns)
-                tile = tile.numpy() if isinstance(tile, mg.Tensor) else tile  # the function may use a module
+                tile = tile.numpy() if isinstance(tile, Tensor) else tile  # the function may use a module
                 yield down, across, tile[: down.stop - down.start, : across.stop - across.start]
 
     def _padded(self, rows: np.ndarray, count: int) -> np.ndarray:

@@ -12,7 +12,9 @@ import numpy as np
 
 import optim
 from models.checks import check_count, check_number
-from models.kernels.functions import as_kernel, as_rows
+from models.kernels.functions import Kernel, as_kernel, as_rows
+from models.kernels.pairwise import Pair
+from models.tables import Table
 
 _SAMPLE = 1000
 
@@ -57,7 +59,7 @@ def accelerated_step(n: int, a: float, r: float, base: float = 1.0) -> float:
     return base * n ** -max((4 * a * r + 2 - a) / (2 * a * r + 1), 0)
 
 
-def eigenvalue_decay(kernel: Any, X: Any) -> float:
+def eigenvalue_decay(kernel: Kernel | Pair, X: Table) -> float:
     """Estimate a, such that the eigenvalues of the kernel on rows like those of X fall as i^(−a).
 
     It is the slope, on logarithmic axes, of the leading eigenvalues of the kernel matrix of up to 1,000 rows.

@@ -13,7 +13,7 @@ from models.kernels.one_pass import Progress, averaged_sgd, unsorted
 from models.kernels.pairwise import Pairwise
 from models.kernels.ridge import BLOCK, Basis, Expansion, Rows, fourier_basis, nystrom_basis, solve_exactly
 from models.kernels.selection import Choice, Selector, merged
-from models.runs import default_budget
+from models.runs import Solver, default_budget
 
 NAMES = ("auto", "exact", "nystrom", "features", "asgd", "accelerated")
 MAX_EXACT_ROWS = 15_000  # a kernel matrix of 1.8 GB; OpenBLAS's threaded Cholesky crashes on one of 20,000 rows
@@ -23,7 +23,7 @@ _SIZES = (600, 1200, 2400)  # of the bases that are tried in turn
 
 
 class Fit(NamedTuple):
-    solver: Any
+    solver: Solver | str
     kernel: Kernel
     l2: float
     function: Expansion
@@ -44,13 +44,15 @@ class Solvers:
     epochs: int | None
     rng: np.random.Generator
 
-    def fit(self, solver: Any, given: Rows) -> Fit:
+    def fit(self, solver: Solver | str, given: Rows) -> Fit:
+        if not isinstance(solver, str):
+            return self.by_method(merged(given, self.rng), solver)
         if solver in ("asgd", "accelerated"):
             return getattr(self, solver)(unsorted(given, self.rng))
         rows = merged(given, self.rng)
         if solver == "auto":
             solver = "exact" if len(rows.X) <= BLOCK and self.n_components is None else "nystrom"
-        return getattr(self, solver)(rows) if solver in NAMES else self.by_method(rows, solver)
+        return getattr(self, solver)(rows)
 
     def exact(self, rows: Rows) -> Fit:
         n, columns = rows.X.shape
@@ -85,7 +87,7 @@ class Solvers:
         basis = fourier_basis(kernel, rows.X, size, self.rng)
         return _ridge("features", kernel, basis, selector.penalty(basis, rows))
 
-    def by_method(self, rows: Rows, method: Any) -> Fit:
+    def by_method(self, rows: Rows, method: Solver) -> Fit:
         n = len(rows.X)
         size = min(self.n_components or min(_SIZES[0], max(MAX_NUMBERS // n, 1)), n)
         if n * size > MAX_NUMBERS:

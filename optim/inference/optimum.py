@@ -32,7 +32,7 @@ _EAGER_SECONDS = 3e-3  # of a small Hessian
 class Sample(NamedTuple):
     """How the rows count. A row is as many observations as its weight, or one if the weights are `importance`."""
 
-    count: float
+    size: float  # the number of observations
     importance: bool
 
 
@@ -126,7 +126,7 @@ class Optimum:
 
     def inverse_information(self) -> np.ndarray:
         """H⁻¹/n, for a negative log-likelihood."""
-        return self.basis @ self.inverse @ self.basis.T / self.sample.count
+        return self.basis @ self.inverse @ self.basis.T / self.sample.size
 
     def sandwich(self, leaves_out: bool = True) -> np.ndarray:
         """H⁻¹CH⁻¹/n, where C is the second moment of the rows' gradients (White, 1982).
@@ -141,7 +141,7 @@ class Optimum:
         if not dominant:
             return covariance
         # The noise of a row that nearly determines a parameter shows in one residual, which is often small by chance.
-        count = self.sample.count
+        count = self.sample.size
         pooled = dispersions / informative * count / max(count - self.free.sum(), 1)
         factors = np.sqrt(np.fmax(pooled * self.inverse_information().diagonal() / covariance.diagonal(), 1))
         return covariance * np.outer(factors, factors) if np.isfinite(factors).all() else covariance
@@ -175,7 +175,7 @@ class Optimum:
         """How many observations each row stands for. One of weight 0 adds nothing, whatever it is divided by."""
         if self.sample.importance or getattr(self.problem, "weights", None) is None:
             return 1.0
-        return np.where(weights > 0, weights * self.sample.count / self.problem.n, 1.0)
+        return np.where(weights > 0, weights * self.sample.size / self.problem.n, 1.0)
 
     def _second_moment(self, gradients: np.ndarray, curvatures: np.ndarray, repeats: np.ndarray | float) -> np.ndarray:
         """Σggᵀ/(1 − h)² over the observations in some rows.
@@ -194,9 +194,9 @@ class Optimum:
 
     def _dispersions(self, gradients: np.ndarray, curvatures: np.ndarray, repeats: np.ndarray | float) -> list[float]:
         """Σ gᵀH⁻¹g/curvature, which in least squares is Σr²; the rows in that sum; and the rows of high leverage."""
-        is_curved = curvatures > 0
+        is_curved, is_dominant = curvatures > 0, curvatures > _HIGH_LEVERAGE * self.problem.n * repeats
         squares = np.sum(gradients @ self.inverse * gradients, axis=1)[is_curved] / curvatures[is_curved]
-        return [squares.sum(), is_curved.sum(), np.sum(curvatures > _HIGH_LEVERAGE * self.problem.n * repeats)]
+        return [squares.sum(), is_curved.sum(), is_dominant.sum()]
 
     def _alone(self, leverage: float, gradient: np.ndarray, has_fractions: bool) -> ValueError:
         pulled = self.involved(self.inverse @ gradient[:, None]) if gradient.any() else "a parameter"

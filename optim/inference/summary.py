@@ -5,10 +5,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+import minigrad as mg
 from optim.data.checks import check_number
 from optim.inference.designs import DesignOptimum, LinearOptimum, ResidualOptimum
 from optim.inference.optimum import Optimum, Sample, free_parameters
 from optim.inference.table import Summary, listed
+from optim.leaves import Tree
 from optim.linear.problem import LinearSum
 from optim.penalties import Constraint
 from optim.problems.base import Function, Problem
@@ -84,7 +86,7 @@ def summary(
         notes = _notes(optimum, errors, is_exact, are_shares, is_likelihood=df == math.inf)
 
     half_width = stdtrit(df, (1 + level) / 2) * errors
-    rows = f"{sample.count:,.10g} row{'s' * (sample.count != 1)}" if isinstance(problem, FiniteSum) else "A likelihood"
+    rows = f"{sample.size:,.10g} row{'s' * (sample.size != 1)}" if isinstance(problem, FiniteSum) else "A likelihood"
     tails = f"Student's t with {df:,.10g} degrees of freedom" if df < math.inf else "normal quantiles"
     title = f"{rows}, {'HC3' if cov == 'robust' else 'model-based'} errors, {tails}"
     matrix = (matrix + matrix.T) / 2
@@ -175,12 +177,12 @@ def _sample(problem: Problem, importance: bool) -> Sample:
 
 def _degrees_of_freedom(objective: Objective, v: np.ndarray, cov: str, sample: Sample) -> float:
     """The number of observations, less the parameters that each of them informs."""
-    problem, count = objective.problem, sample.count
+    problem, count = objective.problem, sample.size
     if not isinstance(problem, FiniteSum):
         return math.inf
     outputs = problem.outputs(v.size) if isinstance(problem, LinearSum) else 1
     parameters = np.count_nonzero(free_parameters(objective)) // outputs
-    each = problem.residuals_in_row(objective.unflatten(v)) if isinstance(problem, LeastSquares) else 1
+    each = _residuals_in_row(problem, objective.unflatten(v)) if isinstance(problem, LeastSquares) else 1
     df = count * (each if cov == "model" else 1) - parameters
     if df < 1e-6:
         hint = ""
@@ -193,6 +195,12 @@ def _degrees_of_freedom(objective: Objective, v: np.ndarray, cov: str, sample: S
         rows = "one row is" if count == 1 else f"{count:g} rows are"
         raise ValueError(f"{rows} too few for {parameters} parameters: errors need more rows than that{hint}")
     return float(df)
+
+
+def _residuals_in_row(problem: LeastSquares, x: Tree) -> int:
+    """From a whole block, since a trajectory has no single rows."""
+    with np.errstate(all="ignore"), mg.no_grad():
+        return problem.probe(lambda part: part.matrix(x, *next(part.blocks())[: len(part.arrays)]).shape[1])
 
 
 def _optimum(objective: Objective, v: np.ndarray, names: np.ndarray, sample: Sample, is_compiled: bool) -> Optimum:
@@ -271,7 +279,7 @@ def _notes(optimum: Optimum, errors: np.ndarray, is_exact: bool, are_shares: boo
         notes.append(f"Equal bounds fix {listed(names[~optimum.free])}, and the other errors take that as known.")
     if optimum.objective.penalty.l2:
         notes.append("The L2 penalty shrinks the estimates, and the intervals are for the shrunken values.")
-        shares = optimum.ridge * optimum.sample.count * optimum.inverse_information().diagonal()
+        shares = optimum.ridge * optimum.sample.size * optimum.inverse_information().diagonal()
         if shares.max() > 0.25:
             notes.append(
                 f"The penalty determines much of {listed(names[shares > 0.25])}: the data say little about "

@@ -53,7 +53,7 @@ def _guess_signs(hessian: np.ndarray, grad: np.ndarray, x: np.ndarray, l1: np.nd
         pull = diagonal * (x + step) - slope
         guess = np.sign(pull) * (np.abs(pull) > l1)
         if signs is not None:
-            before, changes = changes, np.count_nonzero(guess != signs)
+            before, changes = changes, int(np.count_nonzero(guess != signs))
             if changes == 0 or changes >= before:
                 return None if changes else step
         signs, face = guess, guess.nonzero()[0]

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -15,10 +15,7 @@ from optim.leaves import FIXED
 from optim.losses import Loss
 from optim.problems.sums import total_loss
 
-if TYPE_CHECKING:
-    from scipy.sparse import sparray
-
-Matrix: TypeAlias = "np.ndarray | sparray"
+Matrix: TypeAlias = Any  # a NumPy array, or a sparse one of SciPy, which has no types
 
 _EAGER_SECONDS = 1e-3  # of a loss's derivatives on few rows
 _SCORE_SECONDS = 3e-8  # and for each score
@@ -50,7 +47,7 @@ class ScoreLoss(NamedTuple):
 
     def derive(self, derivative: Callable[..., Any], first_row: int, z: np.ndarray, *arrays: Any) -> Any:
         """derivative(loss, outputs, z, *arrays), eager or compiled."""
-        f = partial(derivative, self.loss, self.outputs)
+        f: Callable[..., Any] = partial(derivative, self.loss, self.outputs)
         if self.jit == "auto":
             f = auto_jit(f, _EAGER_SECONDS + _SCORE_SECONDS * z.size)
         elif self.jit:

@@ -19,7 +19,7 @@ from optim.linear.passes import SMALL, Passes
 from optim.linear.problem import LinearSum
 from optim.losses import Loss
 from optim.methods import SGD, Averaged
-from optim.methods.first_order.base import Clock, Oracle, State
+from optim.methods.first_order.base import Clock, Method, Oracle, State
 from optim.penalties import Penalty
 from optim.result import Result
 from optim.run import states
@@ -34,9 +34,8 @@ _SERIES_SECONDS = 0.04  # what an eager step costs over a series of a hundred ca
 def minimize_directly(passes: Passes, x0: Tree, tol: float, steps: int) -> Result | None:
     """`minimize(problem, x0, METHOD, tol=tol, steps=steps)`, if that converges."""
     began, penalty = time.perf_counter(), passes.problem.penalty or Penalty()
-    w0 = x0[0] if passes.intercept else x0
     l1 = np.zeros(passes.size)
-    l1[: w0.size] = penalty.l1
+    l1[: passes.d * passes.k] = penalty.l1
     solver = Solver(passes, l1, penalty.l2, tol)
 
     lines = []
@@ -48,13 +47,12 @@ def minimize_directly(passes: Passes, x0: Tree, tol: float, steps: int) -> Resul
 
     # In least squares the last step is free, and restores the digits that correlated columns have cost.
     x = at.x + memory.aim.direction if passes.is_quadratic else at.x
-    w = x[: w0.size].reshape(w0.shape)
     history = dict(zip(("step", "passes", "time", "value", "grad_norm"), np.array(lines).T))
     history["step"] = history["step"].astype(int)
     decrement = float(memory.aim.decrement)
     limit = f"below tol={tol:.3g}" if decrement <= tol else "down to rounding"
     return Result(
-        x=(w, x[w0.size :].reshape(w0.shape[1:])[()]) if passes.intercept else w,
+        x=unflattened(x, x0),
         value=float(value),
         grad_norm=decrement,
         steps=memory.steps,
@@ -73,11 +71,18 @@ def flattened(x: Tree) -> np.ndarray:
     return np.concatenate([x[0].ravel(), np.ravel(x[1])]) if isinstance(x, tuple) else x.ravel()
 
 
+def unflattened(v: np.ndarray, like: Tree) -> Tree:
+    if not isinstance(like, tuple):
+        return v.reshape(like.shape)
+    rows = v.reshape(-1, *like[0].shape[1:])
+    return rows[:-1], rows[-1]
+
+
 def averaged_sgd(lr: float) -> Averaged:
     return Averaged(SGD(lr), weights="linear")
 
 
-def pass_directly(piece: LinearSum, x0: Tree, method: Averaged, state: dict[str, Any] | None) -> Result | None:
+def pass_directly(piece: LinearSum, x0: Tree, method: Method, state: dict[str, Any] | None) -> Result | None:
     """One step of an `averaged_sgd` on each row, in order, going on from the `state` of an earlier result."""
     n, d = piece.X.shape
     length = max(1 << (n - 1).bit_length(), _LEAST_ROWS)
@@ -93,7 +98,7 @@ def pass_directly(piece: LinearSum, x0: Tree, method: Averaged, state: dict[str,
     X, y, weights = np.zeros((length, d)), np.zeros((length, *piece.y.shape[1:]), piece.y.dtype), np.zeros(length)
     X[:n] = piece.X.toarray() if piece.sparse else piece.X
     y[:n], weights[:n] = piece.y, piece.relative_weights(piece.data)
-    settings = np.array([n, state["k"], method.lr, penalty.l1, penalty.l2], np.float64)
+    settings = np.array([n, state["k"], method.rule.lr, penalty.l1, penalty.l2], np.float64)
     arrays, x, last, values = _one_pass(piece.loss, state["method"], X, y, weights, settings)
     if not np.isfinite(values[1]):
         return None
@@ -127,7 +132,7 @@ def pass_directly(piece: LinearSum, x0: Tree, method: Averaged, state: dict[str,
 @partial(mg.jit, static_argnums=0)
 def _one_pass(
     loss: Loss, arrays: dict[str, Tensor], X: Tensor, y: Tensor, weights: Tensor, settings: Tensor
-) -> tuple[dict[str, Tensor], Leaves, Leaves, Tensor]:
+) -> tuple[State, Leaves, Leaves, Tensor]:
     """The state's arrays by name, the average, the last iterate, and the objective before and after."""
     n, first_k, lr, l1, l2 = map(number, settings)
     method = averaged_sgd(1.0)  # the clock has the step size

@@ -113,13 +113,13 @@ def newcomers(passes: Passes, members: np.ndarray, x: np.ndarray, grad: np.ndarr
     excess[(x[:size] != 0) | (l1[:size] == 0)] = np.inf
     if passes.k > 1:
         excess = excess.reshape(d, -1).max(axis=1)
-    used = np.count_nonzero(excess == np.inf)
+    used = int(np.count_nonzero(excess == np.inf))
     excess[members] = -np.inf
-    wanted = np.count_nonzero(excess > 0)
+    wanted = int(np.count_nonzero(excess > 0))
     if not wanted:
         return members[:0]
     # Those that come next join now too, since one extension costs less than many. But the set at most doubles.
-    most = np.count_nonzero(excess == np.inf) + max(used, _FIRST_JOINING)
+    most = int(np.count_nonzero(excess == np.inf)) + max(used, _FIRST_JOINING)
     count = min(max(wanted, members.size // 10, _LEAST_JOINING), most, d - members.size)
     return np.sort(np.argpartition(-excess, count - 1)[:count])
 

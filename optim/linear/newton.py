@@ -63,7 +63,7 @@ class Solver:
         self.ridge = np.zeros(self.passes.size)
         self.ridge[: self.coefficients] = l2
 
-    def value_and_grad(self, x: np.ndarray) -> tuple[float, np.ndarray]:
+    def value_and_grad(self, x: np.ndarray) -> tuple[np.float64, np.ndarray]:
         """Of the smooth part."""
         value, grad = self.passes.value_and_grad(x)
         if not self.l2:

@@ -69,9 +69,9 @@ class Passes:
             return f(self.held)
         return self.problem.fold(partial(_fold_blocks, self.loss, f, combine, rows), combine)
 
-    def value_and_grad(self, x: np.ndarray) -> tuple[float, np.ndarray]:
+    def value_and_grad(self, x: np.ndarray) -> tuple[np.float64, np.ndarray]:
         value, grad = self.mean(Block.value_and_grad, x.reshape(-1, self.k), self.is_small)
-        return float(value), grad.ravel()
+        return np.float64(value), grad.ravel()
 
     def hessian_times(self, x: np.ndarray, u: np.ndarray) -> np.ndarray:
         (product,) = self.mean(_hessian_times, x.reshape(-1, self.k), u.reshape(-1, self.k))

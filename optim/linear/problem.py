@@ -187,12 +187,7 @@ class SparseTerms(Terms):
 
 def _predict(intercept: bool, x: Tree, X: Matrix) -> Tensor:
     w = x[0] if intercept else x
-    if is_sparse(X):  # each entry adds its multiple of one row of w to one row of the result
-        owners = np.repeat(np.arange(X.shape[0]), np.diff(X.indptr))
-        entries = X.data.astype(w.dtype).reshape(-1, *[1] * (w.ndim - 1))
-        z = Tensor(np.zeros((X.shape[0], *w.shape[1:]), w.dtype)).at[owners].add(entries * w[X.indices])
-    else:
-        z = mg.matmul(X if X.dtype.kind == "f" else X.astype(w.dtype), w)
+    z = mg.matmul(X if X.dtype.kind == "f" and not is_sparse(X) else X.astype(w.dtype), w)
     return z + x[1] if intercept else z
 
 

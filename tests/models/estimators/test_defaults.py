@@ -150,6 +150,16 @@ def test_classes_that_are_seen_once_do_not_stop_cross_validation():
     assert len(model.classes_) == 7 and np.isfinite(model.path_.losses).all() and model.score(X[60:], Y[60:] > 0) > 0.7
 
 
+def test_nor_do_classes_that_are_all_smaller_than_the_number_of_folds():
+    assert np.isfinite(LogisticRegression(l2="cv").fit(X[:9], np.arange(9) % 3).path_.losses).all()
+
+
+def test_a_solver_with_another_kind_of_state_starts_afresh():
+    model = LinearRegression(solver=optim.SGD(0.01)).partial_fit(X, Y)
+    for solver in optim.SGD(0.01, momentum=0.5), optim.Averaged(optim.SGD(0.01)), "auto":
+        assert model.set_params(solver=solver).partial_fit(X, Y).result_.state["k"] == len(Y)
+
+
 def test_cross_validation_works_where_numba_is_switched_off():
     code = (
         "import models; print(models.LinearRegression(l1='cv', cv=2).fit([[0], [1], [2], [3]], [0, 2, 4, 6]).coef_[0])"

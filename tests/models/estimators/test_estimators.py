@@ -19,7 +19,6 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import models
 import optim
-from minigrad.compiler import embedding
 from models import LinearRegression, LogisticRegression, MLPClassifier, MLPRegressor
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
@@ -155,8 +154,12 @@ def test_a_series_of_partial_fits_is_compiled_and_traced_once(model, y, monkeypa
     model.set_params(batch_size=2)
     classes = {"classes": np.unique(y)} if is_classifier(model) else {}
     assert model.partial_fit(FRAME, y, sample_weight=1, **classes).result_.backend == "numba"
-    monkeypatch.setattr(embedding, "trace", None)
-    assert model.partial_fit(FRAME[::-1], y, sample_weight=np.linspace(0, 1, len(y))).result_.backend == "numba"
+    model.partial_fit(FRAME, y, sample_weight=2)
+    calls = []
+    monkeypatch.setattr("optim.problems.sums.alone", lambda losses, rule: calls.append(rule) or losses)
+    for least in np.linspace(0, 0.5, 6):
+        assert model.partial_fit(FRAME[::-1], y, sample_weight=np.linspace(least, 1, len(y))).result_.backend == "numba"
+    assert len(calls) <= 2  # the loss ran at most for a check that the first pieces did not need
 
 
 @pytest.mark.parametrize(

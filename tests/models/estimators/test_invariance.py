@@ -11,7 +11,7 @@ from scipy import sparse
 from sklearn.base import clone, is_classifier
 
 import optim
-from models import KernelRegressor, LinearRegression, LogisticRegression, MLPClassifier, MLPRegressor
+from models import GLM, KernelRegressor, LinearRegression, LogisticRegression, MLPClassifier, MLPRegressor
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning", "ignore:column 1 of X varies")
 rng = np.random.default_rng(0)
@@ -118,6 +118,30 @@ def test_units_change_neither_the_status_nor_the_predictions(model, dtype):
         found = fit(x_units[0] if isinstance(model, KernelRegressor) else x_units, y_unit)  # it has one bandwidth
         assert found[0] == status
         assert_allclose(found[1], expected, atol=1e-4 if dtype == np.float32 else 1e-7)
+
+
+@pytest.mark.parametrize(
+    "model, y, follows_y",
+    [
+        (LinearRegression(), Y, True),
+        (GLM("huber"), Y**3, True),
+        (MLPRegressor(**NETWORK), Y, True),
+        (KernelRegressor(), Y, True),
+        (GLM("poisson"), np.round(np.abs(Y)), False),
+        (GLM("gamma"), np.exp(Y), False),
+        (GLM("binomial"), Y > 0, False),
+        (LogisticRegression(l2=0), np.arange(60) % 3, False),
+        (MLPClassifier(**NETWORK), Y > 0, False),
+    ],
+)
+def test_neither_does_an_origin_beside_them(model, y, follows_y):
+    expected, rng = scores(clone(model).fit(X, y), X), np.random.default_rng(2)
+    for reach in 2, 4, 6:
+        units = 10.0 ** rng.uniform(-9, 9, 1 if isinstance(model, KernelRegressor) else 3)
+        rows = (X + rng.normal(size=3) * 10**reach) * units
+        y_unit, y_origin = (10.0 ** rng.uniform(-9, 9), 10**reach) if follows_y else (1, 0)
+        found = scores(clone(model).fit(rows, (y + y_origin) * y_unit), rows) / y_unit - y_origin
+        assert_allclose(found, expected, rtol=1e-5, atol=1e-5)
 
 
 @each_estimator

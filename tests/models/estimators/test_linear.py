@@ -9,6 +9,7 @@ from scipy import sparse
 from scipy.special import expit
 from scipy.stats import t
 from sklearn import datasets, linear_model
+from sklearn.base import clone, is_classifier
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.preprocessing import scale
 
@@ -247,6 +248,26 @@ def test_partial_fit_is_sgd_on_the_rows_in_order(form):
     for part in slice(1), slice(1, 7), slice(7, 20):
         model.partial_fit(form(X[part]), y[part], weights[part])
     assert_allclose(np.append(model.coef_, model.intercept_), np.append(w, b))
+
+
+@pytest.mark.parametrize(
+    "model, form",
+    [
+        (LinearRegression(l2=0.1, fit_intercept=False), np.asarray),
+        (LogisticRegression(l1=0.05), sparse.csr_array),
+    ],
+)
+def test_small_pieces_take_the_steps_of_minimize(model, form):
+    """A `batch_size` sends a piece through `minimize`. The two ways also go on from each other's state."""
+    X, y, labels = table(n=60)
+    target, classes = (labels + (y > 1), {"classes": [0, 1, 2]}) if is_classifier(model) else (y, {})
+    short, long = clone(model), clone(model).set_params(batch_size=1)
+    for part, batch_size in (slice(30), None), (slice(30, 40), 1), (slice(40, 60), None):
+        for each in short.set_params(batch_size=batch_size), long:
+            each.partial_fit(form(X[part]), target[part], sample_weight=1 + labels[part], **classes)
+        assert_allclose(np.append(short.coef_, short.intercept_), np.append(long.coef_, long.intercept_), atol=1e-12)
+        assert short.result_.value == pytest.approx(long.result_.value)
+        assert short.result_.state.keys() == long.result_.state.keys()
 
 
 def test_partial_fit_by_default_approaches_the_optimum():

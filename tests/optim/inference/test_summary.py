@@ -169,6 +169,15 @@ def test_intervals_of_a_curve_cover_at_fifteen_points(curve, by_hand):
     assert coverage(simulate, 100) >= 0.93
 
 
+def test_a_trajectory_has_the_errors_of_its_closed_form():
+    y = 2 * 0.9 ** np.arange(30) + 0.05 * X[:30, 0]
+    stepped = lambda p, y: mg.scan(lambda u, _: (p[1] * u, u), p[0], np.zeros(30))[1] - y
+    closed = optim.LeastSquares(lambda p, k, y: p[0] * p[1] ** k - y, np.arange(30.0), y)
+    results = [optim.minimize(problem, [1.5, 0.8], jit=False) for problem in (optim.LeastSquares(stepped, y), closed)]
+    for cov in "robust", "model":
+        assert_allclose(*(summary(result, cov).cov for result in results), 1e-6)
+
+
 def test_a_plain_function_is_a_whole_likelihood():
     misfit = lambda p: np.sum((Y - p["mean"]) ** 2 / p["spread"] ** 2 / 2 + np.log(p["spread"]))
     result = optim.minimize(misfit, {"mean": 0.0, "spread": 2.0})
