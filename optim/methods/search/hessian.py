@@ -1,6 +1,7 @@
 """Steps from a Hessian: by its eigenvalues where it can be formed, and else by its products with vectors."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -26,7 +27,8 @@ from optim.methods.search.control import (
 Divide = Callable[[Array], Array]  # by a matrix
 
 FADING = 0.8  # a scale fades slowly, or a variable would fly off wherever its curvature passes through zero
-_RADIUS_SLACK = 1.1  # a step may be so much longer than its radius
+_RADIUS_SLACK = 0.1  # the share by which a damped step may miss its radius
+_SMALL_MATRIX = 64  # rows, up to which factorizing again costs less than importing SciPy's routines
 _MOST_DAMPINGS = 50
 
 
@@ -58,10 +60,10 @@ class Damped(NamedTuple):
     damping: Number
 
 
-def damped_step(divider: Callable[[Number], Divide], grad: Array, radius: Number) -> Damped:
+def damped_step(divider: Callable[[Number], Divide], grad: Array, radius: Number, guess: Number = ZERO) -> Damped:
     """−(B + λI)⁻¹grad for the least λ ≥ 0 at which that fits the radius. `divider(λ)` divides by B + λI.
 
-    This is Newton's iteration on 1/length, which is nearly straight in λ (Moré and Sorensen, 1983).
+    This is Newton's iteration from a guess of λ, on 1/length, which is nearly straight (Moré and Sorensen, 1983).
     """
 
     def iterate(carry: tuple[Damped, Count, Flag]) -> tuple[Damped, Count, Flag]:
@@ -69,16 +71,28 @@ def damped_step(divider: Callable[[Number], Divide], grad: Array, radius: Number
         divide = divider(damping)
         step = -divide(grad)
         length = norm(step)
-        is_long = (length > _RADIUS_SLACK * radius) & (count < _MOST_DAMPINGS)
-        more = lambda: (length / radius - 1) / (step / length @ divide(step / length))
-        return Damped(step, damping + branch(is_long, more, lambda: ZERO)), count + 1, is_long
+        is_short = (length < (1 - _RADIUS_SLACK) * radius) & (damping > 0)
+        is_off = ((length > (1 + _RADIUS_SLACK) * radius) | is_short) & (count < _MOST_DAMPINGS)
+        better = lambda: np.maximum(damping + (length / radius - 1) / (step / length @ divide(step / length)), 0.0)
+        return Damped(step, branch(is_off, better, lambda: damping)), count + 1, is_off
 
-    return loop(lambda carry: carry[2], iterate, (Damped(grad, ZERO), NONE, YES))[0]
+    return loop(lambda carry: carry[2], iterate, (Damped(grad, guess), NONE, YES))[0]
 
 
 def by_diagonal(values: Array) -> Callable[[Number], Divide]:
     """The `divider` of a diagonal matrix."""
     return lambda damping: lambda v: v / (values + damping)
+
+
+def by_matrix(matrix: Array) -> Callable[[Number], Divide]:
+    """The `divider` of a positive definite matrix. Compiled code factorizes it once, and NumPy for each solve."""
+    identity = np.eye(len(matrix))
+    if not isinstance(matrix, np.ndarray) or len(matrix) <= _SMALL_MATRIX:
+        return lambda damping: partial(np.linalg.solve, matrix + damping * identity)
+    from scipy.linalg import cho_factor, cho_solve
+
+    factor = lambda damping: cho_factor((matrix + damping * identity).T, overwrite_a=True, check_finite=False)
+    return lambda damping: partial(cho_solve, factor(damping), check_finite=False)
 
 
 class Conjugate(NamedTuple):

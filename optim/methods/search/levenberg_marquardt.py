@@ -9,7 +9,7 @@ from optim.methods.search import box, stopping
 from optim.methods.search.base import SearchMethod
 from optim.methods.search.control import INF, ONE, YES, ZERO, Array, Flag, Number, branch, choose, nonzero_or, norm
 from optim.methods.search.flat import FlatObjective
-from optim.methods.search.hessian import FADING, by_diagonal, damped_step
+from optim.methods.search.hessian import FADING, by_diagonal, by_matrix, damped_step
 from optim.methods.search.line_search import DECREASE
 from optim.methods.search.state import (
     MOVED,
@@ -31,6 +31,8 @@ if TYPE_CHECKING:
 _FIRST_RADIUS = 100.0  # times the length of the residuals, as in MINPACK
 _POOR, _GOOD, _EXACT = 0.25, 0.75, 0.9  # shares of its promise that a step gives
 _AWFUL = -10.0
+_AIM = 0.6  # the share of its promise that a step should miss: a shorter one gets less far
+_MOST_GROWTH = 2.0
 _COLLAPSE = 10.0  # how much more a column of J may shrink in one step than the others do
 _STALE = 30.0  # a scale fades while it is so many times its column's length
 _DAMPED_SHARE = 1e-3  # of the value's rounding: a damped step that promises less is given up
@@ -45,6 +47,7 @@ class Linearization(NamedTuple):
     gram: Array  # JᵀJ at x
     scale: Array  # the length of each column of J, or a greater one that it has had of late
     radius: Number  # of the region in which the model is trusted, in units of 1/scale
+    damping: Number  # the λ of the last attempt
 
 
 class Proposal(NamedTuple):
@@ -95,7 +98,7 @@ class LevenbergMarquardt(SearchMethod[Linearization]):
         value, grad, gram = objective.gauss_newton(x)
         gram = _usable(gram)
         radius = nonzero_or(_FIRST_RADIUS * np.sqrt(2 * value), INF)
-        return Iterate(x, value, grad), Linearization(gram, _lengths(gram), radius)
+        return Iterate(x, value, grad), Linearization(gram, _lengths(gram), radius, ZERO)
 
     def move(self, objective: FlatObjective, state: SearchState[Linearization]) -> Move[Linearization]:
         at, memory, progress = state.at, state.memory, state.progress
@@ -154,11 +157,12 @@ def _try_step(
     is_lost = _has_collapsed(_lengths(memory.gram), _lengths(gram), share) & ~region.meets_wall(x)
     is_better = new.is_finite() & is_enough & ~is_lost
 
-    growth = choose(share > _GOOD, 2 * ONE, choose(share > _POOR, ONE, ONE / 2))
+    # Along a curved valley, the share that a step misses grows with the cube of its length.
+    growth = np.minimum((_AIM / np.maximum(1 - share, 0.0)) ** (1 / 3), _MOST_GROWTH)
     scale = np.where(memory.scale > _STALE * _lengths(gram), FADING * memory.scale, memory.scale)
-    moved = Move(new, Linearization(gram, np.maximum(scale, _lengths(gram)), growth * length), MOVED)
-    stayed = Move(at, memory._replace(radius=length / choose(share > _AWFUL, 2 * ONE, 4 * ONE)), RETRY)
-    return choose(is_better, moved, stayed)
+    learned = Linearization(gram, np.maximum(scale, _lengths(gram)), growth * length, proposal.damping)
+    shrunk = memory._replace(radius=length / choose(share > _AWFUL, 2 * ONE, 4 * ONE), damping=proposal.damping)
+    return choose(is_better, Move(new, learned, MOVED), Move(at, shrunk, RETRY))
 
 
 def _has_collapsed(before: Array, after: Array, share: Number) -> Flag:
@@ -174,9 +178,9 @@ def _propose(objective: FlatObjective, region: box.Region, memory: Linearization
     scale = np.where(memory.scale > 0, memory.scale, 1.0)
     gram = memory.gram / scale / scale[:, None]
     free = region.free()
-    matrix, slope, identity = box.block(box.regularized(gram), free), region.slope / scale * free, np.eye(len(gram))
-    divider = lambda damping: lambda v: np.linalg.solve(matrix + damping * identity, v)
-    step, damping = damped_step(divider, slope, memory.radius)
+    matrix = box.block(box.regularized(gram), free) if region.walls else box.regularized(gram)
+    slope = region.slope / scale * free
+    step, damping = damped_step(by_matrix(matrix), slope, memory.radius, memory.damping)
     decrease = -(slope + gram @ step / 2) @ step
 
     def hides_a_direction() -> Flag:
@@ -191,7 +195,7 @@ def _propose(objective: FlatObjective, region: box.Region, memory: Linearization
     )
     if not region.walls:
         return found
-    inside = region.within(found.step, lambda: box.dense(gram + found.damping * identity, scale), box.DENSE_ROUNDS)
+    inside = region.within(found.step, lambda: box.dense(gram + found.damping * np.eye(len(gram)), scale), box.DENSE_ROUNDS)
     bounded = found._replace(step=inside, decrease=-(region.slope + memory.gram @ inside / 2) @ inside)
     return choose((inside == found.step).all(), found, bounded)
 

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 Inverse = TypeVar("Inverse")  # an estimate of the inverse Hessian
 
 _LAST_TRIES = 5  # a run that is about to stall spends these on a fresh start
+_LEAST_MISMATCH = 1e-8  # of yᵀBy·sᵀB⁻¹s/(s·y)² over 1; below it, By is along s and all updates agree
 _ROUNDS = 6  # of the search for the model's minimum within bounds
 
 
@@ -189,15 +190,16 @@ def _inverse(matrix: Array) -> Array:
 
 @dataclass(frozen=True)
 class BFGS(QuasiNewton[Array]):
-    """BFGS with a dense, self-scaled matrix (Oren and Luenberger, 1974; Urbán, Stefanou and Pons, 2025).
+    """A dense, self-scaled quasi-Newton method of the BFGS family (SSBroyden in Urbán, Stefanou and Pons, 2025).
 
     The step is x ← x − tB∇f(x), with a strong Wolfe line search. With the step s and the change of gradient y,
 
-        B ← (I − syᵀ/sᵀy)·(B/τ)·(I − ysᵀ/sᵀy) + ssᵀ/sᵀy,   τ = min(1, sᵀy / sᵀB⁻¹s).
+        B ← (B − ByyᵀB/yᵀBy + φ·yᵀBy·vvᵀ)/τ + ssᵀ/sᵀy,   v = s/sᵀy − By/yᵀBy.
 
-    BFGS is quick to learn that a step was too long, and slow to learn that it was too short. τ makes up for that, which
-    gives many more digits on ill-conditioned problems such as physics-informed networks. A step costs about one
-    gradient and O(d²) time and storage, so it takes up to 10,000 parameters.
+    Plain BFGS has φ = τ = 1. It is quick to learn that a step was too long, and slow to learn that it was too short.
+    Choosing φ and τ at each step makes up for that, and gives many more digits on ill-conditioned problems such as
+    physics-informed networks. A step costs about one gradient and O(d²), or O(d³) while a bound is in the way. It
+    takes up to 10,000 parameters.
 
     >>> import optim
     >>> rosenbrock = lambda x: 100 * (x[1] - x[0] ** 2) ** 2 + (1 - x[0]) ** 2
@@ -228,10 +230,27 @@ class BFGS(QuasiNewton[Array]):
     def _update(self, objective: FlatObjective, memory: Estimate[Array], pair: Pair, overshoot: Number) -> Array:
         (s, y), inverse = pair, memory.inverse
         image = inverse @ y
-        # At first B has no size of its own, and takes that of the curvature along y.
-        growth = choose(memory.is_fresh, 1 / (y @ image), np.maximum(overshoot, 1.0))
-        half = (growth * (y @ image) + 1) / 2 * s - growth * image
-        return growth * inverse + (s[:, None] * half + half[:, None] * s)
+        along_y = y @ image
+        # At first B has no size of its own. A step that bounds have bent does not tell its overshoot.
+        is_plain = memory.is_fresh | (along_y * overshoot < 1 + _LEAST_MISMATCH) | bool(objective.limits or len(s) == 1)
+        plain = choose(memory.is_fresh, along_y, np.minimum(1 / overshoot, 1.0)), ONE
+        tau, phi = branch(is_plain, lambda: plain, lambda: _self_scaling(along_y, overshoot, len(s)))
+        v = s - image / along_y
+        weighted = np.stack([-image / (tau * along_y), phi * along_y / tau * v, s], 1)
+        return inverse / tau + weighted @ np.stack([image, v, s])
 
     def restored(self, objective: FlatObjective, saved: Any) -> Estimate[Array]:
         return Estimate(*saved)
+
+
+def _self_scaling(h: Number, b: Number, size: int) -> tuple[Number, Number]:
+    """τ and φ as Al-Baali and Khalfan (2005) choose them, in their letters: h = yᵀBy and b = sᵀB⁻¹s, where s·y = 1."""
+    a = h * b - 1
+    least_rho = np.minimum(h * (1 - np.sqrt(a / (1 + a))), 1.0)
+    theta = np.maximum((least_rho - 1) / a, np.minimum(1 / least_rho, (1 - b) / b))
+    sigma = 1 + theta * a
+    rho = np.minimum(1 / b, 1.0)
+    root = abs(sigma) ** (1 / min(1 - size, -1))
+    tau = choose(theta <= 0, np.minimum(rho * root, sigma), rho * np.minimum(root, 1 / theta))
+    phi = (1 - theta) / sigma
+    return choose((tau > 0) & np.isfinite(phi), (tau, phi), (rho, ONE))

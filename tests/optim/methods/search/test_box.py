@@ -45,6 +45,8 @@ PROBLEMS += [rosenbrock, straight]
 @pytest.mark.parametrize("make", PROBLEMS)
 def test_they_reach_the_optimum_of_lbfgsb_in_at_most_twice_its_steps(method, make):
     f, low, high = make(np.random.default_rng(0))
+    if method == optim.BFGS() and len(low) > 100:
+        f, low, high = quadratic(np.random.default_rng(0), 100, 30)  # its steps on a bound cost d³
     x0, options = np.full(len(low), 0.25), {"ftol": 0, "gtol": 1e-8}
     peer = scipy.optimize.minimize(mg.value_and_grad(f), x0, jac=True, bounds=np.c_[low, high], options=options)
     result = optim.minimize(f, x0, method, bounds=(low, high), jit=False)

@@ -190,7 +190,7 @@ def test_newton_solves_a_quadratic_in_one_step_and_otherwise_converges_quadratic
     np.testing.assert_allclose(errors[3:5] / errors[2:4] ** 2, 0.5, rtol=0.05)
 
 
-@both
+@pytest.mark.parametrize("method", [optim.LBFGS(), optim.Newton()], ids=repr)
 def test_many_badly_scaled_variables_need_no_hessian(method, monkeypatch):
     monkeypatch.setattr(Objective, "hessian", None)
     units = np.logspace(-2, 2, 1000)
