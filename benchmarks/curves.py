@@ -150,6 +150,19 @@ MGH = {  # the residuals, the usual start, and the least sum of squares that the
 }
 
 
+def shifted_cases():
+    """Those from the usual starts, with shifted variables."""
+    for group, name, arguments, x0, is_solved in cases(factors=[1]):
+        arguments, x0, shift = shifted(arguments, x0, NIST[name]["estimate"] if group == "NIST" else x0)
+        yield (
+            f"{group}, shifted",
+            name,
+            arguments,
+            x0,
+            partial(lambda check, by, x, f: check(x - by, f), is_solved, shift),
+        )
+
+
 def cases(factors=(1, 10, 100)):
     """(group, name, arguments of `LeastSquares`, start, whether an x and its sum of squares solve it)."""
     for name, certified in NIST.items():
@@ -159,6 +172,13 @@ def cases(factors=(1, 10, 100)):
         for name, (residuals, start, least) in MGH.items():
             x0 = factor * np.array(start, float) if np.any(start) or factor == 1 else np.full(len(start), factor * 1.0)
             yield f"MGH, {factor} times the start", name, (residuals,), x0, partial(is_least, least)
+
+
+def shifted(arguments, x0, scale):
+    """The arguments and the start for variables whose origin is 10,000 times their scale away, and that shift."""
+    residual, *arrays = arguments
+    shift = 1e4 * np.where(np.equal(scale, 0), 1, np.abs(scale))
+    return (lambda x, *rows: residual(x - shift, *rows), *arrays), x0 + shift, shift
 
 
 def has_four_digits(certified, x, squares):
@@ -193,7 +213,7 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore")
     for solver, solve in SOLVERS.items():
         solved, total, missed = Counter(), Counter(), []
-        for group, name, arguments, x0, is_solved in cases():
+        for group, name, arguments, x0, is_solved in [*cases(), *shifted_cases()]:
             total[group] += 1
             if is_solved(*solve(arguments, x0)):
                 solved[group] += 1

@@ -47,7 +47,9 @@ def time_to_accuracy(method, period, seed=0):
         nonlocal began
         now = time.process_time()
         errors.append(error(result.x))
-        reached.update({goal: (now - began, result.steps) for goal in ERRORS if errors[-1] < goal and goal not in reached})
+        reached.update(
+            {goal: (now - began, result.steps) for goal in ERRORS if errors[-1] < goal and goal not in reached}
+        )
         is_over = now - began > SECONDS or len(reached) == len(ERRORS)
         began += time.process_time() - now
         return is_over

@@ -79,31 +79,34 @@ class Implicit(NamedTuple):
     ) -> tuple[None, None, list[Tensor | None]]:
         """−(H⁻¹g)ᵀ·∂∇ₓf/∂θ."""
         divide = self._divide if x.size <= DENSE_SIZE else self._divide_by_products
-        u, is_definite = divide(partial(_of_x, self.loss, others), x, g)
+        u, is_definite = divide(partial(_of_x, self.loss, others), x, g, converged)
         if self.raises:
-            u = require(u, is_definite, _SINGULAR)
+            u = require(u, is_definite | ~converged, _SINGULAR)
         else:  # an example that has failed adds nothing, as long as nothing depends on its x
-            u = chain(u, mg.where(is_definite & converged, np.ones(x.size), np.nan))
+            u = chain(u, mg.where(is_definite, np.ones(x.size), np.nan))
         slopes = _gradient(lambda others: -mg.grad(self.loss)(x, others) @ u, others)
         if not self.raises:
             return None, None, slopes
         zero = 0 * (u @ x)  # keeps the checks in compiled code whose result does not need x
         return None, None, [None if slope is None else slope + zero.astype(slope.dtype) for slope in slopes]
 
-    def _divide(self, f: Callable[[Tensor], Tensor], x: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
+    def _divide(self, f: Callable[[Tensor], Tensor], x: Tensor, g: Tensor, converged: Tensor) -> tuple[Tensor, Tensor]:
         """H⁻¹g for the Hessian of f at x, and whether that is positive definite, in whatever units."""
         hessian = as_tensor(mg.hessian(f)(x))
         diagonal = mg.stop_gradient(np.diagonal(hessian))
         units = mg.sqrt(mg.where(diagonal > 0, diagonal, 1))
         scaled = hessian / units / units[:, None]
         values = mg.linalg.eigvalsh(finite_or_zero(mg.stop_gradient(scaled)))  # type: ignore[arg-type]
-        is_definite = (values[0] > _DEFINITE_ULPS * self.eps * values[-1]) & mg.isfinite(scaled).all()
-        return mg.linalg.solve(mg.where(is_definite, scaled, np.eye(x.size)), g / units) / units, is_definite
+        is_definite = (values[0] > _DEFINITE_ULPS * self.eps * values[-1]) & mg.isfinite(scaled).all() & converged
+        stand_in = np.eye(x.size) + np.pi  # regular, and it spreads any g over all variables
+        return mg.linalg.solve(mg.where(is_definite, scaled, stand_in), g / units) / units, is_definite
 
-    def _divide_by_products(self, f: Callable[[Tensor], Tensor], x: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
+    def _divide_by_products(
+        self, f: Callable[[Tensor], Tensor], x: Tensor, g: Tensor, converged: Tensor
+    ) -> tuple[Tensor, Tensor]:
         """H⁻¹g is itself a minimizer, which needs only products with H."""
         found = self.minimize(lambda u: mg.hvp(f, x, u) @ u / 2 - g @ u, np.zeros(x.size))
-        return found.x, found.converged
+        return found.x, found.converged & converged
 
 
 def _of_x(loss: Loss, others: Sequence[Tensor], x: Tensor) -> Tensor:

@@ -1,37 +1,35 @@
 """`solve` and `argmin`: a minimizer as a function that can be compiled, batched and differentiated."""
 
-import warnings
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 
 import minigrad as mg
 from minigrad import Tensor
-from minigrad.extend import Graph, Spec, auto_jit, flatten, is_differentiated, is_tracing, require, trace
-from minigrad.transforms.compiled import Compiled
+from minigrad.extend import (
+    Spec,
+    auto_jit,
+    flatten,
+    is_differentiated,
+    is_tracing,
+    require,
+    trace,
+)
 from optim.data.checks import as_count, check_number
 from optim.implicit import Implicit, Minimum
 from optim.leaves import Layout, Tree, as_tensor, lists_as_arrays
-from optim.methods import LBFGS, LevenbergMarquardt, Method, Newton, SearchMethod
+from optim.methods import LevenbergMarquardt, Method, SearchMethod
 from optim.methods.search.control import Array
-from optim.methods.search.functional import Data, FunctionalObjective, Passes
-from optim.methods.search.state import CONVERGED, OUTSIDE_DOMAIN
-from optim.methods.search.stopping import Tolerance, default_tol
-from optim.minimize import minimize
 from optim.problems.base import as_function
 from optim.problems.bounds import Side, flat_bounds, rounded_inwards
 from optim.problems.least_squares import joined
 from optim.problems.lost_gradient import refuse_lost_gradient
-from optim.result import ConvergenceWarning
+from optim.run.embedded import EmbeddedSearch, Options
 
 Function = Callable[..., Any]
 
-_STEPS = 10_000  # the default budget, as in `minimize`
 _CALL_SECONDS = 0.025  # what a small search costs on bare arrays
-_EAGER_CALLS = 6  # as for the examples of a `vmap`; those that follow are compiled
-_MAY_RAISE = {"require", "cholesky", "solve", "solve_lower"}  # the ops by which f can say that x is outside its domain
 _NOT_CONVERGED = (
     "argmin did not converge, so it has no minimizer to return. f may have a kink or no minimum; "
     "optim.solve returns the last point, and optim.minimize says what went wrong"
@@ -45,13 +43,6 @@ class Solution(NamedTuple):
     value: Any
     steps: Any
     converged: Any
-
-
-class _Options(NamedTuple):
-    method: Method | SearchMethod[Any] | None
-    steps: int | None
-    tol: float | None
-    raises: bool
 
 
 def solve(
@@ -101,15 +92,15 @@ def argmin(
     return _solve(f, x0, args, bounds, _checked(method, steps, tol, raises=True)).x
 
 
-def _checked(method: Method | SearchMethod[Any] | None, steps: int | None, tol: float | None, raises: bool) -> _Options:
+def _checked(method: Method | SearchMethod[Any] | None, steps: int | None, tol: float | None, raises: bool) -> Options:
     if not isinstance(method, Method | SearchMethod | None):
         raise TypeError(f"method must be an object such as optim.LBFGS(), with its brackets, not {method!r}")
     if tol is not None:
         check_number("tol", tol)
-    return _Options(method, None if steps is None else as_count("steps", steps, least=0), tol, raises)
+    return Options(method, None if steps is None else as_count("steps", steps, least=0), tol, raises)
 
 
-def _solve(f: Function, x0: Tree, args: tuple[Any, ...], bounds: Sequence[Side] | None, options: _Options) -> Solution:
+def _solve(f: Function, x0: Tree, args: tuple[Any, ...], bounds: Sequence[Side] | None, options: Options) -> Solution:
     """A series of plain calls is compiled, once that repays."""
     as_function("f", f)
     x0 = lists_as_arrays(x0)
@@ -127,7 +118,7 @@ def _is_plain(x: object) -> bool:
     return isinstance(x, float | int) or (isinstance(x, np.ndarray | np.generic) and x.dtype.kind in "biuf")
 
 
-def _solution(f: Function, options: _Options, x0: Tree, limits: Sequence[Array], args: tuple[Any, ...]) -> Solution:
+def _solution(f: Function, options: Options, x0: Tree, limits: Sequence[Array], args: tuple[Any, ...]) -> Solution:
     layout = Layout.like(x0)
     leaves = layout.structure.leaves_of(x0)
     start = mg.stop_gradient(mg.concatenate([as_tensor(leaf).astype(np.float64).reshape(-1) for leaf in leaves]))
@@ -139,7 +130,7 @@ def _solution(f: Function, options: _Options, x0: Tree, limits: Sequence[Array],
     else:
         graph, others = traced.graph, traced.captured
         loss = lambda v, others: graph.replay([v, *others])[0]
-        search = _Search(loss, bool(graph.outputs[0].shape), layout.size, layout.eps, options, graph)
+        search = EmbeddedSearch(loss, bool(graph.outputs[0].shape), layout, options, graph)
 
     constants = [[mg.stop_gradient(x) for x in part] for part in (limits, others)]
     found = search(start, *constants)
@@ -156,7 +147,7 @@ def _solution(f: Function, options: _Options, x0: Tree, limits: Sequence[Array],
 _in_series = auto_jit(_solution, _CALL_SECONDS, static_argnums=(0, 1))
 
 
-def _number_or_residuals(returned: Any, options: _Options) -> Tensor:
+def _number_or_residuals(returned: Any, options: Options) -> Tensor:
     if returned is None or isinstance(returned, dict | str):
         raise ValueError(f"f must return a scalar or an array of residuals, not {type(returned).__name__}")
     y = joined(returned) if isinstance(returned, tuple | list) else as_tensor(returned)
@@ -175,98 +166,13 @@ def _search_untraced(
     start: Tensor,
     args: tuple[Any, ...],
     layout: Layout,
-    options: _Options,
+    options: Options,
     error: mg.TraceError,
-) -> "_Search":
+) -> EmbeddedSearch:
     """A function that cannot be traced can still be minimized, if nothing is asked but the answer."""
     is_plain = not is_tracing() and not any(isinstance(leaf, Tensor) for leaf in flatten(args)[0])
     if not is_plain or is_differentiated(y := returned(start)):
         raise mg.TraceError(f"{'argmin' if options.raises else 'solve'} traces f, as jit does: {error}") from None
-    search = _Search(lambda v, others: returned(v), bool(y.shape), layout.size, layout.eps, options, None)
+    search = EmbeddedSearch(lambda v, others: returned(v), bool(y.shape), layout, options, None)
     refuse_lost_gradient(lambda v: search.total(v, ()), layout, start.numpy())
     return search
-
-
-class _Search:
-    """The search for the minimum of `loss(x, data)`, whose graph is given if it has one."""
-
-    def __init__(
-        self,
-        loss: Callable[[Any, Any], Tensor],
-        has_residuals: bool,
-        size: int,
-        eps: float,
-        options: _Options,
-        graph: Graph | None,
-    ) -> None:
-        self.loss, self.has_residuals, self.graph = loss, has_residuals, graph
-        self.size, self.eps, self.options = size, eps, options
-        for_residuals = LevenbergMarquardt() if size <= LevenbergMarquardt.most_parameters else LBFGS()
-        self.method = options.method or (for_residuals if has_residuals else Newton())
-        self.is_traceable = isinstance(self.method, SearchMethod) and self.method.is_traceable
-        self.calls = 0  # from Python
-        self.program: Compiled | None = None
-
-    def total(self, x: Tensor, data: Sequence[Tensor]) -> Tensor:
-        y = self.loss(x, data)
-        return (y * y).sum() / 2 if self.has_residuals else y
-
-    def __call__(self, x: Tensor, limits: list[Tensor], data: list[Tensor]) -> Minimum:
-        """Under `jit` the search joins the graph, unless f may raise: compiled code could not back off from that."""
-        if is_compiling() and self.is_traceable and self.graph and not _may_raise(self.graph):
-            return Minimum(*map(as_tensor, self._steps(x, limits, data)))  # type: ignore[arg-type]
-        like = Minimum(np.zeros(self.size), np.float64(0), np.int64(0), np.False_)  # type: ignore[arg-type]
-        return mg.callback(self._from_python, like, x, limits, data)
-
-    def _steps(self, x: Array, limits: Sequence[Array], data: Data) -> tuple[Any, ...]:
-        method, options = self.method, self.options
-        assert isinstance(method, SearchMethod)
-        is_fit = isinstance(method, LevenbergMarquardt)
-        passes = Passes.of_residuals(self.loss) if is_fit else Passes.of_total(self.total)  # type: ignore[arg-type]
-        box = (limits[0], limits[1]) if limits else None
-        objective = FunctionalObjective(passes, data, self.size, self.eps, limits=box)
-        # A step or two more give Newton's method all the digits, which derivatives inherit.
-        default = self.eps**0.875 if isinstance(method, Newton) else default_tol(self.eps)
-        tol = Tolerance(default, False) if options.tol is None else Tolerance(options.tol, True)
-        state = method.init(objective, objective.inside(x))
-        state = method.search(objective, state, tol, _STEPS if options.steps is None else options.steps)
-        converged = (state.status == CONVERGED) & ((box[0] <= box[1]).all() if box else True)
-        return state.at.x, state.at.value, state.progress.steps, converged
-
-    def _from_python(self, x: Array, limits: list[Array], data: list[Array]) -> Minimum:
-        if not self.is_traceable:
-            return Minimum(*self._by_minimize(x, limits, data))
-        self.calls += 1
-        if self.calls > _EAGER_CALLS:
-            with suppress(*OUTSIDE_DOMAIN):
-                return Minimum(*self._compiled(len(limits)).program(x, *limits, *data))  # type: ignore[arg-type]
-        try:
-            return Minimum(*self._steps(x, limits, data))
-        except OUTSIDE_DOMAIN:  # at the start
-            return Minimum(x, np.nan, 0, False)  # type: ignore[arg-type]
-
-    def _compiled(self, sides: int) -> Compiled:
-        if self.program is None:
-            assert self.graph
-            vector, *data = [x.spec for x in self.graph.inputs]
-            steps = lambda x, *rest: self._steps(x, rest[:sides], rest[sides:])
-            self.program = Compiled(trace(steps, [vector] * (1 + sides) + data).graph)
-        return self.program
-
-    def _by_minimize(self, x: Array, limits: list[Array], data: list[Array]) -> tuple[Any, ...]:
-        options = self.options
-        tol = default_tol(self.eps) if options.tol is None and self.eps > np.finfo(float).eps else options.tol
-        f = lambda x: self.total(x, data)  # type: ignore[arg-type]
-        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-            result = minimize(f, x, self.method, bounds=tuple(limits) or None, steps=options.steps, tol=tol, record=2)
-        return result.x, result.value, result.steps, result.status == "converged"
-
-
-def is_compiling() -> bool:
-    from minigrad.core.context import current
-
-    return getattr(current().stage, "limited", False)
-
-
-def _may_raise(graph: Graph) -> bool:
-    return any(node.op and node.op.name in _MAY_RAISE for body in graph.with_bodies() for node in body.nodes)

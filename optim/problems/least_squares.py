@@ -71,11 +71,6 @@ class LeastSquares(FiniteSum):
         upper = objective.full_pass(whole)
         return upper[:-1, :-1], upper[:-1, -1]
 
-    def residuals_in_row(self, x: Any, rows: int = 1) -> int:
-        first_rows = lambda part: part.rows[np.arange(rows) % part.n][: len(part.arrays)]
-        with np.errstate(all="ignore"), mg.no_grad():
-            return self.probe(lambda part: part.matrix(x, *first_rows(part)).shape[1])
-
 
 class ResidualTerms(Terms):
     def __init__(self, problem: LeastSquares, layout: Layout, wrap: Callable[..., Any]) -> None:

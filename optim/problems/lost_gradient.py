@@ -7,7 +7,7 @@ import numpy as np
 
 import minigrad as mg
 from minigrad import Tensor
-from minigrad.core.context import using
+from minigrad.extend import using
 from optim.leaves import Layout, to_numpy
 from optim.methods.search.hessian import random_signs
 

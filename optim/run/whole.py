@@ -14,10 +14,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import minigrad as mg
-from minigrad.extend import Graph, Node, Spec, flatten, prepare, repays, trace
-from minigrad.transforms.cache import remembered
-from minigrad.transforms.compiled import Compiled
+from minigrad.extend import Compiled, Graph, Spec, flatten, prepare, remembered, repays, trace
 from optim.data.sources import Batch
+from optim.graphs import has_loops, with_constants_as_inputs
 from optim.leaves import FIXED, Layout
 from optim.methods import LevenbergMarquardt, SearchMethod
 from optim.methods.search.control import Array, branch, choose
@@ -31,7 +30,6 @@ MOST_NUMBERS = 10**6  # that a pass computes; beyond that, driving the steps fro
 TRAIL = 256  # steps that one call can record
 _CALL_SECONDS = 0.025  # what a small search costs on bare arrays
 _CHEAP_PROGRAMS = 3  # of one loss; if it needs more, as for ever new numbers of rows, each has to wait longer
-_PLAIN_NUMBERS = (0.0, 1.0)  # constants that the compiler makes use of, and that are hardly data
 
 _programs_built: Counter[Hashable] = Counter()  # by the code of the loss
 
@@ -149,8 +147,7 @@ def whole_search(
 ) -> WholeSearch | None:
     """The search on these rows, unless it is better driven from Python. A loss that cannot be traced is a TraceError.
 
-    Under "auto" it is compiled once the calls with the same graph have repaid that. Otherwise it is compiled at once,
-    unless the loss has loops: those would be compiled at each place where the method calls it.
+    Under "auto" it is compiled only once the calls with the same graph have repaid that.
     """
     problem, layout = objective.problem, objective.layout
     loss = problem.residuals if isinstance(method, LevenbergMarquardt) else problem.total
@@ -160,8 +157,10 @@ def whole_search(
         method, objective.eps, problem.n, tol.is_literal, bool(objective.limits), objective.has_l1, objective.has_l2
     )
     if (found := prepared.notes.get((kind, jit))) is None:
-        graph, constants = _with_constants_as_inputs(prepared.graph)
-        if (key := graph.key()) is None or not _is_due(objective, graph, hash((key, kind)), jit):
+        if has_loops(prepared.graph):
+            return None
+        graph, constants = with_constants_as_inputs(prepared.graph)
+        if (key := graph.key()) is None or (jit == "auto" and not _is_due(objective, hash((key, kind)))):
             return None
         found = prepared.notes[kind, jit] = remembered(graph, kind, partial(_build, objective, graph, kind)), constants
     program, constants = found
@@ -169,9 +168,7 @@ def whole_search(
     return WholeSearch(program, [*penalties, *prepared.inputs()[1:], *constants], tol.norm)
 
 
-def _is_due(objective: Objective, graph: Graph, account: int, jit: bool | str) -> bool:
-    if jit != "auto":
-        return len(list(graph.with_bodies())) == 1
+def _is_due(objective: Objective, account: int) -> bool:
     is_changeable = _programs_built[_code_of_loss(objective)] >= _CHEAP_PROGRAMS
     return repays(account, _CALL_SECONDS / (10 if is_changeable else 1))
 
@@ -190,20 +187,3 @@ def _code_of_loss(objective: Objective) -> Hashable:
 def _flat_loss(loss: Callable[[Any, Batch], Any], layout: Layout, seed: int, v: Array, block: Batch) -> Any:
     with layout.isolated((seed, FIXED, 0, 0)):  # the draws that `Problem.reduce` gives the first block
         return loss(layout.build(layout.split(v)), block)
-
-
-def _with_constants_as_inputs(graph: Graph) -> tuple[Graph, list[Array]]:
-    """A copy of a graph whose constants are further inputs, but for those that are formula and not data."""
-    own = {*graph.inputs, *graph.nodes}
-    exponents = {node.inputs[1] for node in graph.nodes if node.op.name == "power"}  # type: ignore[union-attr]
-
-    def is_data(x: Node) -> bool:
-        is_formula = not x.shape and (x in exponents or x.dtype.kind != "f" or x.value in _PLAIN_NUMBERS)
-        return not is_formula
-
-    constants = list({x: None for node in graph.nodes for x in node.inputs if x not in own and is_data(x)})
-    inputs = graph.inputs + constants
-    replay = lambda *values: Graph(inputs, graph.nodes, graph.outputs).replay(values)
-    return trace(replay, [Spec(x.shape, x.dtype, x.weak) for x in inputs]).graph, [
-        np.asarray(x.value) for x in constants
-    ]

@@ -1,5 +1,8 @@
+from functools import partial
+
 import numpy as np
 import pytest
+import scipy.optimize
 from numpy.testing import assert_allclose
 
 import minigrad as mg
@@ -105,3 +108,63 @@ def test_many_variables_need_no_hessian(derivative, monkeypatch):
 def test_there_is_no_derivative_without_a_strict_smooth_minimum(f, error, message, wrap):
     with pytest.raises(error, match=message):
         wrap(mg.grad(lambda a: argmin(f, np.zeros(2), a)[0]))(1.3)
+
+
+T = np.linspace(0, 4, 30)
+CURVES = rng.uniform(1, 3, (6, 1)) * np.exp(-T) + 0.5 + 0.05 * rng.normal(size=(6, 30))
+decay = lambda p, y: p[0] * np.exp(-p[1] * T) + p[2] - y
+
+
+def test_a_batch_of_fits_is_that_of_scipy_and_a_failure_spoils_no_other():
+    curves, floors = CURVES.copy(), np.linspace(0, 0.7, 6)
+    curves[2, 7] = np.nan
+    fit = lambda y, floor: optim.solve(decay, [1, 1, 1], y, bounds=([None, 0, floor], None))
+    fits = mg.jit(mg.vmap(fit))
+    assert "python_run" not in fits.source(curves, floors)
+    batch = fits(curves, floors)
+    assert list(batch.converged) == [True, True, False, True, True, True]
+    for i in 0, 1, 3, 4, 5:
+        bounds = [-np.inf, 0, floors[i]], np.inf
+        peer = scipy.optimize.least_squares(decay, np.ones(3), bounds=bounds, args=[curves[i]], ftol=1e-15, gtol=1e-15)
+        assert_allclose([batch.value[i], *batch.x[i]], [peer.cost, *peer.x], 1e-6)
+        assert abs(batch.steps[i] - fit(curves[i], floors[i]).steps) <= 1
+
+
+def test_an_error_in_one_example_spoils_no_other():
+    barrier = lambda x, a: -mg.log(mg.linalg.cholesky((a - 100 * x).reshape(1, 1))).sum() - 100 * x
+    found = mg.jit(mg.vmap(lambda a: optim.solve(barrier, -0.05, a)))(np.array([1.0, -9.0, 2.0]))
+    assert list(found.converged) == [True, False, True]
+    assert_allclose(found.x[::2], [0.005, 0.015])
+
+
+def test_a_variable_on_a_bound_follows_it_and_the_value_has_a_derivative():
+    f = lambda x, a: (x[0] - a) ** 2 + (x[1] - x[0]) ** 2
+    found = lambda v: optim.solve(f, np.zeros(2), v[0], bounds=(None, [v[1], None]))
+    at = np.array([3.0, 1.0])  # x = (b, b), and the value is (b − a)²
+    assert_allclose(mg.jacrev(lambda v: found(v).x)(at), [[0, 1], [0, 1]], atol=1e-12)
+    assert_allclose(mg.hessian(lambda v: found(v).value)(at), [[2, -2], [-2, 2]], atol=1e-12)
+
+
+def test_without_a_strict_minimum_the_derivative_is_nan_in_that_example_alone():
+    x = lambda c: optim.solve(lambda x: (x[0] + x[1] - 1) ** 2 + c * x[1] ** 2 + c * x[1], np.zeros(2)).x[0]
+    assert_allclose(mg.vmap(mg.grad(x))(np.array([0.0, 2.0])), [np.nan, 0], atol=1e-12)
+
+
+def test_a_plain_call_takes_a_budget_a_tolerance_and_a_function_that_branches():
+    assert optim.solve(decay, [1, 1, 1], CURVES[0], steps=2)[2:] == (2, False)
+    loose, exact = (optim.solve(decay, [1, 1, 1], CURVES[0], tol=tol) for tol in (0.1, None))
+    assert loose.converged and loose.steps < exact.steps
+    assert optim.solve(lambda x: (x - 1) ** 2 if x > 0 else 1 - 2 * x, -3.0).x == pytest.approx(1)
+
+
+@pytest.mark.parametrize("run", [optim.solve, optim.minimize, partial(optim.minimize, method=optim.GD(0.1))])
+def test_a_number_taken_from_x_is_refused_unless_it_is_only_logged(run):
+    with pytest.raises(ValueError, match=r"\.item\(\).*mg\.numeric"):
+        run(lambda p: (p[0].item() - 3) ** 2 + (p[1] - 1) ** 2, np.zeros(2))
+
+    def logged(p):
+        value = (p[0] - 3) ** 2 + (p[1] - 1) ** 2
+        value.item()
+        return value
+
+    assert_allclose(run(logged, np.zeros(2)).x, [3, 1], 1e-6)

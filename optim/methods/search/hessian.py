@@ -28,7 +28,7 @@ Divide = Callable[[Array], Array]  # by a matrix
 
 FADING = 0.8  # a scale fades slowly, or a variable would fly off wherever its curvature passes through zero
 _RADIUS_SLACK = 0.1  # the share by which a damped step may miss its radius
-_SMALL_MATRIX = 64  # rows, up to which factorizing again costs less than importing SciPy's routines
+SMALL_MATRIX = 64  # rows, up to which factorizing again costs less than importing SciPy's routines
 _MOST_DAMPINGS = 50
 
 
@@ -87,7 +87,7 @@ def by_diagonal(values: Array) -> Callable[[Number], Divide]:
 def by_matrix(matrix: Array) -> Callable[[Number], Divide]:
     """The `divider` of a positive definite matrix. Compiled code factorizes it once, and NumPy for each solve."""
     identity = np.eye(len(matrix))
-    if not isinstance(matrix, np.ndarray) or len(matrix) <= _SMALL_MATRIX:
+    if not isinstance(matrix, np.ndarray) or len(matrix) <= SMALL_MATRIX:
         return lambda damping: partial(np.linalg.solve, matrix + damping * identity)
     from scipy.linalg import cho_factor, cho_solve
 

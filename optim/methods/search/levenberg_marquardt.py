@@ -9,7 +9,7 @@ from optim.methods.search import box, stopping
 from optim.methods.search.base import SearchMethod
 from optim.methods.search.control import INF, ONE, YES, ZERO, Array, Flag, Number, branch, choose, nonzero_or, norm
 from optim.methods.search.flat import FlatObjective
-from optim.methods.search.hessian import FADING, by_diagonal, by_matrix, damped_step
+from optim.methods.search.hessian import FADING, SMALL_MATRIX, by_diagonal, by_matrix, damped_step
 from optim.methods.search.line_search import DECREASE
 from optim.methods.search.state import (
     MOVED,
@@ -29,8 +29,7 @@ if TYPE_CHECKING:
     from optim.problems.objective import Objective
 
 _FIRST_RADIUS = 100.0  # times the length of the residuals, as in MINPACK
-_POOR, _GOOD, _EXACT = 0.25, 0.75, 0.9  # shares of its promise that a step gives
-_AWFUL = -10.0
+_AWFUL, _GOOD, _EXACT = -10.0, 0.75, 0.9  # shares of its promise that a step gives
 _AIM = 0.6  # the share of its promise that a step should miss: a shorter one gets less far
 _MOST_GROWTH = 2.0
 _COLLAPSE = 10.0  # how much more a column of J may shrink in one step than the others do
@@ -180,7 +179,8 @@ def _propose(objective: FlatObjective, region: box.Region, memory: Linearization
     free = region.free()
     matrix = box.block(box.regularized(gram), free) if region.walls else box.regularized(gram)
     slope = region.slope / scale * free
-    step, damping = damped_step(by_matrix(matrix), slope, memory.radius, memory.damping)
+    guess = memory.damping if len(gram) > SMALL_MATRIX else ZERO  # from 0, more factorizations give a truer length
+    step, damping = damped_step(by_matrix(matrix), slope, memory.radius, guess)
     decrease = -(slope + gram @ step / 2) @ step
 
     def hides_a_direction() -> Flag:
@@ -195,7 +195,9 @@ def _propose(objective: FlatObjective, region: box.Region, memory: Linearization
     )
     if not region.walls:
         return found
-    inside = region.within(found.step, lambda: box.dense(gram + found.damping * np.eye(len(gram)), scale), box.DENSE_ROUNDS)
+    inside = region.within(
+        found.step, lambda: box.dense(gram + found.damping * np.eye(len(gram)), scale), box.DENSE_ROUNDS
+    )
     bounded = found._replace(step=inside, decrease=-(region.slope + memory.gram @ inside / 2) @ inside)
     return choose((inside == found.step).all(), found, bounded)
 

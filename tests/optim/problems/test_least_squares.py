@@ -37,6 +37,13 @@ def test_the_problems_of_more_garbow_and_hillstrom_are_solved(name):
     assert result.status == "converged" and curves.is_least(least, result.x, 2 * result.value)
 
 
+@pytest.mark.parametrize("name", ["BoxBOD", "Eckerle4", "MGH10", "Rat43", "Bard", "Box", "Brown, almost linear"])
+def test_the_hard_ones_are_solved_with_their_origin_far_away(name):
+    _, _, arguments, x0, is_solved = next(case for case in curves.shifted_cases() if case[1] == name)
+    result = minimize(LeastSquares(*arguments), x0, jit=False, record=2)
+    assert result.status == "converged" and is_solved(result.x, 2 * result.value)
+
+
 @pytest.mark.parametrize("jit", [False, True])
 def test_a_weighted_fit_and_its_covariance_are_those_of_curve_fit(jit):
     result = minimize(LeastSquares(residual, pd.Series(T), list(Y), weights=SIGMA**-2), [1, 1, 0], jit=jit)
