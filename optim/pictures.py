@@ -11,7 +11,7 @@ from optim.data.rows import Streamed
 from optim.leaves import Layout, Tree
 from optim.problems.base import Problem
 from optim.problems.objective import Objective
-from optim.run.plots import _axes as axes_or_new
+from optim.run.plots import axes_or_new
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -56,6 +56,7 @@ def plot_landscape(
     _draw_contours(ax, objective, plane, side, side)
     ax.plot(0, 0, "*", color="C3", markersize=12)
     ax.set_aspect("equal")
+    ax.locator_params(nbins=4)
     return ax
 
 
@@ -193,6 +194,6 @@ def _draw_contours(ax: "Axes", objective: Objective, plane: Plane, first: np.nda
     levels = np.unique(np.quantile(finite, np.linspace(0, 1, LEVELS) ** 2)) if finite.size else finite
     if len(levels) < 2:
         return
-    shades = ax.contourf(first, second, values, levels, cmap="bone_r", norm=BoundaryNorm(levels, 110))  # its pale part
+    shades = ax.contourf(first, second, values, levels, cmap="bone_r", norm=BoundaryNorm(levels, 90))  # its pale part
     ax.contour(first, second, values, levels[1:-1], colors="0.45", linewidths=0.4, linestyles="solid")
     ax.figure.colorbar(shades, ax=ax, label="objective", format="%.3g")
