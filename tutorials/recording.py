@@ -89,7 +89,7 @@ def _read(folder: Path) -> Recording:
 
 
 def _pictures() -> dict[str, int]:
-    paths = (path for path in Path().rglob("*") if path.suffix in (".png", ".svg", ".gif", ".jpg"))
+    paths = (path for path in Path().rglob("*") if path.suffix in (".png", ".svg", ".gif", ".jpg", ".html"))
     return {path.as_posix(): path.stat().st_mtime_ns for path in paths}
 
 

@@ -5,6 +5,7 @@ The pages are gathered as Markdown in a copy of the checkout's layout, so that t
 
 import argparse
 import ast
+import html
 import os
 import re
 import shutil
@@ -16,6 +17,7 @@ from sphinx.cmd.build import build_main
 from tutorials import recording
 from tutorials.recording import CHECKOUT
 from website import reference
+from website.folding import Plotting
 from website.links import broken_links
 from website.reference import fenced, markdown
 
@@ -79,19 +81,51 @@ class Pages:
             parts += [f"# {path.name}", markdown(ast.get_docstring(tree))]
             if ast.get_docstring(tree):
                 cells[0].source = "".join(cells[0].source.splitlines(True)[tree.body[0].end_lineno :])
+        plotting = Plotting()
         for cell in cells:
             if cell.is_prose:
                 parts.append(self.with_links(re.sub(r"^# ?", "", cell.source, flags=re.MULTILINE), path.parent))
             elif cell.source.strip():
-                parts.append(fenced("python", cell.source.strip("\n")))
+                parts += _code(cell.source.strip("\n"), plotting)
             if cell.printed.strip():
                 parts.append(fenced("{code-block} text", f":class: printed\n\n{cell.printed}"))
             for figure in {Path(name).with_suffix(""): name for name in cell.figures}.values():  # one format of each
+                if figure.endswith(".html"):
+                    parts.append(_explorer(run.folder / figure))
+                    continue
                 picture = Path(path.stem, f"{path.stem}-{Path(figure).name}")
                 (self.folder / path.parent / path.stem).mkdir(parents=True, exist_ok=True)
                 shutil.copy(run.folder / figure, self.folder / path.parent / picture)
                 parts.append(f"![{markdown(Path(figure).stem)}](<{picture.as_posix()}>)")
         return self.write(path.with_suffix(".md"), "\n\n".join(parts))
+
+
+def _code(source: str, plotting: Plotting) -> list[str]:
+    """A cell's code without its plotting, and under it the whole cell, folded."""
+    essence = plotting.removed_from(source)
+    if essence == source:
+        return [fenced("python", source)]
+    shown = [fenced("python", essence)] if essence else []
+    summary = "The same, with its plotting code" if essence else "The plotting code"
+    return [*shown, f"<details><summary>{summary}</summary>", fenced("python", source), "</details>"]
+
+
+def _explorer(page: Path) -> str:
+    document = html.escape(page.read_text("utf-8"))
+    attributes = f'class="explorer" title="{html.escape(page.stem)}" sandbox="allow-scripts" srcdoc="{document}"'
+    return fenced("{raw} html", f"<iframe {attributes}></iframe>")
+
+
+def manual(checkout: Path) -> dict[str, list[Path]]:
+    """The pages under docs/, in a section for each folder, in the order in which the manual's index links to them."""
+    index = Path("docs/README.md") if (checkout / "docs/README.md").exists() else Path("README.md")
+    links = [link[1] for link in LINK.finditer((checkout / index).read_text("utf-8")) if link[1]]
+    linked = [index, *(Path(os.path.normpath(index.parent / link)) for link in links)]
+    found = sorted(path.relative_to(checkout) for path in checkout.glob("docs/**/*.md"))
+    sections: dict[str, list[Path]] = {}
+    for path in sorted(found, key=[*linked, *found].index):  # those without a link come last
+        sections.setdefault(path.parts[1].capitalize() if len(path.parts) > 2 else "Manual", []).append(path)
+    return sections
 
 
 def in_checkout(pattern: str) -> list[Path]:
@@ -108,13 +142,11 @@ def gather(pages: Pages, shelf: Path, may_run: bool) -> None:
             run = recording.record(CHECKOUT / path, shelf) if may_run else None
         return pages.add_script(path, run)
 
-    readme = (CHECKOUT / "README.md").read_text("utf-8")
-    as_in_readme = lambda path: readme.rfind(f"({path.as_posix()})") % (len(readme) + 1)  # the others come last
-    sections = {
-        "Manual": [pages.add(path) for path in sorted(in_checkout("docs/**/*.md"), key=as_in_readme)],
+    sections = {caption: [pages.add(path) for path in paths] for caption, paths in manual(CHECKOUT).items()}
+    sections |= {
         "Course": [*map(pages.add, in_checkout("tutorials/*.md")), *map(script, in_checkout("tutorials/lessons/*.py"))],
         "Examples": [*map(pages.add, in_checkout("examples/*.md")), *map(script, in_checkout("examples/**/[!_]*.py"))],
-        "Reference": [pages.write(path, text) for path, text in reference.pages()],
+        "API": [pages.write(path, text) for path, text in reference.pages()],
     }
     index = pages.folder / pages.add(Path("README.md"))
     with index.open("a", encoding="utf-8") as text:

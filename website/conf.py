@@ -6,6 +6,8 @@ import re
 import ziamath
 from docutils import nodes
 
+from website.formulas import typeset
+
 project = html_title = "minigrad"
 extensions = ["myst_parser"]
 myst_enable_extensions = ["dollarmath"]
@@ -42,5 +44,16 @@ def write_formula(writer, node):
     raise nodes.SkipNode
 
 
+def typeset_lesson(app, tree, name):
+    """The lessons write short formulas as plain text, which reads well in an editor too."""
+    if not name.startswith("tutorials/lessons/"):
+        return
+    for text in list(tree.findall(nodes.Text)):
+        is_credit = "sources" in text.parent.parent["ids"]  # where a lone letter is an initial
+        if isinstance(text.parent, nodes.paragraph | nodes.strong | nodes.emphasis) and not is_credit:
+            text.parent.replace(text, nodes.raw("", typeset(text.astext()), format="html"))
+
+
 def setup(app):
+    app.connect("doctree-resolved", typeset_lesson)
     app.add_html_math_renderer("svg", (write_formula, None), (write_formula, None))

@@ -18,7 +18,7 @@ def pages() -> Iterator[tuple[Path, str]]:
         module = import_module(package)
         yield from _pages(package, module)
         # A module at the top of a package is public too if it says what it offers and the manual names it.
-        manual = "".join(page.read_text("utf-8") for page in CHECKOUT.glob("docs/*.md"))
+        manual = "".join(page.read_text("utf-8") for page in CHECKOUT.glob("docs/**/*.md"))
         for path in sorted((CHECKOUT / package).glob("[!_]*.py")):
             name = f"{package}.{path.stem}"
             if path.stem not in public_names(module) and name in manual and hasattr(import_module(name), "__all__"):
@@ -36,7 +36,7 @@ def _pages(name: str, module: ModuleType) -> Iterator[tuple[Path, str]]:
     if modules:
         parts.append("Its modules: " + ", ".join(f"[{key}]({name}.{key}.md)" for key in modules) + ".")
     parts += [_entry(key, value, offered) for key, value in offered.items() if key not in modules]
-    yield Path("reference", f"{name}.md"), "\n\n".join(parts)
+    yield Path("api", f"{name}.md"), "\n\n".join(parts)
     for key, value in modules.items():
         yield from _pages(f"{name}.{key}", value)
 

@@ -9,6 +9,8 @@ import models
 import optim
 from tutorials import recording
 from website import reference
+from website.folding import Plotting
+from website.formulas import typeset
 from website.links import broken_links
 
 SCRIPT = """\
@@ -51,6 +53,35 @@ def test_the_reference_has_every_public_name():
             else:
                 assert f"}} {name}" in page
                 assert not callable(value) or inspect.getdoc(value), f"{module.__name__}.{name} has no docstring"
+
+
+def test_plotting_code_is_told_from_the_rest():
+    source = """\
+fig, axes = plt.subplots(2)
+for ax, n in zip(axes, sizes):
+    gap = run(n)
+    (line,) = ax.plot(gap)
+    line.set_color("red")
+    assert gap < 1
+for ax in axes.flat:
+    ax.legend()
+line = fit()
+line.predict()"""
+    kept = "for ax, n in zip(axes, sizes):\n    gap = run(n)\n    assert gap < 1\nline = fit()\nline.predict()"
+    assert Plotting().removed_from(source) == kept
+
+
+@pytest.mark.parametrize(
+    ("sentence", "html"),
+    [
+        ("It is a step of 1, as Fadili says <here>.", "It is a step of 1, as Fadili says &lt;here&gt;."),
+        ("so xₖ₊₁ < 2 holds", "so [<i>x</i><sub><i>k</i>+1</sub> &lt; 2] holds"),
+        ("as k^(1/(p − 2)) does", "as [<i>k</i><sup>1/(<i>p</i> − 2)</sup>] does"),
+        ("an L_max-smooth row", "an [<i>L</i><sub>max</sub>]-smooth row"),
+    ],
+)
+def test_formulas_in_a_sentence_are_typeset(sentence, html):
+    assert typeset(sentence).replace('<span class="inline">', "[").replace("</span>", "]") == html
 
 
 def test_a_docstring_keeps_its_stars_and_examples():
