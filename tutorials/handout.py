@@ -12,18 +12,18 @@ from pathlib import Path
 import jupytext
 
 from tutorials.grading import ROOT, Mistake, expect, grade, lessons
+from tutorials.notebooks import notebook
 from tutorials.sealing import seal
 
-TOOLS = ["__init__.py", "check.py", "grading.py", "marking.py"]
-KERNEL = {"name": "python3", "display_name": "Python 3", "language": "python"}
+TOOLS = ["__init__.py", "check.py", "gradebook.py", "grading.py", "hand_ins.py", "marking.py", "own_work.py"]
 README = """\
 # A course on automatic differentiation and stochastic optimization
 
 You need Python 3.11 or later, Jupyter, and minigrad with its extra `plot`: in a clone of minigrad, run
 `pip install ".[plot]" notebook`.
 
-Read and run a lesson. Then replace each `raise NotImplementedError` in its exercises with your answer, and grade it
-from this folder:
+Read and run a lesson. Its notebook ends with exercises, and a cell that grades them. If you prefer an editor, the same
+exercises are in a Python file, which you grade from this folder:
 
 ```sh
 jupyter notebook tutorials/lessons
@@ -31,7 +31,7 @@ python -m tutorials.check 01
 ```
 
 The grader says what is wrong, and gives a hint. It skips what is under `if __name__ == "__main__":`, so put your own
-experiments there.
+experiments there. Hand in your notebooks or Python files, singly or in one `.zip` file.
 
 | Lesson | Exercises |
 |---|---|
@@ -57,20 +57,19 @@ def blank(lesson: str) -> str:
 
 def add_lesson(lesson: str, course: Path) -> str:
     """Write one lesson's notebook, exercises and grader, try them out, and return its row of the README."""
-    notebook = jupytext.read(ROOT / "lessons" / lesson)
-    notebook.metadata = {"kernelspec": KERNEL}
-    name = Path(lesson).with_suffix(".ipynb")
-    jupytext.write(notebook, course / "lessons" / name)
+    text = blank(lesson)
+    book, name = notebook(lesson, text), Path(lesson).with_suffix(".ipynb")
+    jupytext.write(book, course / "lessons" / name)
 
     exercises, graders = course / "exercises" / lesson, course / "graders"
-    exercises.write_text(blank(lesson), encoding="utf-8")
+    exercises.write_text(text, encoding="utf-8")
     seal(lesson, graders)
     for verdict in grade(lesson, exercises, graders):
         expect(not verdict.started, f"`{verdict.exercise.name}` in exercises/{lesson} is not blank.")
     for verdict in grade(lesson, ROOT / "solutions" / lesson, graders):
         expect(not verdict.problem, f"The handout's grader rejects solutions/{lesson}: {verdict.problem}")
 
-    title = notebook.cells[0].source.splitlines()[0].lstrip("# ")
+    title = book.cells[0].source.splitlines()[0].lstrip("# ")
     return f"| [{title}](tutorials/lessons/{name}) | [{lesson}](tutorials/exercises/{lesson}) |\n"
 
 

@@ -4,7 +4,6 @@ This guards against accidents. It is no sandbox: a hand-in can do whatever its m
 """
 
 import contextlib
-import csv
 import json
 import os
 import signal
@@ -14,29 +13,20 @@ import tempfile
 import time
 from pathlib import Path
 
-from tutorials.grading import ROOT, Mistake, exercises, judge, lessons, load
+from tutorials.grading import ROOT, Mistake, Verdict, exercises, judge, load
+
+MOST_LETTERS = 2000  # of what is said about one exercise, which may quote the hand-in's own error
 
 
-def hand_ins(folder: Path, lesson: str) -> tuple[list[str], list[str]]:
-    """The files under `folder` to mark and the others, by their paths from it, without what tools leave behind."""
-    other_lessons = set(lessons().values()) - {lesson}
-    files, others = [], []
-    for path in sorted(folder.rglob("*")):
-        name = path.relative_to(folder)
-        if path.is_dir() or any(part.startswith(".") or part in ("__MACOSX", "__pycache__") for part in name.parts):
-            continue
-        (files if path.suffix.lower() == ".py" and path.name not in other_lessons else others).append(name.as_posix())
-    return files, others
-
-
-def mark(lesson: str, path: Path, timeout: float) -> tuple[dict[str, bool], list[str]]:
-    """Whether the file passes each exercise within `timeout` seconds in all, and notes on what cut it short."""
-    waiting = [item.name for item in exercises(lesson)]
-    marks, notes = dict.fromkeys(waiting, False), []
+def mark(lesson: str, path: Path, timeout: float) -> tuple[list[Verdict], list[str]]:
+    """How each exercise of the file went within `timeout` seconds in all, and notes on what cut it short."""
+    items = {item.name: item for item in exercises(lesson)}
+    verdicts = {name: Verdict(item, "The grader could not finish this exercise.") for name, item in items.items()}
+    waiting, notes = list(items), []
     while waiting:
         events, status, seconds = _attempt(lesson, path, waiting, timeout)
         timeout -= seconds
-        marks |= {name: events[name] for name in waiting if name in events}
+        verdicts |= {name: Verdict(items[name], *events[name]) for name in waiting if name in events}
         waiting = [name for name in waiting if name not in events]
         if not waiting:
             break
@@ -48,7 +38,7 @@ def mark(lesson: str, path: Path, timeout: float) -> tuple[dict[str, bool], list
         if status is None or "has loaded" not in events:
             break
         # The crash costs one exercise: a new process takes up the rest.
-    return marks, notes
+    return list(verdicts.values()), notes
 
 
 def _attempt(lesson: str, path: Path, names: list[str], timeout: float) -> tuple[dict, int | None, float]:
@@ -88,7 +78,7 @@ def _attempt(lesson: str, path: Path, names: list[str], timeout: float) -> tuple
 def _work(lesson: str, file: str, log: str, *names: str) -> None:
     """Grade the named exercises, and log each event at once, since the next moment may be this process's last."""
 
-    def tell(event: str, value: bool | str = True) -> None:
+    def tell(event: str, value: object = True) -> None:
         with open(log, "a") as lines:
             lines.write(json.dumps([event, value]) + "\n")
 
@@ -101,24 +91,8 @@ def _work(lesson: str, file: str, log: str, *names: str) -> None:
         return
     tell("has loaded")
     for item in items:
-        tell(item.name, judge(item, answers, path).problem is None)
-
-
-def printable(text: str) -> str:
-    """The text with control characters, and bytes that are not UTF-8, written as escapes."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
-
-
-def write_table(path: Path, names: list[str], marks: dict[str, dict[str, bool]]) -> None:
-    """Write a CSV file with a row for each hand-in, and 1 or 0 for each exercise."""
-    with path.open("w", newline="", encoding="utf-8") as table:
-        csv.writer(table).writerow(["file", "passed", "total", *names])
-        rows = csv.writer(table, quoting=csv.QUOTE_NONNUMERIC)  # some spreadsheets also split at a bare semicolon
-        for file, row in marks.items():
-            text = printable(file)
-            if text.lstrip().startswith(("=", "+", "-", "@")):  # a spreadsheet would take it for a formula
-                text = "'" + text
-            rows.writerow([text, sum(row.values()), len(names), *(int(row[name]) for name in names)])
+        verdict = judge(item, answers)
+        tell(item.name, [verdict.problem and verdict.problem[:MOST_LETTERS], verdict.started])
 
 
 if __name__ == "__main__":

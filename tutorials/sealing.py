@@ -81,11 +81,10 @@ def _values(lesson: str, tree: ast.Module, worked: list[ast.Assign]) -> list[lis
         statement.value = ast.Call(ast.Name("_note", ast.Load()), [ast.Constant(i), statement.value], [])
     grader = {"_note": note, "__name__": __name__}
     exec(compile(ast.fix_missing_locations(tree), lesson, "exec"), grader)
-    solution = ROOT / "solutions" / lesson
-    answers = load(solution)
+    answers = load(ROOT / "solutions" / lesson)
     for item in list(grader.values()):
         if isinstance(item, Exercise):
-            judge(item, answers, solution)
+            judge(item, answers)
     return values
 
 

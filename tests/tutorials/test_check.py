@@ -3,12 +3,14 @@
 import subprocess
 import sys
 
+import nbformat
 import numpy as np
 import pytest
 
 import minigrad as mg
+from tutorials import notebooks
 from tutorials.check import main
-from tutorials.grading import ROOT, Mistake, expect_close, parts
+from tutorials.grading import ROOT, Mistake, exercises, expect_close, judge, load, parts
 
 SOLUTION = (ROOT / "solutions" / "01_graphs.py").read_text(encoding="utf-8")
 
@@ -102,6 +104,52 @@ def test_any_kind_of_array_is_compared_by_its_values(value):
     expect_close(value, [1, 2], "it")
     with pytest.raises(Mistake, match=r"it is 2 at index \[1\], but should be 3"):
         expect_close(value, [1, 3], "it")
+
+
+def test_a_notebook_is_graded_alike_from_outside_and_from_within(tmp_path, capsys, monkeypatch):
+    book = notebooks.notebook("01_graphs.py", SOLUTION)
+    nbformat.validate(book)
+    sources = [cell.source for cell in book.cells]
+    own = sources[sources.index("%reset -f") + 1 :]
+    book.cells.insert(0, nbformat.v4.new_code_cell(f"open({str(tmp_path / 'ran')!r}, 'w')"))
+    book.cells += map(nbformat.v4.new_code_cell, ["!ls\n%time 1", "1 / 0", "def ("])
+    nbformat.write(book, tmp_path / "mine.ipynb")
+    assert main(["01", "--file", str(tmp_path / "mine.ipynb")]) == 0 and not (tmp_path / "ran").exists()
+
+    capsys.readouterr()
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    exec("\n".join(own), {"__name__": "__main__"})
+    assert "3 of 3 passed" in capsys.readouterr().out
+
+
+HANDED_OVER = [
+    ("01_graphs", "unbroadcast", "lambda g, shape: mg.vjp(lambda x: x + 0 * g, np.zeros(shape))[1](g)[0]"),
+    ("02_modes", "solve_pullback", "lambda g, x, A: helper(mg.linalg.solve, A, A @ x)[1](g)"),
+    ("03_networks", "cross_entropy", "optim.losses.cross_entropy"),
+    ("03_networks", "cross_entropy", "lambda z, y: -mg.log_softmax(z).numpy()[np.arange(len(y)), y]"),
+    ("04_kernels", "sinc", "lambda x: np.sinc(mg.exp(0 * x) * x / np.pi)"),
+    ("07_inertia", "nesterov", "lambda f, x, a, b, k: optim.minimize(f, x, optim.Nesterov(a, b), steps=k, tol=0)"),
+    ("12_markov_chain", "drift", "lambda f, x, z: optim.theory.drift(optim.FiniteSum(f, z), x)"),
+    ("13_convolutions", "convolve", "lambda x, w, s, p: mg.conv(x, w, stride=s, padding=p)"),
+]
+
+
+@pytest.mark.parametrize(("lesson", "name", "answer"), HANDED_OVER)
+def test_an_answer_may_not_hand_its_exercise_to_the_library(lesson, name, answer, tmp_path):
+    imports = "import numpy as np, minigrad as mg, optim\nfrom minigrad import vjp as helper\n"
+    (tmp_path / "a.py").write_text(f"{imports}{name} = {answer}\n")
+    (item,) = (each for each in exercises(f"{lesson}.py") if each.name == name)
+    assert "hands the exercise to the library" in judge(item, load(tmp_path / "a.py")).problem
+
+
+def test_dual_numbers_may_use_ops_but_not_jvp(tmp_path):
+    solution = (ROOT / "solutions" / "02_modes.py").read_text(encoding="utf-8")
+    rule = "Dual.__mul__ = lambda a, b: Dual(*{})"
+    by_hand = rule.format("(mg.multiply(a.value, b.value).item(), a.tangent * b.value + a.value * b.tangent)")
+    by_engine = rule.format("mg.jvp(mg.multiply, (a.value, b.value), (a.tangent, b.tangent))")
+    for line, passes in [(by_hand, True), (by_engine, False)]:
+        (tmp_path / "a.py").write_text(f"{solution}\nmg.grad(mg.sin)(1.0)\n{line}\n", encoding="utf-8")
+        assert (judge(exercises("02_modes.py")[0], load(tmp_path / "a.py")).problem is None) == passes
 
 
 def test_a_wrong_number_of_results_is_named():

@@ -27,7 +27,8 @@ def test_it_works_outside_the_checkout_and_holds_no_solution(tmp_path, monkeypat
         assert giveaway not in text
     notebook = nbformat.read(folder / "tutorials" / "lessons" / "06_descent.ipynb", as_version=4)
     nbformat.validate(notebook)
-    assert notebook.cells[0].source.startswith("# 6.")
+    assert notebook.cells[0].source.startswith("# 6.") and "def backtrack" in notebook.cells[-2].source
+    assert not list(folder.rglob("on_paper*"))
 
     installed.mkdir()
     for package in ("minigrad", "optim", "models"):

@@ -5,6 +5,7 @@ import copy
 import numpy as np
 
 from tutorials.grading import exercise, expect, expect_close
+from tutorials.own_work import NUMPY
 
 SMALL = {"y": ["square", "x"], "square": ["x", "x"], "x": []}
 
@@ -21,7 +22,10 @@ def describe(graph):
     return f"For the graph {graph}" if len(graph) <= 6 else f"For a graph of {len(graph)} nodes"
 
 
-@exercise(hint="A node is ready when its last input is finished, not when you first meet it. Keep a stack of your own.")
+@exercise(
+    hint="A node is ready when its last input is finished, not when you first meet it. Keep a stack of your own.",
+    tools=NUMPY,
+)
 def topological_order(answer):
     rng = np.random.default_rng(0)
     cases = [(SMALL, "y", set(SMALL)), (SMALL, "square", {"square", "x"})]
@@ -42,7 +46,10 @@ def topological_order(answer):
                 expect(place[name] < place[node], f"{case}, {node!r} comes before its input {name!r}.")
 
 
-@exercise(hint="Start from the output, whose derivative in itself you know. What if two nodes use the same input?")
+@exercise(
+    hint="Start from the output, whose derivative in itself you know. What if two nodes use the same input?",
+    tools=NUMPY,
+)
 def backpropagate(answer):
     rng = np.random.default_rng(1)
     cases = [(SMALL, {"y": [1.0, 1.0], "square": [3.0, 3.0], "x": []}, ["x", "square", "y"])]
@@ -72,7 +79,9 @@ def _sums_over_paths(graph, slopes, order):
     return np.linalg.inv(np.eye(len(order)) - A)[-1]
 
 
-@exercise(hint="Each copy of an entry is one more use of it. Broadcasting makes copies in two different ways.")
+@exercise(
+    hint="Each copy of an entry is one more use of it. Broadcasting makes copies in two different ways.", tools=NUMPY
+)
 def unbroadcast(answer):
     rng = np.random.default_rng(2)
     cases = [((3,), (2, 3)), ((2, 1), (2, 3)), ((3, 3), (3, 3)), ((), (4,)), ((3,), (3, 3)), ((1, 3, 1), (2, 4, 3, 5))]

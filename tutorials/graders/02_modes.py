@@ -4,6 +4,7 @@ import numpy as np
 
 import minigrad as mg
 from tutorials.grading import exercise, expect, expect_close, parts
+from tutorials.own_work import AUTODIFF
 
 
 @exercise(hint="Each operand's tangent contributes one term. For the power, write a**b with exp and log.")
@@ -36,7 +37,10 @@ def solve_pullback(answer):
         expect_close(got_A, wanted_A, f"For a {n} × {n} system, the cotangent of A (your first result)")
 
 
-@exercise(hint="Read the product from right to left. Which sweep multiplies by J, and which by Jᵀ? Where is ∇²G taken?")
+@exercise(
+    hint="Read the product from right to left. Which sweep multiplies by J, and which by Jᵀ? Where is ∇²G taken?",
+    tools=AUTODIFF,
+)
 def gauss_newton_product(answer):
     rng = np.random.default_rng(1)
     for d, m in [(3, 3), (2, 5), (6, 4)]:

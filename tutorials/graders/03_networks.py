@@ -7,9 +7,13 @@ import numpy as np
 import minigrad as mg
 import optim
 from tutorials.grading import exercise, expect, expect_close, numbers, parts
+from tutorials.own_work import NUMPY
 
 
-@exercise(hint="What can you add to a row without changing its softmax? And simplify log(a / b) before you compute it.")
+@exercise(
+    hint="What can you add to a row without changing its softmax? And simplify log(a / b) before you compute it.",
+    tools=NUMPY,
+)
 def cross_entropy(answer):
     rng = np.random.default_rng(0)
     cases = {
@@ -23,7 +27,9 @@ def cross_entropy(answer):
         expect_close(answer(logits, labels), wanted, f"For {case}, the loss")
 
 
-@exercise(hint="Go back one line at a time. Each cotangent has the shape of its value, and tanh′ = 1 − tanh².")
+@exercise(
+    hint="Go back one line at a time. Each cotangent has the shape of its value, and tanh′ = 1 − tanh².", tools=NUMPY
+)
 def gradients(answer):
     def loss(W1, b1, W2, X, Y):
         return mg.sum((mg.tanh(X @ W1 + b1) @ W2 - Y) ** 2) / (2 * len(X))

@@ -1,15 +1,21 @@
 """Grader for lesson 4."""
 
+from dataclasses import replace
+
 import numpy as np
 
 import minigrad as mg
 from tutorials.grading import exercise, expect, expect_close, numbers, parts
+from tutorials.own_work import TENSORS
 
 ARITY = {"tanh": 1, "cos": 1, "add": 2, "multiply": 2, "subtract": 2}
 SMALL = [("a", "tanh", ("x",)), ("b", "multiply", ("a", "y")), ("c", "tanh", ("x",)), ("d", "add", ("b", "c"))]
 
 
-@exercise(hint="Near 0 the quotient's derivatives are lost to rounding. What simple function agrees with it there?")
+@exercise(
+    hint="Near 0 the quotient's derivatives are lost to rounding. What simple function agrees with it there?",
+    tools=replace(TENSORS, words="other tensor operations", without_functions=("sinc",)),
+)
 def sinc(answer):
     x = np.array([1.0, -2.5, 30.0, 0.4, 0.09, 0.011, -0.009, 1e-4, 1e-6, -1e-9, 0.0])
     numbers(answer(mg.Tensor(x)), "The result", x.shape)
@@ -29,12 +35,12 @@ def sinc(answer):
 def drawdowns(answer):
     rng = np.random.default_rng(0)
     compiled, lengths = mg.jit(answer), []
-    for prices in [np.array([3.0, 1, 4, 2]), np.array([-5.0, -7, -2, -3]), *map(rng.standard_normal, (20, 60))]:
+    for prices in [np.array([3.0, 1, 4, 2]), np.array([-5.0, -7, -2, -3]), *map(rng.standard_normal, (60, 100))]:
         numbers(answer(mg.Tensor(prices)), "The result")
         case = f"the prices {prices.tolist()}" if len(prices) < 9 else f"{len(prices)} random prices"
         expect_close(compiled(prices), np.maximum.accumulate(prices) - prices, f"For {case}, the result")
         lengths.append(len(compiled.source(prices).splitlines()))
-    growth = f"{lengths[-2]} lines for 20 prices, and {lengths[-1]} for 60"
+    growth = f"{lengths[-2]} lines for 60 prices, and {lengths[-1]} for 100"
     expect(lengths[-1] < lengths[-2] + 20, f"The values are right, but the compiled code has {growth}.")
 
 

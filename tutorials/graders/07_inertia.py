@@ -5,9 +5,13 @@ import numpy as np
 import minigrad as mg
 import optim
 from tutorials.grading import exercise, expect, expect_close, numbers
+from tutorials.own_work import AUTODIFF
 
 
-@exercise(hint="The first step has no inertia. At which point is the gradient taken, and which point is the iterate?")
+@exercise(
+    hint="The first step has no inertia. At which point is the gradient taken, and which point is the iterate?",
+    tools=AUTODIFF,
+)
 def nesterov(answer):
     cases = [
         ("x²/2", lambda x: (x * x).sum() / 2, [1.0], 0.5, 3, 3),

@@ -5,6 +5,7 @@ import numpy as np
 import minigrad as mg
 import optim
 from tutorials.grading import exercise, expect_close, parts
+from tutorials.own_work import AUTODIFF
 
 
 @exercise(hint="The new iterate's share is its weight over the sum of all the weights, and that sum has a formula.")
@@ -28,7 +29,7 @@ def exact_bias(answer):
         expect_close(answer(np.array(spectrum), error, lr, n), wanted, case, atol=0)
 
 
-@exercise(hint="C needs the gradient of each row, and not the gradient of their mean: see `mg.vmap`.")
+@exercise(hint="C needs the gradient of each row, and not the gradient of their mean: see `mg.vmap`.", tools=AUTODIFF)
 def sandwich_errors(answer):
     rng = np.random.default_rng(2)
     # Each model has its loss, and that loss's slope and curvature in z = ⟨x, θ⟩.

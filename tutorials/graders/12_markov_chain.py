@@ -5,6 +5,7 @@ import numpy as np
 import minigrad as mg
 import optim
 from tutorials.grading import exercise, expect, expect_close, numbers
+from tutorials.own_work import AUTODIFF
 
 
 @exercise(
@@ -27,7 +28,9 @@ def _settled_covariance(H, C, lr):
     return covariance
 
 
-@exercise(hint="In one dimension, H, C, S and f‴ are numbers. C is a variance over the rows. What is S, then?")
+@exercise(
+    hint="In one dimension, H, C, S and f‴ are numbers. C is a variance over the rows. What is S, then?", tools=AUTODIFF
+)
 def drift(answer):
     rng = np.random.default_rng(1)
     losses = {

@@ -4,9 +4,13 @@ import numpy as np
 
 import minigrad as mg
 from tutorials.grading import exercise, expect, expect_close, numbers, parts
+from tutorials.own_work import NUMPY
 
 
-@exercise(hint="Each output is a window times the filter, summed over rows, columns and channels. Nothing is flipped.")
+@exercise(
+    hint="Each output is a window times the filter, summed over rows, columns and channels. Nothing is flipped.",
+    tools=NUMPY,
+)
 def convolve(answer):
     rng = np.random.default_rng(0)
     for images, filters, stride, padding in [
@@ -22,7 +26,7 @@ def convolve(answer):
         expect_close(answer(x, w, stride, padding), wanted, case)
 
 
-@exercise(hint="Hand each g[i] back to the window that made y[i]. An input in two windows was used twice.")
+@exercise(hint="Hand each g[i] back to the window that made y[i]. An input in two windows was used twice.", tools=NUMPY)
 def convolution_pullback(answer):
     rng = np.random.default_rng(1)
     for length, window, stride in [(6, 2, 2), (7, 3, 1), (10, 3, 2), (9, 2, 3)]:
@@ -58,7 +62,10 @@ def receptive_field(answer):
         expect_close(answer(layers), wanted, f"receptive_field({layers})")
 
 
-@exercise(hint="If an entry survives with probability q, how large must it then be for its mean to stay the same?")
+@exercise(
+    hint="If an entry survives with probability q, how large must it then be for its mean to stay the same?",
+    tools=NUMPY,
+)
 def dropout(answer):
     x = np.random.default_rng(2).uniform(1, 2, (200, 100))
     for p in (0.5, 0.2, 0.9, 0.0):

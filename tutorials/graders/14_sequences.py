@@ -5,9 +5,12 @@ from scipy.special import log_expit, softmax
 
 import minigrad as mg
 from tutorials.grading import exercise, expect, expect_close, numbers, parts
+from tutorials.own_work import NUMPY
 
 
-@exercise(hint="Keep every state, then walk back. W was used at each step, and each use adds to its gradient.")
+@exercise(
+    hint="Keep every state, then walk back. W was used at each step, and each use adds to its gradient.", tools=NUMPY
+)
 def recurrent_gradient(answer):
     def loss(W, xs):
         return mg.sum(mg.scan(lambda h, x: (mg.tanh(h @ W + x), None), np.zeros(len(W)), xs)[0])
@@ -34,7 +37,10 @@ def row_by_row(queries, keys, values, mask):
     return result
 
 
-@exercise(hint="Which score gives the weight 0? Subtract each row's best allowed score, and mind a row that has none.")
+@exercise(
+    hint="Which score gives the weight 0? Subtract each row's best allowed score, and mind a row that has none.",
+    tools=NUMPY,
+)
 def attend(answer):
     rng = np.random.default_rng(1)
     causal = np.tril(np.ones((4, 4), bool))
