@@ -50,6 +50,16 @@ def test_the_lesson_suits_a_notebook_in_any_folder(lesson):
 
 
 @each_lesson
+def test_two_problems_on_paper_have_their_solutions(lesson):
+    text = (ROOT / "lessons" / lesson).read_text(encoding="utf-8")
+    problems = text.partition("# ## On paper")[2].partition("# ## ")[0]
+    title = text.splitlines()[1].removeprefix("# ")
+    solutions = (ROOT / "solutions" / "on_paper.md").read_text("utf-8").partition(f"#{title}\n")[2].partition("## ")[0]
+    for part in (problems, solutions):
+        assert re.findall(r"^(?:# )?(\d)\. ", part, re.MULTILINE) == ["1", "2"]
+
+
+@each_lesson
 def test_the_solution_passes(lesson):
     verdicts = grade(lesson, ROOT / "solutions" / lesson)
     assert len(verdicts) >= 3
@@ -69,7 +79,7 @@ def test_every_wrong_answer_fails_for_its_mathematics_in_the_handout_too(lesson,
     for verdict, sealed in zip(grade(lesson, WRONG / lesson), grade(lesson, WRONG / lesson, tmp_path), strict=True):
         assert sealed.problem == verdict.problem
         assert verdict.problem and verdict.started, verdict
-        for accident in ["has no function", ", raised ", "could not be used"]:
+        for accident in ["has no function", ", raised ", "could not be used", "to the library"]:
             assert accident not in verdict.problem, verdict
 
 

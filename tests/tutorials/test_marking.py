@@ -4,10 +4,12 @@ import csv
 import fcntl
 import os
 import time
+import zipfile
 
+import nbformat
 import pytest
 
-from tutorials import marking
+from tutorials import gradebook, marking, notebooks
 from tutorials.check import main
 from tutorials.grading import ROOT
 
@@ -59,7 +61,8 @@ def test_a_file_ends_with_its_children_whether_or_not_it_hangs(last_line, marks,
     child = "subprocess.Popen(['sleep', '120'], stdout=held)"
     (tmp_path / "a.py").write_text(second_does(f"{start}; {child}; {last_line}"), encoding="utf-8")
     got, notes = marking.mark(LESSON, tmp_path / "a.py", timeout=60 if marks[-1] else 4)
-    assert list(got.values()) == marks and notes == ([] if marks[-1] else ["ran out of time in backpropagate"])
+    assert [verdict.problem is None for verdict in got] == marks
+    assert notes == ([] if marks[-1] else ["ran out of time in backpropagate"])
     with lock.open() as free:
         for _ in range(200):  # a signal takes a moment to arrive
             try:
@@ -69,17 +72,45 @@ def test_a_file_ends_with_its_children_whether_or_not_it_hangs(last_line, marks,
     pytest.fail("the child still runs")
 
 
+def test_a_gradebook_and_feedback_for_folders_archives_and_notebooks(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    last = (ROOT / "solutions" / "15_curvature.py").read_text(encoding="utf-8")
+    with zipfile.ZipFile("ada.zip", "w") as ada:
+        ada.writestr("work/Untitled.ipynb", nbformat.writes(notebooks.notebook("15_curvature.py", last)))
+        ada.writestr("work/tutorials/graders/15_curvature.py", "def inverse_times(answer): pass")
+        ada.writestr("work/first.py", SOLUTION)
+        ada.writestr("work/old.py", second_does("pass"))
+    with zipfile.ZipFile("class.zip", "w") as whole:
+        whole.write("ada.zip", "class/ada.zip")
+        whole.writestr("class/=bob_01.py", second_does("1 / 0"))
+        whole.writestr("class/cy.zip", "cut short")
+
+    assert main(["01", "15", "--dir", "class.zip", "--csv", "marks.csv", "--feedback", "notes"]) == 1
+    assert read(tmp_path / "marks.csv") == [
+        ["student", "passed", "total", "01_graphs", "15_curvature"],
+        ["'=bob", "2", "8", "2", ""],
+        ["ada", "8", "8", "3", "5"],
+        ["cy", "0", "8", "", ""],
+    ]
+    notes = {path.stem: path.read_text("utf-8") for path in (tmp_path / "notes").iterdir()}
+    assert "ZeroDivisionError" in notes["=bob"] and "Hint:" in notes["=bob"] and "ada" not in notes["=bob"]
+    assert "first.py" in notes["ada"] and "cannot be unpacked" in notes["cy"]
+
+
 def test_names_stay_text(tmp_path):
     names = {"+1.py": "'+1.py", " @a.py": "' @a.py", "-2.py": "'-2.py", 'a;"b",c.py': 'a;"b",c.py'}
     names |= {"\t=a\n.py": r"\t=a\n.py", os.fsdecode(b"caf\xe9.py"): r"caf\udce9.py", "李.py": "李.py"}
-    marking.write_table(tmp_path / "t.csv", ["f"], {name: {"f": True} for name in names})
-    assert read(tmp_path / "t.csv")[1:] == [[name, "1", "1", "1"] for name in names.values()]
+    names |= {"007": "'007", "3-4": "'3-4", "1e5": "'1e5", "Ee": "Ee"}
+    gradebook.write_table(tmp_path / "t.csv", ["name", "mark"], [[name, 1] for name in names])
+    assert read(tmp_path / "t.csv")[1:] == [[name, "1"] for name in names.values()]
 
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("--dir .", "exactly one lesson"),
+        ("--dir .", "not a folder with"),
+        ("01 --dir a.py", "cannot be unpacked"),
+        ("01 --dir . --feedback a.py", "cannot write"),
         ("01 --dir lost", "not a folder with"),
         ("01 --dir . --timeout 0", "positive"),
         ("01 --dir . --csv lost/marks.csv", "cannot write"),

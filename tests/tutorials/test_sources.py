@@ -1,11 +1,12 @@
-"""Every row of docs/sources.md is whole, and what it names exists."""
+"""Every row of the map of the sources is whole, and what it names exists."""
 
 import pkgutil
 import re
 
 from tutorials.recording import CHECKOUT
 
-PAGE = (CHECKOUT / "docs" / "sources.md").read_text("utf-8").partition("## Where we depart")[0]
+(PATH,) = CHECKOUT.glob("docs/**/sources.md")
+PAGE = PATH.read_text("utf-8").partition("## Where we depart")[0]
 LINES = [line for line in PAGE.splitlines() if line.startswith("| ") and not line.startswith("| Result")]
 RESULTS, FUNCTIONS, TESTS, LESSONS = zip(*(line[2:-2].split(" | ") for line in LINES), strict=True)
 
@@ -28,8 +29,8 @@ def test_the_tests_exist():
 
 def test_the_lessons_have_the_sections():
     for test, cell in zip(TESTS, LESSONS):
-        number, path, heading = re.fullmatch(r"\[(\d+)\]\(\.\./(.+?)\): (.+)", cell).groups()
-        text = (CHECKOUT / path).read_text("utf-8")
+        number, path, heading = re.fullmatch(r"\[(\d+)\]\((.+?)\): (.+)", cell).groups()
+        text = (PATH.parent / path).read_text("utf-8")
         section = text.partition(f"# ## {heading}\n")[2].partition("# ## ")[0]
         assert f"# # {number}. " in text and section, cell
         assert test != "asserted in the lesson" or "assert " in section, cell

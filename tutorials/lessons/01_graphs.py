@@ -23,9 +23,10 @@ plt.rcParams.update({"figure.constrained_layout.use": True, "savefig.dpi": 120})
 # A `Tensor` holds a NumPy array. If it has `requires_grad=True`, whatever is computed from it also keeps the
 # operation that made it and that operation's inputs. Take
 #
-#     u = a·b,    v = u²,    y = v + u.
+# $$u = ab, \qquad v = u^2, \qquad y = v + u.$$
 #
 # In the picture, each node shows its value and, as "grad", the derivative of y with respect to that node.
+# Each arrow shows its local slope.
 
 # %%
 a = mg.Tensor(2.0, requires_grad=True, name="a")
@@ -35,7 +36,7 @@ v = mg.square(u)
 y = v + u
 u.name, v.name, y.name = "u", "v", "y"
 
-picture = mg.draw(y, grads=True)
+picture = mg.draw(y, grads=True, slopes=True)
 picture.write(OUT / "01_graph.png")
 picture
 
@@ -48,12 +49,24 @@ picture
 #
 # > The gradient of a node is the **sum**, over its uses, of the user's gradient times the local slope.
 #
-# `backward` runs it, and leaves the results in `.grad` of the leaves, the nodes that have no inputs.
+# **Proof.** Treat a node u as an input, and move it by ε. Only its users feel that directly, each by its local slope
+# times ε, and a user's gradient is by definition the rate at which it moves y. Differentiable functions add such
+# effects, up to terms smaller than ε. ∎
+#
+# `backward` runs the rule, and leaves the results in `.grad` of the leaves, the nodes that have no inputs.
 
 # %%
 y.backward()
 print(f"dy/da = {a.grad}, dy/db = {b.grad}")
 assert a.grad == 13 * 3 and b.grad == 13 * 2
+
+# %% [markdown]
+# Now watch it happen. Step forward through the values and then backward through the gradients, and predict each number
+# before it appears.
+
+# %%
+picture.write(OUT / "01_steps.html")
+picture.explore()
 
 # %% [markdown]
 # ## The order matters
@@ -220,6 +233,36 @@ fig.savefig(OUT / "01_heron.png")
 # With a tight tolerance we get the derivative of √x, though nobody supplied it. With a loose one we get the exact
 # derivative of a poor approximation, which jumps where the number of rounds changes. Autodiff differentiates the
 # program that you wrote, not the function that you meant.
+#
+# ## At a kink
+#
+# The chain rule needs each operation to be differentiable at the value that it meets. At 0, |x| and relu(x) are not.
+# The engine then uses a convention: their slope there is 0, and a tie in `maximum` gives half to each side. It
+# multiplies and adds these as usual, so the result need not be a slope of your function at all. Here are three programs
+# for the one smooth function f(x) = x.
+
+# %%
+programs = {
+    "x": lambda x: x,
+    "relu(x) − relu(−x)": lambda x: mg.relu(x) - mg.relu(-x),
+    "x + 7(relu(x) − maximum(x, 0))": lambda x: x + 7 * (mg.relu(x) - mg.maximum(x, 0)),
+}
+for name, program in programs.items():
+    print(f"{name:31} slope at 0: {mg.grad(program)(0.0):4g}, and at 1e-9: {mg.grad(program)(1e-9):g}")
+    assert mg.grad(program)(1e-9) == mg.grad(program)(-1e-9) == 1
+assert [mg.grad(program)(0.0) for program in programs.values()] == [1, 0, -2.5]
+
+# %% [markdown]
+# At the kink we can get any number that we like, and right beside it every program is right. Random weights almost
+# never land on one. Round numbers do: a relu network that starts at zero gets no gradient in its hidden layers, and
+# never leaves.
+#
+# ## On paper
+#
+# 1. Draw the graph of y = x·x·x as two products, and run the backward pass at x = 2. How many terms does the gradient
+#    of x add up?
+# 2. Show that the derivative of the output in a leaf is the sum, over all paths between them, of the product of the
+#    local slopes along the path.
 #
 # ## Exercises
 #

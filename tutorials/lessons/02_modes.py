@@ -42,8 +42,14 @@ print("two forward sweeps:", np.array(by_forward))
 assert np.allclose(forward(a, b, 0.3, -2.0), mg.jvp(f, (a, b), (0.3, -2.0)))
 
 # %% [markdown]
-# One sweep gives the slope in one direction, so the gradient took two.
-#
+# One sweep gives the slope in one direction, so the gradient took two. Here is the first, for (da, db) = (1, 0).
+
+# %%
+picture = mg.draw(f, a, b, tangents=(1.0, 0.0))
+picture.write(OUT / "02_forward.png")
+picture
+
+# %% [markdown]
 # ## Reverse mode, by hand
 #
 # Now run the program first, keep its values, and go back through it. Beside each value we carry the derivative of
@@ -80,6 +86,10 @@ picture
 # A sweep in either direction does a bounded amount of work for each operation, so it costs a small multiple of f.
 # For f from d inputs to m outputs, a forward sweep gives one **column** of the m × d Jacobian, and a reverse sweep
 # one **row**. So the whole Jacobian takes d sweeps forward, or m in reverse.
+#
+# **Proof.** Let operation i take the tangents of its inputs to that of its result by the matrix Aᵢ, which leaves all
+# other tangents alone. Then Jv = Aₙ⋯A₁v, and Jᵀw = A₁ᵀ⋯Aₙᵀw. Each product applies every Aᵢ once, and a matrix costs as
+# much to apply as its transpose: one multiplication for each arrow. ∎
 #
 # To see it, we count every sine and cosine that is evaluated, in a function with one output and in one with one input.
 
@@ -170,7 +180,7 @@ fig.savefig(OUT / "02_differences.png")
 #
 # A loss is usually a composition G(F(x)) of a model F and a convex misfit G. With J the Jacobian of F,
 #
-#     ∇²(G∘F) = Jᵀ ∇²G J + Σᵢ ∂ᵢG ∇²Fᵢ.
+# $$\nabla^2 (G \circ F) = J^\top \nabla^2 G\, J + \sum_i \partial_i G\, \nabla^2 F_i.$$
 #
 # The first term, the Gauss-Newton matrix, has no negative eigenvalue. Any negative curvature comes from the second,
 # which is the model's own bending, weighted by the misfit. Here F is a network with three tanh units.
@@ -249,6 +259,12 @@ fig.savefig(OUT / "02_taylor.png")
 
 # %% [markdown]
 # For an operation that is not elementwise, `mg.custom_vjp(f, pullback)` takes the reverse rule.
+#
+# ## On paper
+#
+# 1. Derive the reverse rule of C = AB for matrices: given the cotangent of C, find those of A and B.
+# 2. A program goes from 1,000 inputs to 1 number, and from that number to 1,000 outputs. How many sweeps does its
+#    Jacobian take in each mode? Find a way to get it with two.
 #
 # ## Exercises
 #

@@ -84,6 +84,14 @@ picture.write(OUT / "03_network.png")
 picture
 
 # %% [markdown]
+# Here is its loss, to explore. Click the network to enter it, and a node to see its values and its gradient.
+
+# %%
+picture = mg.draw(lambda network: loss(network, X, y), network, grads=True)
+picture.write(OUT / "03_loss.html")
+picture.explore()
+
+# %% [markdown]
 # ## The training loop
 #
 # Each round clears the old gradients (lesson 1 says why), records the loss, sweeps back, and takes a step. Adam is
@@ -184,7 +192,19 @@ ax.legend(loc="center right", bbox_to_anchor=(1, 0.72))
 ax.figure.savefig(OUT / "03_digits.png")
 
 # %% [markdown]
-# The gap between those curves is the subject of lesson 5. Last, always look at what a model gets wrong.
+# The gap between those curves is the subject of lesson 5.
+#
+# We cannot see a loss in 4,810 dimensions, but we can see slices of it. The first is the plane in which the run moved
+# most. The second has two random directions, along which each unit's weights move in proportion to their length.
+
+# %%
+fig, (left, right) = plt.subplots(1, 2, figsize=(11, 4.2))
+result.plot_path(left).set_title("The path of training")
+optim.plot_landscape(result.problem, result.x, right).set_title("Around the trained weights")
+fig.savefig(OUT / "03_landscape.png")
+
+# %% [markdown]
+# Last, always look at what a model gets wrong.
 
 # %%
 mistakes = np.flatnonzero(guesses != y_test)[:8]
@@ -196,6 +216,13 @@ fig.suptitle("Some of the held-out digits that the network gets wrong")
 fig.savefig(OUT / "03_mistakes.png")
 
 # %% [markdown]
+# ## On paper
+#
+# 1. Show that the gradient of the cross-entropy in the scores z is softmax(z) minus the indicator of the true class.
+#    Why do its entries add up to 0?
+# 2. Two hidden units start with equal incoming weights, equal biases and equal outgoing weights. Prove that gradient
+#    descent keeps them equal.
+#
 # ## Exercises
 #
 # Write a cross-entropy that cannot overflow, a network's backward pass, starting weights for a deep network, and a

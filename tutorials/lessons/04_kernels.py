@@ -236,6 +236,13 @@ fig.savefig(OUT / "04_loop.png")
 # %% [markdown]
 # `optim.minimize` does the last of these for you, with your own loss and your own update rule.
 #
+# ## On paper
+#
+# 1. For sum(exp(x)·y + y) on vectors of n numbers, count the numbers that are read from memory and written to it, with
+#    one loop for each operation and with one fused loop.
+# 2. Why can x/sum(x) not be computed in one pass that stores nothing? Find a way to compute log Σ exp(xᵢ) in one pass,
+#    without overflow.
+#
 # ## Exercises
 #
 # Make a branch and a loop fit for `jit`, then write two passes of a compiler: sharing repeated work, and reusing

@@ -59,11 +59,13 @@ fig.savefig(OUT / "05_mean.png")
 # ## Three errors
 #
 # In general we choose a class of models, draw a sample, and run an optimizer for a while. Each of the three costs
-# something. With R* the least risk of any function at all, θ̂ the minimizer of Rₙ, and θ what the optimizer returns,
+# something. With R\* the least risk of any function at all, θ̂ the minimizer of Rₙ, and θ what the optimizer returns,
 #
-#     R(θ) − R*  =  min R − R*       approximation: the class is too small
-#                +  R(θ̂) − min R     estimation: the sample is too small
-#                +  R(θ) − R(θ̂)      optimization: we stopped early
+# $$R(\theta) - R^* = \underbrace{\min R - R^*}_{\text{approximation}} +
+#   \underbrace{R(\hat\theta) - \min R}_{\text{estimation}} +
+#   \underbrace{R(\theta) - R(\hat\theta)}_{\text{optimization}}.$$
+#
+# The class is too small, the sample is too small, and we stopped early.
 #
 # To see them, we need a problem whose population risk is known. Let x be uniform on [0, 1], and y = Σⱼ cⱼφⱼ(x) plus
 # noise of deviation σ, with φⱼ(x) = √2·cos(πjx). These features are orthonormal, so for the loss
@@ -126,7 +128,7 @@ fig.savefig(OUT / "05_errors.png")
 # the **uniform deviation**, sup (R − Rₙ) over the class. There is a way to gauge it without knowing R. Give each
 # example a random sign sᵢ = ±1, and ask how well the class can line its losses up with pure noise:
 #
-#     Radₙ = E sup (1/n) Σᵢ sᵢ·lossᵢ(θ).
+# $$\text{Rad}_n = \mathbb E \sup_\theta \frac1n \sum_i s_i\, \text{loss}_i(\theta).$$
 #
 # The expected uniform deviation is at most 2·Radₙ. The reason is that R is the mean of Rₙ over a second, imaginary
 # sample, and that swapping examples between two samples changes nothing but signs. For a loss in [0, 1], it follows
@@ -178,6 +180,42 @@ fig.savefig(OUT / "05_rademacher.png")
 # For least squares no signs are needed. Rₙ − R is a quadratic in θ, whose coefficients are the errors of three sample
 # means: of φφᵀ, yφ and y². Each is of order 1/√n, and so is the uniform deviation over any ball ‖θ‖ ≤ c.
 #
+# ## Risk under a constraint
+#
+# Dropping features is one way to shrink a class. Another keeps them all, and minimizes Rₙ subject to ‖θ‖ ≤ ρ. If the
+# features have ‖φ‖ ≤ B and the loss has a slope of at most G in the prediction, then Radₙ ≤ GBρ/√n, whatever the
+# dimension.
+#
+# **Proof.** The slope costs a factor G (the contraction lemma, which we take on trust). What is left is the supremum of
+# ⟨θ, Σsᵢφᵢ⟩/n over the ball, which is ρ‖Σsᵢφᵢ‖/n. The signs are independent, so the mean square of that norm is Σ‖φᵢ‖²
+# ≤ nB². ∎
+#
+# So the radius trades approximation for estimation, as d did. And a constraint is a penalty in disguise. At a minimizer
+# on the sphere, the gradient must point straight inwards, ∇Rₙ(θ) = −λθ with λ ≥ 0, which says that θ also minimizes the
+# convex function Rₙ + λ‖θ‖²/2.
+
+# %%
+x, y = draw_sample(60)
+Phi = features(x, 40)
+radii = np.geomspace(0.2, 1.6, 8)
+excess = []
+for radius in radii:
+    problem = optim.LinearSum(optim.losses.squared, Phi, y, penalty=optim.Ball(radius))
+    theta = optim.minimize(problem, np.zeros(40), steps=20_000, tol=1e-7).x
+    excess.append((np.sum((theta - c[:40]) ** 2) + np.sum(c[40:] ** 2)) / 2)
+    strength = -theta @ Phi.T @ (Phi @ theta - y) / len(y) / (theta @ theta)  # λ
+    ridge = np.linalg.solve(Phi.T @ Phi / len(y) + strength * np.eye(40), Phi.T @ y / len(y))
+    assert strength > -1e-6 and np.allclose(theta, ridge, atol=1e-4)
+assert min(excess) < min(excess[0], excess[-1]) / 1.5
+
+fig, ax = plt.subplots(figsize=(6.5, 4))
+ax.plot(radii, excess, "o-", label="the minimizer in the ball")
+ax.axvline(np.linalg.norm(c), color="k", linestyle="--", linewidth=1, label="the length of the truth")
+ax.set(xlabel="radius ρ", ylabel="excess risk", title="40 features and 60 rows, under a constraint")
+ax.legend()
+fig.savefig(OUT / "05_constraint.png")
+
+# %% [markdown]
 # ## When to stop optimizing
 #
 # An optimizer sees only Rₙ, and can push Rₙ(θ) − min Rₙ down to rounding. But once that gap is below the estimation
@@ -216,6 +254,11 @@ fig.savefig(OUT / "05_stopping.png")
 #
 # So an accuracy of order 1/√n in general, or d/n for least squares, is all that learning asks of an optimizer. That is
 # the case for the cheap, rough steps of stochastic gradient descent in lesson 8.
+#
+# ## On paper
+#
+# 1. Prove that the estimation error R(θ̂) − min R is at most 2·sup |R − Rₙ|.
+# 2. Show that the training loss flatters: E min Rₙ ≤ min R. By how much does it, for the mean of the first section?
 #
 # ## Exercises
 #

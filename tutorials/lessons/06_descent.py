@@ -80,7 +80,10 @@ fig.savefig(OUT / "06_flow.png")
 # changes by at most L times the distance moved. Then f lies below the parabola of curvature L that touches it at x,
 # and putting one step into that parabola gives the descent lemma:
 #
-#     f(x − γ∇f(x)) ≤ f(x) − γ(1 − γL/2)·‖∇f(x)‖².
+# $$f(x - \gamma \nabla f(x)) \le f(x) - \gamma (1 - \gamma L/2)\, \|\nabla f(x)\|^2.$$
+#
+# **Proof.** Along a move v, the slope ⟨∇f(x + tv), v⟩ exceeds its first value by at most tL‖v‖². Integrate over t from
+# 0 to 1 to get f(x + v) ≤ f(x) + ⟨∇f(x), v⟩ + L‖v‖²/2, and take v = −γ∇f(x). ∎
 #
 # Any γ < 2/L makes progress, and γ = 1/L guarantees the most. The limit is real. On the bowl, a step multiplies each
 # coordinate by 1 − γ·curvature: the flattest direction, of curvature μ, wants a long step, and the steepest, of
@@ -177,11 +180,103 @@ fig.savefig(OUT / "06_bounds.png")
 # With x = x\*, B is the gap at z. The last row then says that the gap grows at least as the squared distance, and that
 # a large gap needs a large gradient. The second of these is worth a name, and it implies the first.
 #
+# ## Do the iterates converge?
+#
+# A gap that closes does not yet say that xₖ settles: it might wander along a flat bottom for ever. For a convex f that
+# has a minimizer, and γ ≤ 1/L, it does settle. One inequality gives both that and the rate above.
+#
+# **Proof.** Let g = ∇f(xₖ), and let x\* be any minimizer. The descent lemma gives f(xₖ₊₁) ≤ f(xₖ) − γ‖g‖²/2, and
+# convexity gives Δₖ ≤ ⟨g, xₖ − x\*⟩. Add them, and complete the square:
+#
+# $$2\gamma \Delta_{k+1} \le \|x_k - x^*\|^2 - \|x_{k+1} - x^*\|^2.$$
+#
+# The right sides add up to at most D², and the gaps only fall, so 2γkΔₖ ≤ D². And as the left side is not negative, no
+# step moves away from *any* minimizer. So the iterates are bounded, and some of them tend to a point z, where the gap
+# must be 0. Now take x\* = z. The distance to it never grows, and comes as near to 0 as we like, so xₖ → z. ∎
+#
+# Here the minimizers fill a triangle. We watch the distance to each of its corners.
+
+# %%
+sides, offsets = np.array([[-1.0, 0.0], [0.0, -1.0], [0.6, 0.8]]), np.array([0.0, 0.0, 2.4])
+corners = np.array([[0.0, 0.0], [4.0, 0.0], [0.0, 3.0]])
+
+
+def trespass(x):
+    return mg.sum(mg.relu(sides @ x - offsets) ** 2) / 2  # convex, with L = 2
+
+
+fig, (left, right) = plt.subplots(1, 2, figsize=(10.5, 4))
+run = optim.minimize(trespass, [7.0, -3.0], optim.GD(0.5), steps=250, tol=0, record=range(251))
+path = run.history["x"]
+distances = np.linalg.norm(path[:, None] - corners, axis=2)
+assert np.all(np.diff(distances, axis=0) <= 1e-12) and np.ptp(path[-20:], axis=0).max() < 1e-6
+
+contours(left, trespass, np.linspace(-1, 8, 60), np.linspace(-4, 4, 60), np.linspace(0.3, 4, 9) ** 2 / 2)
+left.fill(*corners.T, color="C2", alpha=0.3, label="the minimizers")
+left.plot(*path.T, ".-")
+left.set(title="One limit among many minimizers")
+left.legend()
+right.plot(distances[:30], label=[f"to ({a:g}, {b:g})" for a, b in corners])
+right.set(xlabel="steps k", ylabel="distance", title="No corner ever gets further away")
+right.legend()
+fig.savefig(OUT / "06_iterates.png")
+
+# %% [markdown]
+# ## Critical points and saddles
+#
+# Without convexity, the iterates of a bounded run still approach the **critical set**, where ∇f = 0: their distance to
+# it tends to 0.
+#
+# **Proof.** By the descent lemma Σ‖∇f(xₖ)‖² is finite, so the gradient tends to 0. If infinitely many iterates kept a
+# distance ε from the critical set, some of them would tend to a point at that distance. But ∇f is continuous, so it
+# would vanish there. ∎
+#
+# A critical point need not be a minimum. At a **strict saddle** the Hessian has an eigenvalue −λ < 0. A step multiplies
+# the offset along that direction by 1 + γλ, so an offset ε escapes in about log(1/ε)/log(1 + γλ) steps, and only a
+# start with no offset at all is caught. At a **flat saddle** the Hessian has no negative eigenvalue, though f goes
+# lower nearby. That can catch a whole region of starts: on x³/3, every small x₀ > 0 creeps towards 0 as 1/(γk).
+
+
+# %%
+def wells(x):
+    return x[0] ** 2 / 2 + (x[1] ** 2 - 1) ** 2 / 4  # minima at (0, ±1), and a strict saddle at 0 with λ = 1
+
+
+def ledge(x):
+    return x[0] ** 2 / 2 + x[1] ** 3 / 3  # a flat saddle at 0
+
+
+critical = np.array([[0.0, -1.0], [0.0, 0.0], [0.0, 1.0]])
+fig, axes = plt.subplots(1, 3, figsize=(13, 4))
+for offset in (0, 1e-8, 1e-2):
+    path = descend(wells, [1.5, offset], 0.2, 160)["x"]
+    distance = np.linalg.norm(path[:, None] - critical, axis=2).min(axis=1)
+    axes[1].semilogy(distance, "-" if offset else "k:", zorder=2 if offset else 3, label=f"offset {offset:g}")
+    assert distance[-1] < 1e-6
+    if offset:
+        assert abs(np.argmax(path[:, 1] > 0.5) - np.log(0.5 / offset) / np.log(1.2)) < 3
+    else:
+        assert np.allclose(path[-1], 0)
+axes[1].set(xlabel="steps k", ylabel="distance to the critical set", title="It lingers, unless it is caught")
+axes[1].legend()
+
+escaped = optim.minimize(wells, [1.5, 1e-3], optim.GD(0.2), steps=100, tol=0, record=101)
+escaped.plot_path(axes[0])
+caught = optim.minimize(ledge, [1.5, 1.0], optim.GD(0.2), steps=500, tol=0, record=range(501))
+caught.plot_path(axes[2])
+assert (
+    np.isclose(caught.x[1], 1 / (0.2 * 500), rtol=0.05) and np.linalg.eigvalsh(mg.hessian(ledge)(np.zeros(2)))[0] == 0
+)
+axes[0].set_title("A strict saddle lets go")
+axes[2].set_title("A flat saddle holds on")
+fig.savefig(OUT / "06_saddles.png")
+
+# %% [markdown]
 # ## The Łojasiewicz condition
 #
 # For a geometric rate we need the gradient to be large wherever the gap is:
 #
-#     ‖∇f(x)‖² ≥ 2μ·(f(x) − min f).
+# $$\|\nabla f(x)\|^2 \ge 2\mu\, (f(x) - \min f).$$
 #
 # This is the Polyak-Łojasiewicz condition. Put it into the descent lemma with γ = 1/L, and each step removes a share
 # μ/L of the gap: Δₖ ≤ (1 − μ/L)ᵏΔ₀. A curvature of at least μ everywhere, or strong convexity, implies it. But it asks
@@ -260,6 +355,12 @@ print(f"steps to a gradient of 0.001: {fixed.steps:,} with γ = {safe:.4f}, and 
 assert fixed.success and searched.success and 10 * searched.steps < fixed.steps
 
 # %% [markdown]
+# ## On paper
+#
+# 1. On a quadratic with curvatures between μ and L, find the constant step with the best worst-case factor, and that
+#    factor.
+# 2. Prove that a μ-strongly convex function satisfies ‖∇f‖² ≥ 2μ(f − min f).
+#
 # ## Exercises
 #
 # Find L for logistic regression and μ for a problem with many minimizers, solve a flow exactly, and write the

@@ -222,6 +222,12 @@ assert np.all(relative_gaps["Nesterov"] < 4 * floor)
 # Note the small print: the dimension must exceed the number of steps. With many more steps than dimensions, methods
 # that learn the curvature, such as `optim.LBFGS`, win easily.
 #
+# ## On paper
+#
+# 1. Differentiate the energy E(t) along the equation with α = 3, and confirm the derivative that the lesson states.
+# 2. A ball with constant friction obeys ẍ + aẋ + μx = 0. Which a brings it to rest fastest, and at what rate? Compare
+#    with the flow ẋ = −μx, for a small μ.
+#
 # ## Exercises
 #
 # In `tutorials/exercises/07_inertia.py` you write the method, work out its exact rate on a quadratic, restart it, and

@@ -247,6 +247,10 @@ for name, run in runs.items():
 #
 # $$\mathbb E \Delta \le \frac{D^2 + \sigma^2 \sum_i \gamma_i^2}{2 \sum_i \gamma_i}, \qquad D = \|x_0 - x^*\|.$$
 #
+# **Proof.** Expand E‖xᵢ₊₁ − x\*‖². For γᵢ ≤ 1/L the term γᵢ²‖∇f‖² eats at most half of the gain 2γᵢ⟨∇f, xᵢ − x\*⟩,
+# which is at least 2γᵢΔᵢ. So γᵢEΔᵢ is at most the fall in the squared distance, plus γᵢ²σ². Add these up, and apply
+# Jensen's inequality. That gives the bound up to a factor 2, which a sharper count removes. ∎
+#
 # We try it on √(1 + x²) − 1, which is convex and 1-smooth, but almost straight far from 0.
 
 
@@ -274,6 +278,47 @@ assert np.all(gaps <= promised) and hasty[-1] > promised[-1]
 # The steps 0.9/(k + 1) add up to less than 8 here, and the start is 10 away. The weighted average keeps its promise,
 # though it pays for remembering the early iterates. Lesson 10 comes back to averaging.
 #
+# ## Every run settles
+#
+# For convex f, more is true than a small gap on average. If f is L-smooth and has a minimizer, Σγₖ = ∞ and Σγₖ² < ∞,
+# then with probability 1 the iterates themselves converge to a minimizer. Which one is left to chance.
+#
+# **Proof.** Let rₖ = ‖xₖ − x\*‖² for a minimizer x\*, and expand one step. The noise has mean 0, convexity gives
+# ⟨∇f(xₖ), xₖ − x\*⟩ ≥ Δₖ, and smoothness gives ‖∇f(xₖ)‖² ≤ L²rₖ. So
+#
+# $$\mathbb E\, r_{k+1} \le (1 + L^2 \gamma_k^2)\, r_k - 2\gamma_k \Delta_k + \gamma_k^2 \sigma^2.$$
+#
+# By Robbins and Siegmund, rₖ has a limit and ΣγₖΔₖ is finite. That holds at once for a countable dense set of
+# minimizers, and so for all. The run is then bounded, and as Σγₖ = ∞, some of its iterates tend to a minimizer z. The
+# distance to z has a limit, which can only be 0. ∎
+#
+# Here every point of [−1, 1] is a minimizer. The second rule has Σγₖ² = ∞: its gap closes too, but it never stops
+# wandering.
+
+
+# %%
+def tub(x):
+    return (mg.relu(abs(x) - 1) ** 2).sum() / 2
+
+
+fig, axes = plt.subplots(1, 2, figsize=(10, 3.8), sharey=True)
+record = np.unique(np.geomspace(1, 10_000, 200).astype(int))
+wandering = []
+for ax, exponent in zip(axes, [0.8, 0.4]):
+    method = optim.SGD(power(0.9, exponent))
+    path = optim.minimize(optim.Noisy(tub, 1.0), np.full(20, 2.0), method, steps=10_000, record=record).history["x"][1:]
+    wandering.append(np.ptp(path[record > 5000], axis=0).mean())
+    assert abs(path[-1]).max() < 1.3 and np.ptp(path[-1]) > 0.5
+    ax.axhspan(-1, 1, color="0.92")
+    ax.semilogx(record, path, linewidth=0.7)
+    ax.set(xlabel="step k", title=f"γₖ = 0.9/(k + 1)^{exponent}")
+axes[0].set_ylabel("xₖ in twenty runs; minimizers in grey")
+fig.savefig(OUT / "08_iterates.png")
+
+print("range of a run over its second half:", np.round(wandering, 2))
+assert wandering[0] < 0.15 and wandering[1] > 1
+
+# %% [markdown]
 # ## Online learning
 #
 # So far only the final answer was judged. An online learner is judged all along: it commits to xᵢ₋₁, then meets the
@@ -462,6 +507,13 @@ assert all(runs[name].value < runs["SGD"].value / 20 for name in ["AdaGrad", "Ad
 # SGD fits the large columns at once, and has hardly begun on the small ones. The other three move every weight at a
 # similar pace. Their order among themselves depends on the steps that we chose. And they only rescale the axes: a
 # narrow valley that runs diagonally, as correlated columns make, is as hard for them as for SGD.
+#
+# ## On paper
+#
+# 1. Run SGD on (x − z)²/2 with the steps γₖ = 1/(k + 1), from any start. Prove that xₖ is the mean of the first k
+#    observations.
+# 2. Find the exact floor of the expected gap for a constant step γ on f = μx²/2, with noise of variance σ². When does
+#    it equal the lesson's bound?
 #
 # ## Exercises
 #

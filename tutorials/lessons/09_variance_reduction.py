@@ -67,8 +67,12 @@ assert np.isclose(left_over, predicted, rtol=0.15)
 #
 # SVRG and SAGA are unbiased. SAG trusts the news n times less, which trades variance for bias.
 #
-# If every row is L_max-smooth, the variance of SVRG's estimate is at most L_max²‖x − x̃‖². This starts a virtuous
-# circle: as the iterates settle, the noise falls, which lets them settle further. Let us watch it on a logistic
+# If every row is L_max-smooth, the variance of SVRG's estimate is at most L_max²‖x − x̃‖².
+#
+# **Proof.** The term ∇f(x̃) is the same for every row, so it adds no variance. The variance of the rest is at most its
+# mean square, and ‖∇fⱼ(x) − ∇fⱼ(x̃)‖ ≤ L_max‖x − x̃‖ for each j. ∎
+#
+# So as the iterates settle, the noise falls, which lets them settle further. Let us watch that circle on a logistic
 # regression of the breast cancer data. `vmap` gives the gradients of all rows at once, so the variance over j is exact.
 
 # %%
@@ -229,6 +233,11 @@ assert runs["SAG, 1/L_max"].grad_norm > 10 * runs["SAG, 1/(16 L_max)"].grad_norm
 # A table of n gradients holds n·d numbers. But in a linear model ∇fⱼ is a number times row j, so on a `LinearSum` SAGA
 # and SAG store only that number. There, use SAGA. For any other `FiniteSum`, SVRG needs just two more vectors. And
 # remember lesson 5: if one pass of SGD already reaches the estimation error, ten more digits buy nothing.
+#
+# ## On paper
+#
+# 1. Find the c that minimizes the variance of A − c(B − EB), and show that it leaves the share 1 − ρ².
+# 2. Show that SAGA's estimate is unbiased for any table, and find the expectation of SAG's.
 #
 # ## Exercises
 #

@@ -48,6 +48,10 @@ def risks(problem, spectrum, method, start, n):
 #
 # $$\mathbb E\, \text{risk}(\bar\theta_n) \le \frac{4\sigma^2 d}{n} + \frac{4 D^2}{\gamma n}.$$
 #
+# The reason shows if we replace xxᵀ by its mean Σ. Add up n steps: the errors telescope, and leave Σē = (e₀ −
+# eₙ)/(γn) + mean(εx) for the mean error ē. Multiply by Σ^(−½). The last term then has the mean square σ²d/n, with no γ
+# in it. Without noise, a direction with the eigenvalue λ has |ē| ≤ |e₀|·min(1, 1/(γλn)), and so λē² ≤ e₀²/(γn).
+#
 # The least eigenvalue of Σ appears nowhere. And γ is absent from the variance term, so the longest safe step is the
 # best one for this bound.
 
@@ -224,6 +228,13 @@ assert coverage["textbook"] < 0.85 and min(coverage["sandwich"], coverage["rando
 
 # %% [markdown]
 # Random scaling pays for its single pass with intervals that are wider on average, and uneven.
+#
+# ## On paper
+#
+# 1. In one dimension, let eₖ = (1 − γλ)eₖ₋₁ + γξₖ, with independent noises of variance s². Show that n times the
+#    variance of the mean of e₁, …, eₙ tends to s²/λ², whatever the stable step γ.
+# 2. For least squares, suppose that the noise ε is independent of x. Show that the sandwich is then σ²Σ⁻¹/n, and that
+#    the excess risk is σ²d/n.
 #
 # ## Exercises
 #

@@ -12,6 +12,7 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 import numpy as np
 
+import optim
 from models import KernelRegressor
 from models.kernels import Gaussian, Min, PeriodicSpline, accelerated_step, averaged_step, eigenvalue_decay, online_step
 
@@ -75,6 +76,40 @@ axes[0].legend()
 fig.savefig(OUT / "11_fits.png")
 
 assert found[1] < min(found[0], found[2])
+
+# %% [markdown]
+# ## The representer theorem
+#
+# SGD stays in the span of the n bumps, and loses nothing by it. For any loss that sees g only through g(x₁), …, g(xₙ),
+# and any λ > 0, every minimizer of the loss plus λ‖g‖²/2 lies in that span.
+#
+# **Proof.** Split g into its projection on the span and a remainder h at right angles to it. Then h(xᵢ) = ⟨h, K(xᵢ,
+# ·)⟩ = 0, so h changes no prediction on the data. It only adds λ‖h‖²/2, so a minimizer has h = 0. ∎
+#
+# To test it, we need a space that we can search whole. Take the functions ⟨w, φ(x)⟩ of 60 waves φ, whose kernel is
+# ⟨φ(x), φ(x′)⟩ and whose norm is ‖w‖. We fit 8 rows with a loss that is not a square, from a random start.
+
+# %%
+frequencies = np.arange(1, 31)
+few_X, few_y = sample(target, 8, seed=1)
+angles = 2 * np.pi * few_X * frequencies
+waves = np.hstack([np.cos(angles) / frequencies, np.sin(angles) / frequencies])  # row i is the bump of xᵢ
+
+
+def penalized(w):
+    return np.log(np.cosh(10 * (waves @ w - few_y))).mean() + 0.1 * (w @ w) / 2
+
+
+def outside_the_span(w):
+    return np.linalg.norm(w - waves.T @ np.linalg.lstsq(waves.T, w)[0]) / np.linalg.norm(w)
+
+
+first = np.random.default_rng(0).standard_normal(60)
+last = optim.minimize(penalized, first, optim.LBFGS()).x
+print(
+    f"share of w outside the span: {outside_the_span(first):.2f} at the start, {outside_the_span(last):.0e} at the end"
+)
+assert outside_the_span(first) > 0.8 and outside_the_span(last) < 1e-4
 
 # %% [markdown]
 # ## Two numbers
@@ -324,6 +359,12 @@ assert risks[0] > risks[1] > risks[2]
 #
 # In practice a and r are unknown too, and one pass is the cheapest fit, not the most accurate. By default
 # `KernelRegressor` solves a ridge regression, with a penalty chosen by cross-validation.
+#
+# ## On paper
+#
+# 1. Use the representer theorem to show that the minimizer of Σ(g(xᵢ) − yᵢ)²/(2n) + λ‖g‖²/2 has the coefficients (K +
+#    nλI)⁻¹y, where K is the kernel matrix.
+# 2. Balance the variance (γn)^(1/a)/n against the bias (γn)^(−2r), and derive the step and the rate of the lesson.
 #
 # ## Exercises
 #

@@ -43,6 +43,10 @@ stream = optim.Stream(loss, sample)  # a logistic regression whose optimum θ* i
 # draws them together. If the rows are L-smooth, their mean is μ-strongly convex, and γ < 1/L, a step multiplies the
 # expected squared distance by at most 1 − 2μγ(1 − γL).
 #
+# **Proof.** Let u be the difference of the chains, and v that of their gradients on the drawn row. A step turns ‖u‖²
+# into ‖u‖² − 2γ⟨u, v⟩ + γ²‖v‖². A smooth convex row has ‖v‖² ≤ L⟨u, v⟩, so the step takes off at least 2γ(1 − γL)⟨u,
+# v⟩. And over the rows, the mean of ⟨u, v⟩ is at least μ‖u‖². ∎
+#
 # Now imagine that the second chain was started in the stationary distribution, where it stays for ever. The first one
 # closes in on it, so its own distribution tends to the stationary one at that rate (in squared Wasserstein distance).
 # For this experiment we fix 200 rows and add a penalty, which gives a μ that holds everywhere.
@@ -253,6 +257,13 @@ assert misses["Richardson, 3 chains"] < 2 * sampling_error[-1]
 # Each curve stops at its own floor: √γ for the last iterate, γ for the average, and γ² for two chains. With three, the
 # floor is still below what two million rows can resolve. (The statistical limit is a root mean square over all runs, so
 # a single run may dip under it.)
+#
+# ## On paper
+#
+# 1. In one dimension, let f″ = h and f‴ = t at the optimum, and let the noise have the variance C. Find S and Δ. What
+#    are they for f(x) = eˣ − x?
+# 2. If the two chains of Richardson's method read independent rows, and each average has the variance v, what is the
+#    variance of their combination? What if their errors are equal?
 #
 # ## Exercises
 #

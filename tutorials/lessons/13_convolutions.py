@@ -237,6 +237,12 @@ assert scores["convolutional"] > 0.93 and scores["dense"] < 0.8
 # The dense network must learn each digit anew at each place, from fewer than three examples of it there. The
 # convolutional one learns from all the places at once.
 #
+# ## On paper
+#
+# 1. Derive the lesson's formula for the expected squared loss under dropout.
+# 2. Suppose that f(cw) = f(w) for all c > 0, as behind batch norm. Prove that ⟨∇f(w), w⟩ = 0, that ∇f(cw) = ∇f(w)/c,
+#    and that a step of gradient descent never shortens w.
+#
 # ## Exercises
 #
 # In `tutorials/exercises/13_convolutions.py` you write a convolution and its reverse rule, work out how far a stack of

@@ -212,6 +212,12 @@ assert right_answers["two GRUs"][0] > 0.9 and right_answers["two GRUs"][-1] < 0.
 # grows as the square of the length, and its table of positions ends at 12, while a recurrence reads a stream of any
 # length in a fixed memory.
 #
+# ## On paper
+#
+# 1. For h ← tanh(hW + x), prove that the gradient through t steps has a norm of at most sᵗ times the last cotangent's,
+#    where s is the largest singular value of W. Does s > 1 make it explode?
+# 2. Prove that attention without a mask or positions commutes with any shuffle of the positions.
+#
 # ## Exercises
 #
 # In `tutorials/exercises/14_sequences.py` you write the backward pass through time, set a gate for a given memory,
