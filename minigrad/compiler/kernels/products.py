@@ -19,7 +19,7 @@ from minigrad.compiler.cpu import ir
 from minigrad.compiler.cpu.arithmetic import fma
 from minigrad.compiler.cpu.ir import INT64, Kernel, Pointer, Value
 from minigrad.compiler.cpu.target import target
-from minigrad.compiler.kernels.loops import FusedLoop, merged_axes
+from minigrad.compiler.kernels.loops import INLINED_SIZE, FusedLoop, merged_axes
 from minigrad.compiler.kernels.moves import copy
 from minigrad.compiler.kernels.steps import Cut, Step
 from minigrad.compiler.kernels.views import View
@@ -28,6 +28,7 @@ from minigrad.ops.base import OPS
 
 PANEL_BYTES = 1 << 15  # of the first cache. The sums go so deep at a time that a panel takes half of it,
 LEAST_DEPTH = 128  # but not less than this, since a tile is stored and loaded again in between
+LEAST_TILED = 256  # multiplications
 TRANSPOSE_CYCLES = 3  # for a pixel with a few channels
 # Each piece of rows reads all of b. So the larger b is, in bytes, and the slower its cache, the more rows.
 PIECE_ROWS = [(1 << 16, 8), (1 << 20, 24), (math.inf, 72)]
@@ -158,6 +159,13 @@ def _by_runs(plan: Planner, a: Windows, b: View, out: View) -> list[Step] | None
     )
 
 
+def is_better_as_loop(plan: Planner, a: View, b: View, out: View) -> bool:
+    """Whether a product in a loop is too small for tiles, or for the copy of b that they would need each time."""
+    terms = out.size * a.shape[-1]
+    is_copied = b.strides[-1] != 1 and not plan.is_fixed(b)
+    return terms <= LEAST_TILED or (is_copied and terms <= INLINED_SIZE / 2)
+
+
 def as_loop(a: View, b: View, out: View) -> Step:
     """A tiny product as a fused loop over rows, terms and columns, which can be inlined."""
     shape = (*out.shape[:-1], a.shape[-1], out.shape[-1])
@@ -221,7 +229,10 @@ def _panels(a: View | Windows, b: View, out: View, width: int, plan: Planner) ->
     numbers = [n0, n1, m, n, k, depth, *a_strides, *b.strides[:4], *out.strides[:3]]
     work = n0 * n1 * panels * -(-m // rows) * (k * max(rows * vectors / 2, 4) + rows * vectors + 10)
     kernel = _tiles(b.dtype, vectors, n % lanes > 0, bool(tables), bool(line_table))
-    return Step(kernel, [a, b, *tables, *line_table], [out], numbers, work=work, cuts=cuts)
+    step = Step(kernel, [a, b, *tables, *line_table], [out], numbers, work=work, cuts=cuts)
+    if panels == 1 and not tables and not line_table and out.size * k <= INLINED_SIZE:
+        step.inline = as_loop(a, b.along(2, 0), out).inline
+    return step
 
 
 def _heights(vectors: int) -> tuple[int, int]:

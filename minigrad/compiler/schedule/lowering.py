@@ -13,7 +13,7 @@ from minigrad.compiler.cpu.ir import ARENA, Kernel, Value
 from minigrad.compiler.kernels import csr, moves, ordering, products
 from minigrad.compiler.kernels.bodies import Literal, Name
 from minigrad.compiler.kernels.lapack import Lapack
-from minigrad.compiler.kernels.loops import INLINED_SIZE, FusedLoop, fill
+from minigrad.compiler.kernels.loops import FusedLoop, fill
 from minigrad.compiler.kernels.steps import Step
 from minigrad.compiler.kernels.views import Buffer, View
 from minigrad.compiler.schedule.fusion import (
@@ -221,7 +221,7 @@ class Block:
         """a @ b, for matrices or stacks of them."""
         lead = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
         out = self.new((*lead, a.shape[-2], b.shape[-1]), a.dtype)
-        if self.plan.is_in_loop and out.size * a.shape[-1] <= INLINED_SIZE:
+        if self.plan.is_in_loop and products.is_better_as_loop(self.plan, a, b, out):
             self.plan.steps.append(products.as_loop(a, b, out))
             return out
         if not lead and a.buffer in self.reshapes and (windows := products.as_windows(a, self.reshapes[a.buffer])):
