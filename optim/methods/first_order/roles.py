@@ -68,7 +68,7 @@ def parameters_of_list(parameters: Any) -> tuple[list[Tensor], list[Role]]:
     names: dict[Tensor, str | None] = {}
     for entry in [parameters] if isinstance(parameters, Tensor) else parameters:
         is_named = isinstance(entry, tuple) and len(entry) == 2 and isinstance(entry[0], str)
-        name: str | None = entry[0] if is_named else None
+        name = str(entry[0]) if is_named else None
         p = entry[1] if is_named else entry
         if not isinstance(p, Tensor) or not p.requires_grad:
             raise ValueError("Optimizer needs Tensors with requires_grad=True, such as model.parameters()")
