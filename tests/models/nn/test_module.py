@@ -254,11 +254,14 @@ class Scaled(models.Module):
 
 
 @pytest.mark.parametrize("like", [Scaled(np.float32(1), np.int64(0)), Scaled(1.0, 0)])
-def test_a_numpy_scalar_is_saved_with_its_module(like):
+def test_a_numpy_scalar_is_saved_with_its_module(like, tmp_path):
     source, loaded = Scaled(np.float64(4), np.int64(7)), copy.deepcopy(like)
     assert loaded.load_state_dict({}) == ([], [])  # as the earlier releases saved it
     loaded.load_state_dict(source.state_dict())
-    assert (loaded.scale, loaded.more) == (4, {"counts": (7, "a label")})
+    mg.save(tmp_path / "scaled", source)
+    for module in loaded, mg.load(tmp_path / "scaled", like=like):
+        assert (module.scale, module.more) == (4, {"counts": (7, "a label")})
+    assert like.scale == 1
 
 
 def test_print_shows_the_tree_of_layers():
