@@ -51,7 +51,7 @@ def sample(array: np.ndarray) -> bytes:
     while math.gcd(step, array.size) > 1:
         step += 1
     flat = array.ravel("K") if array.flags.forc else array.flat
-    return flat[::step].copy().tobytes()  # `tobytes` is slow on a strided array
+    return flat[::step].tobytes()
 
 
 def checksum(array: np.ndarray) -> int:
