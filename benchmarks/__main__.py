@@ -12,6 +12,7 @@ from benchmarks import (
     equations,
     estimator_calls,
     estimators,
+    fits,
     kernels,
     likelihoods,
     loops,
@@ -51,6 +52,7 @@ RACES = {
     "shipping": shipping.RACES,
     "short-runs": short_runs.RACES,
     **recipes.RACES,
+    "fits": fits.RACES,
     "others": networks.OTHERS,
     "torch.compile": [
         partial(training.race, *one, ("minigrad", "PyTorch compile")) for one in training.COMPILES.items()

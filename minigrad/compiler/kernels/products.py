@@ -29,6 +29,7 @@ from minigrad.ops.base import OPS
 PANEL_BYTES = 1 << 15  # of the first cache. The sums go so deep at a time that a panel takes half of it,
 LEAST_DEPTH = 128  # but not less than this, since a tile is stored and loaded again in between
 LEAST_TILED = 256  # multiplications
+CLEAR_GAIN = 0.9  # another form of a product must promise this share of the cycles, or less
 TRANSPOSE_CYCLES = 3  # for a pixel with a few channels
 # Each piece of rows reads all of b. So the larger b is, in bytes, and the slower its cache, the more rows.
 PIECE_ROWS = [(1 << 16, 8), (1 << 20, 24), (math.inf, 72)]
@@ -87,7 +88,7 @@ def product(plan: Planner, a: View | Windows, b: View, out: View) -> list[Step]:
         return steps
     if isinstance(a, View):  # the transposed product, bᵀaᵀ, may fill the vectors better or need no copy of b
         turned = [x.transposed([0, 1, 3, 2]) for x in (b, a, out)]
-        if _cycles(plan, *turned[:2]) + out.size / 2 + 50 < 0.9 * _cycles(plan, a, b):
+        if _cycles(plan, *turned[:2]) + out.size / 2 + 50 < CLEAR_GAIN * _cycles(plan, a, b):
             between = View.new(turned[2].shape, out.dtype)
             return product(plan, turned[0], turned[1], between) + copy(between, turned[2])
     return _in_panels(plan, a, b, out)
@@ -120,9 +121,8 @@ def _by_planes(plan: Planner, a: Windows, b: View, out: View) -> list[Step] | No
     reaches = [(length - 1) * step for length, step in zip(lengths, steps)]
     columns, pixels = 1 + sum(reaches[:rank]), 1 + sum(reaches)
     moving = TRANSPOSE_CYCLES * (pixels * (channels > 1) + columns)
-    if count * (terms * _tile_cycles(n, columns, b.dtype) + moving) > 0.9 * terms * _tile_cycles(
-        a.shape[2], n, b.dtype
-    ):
+    cycles = count * (terms * _tile_cycles(n, columns, b.dtype) + moving)
+    if cycles > CLEAR_GAIN * terms * _tile_cycles(a.shape[2], n, b.dtype):
         return None
     source = a.view._replace(shape=(count, channels, pixels), strides=(apart, 1, channels))
     planes = View.new(source.shape, b.dtype) if channels > 1 else source
@@ -141,22 +141,20 @@ def _by_planes(plan: Planner, a: Windows, b: View, out: View) -> list[Step] | No
 def _by_runs(plan: Planner, a: Windows, b: View, out: View) -> list[Step] | None:
     """The gradient of such a convolution's weights, transposed: a window's row, with its channels, fills a vector."""
     split = 2 + a.row_axes
-    *stack, (run, (stride,)) = merged_axes(a.view.shape[2:split], [a.view._replace(strides=a.view.strides[2:])]) or [
-        (1, [1])
-    ]
+    row_axes = merged_axes(a.view.shape[2:split], [a.view._replace(strides=a.view.strides[2:])])
+    *stack, (run, (stride,)) = row_axes or [(1, [1])]
     (_, _, terms, n), count = b.shape, math.prod(length for length, _ in stack)
     if len(stack) > 2 or stride != 1 or len(a.view.shape) - split < 2:
         return None
-    if count * _tile_cycles(n, run, b.dtype) > 0.8 * _tile_cycles(a.shape[2], n, b.dtype):
+    if count * _tile_cycles(n, run, b.dtype) > CLEAR_GAIN * _tile_cycles(a.shape[2], n, b.dtype):
         return None
     (n0, (s0,)), (n1, (s1,)) = stack + [(1, [0])] * (2 - len(stack))
     runs = a.view._replace(shape=(n0, n1, *a.view.shape[split:], run), strides=(s0, s1, *a.view.strides[split:], 1))
     results = View.new((n0, n1, n, run), b.dtype)
     left = b.transposed([0, 1, 3, 2]).broadcast((n0, n1, n, terms))
     steps = _in_panels(plan, left, runs, results)
-    return steps + copy(
-        results.transposed([0, 1, 3, 2]), View.new((n0, n1, run, n), b.dtype)._replace(buffer=out.buffer)
-    )
+    by_runs = View.new((n0, n1, run, n), b.dtype)._replace(buffer=out.buffer)
+    return steps + copy(results.transposed([0, 1, 3, 2]), by_runs)
 
 
 def is_better_as_loop(plan: Planner, a: View, b: View, out: View) -> bool:
