@@ -113,7 +113,7 @@ def network_row() -> Race:
     (known,) = samples(1, 300, 10)
     X = (known.X - known.X.mean(axis=0)) / known.X.std(axis=0)
     ours = models.MLPClassifier(random_state=0).fit(X, known.labels)
-    theirs = MLPClassifier().partial_fit(X, known.labels, [0, 1])
+    theirs = MLPClassifier().partial_fit(X, known.labels, classes=[0, 1])
     layers = ours.result_.x.layers
     theirs.coefs_ = [layer.weight.detach().numpy() for layer in layers]
     theirs.intercepts_ = [layer.bias.detach().numpy() for layer in layers]

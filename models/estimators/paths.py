@@ -189,7 +189,7 @@ def _mean_losses(problem: optim.LinearSum, w: np.ndarray, b: np.ndarray) -> np.n
     """For a stack of models, whose predictions come from one product."""
     side_by_side, sums = np.moveaxis(w, 0, 1).reshape(w.shape[1], -1), np.zeros(len(w))
     for rows in spans(problem.n, max(2**17 // b.size, 64)):
-        X, *rest = problem.rows(rows)
+        X, *rest = problem.rows[rows]
         scores = np.moveaxis((X @ side_by_side).reshape(-1, *b.shape) + b, 1, 0)
         try:
             sums += mg.vmap(problem.outer, in_axes=(0, None))(scores, tuple(rest))

@@ -4,14 +4,11 @@ from contextlib import suppress
 
 import numpy as np
 
+from optim.methods.search.box import least_subgradient
+
 # Added to a unit diagonal, so that equal columns, or more columns than rows, can be factorized.
 _DAMPINGS = (1e-12, 1e-8, 1e-4)
 _LENGTHS = 4  # of the points at which a coordinate reaches 0, so many are tried
-
-
-def least_subgradient(x: np.ndarray, grad: np.ndarray, l1: np.ndarray) -> np.ndarray:
-    """The shortest subgradient of f + Σ l1·|x|, given f's gradient. It is 0 at the optimum and nowhere else."""
-    return grad + np.where(x == 0, np.minimum(np.maximum(-grad, -l1), l1), l1 * np.sign(x))
 
 
 def l1_change(x: np.ndarray, move: np.ndarray, l1: np.ndarray) -> float:

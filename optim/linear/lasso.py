@@ -9,11 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optim.linear.active_set import l1_change, lasso_step, least_subgradient
+from optim.linear.active_set import l1_change, lasso_step
 from optim.linear.blocks import Matrix
 from optim.linear.passes import Passes
 from optim.linear.quasi_newton import Aim
 from optim.linear.sweeps import sweep_columns, sweep_hessian
+from optim.methods.search.box import least_subgradient
 
 MAX_SIZE = 3000  # the side of the largest Hessian that is formed
 FEW = 256  # among so few coefficients, choosing would cost more than it saves

@@ -14,9 +14,9 @@ from typing import NamedTuple
 import numpy as np
 
 from minigrad import extend
-from optim.linear.active_set import least_subgradient
 from optim.linear.blocks import Block, weighted_products
 from optim.linear.passes import Passes
+from optim.methods.search.box import least_subgradient
 
 Map = Callable[[np.ndarray], np.ndarray]  # a linear one
 Pairs = tuple[tuple[np.ndarray, np.ndarray], ...]  # steps, each with the change of the gradient along it

@@ -10,7 +10,7 @@ import minigrad as mg
 import optim
 from optim import CoordinateDescent, ElasticNet, LinearSum, losses, minimize, penalty_path
 from optim.linear import lasso
-from optim.linear.active_set import least_subgradient
+from optim.methods.search.box import least_subgradient
 from optim.problems.objective import Objective
 
 pytestmark = pytest.mark.filterwarnings("error")
