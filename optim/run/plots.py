@@ -94,9 +94,6 @@ def axes_or_new(ax: Any) -> Any:
     return plt.subplots(layout="constrained")[1]
 
 
-_axes = axes_or_new  # BRIDGE
-
-
 def _label(ax: Any, x: str, y: str) -> None:
     ax.set(xlabel=_AXES[x], ylabel=y)
     ax.grid(True, alpha=0.3)
