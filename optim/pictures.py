@@ -81,7 +81,7 @@ def animate_paths(runs: Runs, path: str | os.PathLike[str]) -> Path:
     figure.draw_without_rendering()
     figure.set_layout_engine("none")  # the frames share one layout
     tracks = [np.array(line.get_xydata()) for line in lines]
-    with writer.saving(figure, path, dpi=80):
+    with writer.saving(figure, Path(path), dpi=80):
         for share in np.linspace(0, 1, min(max(map(len, tracks)), MOST_FRAMES)):
             for line, track in zip(lines, tracks):
                 line.set_data(*track[: 1 + round(share * (len(track) - 1))].T)

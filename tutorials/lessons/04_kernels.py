@@ -88,8 +88,8 @@ picture
 # The compiler writes each kernel in a small language of loops, loads and stores, which prints like Python and which
 # LLVM turns into machine code. `.source` shows the kernels, and then the order of their calls. Look for these things:
 #
-# - There is one loop, and it takes a short vector of numbers at a time, as the processor does. `load8` reads eight,
-#   and `live` says how many are left, so that the last turn stops at the end of the array.
+# - There is one loop, and it takes a short vector of numbers at a time, as the processor does. A `load` reads as
+#   many as its name says, and `live` says how many are left, so that the last turn stops at the end of the array.
 # - Intermediate values are local variables, which can stay in registers. No array is made for them.
 # - The length is an argument. So the kernel serves every size, and is compiled once and then kept on disk.
 
@@ -251,4 +251,4 @@ fig.savefig(OUT / "04_loop.png")
 # ## Sources
 #
 # Tracing on stand-ins, `jit` and `scan` follow JAX. numba and LLVM make the machine code. The compiler itself is in
-# `minigrad/compiler/`: read `simplify.py`, `fusion.py`, `lowering.py` and `memory.py`, in that order.
+# `minigrad/compiler/`: read `passes/simplify.py`, and then `fusion.py`, `lowering.py` and `memory.py` in `schedule/`.
