@@ -6,7 +6,7 @@ from minigrad.extend import Graph, Node, Spec, trace
 from optim.methods.search.control import Array
 
 _PLAIN_NUMBERS = (0.0, 1.0)  # constants that the compiler makes use of, and that are hardly data
-_MAY_RAISE = {"require", "cholesky", "solve", "solve_lower"}
+_MAY_RAISE = {"require", "cholesky", "solve", "solve_triangular", "odeint"}
 
 
 def has_loops(graph: Graph) -> bool:

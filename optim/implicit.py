@@ -83,7 +83,7 @@ class Implicit(NamedTuple):
         if self.raises:
             u = require(u, is_definite | ~converged, _SINGULAR)
         else:  # an example that has failed adds nothing, as long as nothing depends on its x
-            u = chain(u, mg.where(is_definite, np.ones(x.size), np.nan))
+            u = as_tensor(chain(u, mg.where(is_definite, np.ones(x.size), np.nan)))
         slopes = _gradient(lambda others: -mg.grad(self.loss)(x, others) @ u, others)
         if not self.raises:
             return None, None, slopes

@@ -115,7 +115,7 @@ def _as_l1(l1: ArrayLike) -> float | np.ndarray:
         return float(l1)  # type: ignore[arg-type]
     strengths = np.array(to_numpy(l1), np.float64)
     if not ((strengths >= 0) & (strengths < np.inf)).all():
-        raise ValueError(f"the strengths of a penalty must be non-negative and finite, not {l1}")
+        raise ValueError(f"the strengths of a penalty must be non-negative and finite, not {strengths}")
     strengths.flags.writeable = False
     return strengths
 

@@ -1,6 +1,7 @@
 """`solve` and `argmin`: a minimizer as a function that can be compiled, batched and differentiated."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ from minigrad.extend import (
     trace,
 )
 from optim.data.checks import as_count, check_number
+from optim.graphs import has_loops
 from optim.implicit import Implicit, Minimum
 from optim.leaves import Layout, Tree, as_tensor, lists_as_arrays
 from optim.methods import LevenbergMarquardt, Method, SearchMethod
@@ -118,7 +120,9 @@ def _is_plain(x: object) -> bool:
     return isinstance(x, float | int) or (isinstance(x, np.ndarray | np.generic) and x.dtype.kind in "biuf")
 
 
-def _solution(f: Function, options: Options, x0: Tree, limits: Sequence[Array], args: tuple[Any, ...]) -> Solution:
+def _solution(
+    f: Function, options: Options, x0: Tree, limits: Sequence[Array], args: tuple[Any, ...], is_series: bool = False
+) -> Solution:
     layout = Layout.like(x0)
     leaves = layout.structure.leaves_of(x0)
     start = mg.stop_gradient(mg.concatenate([as_tensor(leaf).astype(np.float64).reshape(-1) for leaf in leaves]))
@@ -131,6 +135,8 @@ def _solution(f: Function, options: Options, x0: Tree, limits: Sequence[Array], 
         graph, others = traced.graph, traced.captured
         loss = lambda v, others: graph.replay([v, *others])[0]
         search = EmbeddedSearch(loss, bool(graph.outputs[0].shape), layout, options, graph)
+        if is_series and is_tracing() and (has_loops(graph) or not search.can_join_graph()):
+            raise mg.TraceError("this search is better driven from Python")  # which `auto_jit` then does
 
     constants = [[mg.stop_gradient(x) for x in part] for part in (limits, others)]
     found = search(start, *constants)
@@ -144,7 +150,7 @@ def _solution(f: Function, options: Options, x0: Tree, limits: Sequence[Array], 
     return Solution(layout.structure.build(layout.split(found.x)), *found[1:])
 
 
-_in_series = auto_jit(_solution, _CALL_SECONDS, static_argnums=(0, 1))
+_in_series = auto_jit(partial(_solution, is_series=True), _CALL_SECONDS, static_argnums=(0, 1))
 
 
 def _number_or_residuals(returned: Any, options: Options) -> Tensor:

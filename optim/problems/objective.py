@@ -114,7 +114,7 @@ class Objective(FlatObjective):
 
     def _linearized(self, x: Array) -> tuple[Array, Array]:
         self.passes += 1
-        return self.problem.linearized(self, x)
+        return self.problem.linearized(self, x)  # type: ignore[attr-defined]  # only a LeastSquares is asked
 
     @cached_property
     def l1(self) -> Array:

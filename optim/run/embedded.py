@@ -46,16 +46,19 @@ class EmbeddedSearch:
         self.graph, self.options, self.has_residuals = graph, options, has_residuals
         self.size, self.eps = layout.size, layout.eps
         for_residuals = LevenbergMarquardt() if self.size <= LevenbergMarquardt.most_parameters else LBFGS()
-        self.method = options.method or (for_residuals if has_residuals else Newton())
+        self.method: Method | SearchMethod[Any] = options.method or (for_residuals if has_residuals else Newton())
         self.is_traceable = isinstance(self.method, SearchMethod) and self.method.is_traceable
         self.total = partial(_total, loss, has_residuals)
         self.passes = self._passes(loss)
         self.calls = 0  # from Python
         self.compiled: Compiled | None = None
 
+    def can_join_graph(self) -> bool:
+        """Not if the loss may raise: compiled code could not back off from that."""
+        return self.is_traceable and self.graph is not None and not may_raise(self.graph)
+
     def __call__(self, x: Tensor, limits: list[Tensor], data: list[Tensor]) -> Minimum:
-        """Under `jit` the search joins the graph, unless the loss may raise: compiled code could not back off."""
-        if is_compiling() and self.is_traceable and self.graph and not may_raise(self.graph):
+        if is_compiling() and self.can_join_graph():
             return Minimum(*map(as_tensor, self._search(self.passes, x, limits, data)))  # type: ignore[arg-type]
         like = [np.zeros(self.size), np.float64(0), np.int64(0), np.False_]
         return Minimum(*mg.callback(self._from_python, like, x, limits, data))
@@ -114,9 +117,10 @@ class EmbeddedSearch:
         _, steps, tol, _ = self.options
         if tol is None and self.eps > np.finfo(np.float64).eps:  # `minimize` sees only the flat x, in float64
             tol = default_tol(self.eps)
+        bounds = (limits[0], limits[1]) if limits else None
         f = partial(self.total, data=data)
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-            result = minimize(f, x, self.method, bounds=tuple(limits) or None, steps=steps, tol=tol, record=2)
+            result = minimize(f, x, self.method, bounds=bounds, steps=steps, tol=tol, record=2)
         return [result.x, result.value, result.steps, result.status == "converged"]
 
 

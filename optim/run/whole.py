@@ -110,7 +110,7 @@ class _Program:
         state = branch(is_new != 0, lambda: method.init(objective, x), lambda: self.unpack(packed))
         state = method.search(objective, state, Tolerance(tol, self.kind.is_tol_literal), stop, record)
         counts = np.stack([state.status, state.progress.steps])
-        return Stretch(np.concatenate([counts, row(state)]), self.pack(state), trail.value)
+        return Stretch(np.concatenate([counts, row(state)]), self.pack(state), trail.value)  # type: ignore[arg-type]
 
 
 class WholeSearch:
@@ -150,7 +150,8 @@ def whole_search(
     Under "auto" it is compiled only once the calls with the same graph have repaid that.
     """
     problem, layout = objective.problem, objective.layout
-    loss = problem.residuals if isinstance(method, LevenbergMarquardt) else problem.total
+    is_fit = isinstance(method, LevenbergMarquardt)
+    loss = problem.residuals if is_fit else problem.total  # type: ignore[attr-defined]
     flat_loss = partial(_flat_loss, loss, layout, objective.seed)
     prepared = prepare(flat_loss, np.zeros(objective.size), block, strict=jit == "auto")
     kind = _Kind(
@@ -181,7 +182,7 @@ def _build(objective: Objective, graph: Graph, kind: _Kind) -> _Program:
 def _code_of_loss(objective: Objective) -> Hashable:
     problem = objective.problem
     function = getattr(problem, "residual", None) or getattr(problem, "loss", None) or getattr(problem, "f", problem)
-    return getattr(function, "__code__", type(function))
+    return getattr(function, "__code__", type(function).__qualname__)
 
 
 def _flat_loss(loss: Callable[[Any, Batch], Any], layout: Layout, seed: int, v: Array, block: Batch) -> Any:

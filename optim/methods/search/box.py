@@ -91,7 +91,7 @@ class _Round(NamedTuple):
     step: Array
     slope: Array  # of the model, after the step
     held: Array
-    count: Count
+    number: Count
     goes_on: Flag
 
 
@@ -132,10 +132,10 @@ def step_within(room: tuple[Array, Array], grad: Array, times: Times, solve: Sol
         pressed = _is_held(room, slope, step)
         is_blocked = first < 1
         held = choose(is_blocked, old.held | (arrival <= t), pressed)
-        return _Round(step, slope, held, old.count + 1, is_blocked | (old.held & ~pressed).any())
+        return _Round(step, slope, held, old.number + 1, is_blocked | (old.held & ~pressed).any())
 
     start = _Round(np.zeros(grad.shape), grad, _is_held(room, grad), NONE, YES)
-    return loop(lambda last: last.goes_on & (last.count < rounds), one_round, start).step
+    return loop(lambda last: last.goes_on & (last.number < rounds), one_round, start).step
 
 
 def dense(matrix: Array, scale: Array) -> tuple[Times, Solve]:

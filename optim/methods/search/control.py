@@ -24,7 +24,8 @@ Tree = TypeVar("Tree")
 
 ZERO, ONE, INF = np.float64(0), np.float64(1), np.float64(np.inf)
 NONE = np.int64(0)  # the start of a count
-NO, YES = np.False_, np.True_
+NO: Flag = np.False_
+YES: Flag = np.True_
 
 
 def loop(test: Callable[[Tree], Flag], body: Callable[[Tree], Tree], carry: Tree) -> Tree:
@@ -50,6 +51,10 @@ def choose(test: Flag | bool, if_true: Tree, if_false: Tree) -> Tree:
     leaves, structure = flatten(if_true)
     pairs = zip(leaves, structure.leaves_of(if_false))
     return structure.build([a if a is b else mg.where(test, a, b) for a, b in pairs])
+
+
+def dot(a: Array, b: Array) -> Number:
+    return a @ b  # type: ignore[return-value]
 
 
 def norm(v: Array) -> Number:

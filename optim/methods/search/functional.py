@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -10,6 +10,7 @@ import minigrad as mg
 from optim.methods.search.control import Array, Number, finite_or_zero
 from optim.methods.search.flat import FlatObjective, Limits
 
+Total = TypeVar("Total", Array, Number)
 Data = Sequence[Array]  # all that a loss takes besides x
 
 
@@ -107,5 +108,5 @@ class FunctionalObjective(FlatObjective):
             self.counter.value = self.counter.value + 1
         return self.data
 
-    def _mean(self, total: Array | Number) -> Array:
-        return total.astype(np.float64) / self.row_count  # type: ignore[return-value]
+    def _mean(self, total: Total) -> Total:
+        return total.astype(np.float64) / self.row_count

@@ -19,6 +19,7 @@ from optim.methods.search.control import (
     Number,
     branch,
     choose,
+    dot,
     loop,
     nonzero_or,
     norm,
@@ -73,7 +74,7 @@ def damped_step(divider: Callable[[Number], Divide], grad: Array, radius: Number
         length = norm(step)
         is_short = (length < (1 - _RADIUS_SLACK) * radius) & (damping > 0)
         is_off = ((length > (1 + _RADIUS_SLACK) * radius) | is_short) & (count < _MOST_DAMPINGS)
-        better = lambda: np.maximum(damping + (length / radius - 1) / (step / length @ divide(step / length)), 0.0)
+        better = lambda: np.maximum(damping + (length / radius - 1) / dot(step / length, divide(step / length)), 0.0)
         return Damped(step, branch(is_off, better, lambda: damping)), count + 1, is_off
 
     return loop(lambda carry: carry[2], iterate, (Damped(grad, guess), NONE, YES))[0]
@@ -104,7 +105,7 @@ class Conjugate(NamedTuple):
     squared: Number  # the residual's length in the preconditioner's units
     diagonal: Array  # an estimate of the inverse Hessian, which has learned from the products
     curvature: Number  # along the last direction
-    count: Count
+    products: Count
     has_ended: Flag
 
 
@@ -120,7 +121,7 @@ def conjugate_gradients(
     def iterate(old: Conjugate) -> Conjugate:
         p = old.direction
         product = np.where(free, times(p), 0.0)
-        curvature = p @ product
+        curvature = dot(p, product)
         t = old.squared / curvature
         is_convex = (t > 0) & (t < np.inf)
         length = choose((t != 0) & np.isfinite(t), abs(t), ONE)
@@ -128,16 +129,16 @@ def conjugate_gradients(
 
         residual = old.residual - t * product
         preconditioned = residual / scale**2
-        squared = residual @ preconditioned
+        squared = dot(residual, preconditioned)
         direction = choose(is_convex, preconditioned + squared / old.squared * p, p)
         diagonal = choose(is_convex, update_diagonal(old.diagonal, p, product), old.diagonal)
         has_ended = ~is_convex | (norm(step * scale) >= radius)
-        return Conjugate(step, residual, direction, squared, diagonal, curvature, old.count + 1, has_ended)
+        return Conjugate(step, residual, direction, squared, diagonal, curvature, old.products + 1, has_ended)
 
     residual = np.where(free, b, 0.0)
     direction = residual / scale**2
-    start = Conjugate(np.zeros(b.shape), residual, direction, residual @ direction, 1 / scale**2, ONE, NONE, NO)
-    return loop(lambda last: ~last.has_ended & (last.squared > enough**2) & (last.count < most), iterate, start)
+    start = Conjugate(np.zeros(b.shape), residual, direction, dot(residual, direction), 1 / scale**2, ONE, NONE, NO)
+    return loop(lambda last: ~last.has_ended & (last.squared > enough**2) & (last.products < most), iterate, start)
 
 
 def update_diagonal(diagonal: Array, s: Array, y: Array) -> Array:

@@ -7,7 +7,7 @@ import numpy as np
 
 from optim.methods.search import box, stopping
 from optim.methods.search.base import SearchMethod
-from optim.methods.search.control import INF, ONE, YES, ZERO, Array, Flag, Number, branch, choose, nonzero_or, norm
+from optim.methods.search.control import INF, ONE, YES, ZERO, Array, Flag, Number, branch, choose, dot, nonzero_or, norm
 from optim.methods.search.flat import FlatObjective
 from optim.methods.search.hessian import FADING, SMALL_MATRIX, by_diagonal, by_matrix, damped_step
 from optim.methods.search.line_search import DECREASE
@@ -181,13 +181,13 @@ def _propose(objective: FlatObjective, region: box.Region, memory: Linearization
     slope = region.slope / scale * free
     guess = memory.damping if len(gram) > SMALL_MATRIX else ZERO  # from 0, more factorizations give a truer length
     step, damping = damped_step(by_matrix(matrix), slope, memory.radius, guess)
-    decrease = -(slope + gram @ step / 2) @ step
+    decrease = -dot(slope + gram @ step / 2, step)
 
     def hides_a_direction() -> Flag:
         is_regular = np.linalg.slogdet(matrix)[1] - np.log(np.diagonal(matrix)).sum() > np.log(_LEAST_DETERMINANT)
         return ~is_regular | (free & (np.diagonal(gram) == 0)).any()
 
-    is_blurred = box.ridge(gram) @ (step * step) > _BLURRED * decrease
+    is_blurred = dot(box.ridge(gram), step * step) > _BLURRED * decrease
     needs_jacobian = (damping == 0) & branch(decrease <= level, hides_a_direction, lambda: is_blurred)
     by_gram = Proposal(step / scale, decrease, damping, YES)
     found = branch(
@@ -211,5 +211,5 @@ def _by_singular_values(objective: FlatObjective, region: box.Region, scale: Arr
     slopes = right @ (region.slope / scale * free) if objective.has_l1 else values * (residuals @ left)
     slopes, curvatures = np.where(is_known, slopes, 0.0), np.where(is_known, values**2, 1.0)
     step, damping = damped_step(by_diagonal(curvatures), slopes, radius)
-    decrease = -(slopes + curvatures * step / 2) @ step
+    decrease = -dot(slopes + curvatures * step / 2, step)
     return Proposal(step @ right / scale * free, decrease, damping, is_known.sum() == free.sum())

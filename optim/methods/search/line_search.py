@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optim.methods.search.control import INF, NONE, ONE, ZERO, Array, Count, Flag, Number, branch, choose, loop
+from optim.methods.search.control import INF, NONE, ONE, ZERO, Array, Count, Flag, Number, branch, choose, dot, loop
 from optim.methods.search.flat import Limits
 from optim.methods.search.state import Iterate, Smooth, evaluate, rounding
 
@@ -52,7 +52,7 @@ class _Bracket(NamedTuple):
 class _Search(NamedTuple):
     bracket: _Bracket
     best: Trial
-    count: Count
+    trials: Count
     is_open: Flag
 
 
@@ -68,7 +68,7 @@ def wolfe_search(
 
     Within `limits`, the line slides along each bound that it meets.
     """
-    origin = _Sample(ZERO, at.value, at.grad @ direction)
+    origin = _Sample(ZERO, at.value, dot(at.grad, direction))
     # Once f is known to be noisy, it need only not rise by more than that.
     decrease = choose(noise > 0, ZERO, np.float64(DECREASE))
     noise = rounding(objective, at, noise)
@@ -77,7 +77,7 @@ def wolfe_search(
         bracket, t = search.bracket, search.bracket.t
         straight = at.x + t * direction
         new = evaluate(objective, np.clip(straight, *limits) if limits else straight)
-        slope = new.grad @ (direction * (new.x == straight) if limits else direction)  # a bound adds no slope
+        slope = dot(new.grad, direction * (new.x == straight) if limits else direction)  # a bound adds no slope
         sample = _Sample(t, choose(new.is_finite() & np.isfinite(slope), new.value, INF), slope)
 
         promised = at.grad @ (new.x - at.x) if limits else t * origin.slope
@@ -94,11 +94,11 @@ def wolfe_search(
             return _next_step(bracket._replace(low=low, high=high), origin, noise), is_wide
 
         narrowed, is_open = branch(is_found, lambda: (bracket, ~is_found), narrow)
-        return _Search(narrowed, choose(is_best, Trial(t, new), search.best), search.count + 1, is_open)
+        return _Search(narrowed, choose(is_best, Trial(t, new), search.best), search.trials + 1, is_open)
 
     is_downhill = (-np.inf < origin.slope) & (origin.slope < 0)
     start = _Search(_Bracket(origin, _Sample(INF, INF, ZERO), ONE, _FIRST_GROWTH), Trial(ZERO, at), NONE, is_downhill)
-    return loop(lambda search: search.is_open & (search.count < TRIALS), try_step, start).best
+    return loop(lambda search: search.is_open & (search.trials < TRIALS), try_step, start).best
 
 
 def _next_step(bracket: _Bracket, origin: _Sample, noise: Number) -> _Bracket:

@@ -156,7 +156,7 @@ def model_by_products(
 
     # In the right units, a product with random signs is of size 1 in every variable (Bradley and Murray, 2011).
     *scalings, signs = random_signs(_SCALING_PRODUCTS + 1, objective.size)
-    scale, is_curved = np.ones(objective.size), NO
+    scale, is_curved = np.ones(objective.size), np.zeros(objective.size, bool)
     for row in scalings:
         size = abs(product(row / scale)) / scale
         scale, is_curved = scale * np.sqrt(np.where(size > 0, size, 1.0)), is_curved | (size > 0)
