@@ -46,9 +46,6 @@ class Table:
     def __getitem__(self, index: Index) -> Batch:
         return tuple(array[index] if is_sparse(array) else as_plain(array[index]) for array in self.data)
 
-    def __call__(self, index: Index) -> Batch:  # BRIDGE
-        return self[index]
-
     def blocks(self, size: int, joins_last: bool = False) -> Iterator[Batch]:
         """All rows, so many at a time. With `joins_last`, a lone last row joins the block before."""
         if size >= self.n:  # a slice of a sparse matrix would be a copy
