@@ -5,12 +5,14 @@ import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+import minigrad as mg
 import optim
 from minigrad import Tensor
+from minigrad.extend import auto_jit, flatten
 from models.checks import check_count, check_flag, check_number
 from models.estimators import columns, inputs
 from models.estimators.base import RandomState, draw_seed, report
@@ -21,6 +23,11 @@ from models.estimators.validation import folds, held_out, noise_variance
 from models.nn.layers import MLP, Activation
 from models.runs import Solver, chosen_solver, is_full_batch, run, sampling_solver
 from models.tables import Column, Matrix, Table, dense, spans
+from optim.leaves import Leaves, number
+from optim.methods.first_order.base import Clock, Oracle, State
+
+if TYPE_CHECKING:
+    from minigrad.core.trees import Structure
 
 LR = 0.002  # Adam's default step on minibatches; on exact gradients it is ten times as long
 PATIENCE = 10  # epochs without progress that end a fit
@@ -28,6 +35,7 @@ SMALL = 512  # up to this many rows are one batch
 LEAST_STEPS = 2000  # the default budget allows this many, however few steps an epoch has
 PRECISIONS = (0.5, 1.25, 3.0, 7.5, 19.0)  # the default penalties of a classifier, times the number of rows
 _FIRST_TRIAL_STEPS, _TRIAL_STEPS = 150, 60  # that the first of them is tried for, and each later one
+_TRIAL_METHOD = optim.Adam(10 * LR)
 MAX_VALIDATED = 5000  # on more rows than this, a classifier takes the first of those penalties untried
 MAX_DENSE = 2**28  # the most numbers that a sparse X is expanded to
 _BLOCK_NUMBERS = 2**20  # of X, that are standardized at once for a prediction
@@ -102,11 +110,12 @@ class NeuralModel(Minimizer):
         """The budget and the batches of a sampling method, and when to look at the objective."""
         epochs = self.epochs or max(200, math.ceil(LEAST_STEPS * batch_size / n))
         steps = math.ceil(epochs * n / batch_size)
+        is_sag = isinstance(getattr(self.solver, "rule", None), optim.SAG)
         looks = epochs if self.early_stopping else min(epochs, math.ceil(steps / 10))  # each costs a pass
         return {
             "epochs": epochs,
             "batch_size": batch_size,
-            "sampling": "replace" if isinstance(getattr(self.solver, "rule", None), optim.SAG) else "shuffle",
+            "sampling": "replace" if is_sag else "order" if batch_size == n else "shuffle",
             "record": np.linspace(0, steps, looks + 1).astype(int),
             "callback": partial(_has_levelled_off, self.tol, max(PATIENCE * n / batch_size, 30)),
         }
@@ -229,17 +238,19 @@ class MLPClassifier(Classifier, NeuralModel):
     def _held_out_losses(self, X: np.ndarray, y: np.ndarray, kept: np.ndarray, held: np.ndarray) -> Iterator[float]:
         """The total loss under the weights `held` for each penalty in turn, as one network is trained under `kept`."""
         X = X.astype(np.float32)  # which is twice as fast, and exact enough to choose among five penalties
-        problem, (rows, labels, weights) = self._problem(*_take(kept > 0, X, y, kept)), _take(held > 0, X, y, held)
-        network, state, steps = self._network(X, 0), None, _FIRST_TRIAL_STEPS
-        # Together these short runs repay the compiler, which `optim` cannot see. A user's activation may not compile.
-        jit = isinstance(self.activation, str) or "auto"
+        training, validation = (_take(w > 0, X, y, (w / w.sum()).astype(X.dtype)) for w in (kept, held))
+        leaves, structure = flatten(self._network(X, 0))
+        state = _TRIAL_METHOD.initial_state([Tensor(leaf.detach().numpy()) for leaf in leaves])
+        of_network = partial(_network_loss, self._loss(), self._score_shape())
+        # Together these short runs repay the compiler. Through `minimize` each would cost more than its steps.
+        trial = auto_jit(partial(_trial, of_network, structure), seconds=1.0)
+        n, rng, done = len(training[1]), np.random.default_rng(0), 0
         for precision in PRECISIONS:
-            problem.penalty = optim.L2(precision / kept.sum())
-            options = {"steps": steps, "batch_size": min(problem.n, SMALL), "sampling": "shuffle"}
-            result = run(problem, network, optim.Adam(10 * LR), state=state, jit=jit, **options)
-            network, state, steps = result.x, result.state, _TRIAL_STEPS
-            scores = network.predict(rows).reshape(len(rows), *self._score_shape())
-            yield float(self._loss()(scores, labels).numpy() @ weights)
+            steps = np.arange(done, done + (_TRIAL_STEPS if done else _FIRST_TRIAL_STEPS), dtype=float)
+            batches = None if n <= SMALL else np.resize(rng.permutation(n), (len(steps), SMALL))
+            state, loss = trial(state, np.array(precision / kept.sum()), steps, batches, training, validation)
+            done += len(steps)
+            yield float(loss) * held.sum()
 
 
 class MLPRegressor(Regressor, NeuralModel):
@@ -287,6 +298,32 @@ class MLPRegressor(Regressor, NeuralModel):
 
 def _network_loss(loss: Loss, shape: tuple[int, ...], network: MLP, X: Tensor, y: Tensor) -> Tensor:
     return loss(network(X).reshape(len(X), *shape), y)
+
+
+def _trial(
+    of_network: Loss,
+    structure: "Structure",
+    state: State,
+    l2: Tensor,
+    steps: Tensor,
+    batches: Tensor | None,
+    training: tuple[Tensor, ...],
+    validation: tuple[Tensor, ...],
+) -> tuple[State, Tensor]:
+    """Adam's state after these steps, on all rows or on `batches` of them, and the mean held-out loss."""
+
+    def mean_loss(x: Leaves, X: Tensor, y: Tensor, shares: Tensor) -> Tensor:
+        return (of_network(structure.build(x), X, y) * shares).sum() / shares.sum()
+
+    def step(state: State, draw: tuple[Tensor, Tensor | None]) -> tuple[State, None]:
+        k, batch = draw
+        rows = training if batch is None else [array[batch] for array in training]
+        gradient = lambda x: [g + number(l2) * leaf for g, leaf in zip(mg.grad(mean_loss)(x, *rows), x)]
+        clock = Clock(number(k), number(_TRIAL_METHOD.lr), number(_TRIAL_METHOD.lr))
+        return _TRIAL_METHOD.next_state(state, Oracle(gradient, lambda x, lr: x), clock), None
+
+    state = mg.scan(step, state, (steps, batches))[0]
+    return state, mean_loss(_TRIAL_METHOD.iterate(state), *validation)
 
 
 def _checksum(network: MLP) -> int:
