@@ -20,10 +20,7 @@ lint: $(VENV)/with-plot,dask,dev
 	$(BIN)/mypy
 
 notebooks: $(VENV)/with-plot,dask,dev
-	mkdir -p out/notebooks
-	for lesson in tutorials/lessons/*.py; do \
-		$(BIN)/jupytext --quiet --to notebook --output out/notebooks/$$(basename $$lesson .py).ipynb $$lesson || exit 1; \
-	done
+	$(BIN)/python -m tutorials.notebooks out/notebooks
 
 handout: $(VENV)/with-plot,dask,dev
 	rm -rf out/handout

@@ -1,4 +1,4 @@
-"""Saving trees: an `.npz` whose first member is a JSON header. docs/files.md describes the format."""
+"""Saving trees: an `.npz` whose first member is a JSON header. docs/reference/files.md describes the format."""
 
 from __future__ import annotations
 

@@ -337,7 +337,7 @@ class Optimizer(Stateful):
         super().__setattr__(name, value)
 
     def __getstate__(self) -> State:
-        """The parts that docs/files.md states. `attributes` are those that a subclass or a user has added."""
+        """The parts that docs/reference/files.md states. `attributes` are those that a subclass or a user has added."""
         return {
             "parameters": [slot.parameter for slot in self._slots],
             "roles": [role._asdict() for role in self._roles],

@@ -25,7 +25,11 @@ import pytest
 ROOT = Path(__file__).parents[1]
 PAGES = [
     ROOT / "README.md",
-    *sorted(page for top in ("docs", "tutorials", "examples") for page in ROOT.glob(f"{top}/*.md")),
+    *sorted(
+        page
+        for top in ("docs", "tutorials", "examples")
+        for page in ROOT.glob(f"{top}/**/*.md" if top == "docs" else f"{top}/*.md")
+    ),
 ]
 name = lambda page: str(page.relative_to(ROOT))
 

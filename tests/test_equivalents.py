@@ -1,4 +1,4 @@
-"""The rows of docs/equivalents.md, each against its peer. tests/models/nn/test_pytorch.py has those of the layers."""
+"""The rows of the page of equivalents, each against its peer. nn/test_pytorch.py has those of the layers."""
 
 from functools import partial
 

@@ -176,7 +176,9 @@ def test_every_function_has_an_expression():
 
 
 def test_the_manual_lists_what_the_table_holds():
-    page = (Path(mg.__file__).parents[1] / "docs/ops.md").read_text("utf-8").partition("### What is missing")[0]
+    page = (
+        (Path(mg.__file__).parents[1] / "docs/reference/ops.md").read_text("utf-8").partition("### What is missing")[0]
+    )
     rows = [line for line in page.splitlines() if line.startswith("|") and not line.startswith("| Kind")]
     spans = [span for row in rows for span in row.split("|", 2)[2].split("`")[1::2]]
     listed = {name for span in spans for name in span.split() if name.isidentifier()}
