@@ -319,7 +319,7 @@ def _trial(
         k, batch = draw
         rows = training if batch is None else [array[batch] for array in training]
         gradient = lambda x: [g + number(l2) * leaf for g, leaf in zip(mg.grad(mean_loss)(x, *rows), x)]
-        clock = Clock(number(k), number(_TRIAL_METHOD.lr), number(_TRIAL_METHOD.lr))
+        clock = Clock(number(k), number(10 * LR), number(10 * LR))
         return _TRIAL_METHOD.next_state(state, Oracle(gradient, lambda x, lr: x), clock), None
 
     state = mg.scan(step, state, (steps, batches))[0]
