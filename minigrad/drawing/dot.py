@@ -62,7 +62,8 @@ def picture(scene: Scene, view: View, direction: str, values: bool, slopes: bool
             if x in written:
                 continue
             source = ids.get(x, "omitted")
-            style = _edge_style(scene, view, x, item, "" if written and len(view.edges[item]) == 2 else label)
+            is_plain = label.isdigit() and (slopes or (written and len(view.edges[item]) == 2))  # no operand's number
+            style = _edge_style(scene, view, x, item, "" if is_plain else label)
             if isinstance(x, Node) and x in view.edges and is_number(scene, x):
                 source = f"{name}_{position + 1}"
                 cluster.node(source, labels.table([labels.text(labels.numbers(x.value))]), shape="plain", style="")

@@ -12,7 +12,7 @@ from minigrad.core.tensor import Tensor
 from minigrad.export.runtime import has_kernel
 from minigrad.export.writer import COMPOSITES, INT64, RULES, FixedRows, Rule, Value, Writer
 from minigrad.ops.indexing import Window
-from minigrad.ops.pointwise import where
+from minigrad.ops.pointwise import ASTYPE, where
 from minigrad.ops.shapes import moveaxis
 from minigrad.transforms.control import scan
 
@@ -82,6 +82,11 @@ def _reduce(kind: str, w: Writer, node: Node, x: Value, axes: Shape, keepdims: b
     if not axes:
         return x
     reduce = lambda kind, x: w.op(kind, x, w.integers(axes), keepdims=int(keepdims))
+    counts_flags = node.inputs[0].op is ASTYPE and node.inputs[0].inputs[0].dtype == bool
+    if kind == "ReduceSum" and node.dtype.kind in "iu" and not counts_flags:  # the runtime adds these as floats
+        for axis in axes:
+            x = w.op("Gather", w.op("CumSum", x, w.constant(np.int32(axis))), w.integers([-1]), axis=axis)
+        return w.reshape(x, node.shape)
     if kind == "ReduceSum" or node.dtype.kind != "f":
         return reduce(kind, x)
     # The runtime's extrema skip a NaN, so it is added again.

@@ -47,6 +47,10 @@ class Call:
         is_input = lambda x: isinstance(x, (Tensor, np.ndarray, np.generic, float))
         self.numbers = [i for i, x in enumerate(self.leaves) if is_input(x) and not self.structure.in_container[i]]
         self.examples = [np.asarray(as_tensor(self.leaves[i]).numpy()) for i in self.numbers]
+        self.are_floats = [type(self.leaves[i]) is float for i in self.numbers]  # which leave float32 as it is
+
+    def tensors(self, inputs: Sequence[np.ndarray]) -> list[Tensor]:
+        return [as_tensor(float(x) if is_float else x) for x, is_float in zip(inputs, self.are_floats)]
 
     def __call__(self, *inputs: Tensor) -> Any:
         with evaluating() if isinstance(self.f, Container) else nullcontext():
@@ -54,11 +58,11 @@ class Call:
 
     def on_arrays(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         with sandbox(), no_grad(), np.errstate(all="ignore"):
-            return [np.asarray(as_tensor(y).numpy()) for y in flatten(self(*map(Tensor, inputs)))[0]]
+            return [np.asarray(as_tensor(y).numpy()) for y in flatten(self(*self.tensors(inputs)))[0]]
 
     def specs(self, batched: Sequence[int], rows: int | None) -> list[Spec]:
         shapes = [(rows, *x.shape[1:]) if rows and i in batched else x.shape for i, x in enumerate(self.examples)]
-        return [Spec(shape, x.dtype) for shape, x in zip(shapes, self.examples)]
+        return [Spec(shape, x.dtype, weak) for shape, x, weak in zip(shapes, self.examples, self.are_floats)]
 
     def input_names(self) -> list[str]:
         names = argument_names(self.f, self.structure)
@@ -93,10 +97,10 @@ def checked_model(f: Callable[..., Any], args: tuple[Any, ...]) -> onnx.ModelPro
 
 
 class Batch(NamedTuple):
-    """Where the rows are: on the first axis of some inputs, and on one axis of each result."""
+    """Where the rows are: on the first axis of some inputs, and on one axis of each result that depends on them."""
 
     inputs: list[int]
-    axes: list[int]
+    axes: list[int | None]
 
 
 def _batch_of(call: Call) -> Batch:
@@ -104,19 +108,23 @@ def _batch_of(call: Call) -> Batch:
     with_rows = [i for i, x in enumerate(call.examples) if x.ndim]
     alike = lambda first: tuple(i for i in with_rows if len(call.examples[i]) == len(call.examples[first]))
     for chosen in dict.fromkeys(group for first in with_rows for group in (alike(first), (first,))):
+        specs = call.specs(chosen, PRIMES[0])
         try:
-            results = trace(call, call.specs(chosen, PRIMES[0]), limited=True, effects=True).results
-            batch = Batch(list(chosen), [y.shape.index(PRIMES[0]) for y in results])
-        except Exception:  # f takes no other number of such rows, or a result has none
+            graph = trace(call, specs, limited=True, effects=True).graph
+            varying = graph.dependents([i in chosen for i in range(len(graph.inputs))])
+            has_rows = lambda y, varying=varying: y in varying or PRIMES[0] in y.shape
+            batch = Batch(list(chosen), [y.shape.index(PRIMES[0]) if has_rows(y) else None for y in graph.outputs])
+        except Exception:  # f takes no other number of such rows, or a result sums over them
             continue
-        if treats_rows_apart(partial(_rows_first, call, batch), *(call.examples[i] for i in chosen)):
+        rows = [np.broadcast_to(np.zeros((), specs[i].dtype), specs[i].shape) for i in chosen]
+        if any(axis is not None for axis in batch.axes) and treats_rows_apart(partial(_rows_first, call, batch), *rows):
             return batch
     return Batch([], [])
 
 
 def _rows_first(call: Call, batch: Batch, *rows: Tensor) -> list[Tensor]:
-    results = flatten(call(*substituted(map(Tensor, call.examples), batch.inputs, rows)))[0]
-    return [moveaxis(y, axis, 0) for y, axis in zip(results, batch.axes)]
+    results = flatten(call(*substituted(call.tensors(call.examples), batch.inputs, rows)))[0]
+    return [moveaxis(y, axis, 0) for y, axis in zip(results, batch.axes) if axis is not None]
 
 
 def _candidates(call: Call, batch: Batch) -> Iterator[tuple[onnx.ModelProto, float]]:
@@ -127,7 +135,8 @@ def _candidates(call: Call, batch: Batch) -> Iterator[tuple[onnx.ModelProto, flo
             return None, call(*substituted(inputs, batch.inputs, [x[None] for x in row]))
 
         stacks, structure = flatten(scan(one, None, [inputs[i] for i in batch.inputs])[1])
-        return structure.build(moveaxis(y.squeeze(axis + 1), 0, axis) for y, axis in zip(stacks, batch.axes))
+        joined = lambda y, axis: y[as_tensor(0)] if axis is None else moveaxis(y.squeeze(axis + 1), 0, axis)
+        return structure.build(map(joined, stacks, batch.axes))
 
     functions: list[Callable[..., Any]] = [call, row_by_row]
     for f, rows in itertools.product(functions, PRIMES) if batch.inputs else [(call, None)]:

@@ -102,6 +102,7 @@ FORMULAS: dict[str, Callable[..., Array]] = {
     "arctan2": _arctan2,
     "hypot": _hypot,
     "cbrt": _cbrt,
+    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),  # the runtime's own is 0 from −18 down, so its logarithm is wrong
     "softplus": lambda x: np.maximum(x, 0) + np.log1p(np.exp(-abs(x))),
     "logit": lambda p: where(abs(p - 0.5) < 0.25, 2 * np.arctanh(2 * p - 1), np.log(p / (1 - p))),
     "xlogy": lambda x, y: where((x == 0) & (y == y), 0, x * np.log(y)),
@@ -148,12 +149,6 @@ def _quotient(w: Writer, node: Node, x: Value, y: Value) -> Value:
     return w.op("Div", *w.expand(whole, node.inputs, [x, y]))
 
 
-def _sigmoid(w: Writer, node: Node, x: Value) -> Value:
-    if node.dtype == np.float32:
-        return w.op("Sigmoid", x)
-    return w.expand(lambda x: where(x < 0, np.exp(-abs(x)), 1) / (1 + np.exp(-abs(x))), node.inputs, [x])
-
-
 def _require(w: Writer, node: Node, ok: Value, x: Value, error: type[Exception], message: str) -> Value:
     """ONNX has no assertion, so a failed check indexes out of bounds, in a node that is named by the message."""
     failures = w.op("ReduceSum", w.cast(w.op("Not", ok), INT64), keepdims=0)
@@ -172,7 +167,6 @@ RULES.update(
     floor_divide=_quotient,
     floor=lambda w, node, x: w.op("Floor", x) if node.dtype.kind == "f" else x,
     relu=lambda w, node, x: w.op("Relu", x),
-    sigmoid=_sigmoid,
     astype=lambda w, node, x, dtype: w.cast(x, node.dtype),
     where=lambda w, node, *inputs: w.op("Where", *inputs, like=1),
     require=_require,

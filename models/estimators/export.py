@@ -10,7 +10,7 @@ import numpy as np
 
 import minigrad as mg
 from minigrad import Tensor
-from minigrad.extend import flatten, write_model
+from minigrad.extend import flatten, require, write_model
 
 if TYPE_CHECKING:
     import onnx
@@ -27,7 +27,7 @@ def exported(estimator: Fitted, path: str | os.PathLike[str] | None) -> onnx.Mod
     """The model of `Estimator.to_onnx`."""
 
     def outputs(X: Tensor) -> dict[str, Tensor]:
-        results = estimator._forward(X)
+        results = estimator._forward(require(X, np.isfinite(X), "X holds NaN or infinity"))
         return dict(zip(["predict", "predict_proba"], results if isinstance(results, tuple) else [results]))
 
     example = np.random.default_rng(0).random((EXAMPLE_ROWS, estimator.n_features_in_))

@@ -144,3 +144,20 @@ def test_without_the_extra_the_error_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "onnx", None)
     with pytest.raises(ImportError, match="pip install onnx onnxruntime"):
         to_onnx(np.tanh, np.ones(2))
+
+
+def test_a_float_argument_keeps_float32_and_a_shared_result_keeps_the_batch_free():
+    f = lambda x, t: {"y": np.log(mg.sigmoid(x / t)), "t": 2 * t}
+    y, t = run(to_onnx(f, np.ones((1, 2), np.float32), 2.0), np.float32([[-36, 0], [-60, 8]]), 2.0)
+    assert y.dtype == np.float32 and t == 4
+    np.testing.assert_allclose(y, -np.logaddexp(0, [[18, 0], [30, -4]]), rtol=1e-5)
+
+
+def test_large_integers_sum_exactly():
+    x = np.array([[1_700_000_000_000_000_001, 2]])
+    assert run(to_onnx(lambda x: x.sum(axis=1), x), x)[0] == x.sum()
+
+
+def test_a_function_that_looks_at_the_number_of_rows_keeps_it():
+    model = to_onnx(lambda x: 2 * x if len(x) > 64 else x, np.ones((2, 3)))
+    assert model.graph.input[0].type.tensor_type.shape.dim[0].dim_value == 2

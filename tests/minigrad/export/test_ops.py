@@ -59,7 +59,7 @@ def test_an_elementwise_op_keeps_its_edges(name, dtype):
     (found,) = run(model, *args)
     assert found.dtype == expected.dtype
     tolerance = {"float32": 2e-5, "float64": 1e-13}.get(found.dtype.name, 0)
-    floor = 2e-7 if name == "sigmoid" and found.dtype == np.float32 else 1e-37 * bool(tolerance)
+    floor = 1e-37 * bool(tolerance)
     np.testing.assert_allclose(found.astype(float), expected.astype(float), rtol=tolerance, atol=floor)
 
 
