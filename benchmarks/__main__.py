@@ -1,6 +1,7 @@
 """Run the races and our own costs, print them as Markdown, and draw out/speed.png."""
 
 import argparse
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -76,14 +77,17 @@ def main() -> None:
     parser.add_argument(
         "names", nargs="*", help=f"any of {', '.join(names)}; the groups {', '.join(GROUPS)}; by default, all"
     )
-    chosen = [one for name in parser.parse_args().names or names for one in GROUPS.get(name, [name])]
+    parser.add_argument("--rounds", type=int, help="at most so many rounds of each race, for a quicker and rougher run")
+    options = parser.parse_args()
+    chosen = [one for name in options.names or names for one in GROUPS.get(name, [name])]
     if unknown := set(chosen) - set(names):
         parser.error(f"no such benchmark: {', '.join(unknown)}")
 
     print(report.machine(), report.RACE_HEADER, sep="\n\n", flush=True)
     results = []
-    for race in (race for name in chosen for race in RACES.get(name, [])):
-        results.append(run_race(race()))
+    for make in (make for name in chosen for make in RACES.get(name, [])):
+        race = make()
+        results.append(run_race(replace(race, rounds=min(race.rounds, options.rounds or race.rounds))))
         print(report.rows(results[-1]), flush=True)
     for group in GROUPS.values():
         print(report.kinds([result for result in results if result["kind"] in group]), end="")
