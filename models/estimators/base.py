@@ -52,7 +52,7 @@ class Estimator(BaseEstimator):
             publish("models", [(cls.__name__, cls)])
 
     def __getstate__(self) -> dict[str, Any]:
-        """The parts that docs/files.md states. Whatever a subclass or scikit-learn has added is an attribute."""
+        """The parts that docs/reference/files.md states. What a subclass or scikit-learn adds is an attribute."""
         attributes = dict(vars(self))
         fields = {name: attributes.pop(name) for name in arguments(self) if name in attributes}
         memory = {name: attributes.pop(attribute) for name, attribute in MEMORY.items() if attribute in attributes}

@@ -1,4 +1,4 @@
-"""Saving estimators, in the format of `minigrad.save`. docs/files.md states the schema.
+"""Saving estimators, in the format of `minigrad.save`. docs/reference/files.md states the schema.
 
 A file holds public names, and the few that are fixed here. Loading calls only the constructors in a fixed table,
 so a file can name no code to run.

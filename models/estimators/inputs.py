@@ -47,13 +47,14 @@ def for_training(
         return Data(X, y, as_weights(sample_weight, len(X)), _PRECISIONS[X.dtype], ())
 
     precision = ROUNDINGS * np.array([_epsilon(dtype) for dtype in _dtypes(X)])
+    names = _names(X)
     _refuse_categories(X, "X")
     if is_regressor:
         _refuse_categories(y, "y")
     if chunks and blockwise.is_chunked(X, y, sample_weight):
         rows, y, weights = blockwise.aligned(X, y, sample_weight)
         blockwise.check_columns(estimator, X if hasattr(X, "columns") else rows, reset)
-        return Data(rows, y, weights, precision, y.shape[1:], getattr(estimator, "feature_names_in_", None))
+        return Data(rows, y, weights, precision, y.shape[1:], names)
 
     _refuse_dask(X, y, sample_weight)
     if y is not None:
@@ -68,7 +69,6 @@ def for_training(
         if y.dtype.kind in "OUS" and not _holds_numbers(y):
             raise ValueError("y holds text, but a regressor predicts numbers; use a classifier for labels")
         y = check_array(y, dtype=np.float64, ensure_2d=False, input_name="y")
-    names = getattr(estimator, "feature_names_in_", None)
     return Data(X, y, as_weights(sample_weight, X.shape[0]), precision, y.shape[1:], names)
 
 
@@ -101,6 +101,13 @@ def is_plain_column(y: Table, n: int, kinds: str) -> bool:
 def _has_columns_of(estimator: Estimator, X: np.ndarray) -> bool:
     known = vars(estimator)
     return known.get("n_features_in_") == X.shape[1] and "feature_names_in_" not in known
+
+
+def _names(X: Table) -> np.ndarray | None:
+    """Of a frame's columns. The one labelled 5 is x5, wherever it stands."""
+    if not hasattr(type(X), "columns"):
+        return None
+    return np.array([label if isinstance(label, str) else f"x{label}" for label in X.columns], object)
 
 
 def _refuse_categories(table: Table, name: str) -> None:
@@ -140,9 +147,11 @@ def _conversion(estimator: Estimator, X: Table) -> dict[str, object]:
         raise ValueError("X has masked entries; fill them in or drop their rows")
     for name, dtype in getattr(getattr(X, "dtypes", None), "items", tuple)():
         if dtype.kind not in "biuf" and not _holds_numbers(X[name]):
+            advice = "encode it, for example with sklearn.preprocessing.OneHotEncoder"
+            if dtype.kind in "mM":
+                advice = "make it a number, such as the days since some start"
             raise ValueError(
-                f"column {name!r} of X holds text or other values that are not numbers ({dtype}); "
-                "encode it, for example with sklearn.preprocessing.OneHotEncoder, or drop it"
+                f"column {name!r} of X holds text or other values that are not numbers ({dtype}); {advice}, or drop it"
             )
     stays_mapped = estimator._reads_blocks and blockwise.is_mapped(X)
     dtype = None if stays_mapped else [np.float64, np.float32]

@@ -5,6 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 from sklearn.utils.validation import check_is_fitted
 
 import optim
@@ -74,8 +75,7 @@ class LinearModel(Minimizer):
         `sample_weight` as importance, not as repeated rows. Class weights always are that.
         """
         self._check_has_errors()
-        names, labels = getattr(self, "feature_names_in_", None), getattr(self, "classes_", None)
-        return optim.summary(self.result_, cov, level, weights=weights, names=names, labels=labels)
+        return optim.summary(self.result_, cov, level, weights=weights, labels=getattr(self, "classes_", None))
 
     def confidence_interval(self, level: float = 0.95, weights: str | None = None) -> tuple[Tree, Tree]:
         """The intervals of `summary` as `(low, high)`, each shaped like `result_.x`: (w, b), or w alone."""
@@ -88,13 +88,14 @@ class LinearModel(Minimizer):
         if self.result_.problem is None:
             raise ValueError("an estimator that was loaded, or trained by partial_fit, no longer has its data to read")
         if dependent := self._seen_.get("dependent"):  # only the fit knew how precise each column was
+            names = self._names(self.result_.problem.columns[0])
             raise ValueError(
-                f"collinear columns: {listed(self._names()[dependent])}. A combination of them is constant up to their "
+                f"collinear columns: {listed(names[dependent])}. A combination of them is constant up to their "
                 "rounding, so the data do not determine them: drop one, or add an L2 penalty"
             )
 
-    def _names(self) -> np.ndarray:
-        return getattr(self, "feature_names_in_", np.array([f"x{j}" for j in range(self.n_features_in_)]))
+    def _names(self, given: ArrayLike | None) -> np.ndarray:
+        return np.array([f"x{j}" for j in range(self.n_features_in_)] if given is None else given)
 
     def _fit(self, data: Data) -> None:
         data = data._replace(X=columns.as_array(data.X))
@@ -114,6 +115,7 @@ class LinearModel(Minimizer):
         if setting.data is not data or loss is not problem.loss:
             del setting, problem  # the changed columns may take much memory
             problem = self._problem(loss, stated, l1, l2)
+        problem.columns = [None if data.names is None else list(data.names), None]
         result.x, result.problem = self._point(*self._coefficients()), problem
         result.x0 = result.last = result.state = None
         result.history.pop("x", None)
@@ -250,7 +252,7 @@ class LinearModel(Minimizer):
         if setting.change.axes is None:  # in the units of the scores
             spreads = columns.moments(setting.data.X, setting.data.weights)[1]
             effects = np.abs(way).reshape(len(w) + self.fit_intercept, -1).max(axis=1)[: len(w)] * spreads
-        involved = listed(self._names()[effects > 0.05 * effects.max()]) or "the intercept"
+        involved = listed(self._names(setting.data.names)[effects > 0.05 * effects.max()]) or "the intercept"
         return (
             f"It cannot converge: without a penalty there is no optimum, as the loss keeps falling along {involved}. "
             "That happens when the classes are separable, also by one category alone, or a category's counts are all 0."

@@ -27,7 +27,7 @@ class Minimizer(Estimator):
     _forward_scores: Callable[[Tensor], Tensor]  # the same from float columns, in tensor ops
     _score_shape: Callable[[], tuple[int, ...]]  # for one row, once fitted
     _loss: Callable[[], Loss]
-    _seen_: dict  # docs/files.md lists its keys
+    _seen_: dict  # docs/reference/files.md lists its keys
 
     def _count(self, data: Data) -> None:
         """Add these rows to the tally of all that were seen."""

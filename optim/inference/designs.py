@@ -136,9 +136,9 @@ class LinearOptimum(DesignOptimum):
                 moves = np.einsum("ij,ijk->ik", Z, pulls.reshape(*Z.shape, -1)) @ self.contrasts.T
                 own = np.sum(moves * block.curvature(x)(moves), axis=1)
                 curvatures = own / np.maximum(np.sum(pulls * directions, axis=1), 1e-300)
-            # However small a slope is, a message can then name the parameters that it pulls.
-            gradients = directions * np.where(lengths == 0, 1e-150, lengths)
-            return (self._second_moment(gradients, curvatures * leaves_out, self._repeats(block.weights)),)
+            return (
+                self._second_moment(directions, curvatures * leaves_out, self._repeats(block.weights), lengths[:, 0]),
+            )
 
         return *self.passes.mean(term, rows=self.block_rows), 0, 0, 0  # plain HC3, as other libraries have it
 

@@ -177,8 +177,14 @@ class Optimum:
             return 1.0
         return np.where(weights > 0, weights * self.sample.size / self.problem.n, 1.0)
 
-    def _second_moment(self, gradients: np.ndarray, curvatures: np.ndarray, repeats: np.ndarray | float) -> np.ndarray:
-        """Σggᵀ/(1 − h)² over the observations in some rows.
+    def _second_moment(
+        self,
+        gradients: np.ndarray,
+        curvatures: np.ndarray,
+        repeats: np.ndarray | float,
+        lengths: np.ndarray | float = 1.0,
+    ) -> np.ndarray:
+        """Σggᵀ/(1 − h)² over the observations in some rows, whose g are the `gradients` times their `lengths`.
 
         `curvatures` are the rows' own along their pulls u = H⁻¹g, as shares of the mean Hessian's: uᵀHᵢu/uᵀHu.
         """
@@ -189,7 +195,7 @@ class Optimum:
             if is_alone.any():
                 row = is_alone.argmax()
                 raise self._alone(1 - rests[row], gradients[row], np.min(repeats) < 1)
-        rows = gradients.T / rests
+        rows = gradients.T * (lengths / rests)
         return rows / repeats @ rows.T
 
     def _dispersions(self, gradients: np.ndarray, curvatures: np.ndarray, repeats: np.ndarray | float) -> list[float]:

@@ -21,6 +21,7 @@ from optim.result import Result
 
 MAX_SIZE = 2000  # a covariance is made of matrices with this side
 _NEAR = 0.05  # x may be this many standard errors from the exact optimum
+_ROUNDINGS = 10  # errors of so many units in the last place are those of an exact fit
 _SETTLED = 1e-5  # a Newton step of this share of each parameter is none that runs off
 
 
@@ -79,13 +80,15 @@ def summary(
         _check_exists(optimum, step, result)
         matrix, df = (optimum.sandwich(), df) if cov == "robust" else _by_model(optimum, df)
         errors = np.sqrt(np.maximum(matrix.diagonal(), 0))
-        is_exact = _check_reached(optimum, step, errors, result)
+        # The size of the predictions, in the unit of each parameter.
+        sizes = optimum.length(v) * np.sqrt(np.einsum("ij,ij->i", optimum.basis, optimum.basis))
+        is_exact = _check_reached(optimum, step, errors, sizes, result)
         if cov == "robust" and not is_exact:
             optimum.check_spread(matrix)
         pvalues = np.where(optimum.free & (not is_exact), 2 * stdtr(df, -np.abs(v) / errors), np.nan)
         notes = _notes(optimum, errors, is_exact, are_shares, is_likelihood=df == math.inf)
 
-    half_width = stdtrit(df, (1 + level) / 2) * errors
+    half_width = stdtrit(df, (1 + level) / 2) * errors + is_exact * _ROUNDINGS * objective.eps * sizes
     rows = f"{sample.size:,.10g} row{'s' * (sample.size != 1)}" if isinstance(problem, FiniteSum) else "A likelihood"
     tails = f"Student's t with {df:,.10g} degrees of freedom" if df < math.inf else "normal quantiles"
     title = f"{rows}, {'HC3' if cov == 'robust' else 'model-based'} errors, {tails}"
@@ -123,7 +126,9 @@ def _names(objective: Objective, names: Sequence[object] | None, labels: Sequenc
         return np.array(_as_text("names", layout.names() if names is None else names, layout.size, "parameter"))
     d, k = problem.X.shape[1], problem.outputs(layout.size)
     names = (problem.columns[0] or [f"x{j}" for j in range(d)]) if names is None else names
-    columns = _as_text("names", names, d, "column of X") + ["intercept"] * problem.intercept
+    columns = _as_text("names", names, d, "column of X")
+    if problem.intercept:
+        columns.append("(intercept)" if "intercept" in columns else "intercept")
     if k == 1:
         return np.array(columns)
     outputs = _as_text("labels", (problem.columns[1] or range(k)) if labels is None else labels, k, "output")
@@ -251,14 +256,11 @@ def _check_exists(optimum: Optimum, step: np.ndarray, result: Result) -> None:
     raise _too_far(result)
 
 
-def _check_reached(optimum: Optimum, step: np.ndarray, errors: np.ndarray, result: Result) -> bool:
+def _check_reached(optimum: Optimum, step: np.ndarray, errors: np.ndarray, sizes: np.ndarray, result: Result) -> bool:
     """Refuse an x whose distance from the optimum matters beside its errors. Return whether the fit is exact."""
-    eps, basis = optimum.objective.eps, optimum.basis
-    remaining = np.abs(basis @ step)
-    # The size of the predictions, in the unit of each parameter.
-    sizes = optimum.length(optimum.v) * np.sqrt(np.einsum("ij,ij->i", basis, basis))
+    eps, remaining = optimum.objective.eps, np.abs(optimum.basis @ step)
     if (remaining <= _NEAR * errors).all():
-        return bool((errors <= 10 * eps * sizes).all())
+        return bool((errors <= _ROUNDINGS * eps * sizes).all())
     if result.success and (np.maximum(remaining, errors) <= eps**0.4 * sizes).all():
         return True  # all that is left of the residuals is the solver's tolerance
     raise _too_far(result)

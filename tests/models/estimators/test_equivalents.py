@@ -1,4 +1,4 @@
-"""The tables of equivalents in docs/fitting.md and docs/models.md, row by row against the other library."""
+"""The tables of equivalents in the pages on fitting and on models, row by row against the other library."""
 
 import numpy as np
 import pytest

@@ -126,3 +126,14 @@ def test_a_loaded_estimator_has_no_rows_to_read(tmp_path):
     models.save(tmp_path / "model", LinearRegression().fit(FRAME, Y))
     with pytest.raises(ValueError, match="no longer has its data"):
         models.load(tmp_path / "model").summary()
+
+
+def test_names_tell_the_columns_apart():
+    for labels, names in ([1, 0], ["x1", "x0", "intercept"]), (["intercept", "a"], ["intercept", "a", "(intercept)"]):
+        assert list(LinearRegression().fit(FRAME.set_axis(labels, axis=1), Y).summary().names) == names
+
+
+@pytest.mark.parametrize("slope", [0, 2])
+def test_an_exact_fit_is_called_so_and_covers_the_truth(slope):
+    table = LinearRegression().fit(FRAME, slope * FRAME["age"]).summary()
+    assert "exact" in table.notes[0] and np.all((table.low <= [0, slope, 0]) & (table.high >= [0, slope, 0]))
