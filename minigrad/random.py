@@ -81,7 +81,15 @@ def bernoulli(p: TensorLike, shape: ShapeLike | None = None) -> Tensor:
 
 @marked("random")
 def integers(n: TensorLike, shape: ShapeLike = ()) -> Tensor:
-    """Integers from 0 to n - 1, each with probability 1/n to within 2⁻⁶⁴. An array n broadcasts to the shape."""
+    """Integers from 0 to n - 1, each with probability 1/n to within 2⁻⁶⁴. An array n broadcasts to the shape.
+
+    The second argument is no upper bound, as it is in NumPy: the throw of a die is `1 + integers(6)`.
+    """
+    if isinstance(n, (int, np.integer)) and isinstance(shape, (int, np.integer)) and n <= 1 and n < shape:
+        raise ValueError(
+            f"integers(n, shape) takes a shape, and no lower bound. For a number from {n} to {shape - 1}, write "
+            f"{n} + integers({shape - n}); for a shape, write ({shape},)."
+        )
     n = as_tensor(n)
     if n.dtype.kind not in "iu":
         raise TypeError(f"integers(n, shape) needs an integer n, not {n.dtype}")

@@ -102,6 +102,8 @@ def test_defaults_and_empty_shapes(run):
         (mg.random.bernoulli, np.nan, ValueError, "between 0 and 1"),
         (lambda p: mg.random.bernoulli(p, 3), np.ones(2), ValueError, "does not broadcast"),
         (mg.random.integers, 0, ValueError, "n from 1"),
+        (lambda x: mg.random.integers(1, 6), 0, ValueError, r"1 \+ integers\(5\)"),
+        (lambda x: mg.random.integers(-3, 4), 0, ValueError, "no lower bound"),
         (mg.random.integers, 2.5, TypeError, "integer n"),
         (mg.random.categorical, np.array([-np.inf, -np.inf]), ValueError, "finite logit"),
         (mg.random.categorical, np.array([0, np.nan]), ValueError, "finite logit"),
