@@ -85,6 +85,18 @@ def meshgrid(*xi: TensorLike, copy: bool = True, sparse: bool = False, indexing:
     return tuple(unchanged(grid if sparse else broadcast_to(grid, shape)) for grid in grids)
 
 
+@on_need()
+def apply_along_axis(func1d: Callable[..., TensorLike], axis: int, arr: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """A Python loop over the vectors along an axis, so that the function may branch on values. `vmap` is faster."""
+    axis = normalize_axis_index(axis, arr.ndim)
+    vectors = moveaxis(arr, axis, -1)
+    others = vectors.shape[:-1]
+    results = stack([unchanged(func1d(vectors[index], *args, **kwargs)) for index in np.ndindex(others)])
+    results = reshape(results, others + results.shape[1:])
+    own_axes = range(len(others), results.ndim)
+    return moveaxis(results, own_axes, range(axis, axis + len(own_axes)))
+
+
 def windows(x: Tensor, width: int) -> Tensor:
     """Those along the last axis, as a view."""
     return bind(WINDOWS, x[..., None], window=(width,), stride=(1,), dilation=(1,))[..., 0]

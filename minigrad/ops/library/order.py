@@ -120,6 +120,11 @@ def median(a: TensorLike, axis: Axis = None, *, overwrite_input: bool = False, k
     return _unless_nan(samples[(len(samples) - 1) // 2 : len(samples) // 2 + 1].mean(0), samples)
 
 
+@on_need()
+def ptp(a: Tensor, axis: Axis = None, *, keepdims: bool = False) -> Tensor:
+    return a.max(axis, keepdims=keepdims) - a.min(axis, keepdims=keepdims)
+
+
 _ROUNDINGS: dict[str, Any] = {"lower": np.floor, "higher": np.ceil, "nearest": rint}
 
 

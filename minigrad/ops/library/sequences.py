@@ -193,6 +193,22 @@ def linspace(
     return (points, step if intervals > 0 else math.nan) if retstep else points
 
 
+@on_need()
+def logspace(
+    start: TensorLike,
+    stop: TensorLike,
+    num: int = 50,
+    endpoint: bool = True,
+    base: TensorLike = 10.0,
+    dtype: DTypeLike | None = None,
+    axis: int = 0,
+) -> Tensor:
+    if np.ndim(base):  # its axes must not meet that of the samples
+        start = broadcast_to(start, np.broadcast_shapes(np.shape(start), np.shape(base)))
+    points = moveaxis(base ** linspace(start, stop, num, endpoint), 0, axis)
+    return points if dtype is None else astype(points, dtype)
+
+
 def _slopes(f: Tensor, spacing: TensorLike, edge_order: int) -> Tensor:
     """Along the last axis, the slope of the parabola through each sample and its neighbours."""
     n, spacing = f.shape[-1], as_float(spacing)

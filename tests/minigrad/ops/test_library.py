@@ -52,6 +52,8 @@ np.convolve(s, u), np.convolve(w, [1, -1]), np.cov(m), np.cov(v), np.cov(v, v**2
 np.cov(m, v, ddof=2), np.cov(m, fweights=[1, 0, 2, 3]), np.cov(m, aweights=v), np.cov(m, None, 1, 0, 1, [1, 1, 2, 3], v)
 np.cov(m[:2], rowvar=False, ddof=0), np.cov(m.T, q[:1].T[[0, 1, 2, 0]], False), np.cov(m, dtype=m.dtype)
 np.linspace(s, 3, 5), np.linspace(u, 2 * q, 4, False, True, axis=-1), np.linspace(0, s, 1), np.linspace(s, 1, 0)
+np.ptp(w), np.ptp(t, (0, 2), keepdims=True), np.logspace(s, 1, 3), np.logspace(0, s, 3, False, u, axis=-1)
+np.apply_along_axis(np.outer, 1, m[None, :2, :2], u), np.apply_along_axis(np.sum, 0, m), np.apply_along_axis(np.sin, 0, u)
 np.gradient(w), np.gradient(m, 0.5), np.gradient(m, s, v.cumsum()), np.gradient(t, u.cumsum(), axis=1, edge_order=2)
 np.gradient(w, s, edge_order=2), np.gradient(t, axis=0)
 special.erf(m - 1), special.erfc(3 * m), special.erfinv(m - 1), special.expit(m), special.logit(m / 2)
