@@ -6,10 +6,12 @@ transforms pass whatever their function raises through `explain`, which brings t
 
 from __future__ import annotations
 
+import dis
 import re
+from types import FrameType
 
 from minigrad.core.context import is_tracing
-from minigrad.core.graph import TraceError, clock
+from minigrad.core.graph import Node, TraceError, ancestors, clock
 
 
 class LostGradient(TypeError):
@@ -33,6 +35,25 @@ def note_unpacking() -> None:
     """Remember that NumPy has got an array of 0-d Tensors, which may be to blame for its next error."""
     global _last_unpacked
     _last_unpacked = next(clock)
+
+
+def has_unpacked() -> bool:
+    """Whether NumPy has ever got an array of 0-d Tensors."""
+    return _last_unpacked >= 0
+
+
+def check_comparison_with_nan(name: str, operands: list[Node], caller: FrameType) -> None:
+    """Refuse if it is NumPy that asks. It orders objects by comparisons alone, so its `max` would drop the NaN."""
+    if dis.opname[caller.f_code.co_code[caller.f_lasti]] == "COMPARE_OP":  # written out, as in `t >= 0`
+        return
+    if not any(node.tags and node.order < _last_unpacked for node in ancestors(operands)):
+        return  # nothing was unpacked since this computation began
+    # Ufuncs leave no frame, but they ask `>=` and `<=`, where Python's `max` and `sorted` ask `>` and `<`.
+    if name.endswith("_equal") or caller.f_globals.get("__name__", "").startswith("numpy."):
+        raise ValueError(
+            "np.array and np.asarray of tracked Tensors give an array of objects, in which NumPy cannot order a NaN. "
+            "Write np.stack([t, u]) or np.array([t, u], like=t), which give a Tensor, and t itself for np.asarray(t)."
+        )
 
 
 def explain(error: Exception, began: int) -> None:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 import operator
+import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from copy import deepcopy
@@ -19,7 +20,15 @@ from numpy.typing import ArrayLike, DTypeLike
 from minigrad.core.arrays import SMALL, borrow, is_foreign, to_array
 from minigrad.core.cells import Cell, Gradient, Parameter, check_training, depends_on
 from minigrad.core.context import EAGER, current, is_tracing, using
-from minigrad.core.errors import BLACK_BOX, TO_FILL, UNKNOWN, LostGradient, explain
+from minigrad.core.errors import (
+    BLACK_BOX,
+    TO_FILL,
+    UNKNOWN,
+    LostGradient,
+    check_comparison_with_nan,
+    explain,
+    has_unpacked,
+)
 from minigrad.core.graph import (
     BACKWARD,
     IDENTITY,
@@ -96,6 +105,23 @@ def _operators(name: str) -> tuple[_Operator, _Operator, _Operator]:
     operate = _operator(name)
     in_place = lambda x, y: FUNCTIONS["in_place"](x, operate, y if x._shape else _term_for(x, y))
     return operate, _operator(name, reflected=True), in_place
+
+
+def _comparison(name: str) -> _Operator:
+    compare = _operator(name)
+
+    def method(x: Tensor, y: Any) -> Tensor:
+        if not x._shape and has_unpacked() and isinstance(y, (Tensor, *NUMBERS)) and (_is_nan(x) or _is_nan(y)):
+            check_comparison_with_nan(name, [x.node, as_node(y)], sys._getframe(1))
+        return compare(x, y)
+
+    return method
+
+
+def _is_nan(x: Tensor | float) -> bool:
+    if isinstance(x, Tensor):
+        return not x._shape and x.node.value is not None and math.isnan(x.node.value)
+    return x != x
 
 
 def _term_for(total: Tensor, y: Any) -> Any:
@@ -389,7 +415,7 @@ class Tensor:
     __and__, __rand__, __iand__ = _operators("bitwise_and")
     __or__, __ror__, __ior__ = _operators("bitwise_or")
     __xor__, __rxor__, __ixor__ = _operators("bitwise_xor")
-    __lt__, __le__, __gt__, __ge__ = map(_operator, ["less", "less_equal", "greater", "greater_equal"])
+    __lt__, __le__, __gt__, __ge__ = map(_comparison, ["less", "less_equal", "greater", "greater_equal"])
     _equal, _not_equal = map(_operator, ["equal", "not_equal"])
     __neg__, __pos__, __abs__ = map(_unary, ["negative", "positive", "absolute"])
     __invert__ = _hook("invert")

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import operator
 
 import numpy as np
 import pandas as pd
@@ -93,6 +94,23 @@ def test_a_refusal_names_what_to_write_and_keeps_the_gradient(text, run):
     with pytest.raises(TypeError, match=REFUSED[text]) as caught:
         run(lambda p: mg.vjp(as_function(text), p)[0])(P)
     assert not any(way in str(caught.value) for way in (".item()", ".detach()", ".numpy()", "stop_gradient"))
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["np.max(q)", "q.min()", "np.maximum(q, 0).sum()", "np.clip(q, 0, 1).sum()", "np.sort(q)[0]"],
+)
+@pytest.mark.parametrize("array", ["np.array([p[0] * np.nan, p[1]])", "np.array(p) * np.nan"])
+def test_numpy_cannot_drop_a_nan_among_objects(text, array):
+    with pytest.raises(ValueError, match="NaN.*np.stack"):
+        mg.grad(as_function(f"q = {array}; {text}"))(P)
+
+
+def test_other_comparisons_with_nan_are_pythons(same):
+    f = as_function("q = np.array([p[0] * np.nan, p[1]]); max(q[1], q[0]) + (q[0] >= 0) + (q <= 2).sum()")
+    same(mg.vjp(f, P)[0], f(P))
+    same(mg.grad(as_function("np.max([p[0], p[1]])"))(P), np.array([0.0, 1]))
+    assert not mg.vjp(lambda p: p[0] * operator.ge(p[1] * np.nan, 0), P)[0]
 
 
 def test_an_array_indexed_by_a_traced_integer_names_the_way_out():
