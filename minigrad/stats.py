@@ -46,11 +46,11 @@ def _real(x: TensorLike) -> Tensor:
 class Distribution:
     """A family of distributions. Calling it with parameters gives one of them: `norm(0, 2).logpdf(x)`."""
 
-    def __call__(self, *args: TensorLike, **kwargs: TensorLike) -> Frozen:
-        return Frozen(self, args, kwargs)
+    def __call__(self, *args: TensorLike, **kwargs: TensorLike) -> FrozenDistribution:
+        return FrozenDistribution(self, args, kwargs)
 
 
-class Frozen:
+class FrozenDistribution:
     """A distribution with its parameters. It has the methods of its family, which then take x alone."""
 
     def __init__(self, family: Distribution, args: tuple[TensorLike, ...], kwargs: dict[str, TensorLike]) -> None:

@@ -117,10 +117,8 @@ def open_scopes() -> Iterator[Scope]:
 def depends_on(probe: Callable[[], T]) -> T:
     """`probe()`, a plain Python value. A jitted function that asked for it is traced again when it has changed."""
     value = probe()
-    scope = current().scope
-    while scope is not None:
+    for scope in open_scopes():
         scope.guards.append((probe, value))
-        scope = scope.outer
     return value
 
 
@@ -174,9 +172,6 @@ class Gradient(_OfTensor):
 
     def store(self, node: Node | None) -> None:
         self.tensor._grad = node and node.value
-
-    def is_none(self) -> bool:
-        return (self.tensor._grad if current().scope is None else self.read()) is None
 
     def keep(self, array: np.ndarray) -> None:
         self.tensor._grad = array

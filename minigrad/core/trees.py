@@ -280,9 +280,8 @@ class _Flattener:
 
     def container(self, tree: Container, children: dict[str, object], place: Path, is_outermost: bool) -> _Part:
         if is_outermost:
-            if (
-                id(tree) in self.outermost and not self.all_tied
-            ):  # given twice, as a model and the start of its average may be
+            is_given_twice = id(tree) in self.outermost  # as a model and the start of its average may be
+            if is_given_twice and not self.all_tied:
                 self.seen = {}
             self.outermost.add(id(tree))
         if id(tree) not in self.seen:

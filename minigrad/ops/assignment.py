@@ -47,13 +47,13 @@ def setitem(x: Tensor, index: object, values: TensorLike) -> None:
 def in_place(x: Tensor, operate: Callable[[Tensor, TensorLike], Tensor], y: TensorLike) -> Tensor:
     """`x += y` and its kin. Where NumPy could not write the result into x, only the name is bound to it."""
     steps, base = lineage(x)
-    is_weight = handle_of(base.node) is base
-    if steps and is_weight:
+    is_parameter = handle_of(base.node) is base
+    if steps and is_parameter:
         expire_views(base)  # an optimizer may have moved it
     result = operate(x, y)
     if not isinstance(result, Tensor):
         return result
-    if steps or not is_weight:
+    if steps or not is_parameter:
         is_scalar = not x.shape and not steps
         fits = result.shape == x.shape and np.can_cast(result.dtype, x.dtype, "same_kind")
         if is_scalar or not fits or not all(step.is_writable for step in steps):
@@ -72,19 +72,19 @@ def _write(x: Tensor, selection: Index, values: TensorLike, add: bool = False) -
     if not all(step.is_writable for step in steps):
         raise ValueError("assignment destination is read-only, as a broadcast or a diagonal is; write to a .copy()")
     values = selection.fitted(_stored(values, base.dtype, may_cut=True))
-    is_weight = handle_of(base.node) is base
-    if is_weight:
+    is_parameter = handle_of(base.node) is base
+    if is_parameter:
         _check_parameter(base, values)
     else:
         _check_boundary(base)
     if order := order_of(base):
         _make_transpose(base, order)
         steps, base = lineage(x)
-    if steps and is_weight:
+    if steps and is_parameter:
         expire_views(base)
     is_small = is_small_part(values.size, base.size)
     # What is written under `no_grad` is constant, as `values` now are. The other elements keep their derivatives.
-    with using(recording=not is_weight):
+    with using(recording=not is_parameter):
         if steps and is_small:
             positions = selection.positions()
             for step in steps:
@@ -95,7 +95,7 @@ def _write(x: Tensor, selection: Index, values: TensorLike, add: bool = False) -
             for step in steps:
                 new = step.put(new)
         new = in_c_order(new)
-    if is_weight:
+    if is_parameter:
         assign(base, new)
     else:
         _move(base, new, is_small)

@@ -55,7 +55,7 @@ def full(
     return full_like(broadcast_to(fill_value, shape), fill_value, dtype, order)
 
 
-def _as_tensor(function: Callable[..., np.ndarray]) -> Callable[..., Tensor]:
+def _giving_tensor(function: Callable[..., np.ndarray]) -> Callable[..., Tensor]:
     return lambda *args, **kwargs: Tensor(function(*args, **kwargs))
 
 
@@ -65,4 +65,4 @@ def _constant(value: int) -> Callable[..., Tensor]:
 
 
 FUNCTIONS.update(zeros=_constant(0), empty=_constant(0), ones=_constant(1))
-FUNCTIONS.update({name: _as_tensor(getattr(np, name)) for name in ("arange", "eye", "identity", "tri")})
+FUNCTIONS.update({name: _giving_tensor(getattr(np, name)) for name in ("arange", "eye", "identity", "tri")})

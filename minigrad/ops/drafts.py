@@ -17,12 +17,13 @@ from numpy.typing import DTypeLike
 
 from minigrad.core.graph import Shape
 
-NOTE = 128  # the elements that can be copied in about the time and memory of one note
+NOTE_COST = 128  # the elements that can be copied in about the time and memory of one note
+SPARSE_COST = 16  # roughly, of reaching one element by its index, in elements of a pass over the array
 
 
 def is_small_part(size: int, whole: int) -> bool:
     """Whether so many elements are better handled alone than by a pass over the whole array."""
-    return whole > 2 * NOTE and 16 * size <= whole
+    return whole > 2 * NOTE_COST and SPARSE_COST * size <= whole
 
 
 @dataclass(eq=False, slots=True)
@@ -82,7 +83,7 @@ class Draft(np.lib.mixins.NDArrayOperatorsMixin):
 def written(x: np.ndarray | Draft, rows: np.ndarray, values: np.ndarray, add: bool) -> np.ndarray | Draft:
     """x after `x[rows] = values` or `x[rows] += values`, as a new value."""
     rows, values = np.array(rows), np.asarray(values)
-    cost = max(values.size, NOTE)
+    cost = max(values.size, NOTE_COST)
     if type(x) is Draft:
         old = x.version
         with old.lock:

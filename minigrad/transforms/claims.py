@@ -12,12 +12,12 @@ Claim = tuple[Any, int, Sequence[object]]
 _claims: list[Claim] = []  # oldest first
 
 
-def claim(things: Sequence[object]) -> Claim:
-    """Wait until no other thread has any of these, and have them until `release`."""
+def claim(owners: Sequence[object]) -> Claim:
+    """Wait until no other thread has any of these States or parameters, and have them until `release`."""
     while True:
         lock = Lock()
         lock.acquire()
-        _claims.append(mine := (lock, get_ident(), things))
+        _claims.append(mine := (lock, get_ident(), owners))
         if _claims[0] is mine or (rival := _older_rival(mine)) is None:
             return mine
         release(mine)

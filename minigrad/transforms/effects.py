@@ -48,7 +48,7 @@ def bind(
     """Run traced bodies by `run(bodies, values) -> (results, values)`, carry out their writes, and return the results.
 
     `values` are those of the cells that any body writes. `args` lists what may enter a body as its arguments.
-    `may_skip` says that perhaps no body runs, as in a loop of no turns.
+    `may_skip` says that perhaps no body runs, as in a loop of no iterations.
     """
     for nodes in args:
         for traced in traces:

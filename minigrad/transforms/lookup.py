@@ -142,7 +142,7 @@ class Attempt:
         self._objects: dict[Ref, int] = {}  # that a call must fetch, with their numbers
         self._in_any_mode: set[Ref] = set()  # modules whose mode the function sets before it matters
         self._token = Ref(self.guards.constant(TOKEN), TOKEN, "tap")
-        self._has_strays = False  # whether the trace depends on something that the walk did not meet
+        self._has_unreached = False  # whether the trace depends on something that the walk did not meet
 
     def run(self) -> Attempt:
         hazards, call = self.reach.hazards, self.call
@@ -215,13 +215,13 @@ class Attempt:
             ref = self._ref(cell.tensor)
             guards.require(f"{ref}._grad is {'' if was_none else 'not '}None", ref, of_value=False)
         for probe, value in traced.guards:
-            self._has_strays = True
+            self._has_unreached = True
             guards.require(f"{guards.constant(probe)}() == {guards.constant(value)}", Ref("", None, "a frozen value"))
         if not signature.is_tracked:
             graph.drop_rules()
-        holds_objects = self._has_strays or graph.calls_python() or _returns_objects(traced)
+        holds_objects = self._has_unreached or graph.calls_python() or _returns_objects(traced)
         if holds_objects:  # then an equal object will not do: a callback would go on using the old one
-            self.reach.require_identities(of_arguments=self._has_strays)
+            self.reach.require_identities(of_arguments=self._has_unreached)
         self.reach.close(self.references.shared, self._in_any_mode, graph.constant_bytes())
 
         objects = list(self._objects)
@@ -291,7 +291,7 @@ class Attempt:
     def _ref(self, x: object) -> Ref:
         """Where the walk met a parameter, a State or a module. One that it did not meet, the variant must hold."""
         if id(x) not in self.reach.refs:
-            self._has_strays = True
+            self._has_unreached = True
             self.reach.follow(self.guards.load(self.guards.constant(x), x, type(x).__name__))
         return self.reach.refs[id(x)]
 

@@ -1,4 +1,4 @@
-"""`State`, the cell that users make; the sandbox in which a probe runs; and the mode of a module."""
+"""`State`, the cell that users make, and `sandbox`, in which writes to States can be tried and dropped."""
 
 from __future__ import annotations
 

@@ -9,7 +9,7 @@ from minigrad.core.tensor import Tensor, handle_of
 from minigrad.transforms.guards.checks import Guards, Ref
 from minigrad.transforms.guards.contents import COMPARED_BYTES, SHARED_BYTES, checksum, sample
 
-CHECKSUM_RATIO = 4
+CHECKSUM_RATIO = 4  # an array up to so many times the size of the constants gets a checksum at each call
 
 
 def tracking(node: Node) -> Literal["nothing", "backward", "transform"]:
