@@ -35,6 +35,8 @@ _MOST_GROWTH = 2.0
 _COLLAPSE = 10.0  # how much more a column of J may shrink in one step than the others do
 _STALE = 30.0  # a scale fades while it is so many times its column's length
 _DAMPED_SHARE = 1e-3  # of the value's rounding: a damped step that promises less is given up
+_NO_EFFECT = 1e-3  # of a start, beside the length of the residuals
+_CLEAR = 100.0  # times its rounding: a singular value that a verdict may rest on
 _UNDERFLOW = 1e-280  # a column whose squared length is less than this has lost its digits, and counts as 0
 _BLURRED = 1e-3  # the share of a step's promise that may rest on the ridge which keeps JᵀJ regular
 _LEAST_DETERMINANT = 1e-9  # of a matrix with a unit diagonal; its least eigenvalue is over a third of that
@@ -97,7 +99,7 @@ class LevenbergMarquardt(SearchMethod[Linearization]):
         value, grad, gram = objective.gauss_newton(x)
         gram = _usable(gram)
         radius = nonzero_or(_FIRST_RADIUS * np.sqrt(2 * value), INF)
-        return Iterate(x, value, grad), Linearization(gram, _lengths(gram), radius, ZERO)
+        return Iterate(x, value, grad), Linearization(gram, _first_scale(_lengths(gram), x, value), radius, ZERO)
 
     def move(self, objective: FlatObjective, state: SearchState[Linearization]) -> Move[Linearization]:
         at, memory, progress = state.at, state.memory, state.progress
@@ -121,6 +123,15 @@ class LevenbergMarquardt(SearchMethod[Linearization]):
         is_worthwhile = (proposal.decrease > least) & (at.x + proposal.step != at.x).any()
         return branch(is_worthwhile, try_step, lambda: Move(at, memory, end))
 
+    def model(self, objective: FlatObjective, state: SearchState[Linearization]) -> stopping.Model:
+        """Where the Hessian is flat to rounding, J may still see a way down: it has twice the digits."""
+        model = super().model(objective, state)
+        lengths = _lengths(state.memory.gram)
+        region, scale = box.region(objective, state.at), np.where(lengths > 0, lengths, 1.0)
+        by_jacobian = lambda: _by_singular_values(objective, region, scale, INF, _CLEAR).decrease
+        is_seen = model.is_definite | (not stopping.affords_hessian(objective))
+        return model._replace(decrease=np.maximum(model.decrease, branch(is_seen, lambda: ZERO, by_jacobian)))
+
     def restored(self, objective: FlatObjective, saved: Any) -> Linearization:
         return Linearization(*saved)
 
@@ -134,6 +145,16 @@ def _usable(gram: Array) -> Array:
 
 def _lengths(gram: Array) -> Array:
     return np.sqrt(np.diagonal(gram))
+
+
+def _first_scale(lengths: Array, x: Array, value: Number) -> Array:
+    """At a start that is as good as 0, a column may be short only for that, as that of k is in a·exp(kt).
+
+    The parameters' sizes are then the better guess at their units.
+    """
+    effect = (lengths * abs(x)).max()
+    by_size = np.where(x == 0, 0.0, np.minimum(effect / abs(x), lengths.max()))
+    return choose(effect < _NO_EFFECT * np.sqrt(2 * value), np.maximum(lengths, by_size), lengths)
 
 
 def _try_step(
@@ -202,12 +223,16 @@ def _propose(objective: FlatObjective, region: box.Region, memory: Linearization
     return choose((inside == found.step).all(), found, bounded)
 
 
-def _by_singular_values(objective: FlatObjective, region: box.Region, scale: Array, radius: Number) -> Proposal:
+def _by_singular_values(
+    objective: FlatObjective, region: box.Region, scale: Array, radius: Number, margin: float = 1.0
+) -> Proposal:
     """The step in the free variables, from J itself. JᵀJ has only half its digits."""
     jacobian, residuals = objective.linearized(region.x)
     free = region.free()
     left, values, right = np.linalg.svd(jacobian / scale * free, full_matrices=False)
-    is_known = values > objective.eps * len(values) * values[0]  # along the others, the residuals do not change
+    is_known = (
+        values > margin * objective.eps * len(values) * values[0]
+    )  # along the others, the residuals do not change
     slopes = right @ (region.slope / scale * free) if objective.has_l1 else values * (residuals @ left)
     slopes, curvatures = np.where(is_known, slopes, 0.0), np.where(is_known, values**2, 1.0)
     step, damping = damped_step(by_diagonal(curvatures), slopes, radius)

@@ -56,6 +56,7 @@ class _Search(NamedTuple):
     is_open: Flag
 
 
+@np.errstate(all="ignore")
 def wolfe_search(
     objective: Smooth,
     at: Iterate,
