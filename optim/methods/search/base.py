@@ -113,6 +113,7 @@ class SearchMethod(ABC, Generic[Memory]):
         take_detour = lambda: self.init(objective, past.detour, past._replace(steps=past.steps + 1))
         return branch(past.outcome == DETOUR, take_detour, lambda: self._attempt(objective, state))
 
+    @np.errstate(all="ignore")
     def search(
         self,
         objective: FlatObjective,

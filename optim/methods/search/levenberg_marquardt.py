@@ -153,7 +153,7 @@ def _first_scale(lengths: Array, x: Array, value: Number) -> Array:
     The parameters' sizes are then the better guess at their units.
     """
     effect = (lengths * abs(x)).max()
-    by_size = np.where(x == 0, 0.0, np.minimum(effect / abs(x), lengths.max()))
+    by_size = np.minimum(effect / np.where(x == 0, np.inf, abs(x)), lengths.max())
     return choose(effect < _NO_EFFECT * np.sqrt(2 * value), np.maximum(lengths, by_size), lengths)
 
 
