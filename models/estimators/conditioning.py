@@ -13,6 +13,7 @@ from models.tables import Column, Matrix, dense
 
 MAX_DEPENDENT = 3000  # the most columns among which dependences are sought, at a cost of their number squared
 MAX_ROTATED = 2000  # the most rows of a wide X that are turned into as many columns
+_UNBLOCKED = 400  # rows
 _SAMPLE = 2000  # rows
 _FAR = 100  # a column this many deviations from 0 costs Newton's method four digits
 _RESOLVED = 1e-10  # columns that agree to this share of their spread are dependent, however exact they are
@@ -159,7 +160,9 @@ def _by_gram(X: np.ndarray, near: Change, intercept: bool, l2: float, noise: np.
     centred = lambda a: a - a.mean(axis=0) if intercept else a
     gram = centred(centred(rows @ rows.T).T)
     least = max(1e-6 * np.diag(gram).max(), 100 * n * noise @ noise)
-    lower, order, rank, _ = linalg.lapack.dpstrf(gram, lower=True, tol=1e-13 * np.diag(gram).max())
+    # The unblocked routine, on few rows, wakes none of SciPy's threads, which would spin against NumPy's.
+    factorize = linalg.lapack.dpstf2 if n <= _UNBLOCKED else linalg.lapack.dpstrf
+    lower, order, rank, _ = factorize(gram, lower=True, tol=1e-13 * np.diag(gram).max())
     is_independent = rank == n - intercept and lower[rank - 1, rank - 1] ** 2 > least
     if rank == 0 or not (is_independent or n * l2 > least):
         return None

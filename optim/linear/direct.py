@@ -15,7 +15,7 @@ from minigrad.extend import flatten, repays
 from optim.leaves import Leaves, Tree, number, to_numpy
 from optim.linear.methods import ProximalNewton
 from optim.linear.newton import Solver
-from optim.linear.passes import SMALL, Passes
+from optim.linear.passes import Passes
 from optim.linear.problem import LinearSum
 from optim.losses import Loss
 from optim.methods import SGD, Averaged
@@ -27,6 +27,7 @@ from optim.run import states
 METHOD = ProximalNewton(unit_free=True)
 _MOST_STEPS = 200
 _LEAST_ROWS = 32  # a pass is compiled for this many rows, or for a power of two beyond
+_PIECE_NUMBERS = 2**17  # in a larger piece the steps outweigh the run around them
 _SERIES_SECONDS = 0.04  # what an eager step costs over a series of a hundred calls
 
 
@@ -86,7 +87,7 @@ def pass_directly(piece: LinearSum, x0: Tree, method: Method, state: dict[str, A
     """One step of an `averaged_sgd` on each row, in order, going on from the `state` of an earlier result."""
     n, d = piece.X.shape
     length = max(1 << (n - 1).bit_length(), _LEAST_ROWS)
-    if length * (d + 1) > SMALL or not repays(_one_pass, n * _SERIES_SECONDS):
+    if length * (d + 1) > _PIECE_NUMBERS or not repays(_one_pass, n * _SERIES_SECONDS):
         return None
     began, penalty = time.perf_counter(), piece.penalty or Penalty()
     leaves = list(x0) if piece.intercept else [x0]

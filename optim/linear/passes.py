@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 Term = Callable[..., Sequence[Any]]  # from a block and further arguments to some arrays
 
-SMALL = 2**17  # numbers in an X that is copied, so that its many passes cost next to no Python
+SMALL = 2**19  # numbers in an X that is copied, so that its many passes cost next to no Python
 _BLOCK_NUMBERS = 2**18  # so many stay in the processor's cache between a pass's two products
 _PRODUCT_ROWS = 1024  # a product of matrices is slow on fewer rows
 _MOST_NUMBERS = 2**22  # in a block, however wide the rows are
@@ -45,7 +45,8 @@ class Passes:
         self.is_quadratic = self.loss.constant_curvature is not None
         self.is_softmax = bool(problem.stated and problem.stated.shift_invariant) and self.k > 1
         self.is_distributed = isinstance(problem.rows, OnDask)
-        self.is_small = self.n * (self.d + self.k) <= SMALL and not self.is_distributed
+        most = SMALL // 4 if problem.sparse else SMALL  # the copy is dense, which makes its products dearer
+        self.is_small = self.n * (self.d + self.k) <= most and not self.is_distributed
         self.count = 0
         self.held: Block | None = None  # all the rows, where they are at hand as one block
         if self.is_small:

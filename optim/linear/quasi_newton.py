@@ -28,6 +28,7 @@ _FLAT = 1e-20  # and below this, columns are taken to be exactly dependent
 
 _NO_PART = 1e-7  # a column with a smaller share of a flat direction has only rounding there
 _FAR = 1e6  # how far the first trial goes along a direction that has a slope but no curvature
+_UNTHREADED = 60  # the side of a matrix that LAPACK factorizes on one thread
 _NATIVE_ENTRIES = 200_000  # a sparse X with fewer does not repay loading a compiled product
 
 _as_saved = np.ascontiguousarray  # a checkpoint gives arrays back in this order, and a product's rounding goes by it
@@ -53,8 +54,6 @@ class Factor(NamedTuple):
 
 def factorize(passes: Passes, x: np.ndarray, ridge: np.ndarray) -> Factor:
     """The Hessian at x, with `ridge` added to its diagonal."""
-    from scipy.linalg import lapack
-
     hessian, k = passes.hessian(x), passes.k
     hessian.flat[:: passes.size + 1] += ridge
     stiffness = None
@@ -64,15 +63,38 @@ def factorize(passes: Passes, x: np.ndarray, ridge: np.ndarray) -> Factor:
         columns = np.arange(len(stiffness))
         hessian.reshape(len(columns), k, -1, k)[columns, :, columns, :] += stiffness[:, None, None]
 
-    upper, failed = lapack.dpotrf(hessian)
-    if not failed and (upper.diagonal() ** 2 / hessian.diagonal()).min() > _SOUND:
-        return Factor(_as_saved(lapack.dtrtri(upper, overwrite_c=True)[0]), np.empty((passes.size, 0)))
+    root = _inverse_root(hessian)
+    if root is not None and (root.diagonal() ** 2 * hessian.diagonal()).max() < 1 / _SOUND:
+        return Factor(_as_saved(root), np.empty((passes.size, 0)))
 
     def hessian_times(u: np.ndarray) -> np.ndarray:
         product = passes.hessian_times(x, u) + ridge * u
         return product if stiffness is None else product + np.repeat(stiffness * u.reshape(-1, k).sum(axis=1), k)
 
     return _factorize_weak(hessian, hessian_times)
+
+
+def _inverse_root(matrix: np.ndarray) -> np.ndarray | None:
+    """The inverse of the upper Cholesky factor, if there is one.
+
+    SciPy's LAPACK has threads of its own, which spin against NumPy's and make both five times slower. So it gets only
+    blocks too small to wake them, and NumPy's products join those.
+    """
+    from scipy.linalg import lapack
+
+    size, half = len(matrix), len(matrix) // 2
+    if size <= _UNTHREADED:
+        upper, failed = lapack.dpotrf(matrix)
+        return None if failed else lapack.dtrtri(upper, overwrite_c=True)[0]
+    if (first := _inverse_root(matrix[:half, :half])) is None:
+        return None
+    coupling = first.T @ matrix[:half, half:]
+    if (second := _inverse_root(matrix[half:, half:] - coupling.T @ coupling)) is None:
+        return None
+    root = np.zeros((size, size))
+    root[:half, :half], root[half:, half:] = first, second
+    root[:half, half:] = -first @ (coupling @ second)
+    return root
 
 
 def _factorize_weak(hessian: np.ndarray, hessian_times: Map) -> Factor:
