@@ -56,8 +56,9 @@ class SearchRun(Run):
         self._passes = 0.0
 
     def repays_compiling_whole(self) -> bool:
-        """Count this call among those like it. Whoever repeats a call may be comparing bits, so that changes nothing
-        until it has happened many times.
+        """Count this call among those like it, and say whether they have repaid a program.
+
+        Whoever repeats a call may be comparing bits, so a repeat counts only once there have been many.
         """
         objective, notes = self.objective, self.objective.survey.notes
         if not self._suits_whole():
@@ -176,9 +177,8 @@ class SearchRun(Run):
         return self.state.at.x
 
     def measure(self) -> Point:
-        (x, value, grad), memory, progress, _ = self.state
-        is_decrement = self.method.own_norm(memory) is not None
-        return Point(x, float(value + self.objective.kink(x)), float(progress.norm), None, grad, is_decrement)
+        x, value, grad = self.state.at
+        return Point(x, float(value + self.objective.kink(x)), float(self.state.progress.norm), None, grad)
 
     def passes(self) -> float:
         return self._passes

@@ -91,9 +91,9 @@ class SearchMethod(ABC, Generic[Memory]):
         """The memory as a tree for `mg.save`."""
         return memory
 
+    @abstractmethod
     def restored(self, objective: Any, saved: Any) -> Memory:
         """The memory from what `mg.load` makes of that tree, in which named tuples have lost their classes."""
-        raise NotImplementedError
 
     @np.errstate(all="ignore")
     def init(self, objective: FlatObjective, x: Array, past: Progress | None = None) -> SearchState[Memory]:
