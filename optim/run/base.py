@@ -25,7 +25,6 @@ class Point(NamedTuple):
     grad_norm: float
     cells: Leaves | None = None  # the values of the States in x, unless they are those of x0
     grad: np.ndarray | None = None  # of the smooth part, where it is known
-    is_decrement: bool = False  # whether `grad_norm` is the Newton decrement instead
     has_gradient: bool = True  # if not, `grad_norm` is NaN, and that is no fault
     is_exact: bool = True  # if not, `value` is the mean loss of the last steps, or NaN before the first
 

@@ -1,4 +1,4 @@
-"""Saving a run, and resuming it. docs/files.md states what the file holds."""
+"""Saving a run, and resuming it. docs/reference/files.md states what the file holds."""
 
 import math
 import os

@@ -1,6 +1,6 @@
 """A first-order method's state as arrays by name, which is how results and checkpoints hold it.
 
-docs/files.md states the names. They are the keys of the methods' states, and owe nothing to the names in the code.
+docs/reference/files.md states the names. They are the keys of the methods' states, and not the names in the code.
 """
 
 import re

@@ -29,7 +29,7 @@ def bound(method: Method, k: ArrayLike, *, on: str = "gap", **constants: Any) ->
                     for `Noisy(f, s)` in d dimensions, it is s·√(d/batch_size). It may be a function of the step
         R2, tau     f is least squares, with E[‖x‖²xxᵀ] ≼ R²Σ, or with additive noise of covariance ≼ τ²Σ
 
-    docs/theory.md lists the theorems. `GD` and `Nesterov` with `lr=None` count as taking the step 1/L.
+    docs/reference/theory.md lists the theorems. `GD` and `Nesterov` with `lr=None` count as taking the step 1/L.
 
     >>> bound(GD(0.5), [1, 10, 100], L=2.0, D=1.0)
     array([1.  , 0.1 , 0.01])

@@ -1,4 +1,4 @@
-"""Checkpoints and states hold what docs/files.md states, and nothing that a rename in the code would change."""
+"""Checkpoints and states hold what the page on files states, and nothing that a rename in the code would change."""
 
 from dataclasses import dataclass
 
