@@ -95,11 +95,19 @@ class Implicit(NamedTuple):
         hessian = as_tensor(mg.hessian(f)(x))
         diagonal = mg.stop_gradient(np.diagonal(hessian))
         units = mg.sqrt(mg.where(diagonal > 0, diagonal, 1))
-        scaled = hessian / units / units[:, None]
-        values = mg.linalg.eigvalsh(finite_or_zero(mg.stop_gradient(scaled)))  # type: ignore[arg-type]
-        is_definite = (values[0] > _DEFINITE_ULPS * self.eps * values[-1]) & mg.isfinite(scaled).all() & converged
+        scaled = lambda matrix: matrix / units / units[:, None]
+        eigenvalues = lambda matrix: mg.linalg.eigvalsh(finite_or_zero(scaled(mg.stop_gradient(matrix))))
+        values = eigenvalues(hessian)
+        is_definite = (values[0] > _DEFINITE_ULPS * self.eps * values[-1]) & mg.isfinite(hessian).all() & converged
         stand_in = np.eye(x.size) + np.pi  # regular, and it spreads any g over all variables
-        return mg.linalg.solve(mg.where(is_definite, scaled, stand_in), g / units) / units, is_definite
+        divide = lambda is_regular, v: (
+            mg.linalg.solve(mg.where(is_regular, scaled(hessian), stand_in), v / units) / units
+        )
+
+        # Beside a curve of minima, the least eigenvalue is only as large as x is far from it. A Newton step tells.
+        nearer = mg.stop_gradient(x - divide(is_definite, mg.grad(f)(x)))
+        is_definite = is_definite & (eigenvalues(mg.hessian(f)(mg.where(is_definite, nearer, x)))[0] > values[0] / 2)
+        return divide(is_definite, g), is_definite
 
     def _divide_by_products(
         self, f: Callable[[Tensor], Tensor], x: Tensor, g: Tensor, converged: Tensor

@@ -18,6 +18,8 @@ from minigrad import Tensor
 from optim.data.checks import check_number
 from optim.leaves import Leaves, length, number, to_numpy
 
+_FAR, _TINY_STEP = 100.0, 1e-30  # at which a user's proximal map is tried
+
 
 class Penalty:
     """The base of all penalties, and by itself the absence of one.
@@ -102,6 +104,16 @@ class Penalty:
             shapes = [leaf.shape for leaf in x]
             if not isinstance(moved, list | tuple) or list(map(np.shape, moved)) != shapes:
                 raise ValueError(f"{name}.prox must return a list of arrays like its x, of the shapes {shapes}")
+            if has_own_value:
+                self._check_tiny_step(x)
+
+    @np.errstate(all="ignore")
+    def _check_tiny_step(self, x: Leaves) -> None:
+        """With next to no step, a proximal map only projects on where the value is finite. A second changes nothing."""
+        once = self.prox([np.asarray(_FAR * (1 + abs(leaf)), np.float64) for leaf in x], _TINY_STEP)
+        twice = self.prox([np.array(to_numpy(leaf)) for leaf in once], _TINY_STEP)
+        if not all(np.allclose(to_numpy(a), to_numpy(b), equal_nan=True) for a, b in zip(once, twice)):
+            raise ValueError(f"{type(self).__name__}.prox moves x though its step is tiny; it must scale with the step")
 
 
 def _broadcasts(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:

@@ -62,6 +62,11 @@ def test_a_simplex_spans_the_leaves_and_outlasts_large_numbers():
     assert (a.tolist(), b.item(), a.dtype) == ([1, 0], 1, np.float32)
 
 
+class NoStep(PositivePart):
+    def prox(self, x, step):
+        return super().prox(x, 1.0)
+
+
 class NoProx(optim.Penalty):
     def value(self, x):
         return 1.0
@@ -71,6 +76,7 @@ class NoProx(optim.Penalty):
     "penalty, method, message",
     [
         (optim.L1([1, 2]), None, r"shape \(2,\).*\(4,\)"),
+        (NoStep(), None, "scale with the step"),
         (NoProx(), None, "both value"),
         (optim.Simplex(), optim.LBFGS(), "cannot honour"),
         (PositivePart(), optim.SGD(0.1, momentum=0.9), "cannot honour"),

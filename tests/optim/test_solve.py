@@ -101,6 +101,11 @@ def test_many_variables_need_no_hessian(derivative, monkeypatch):
         (lambda x, a: -a * mg.exp(x).sum(), RuntimeError, "did not converge"),
         (lambda x, a: abs(x - a).sum() + x @ x / 10, RuntimeError, "did not converge"),
         (lambda x, a: (x.sum() - a) ** 2, ValueError, "singular"),
+        (
+            lambda x, a: (x[0] + 2) * (x[1] + 3) * np.arange(1, 4) - a * np.array([1.1, 2.3, 2.7]),
+            ValueError,
+            "singular",
+        ),
         (lambda x, a: {"x": x - a}, ValueError, "scalar"),
         (lambda x, a: x @ x if x[0] > a else -x[0], mg.TraceError, "argmin traces f"),
     ],

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic
 import numpy as np
 
 from optim.methods.search import stopping
-from optim.methods.search.control import INF, NO, NONE, ONE, YES, ZERO, Array, Count, Flag, Number, branch, choose, loop
+from optim.methods.search.control import NO, NONE, ONE, YES, ZERO, Array, Count, Flag, Number, branch, choose, loop
 from optim.methods.search.flat import FlatObjective
 from optim.methods.search.state import (
     CONVERGED,
@@ -99,9 +99,8 @@ class SearchMethod(ABC, Generic[Memory]):
     def init(self, objective: FlatObjective, x: Array, past: Progress | None = None) -> SearchState[Memory]:
         """The state at x, with nothing in its memory. It may go on from a search that has a `past`."""
         at, memory = self.start(objective, x)
-        value = at.value + objective.kink(at.x)
-        norm = self._norm(objective, at, memory)
-        progress = Progress(at._replace(value=value), NONE, MOVED, norm, value, norm, NONE, ZERO, INF, x, NONE)
+        first = at._replace(value=at.value + objective.kink(at.x))
+        progress = Progress.at_start(first, self._norm(objective, at, memory))
         if past is not None:
             progress = progress._replace(first=past.first, steps=past.steps, rescues=past.rescues)
         return SearchState(at, memory, progress, RUNNING)
@@ -174,8 +173,8 @@ class SearchMethod(ABC, Generic[Memory]):
         has_ended = progress.outcome >= STUCK
         has_own_model = self.predicted_decrease(objective, state) is not None
         is_small = has_own_model or progress.norm <= tol.norm
-        level = stopping.negligible(objective, at, first, model.curvatures, is_small, NO, progress.noise)
-        last_level = stopping.negligible(objective, at, first, model.curvatures, is_small, has_ended, progress.noise)
+        level = stopping.negligible(objective, at, progress, model.curvatures, is_small)
+        last_level = stopping.negligible(objective, at, progress, model.curvatures, is_small, has_ended)
         if tol.is_literal and not has_own_model:  # the tolerance is met, and only a saddle is in question
             model = model._replace(decrease=ZERO)
 
@@ -184,9 +183,15 @@ class SearchMethod(ABC, Generic[Memory]):
         can_rescue = stopping.affords_hessian(objective) and not has_own_model
         may_rescue = has_ended & (progress.rescues < _MOST_RESCUES) & can_rescue
         look_down = lambda: stopping.way_down(objective, at, first, model, level)
-        lower, is_lower = branch(choose(is_level, model.is_concave, may_rescue), look_down, lambda: (at.x, NO))
+        is_steep = NO if has_own_model else has_ended & is_level & (progress.norm > tol.norm) & objective.is_separable
+        look_aside = lambda: branch(
+            is_steep, lambda: stopping.steepest_way_down(objective, at, level), lambda: (at.x, NO)
+        )
+        lower, is_lower = branch(choose(is_level, model.is_concave, may_rescue), look_down, look_aside)
 
         is_minimum = model.decrease <= last_level
+        if not has_own_model:
+            is_minimum = is_minimum | (has_ended & stopping.is_step_lost(objective, at, first, model))
         status = choose(is_lower, RUNNING, choose(is_minimum, CONVERGED, choose(has_ended, STALLED, RUNNING)))
         # The promise falls with the square of the gradient, which tells when it is worth looking again.
         fall = np.minimum(np.maximum(np.sqrt(level / model.decrease), objective.eps**0.25), 0.5)
@@ -214,6 +219,7 @@ def _after_step(objective: FlatObjective, state: SearchState[Any], at: Iterate, 
         best_norm=choose(is_record, norm, old.best_norm),
         idle=idle,
         noise=noise,
+        steep_value=choose(norm > stopping.default_tol(objective.eps), value, old.steep_value),
     )
 
 

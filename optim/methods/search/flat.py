@@ -87,10 +87,10 @@ class FlatObjective(ABC):
     def _with_ridge(self, x: Array, value: Number, grad: Array) -> tuple[Number, Array]:
         if self.has_l2:
             value, grad = value + self.ridge(x), grad + self.l2 * x
-        if self.limits:  # an infinite slope, like that of √x at 0, holds x against its bound no better than a steep one
-            is_held = (abs(grad) == np.inf) & (self.inside(x - grad) == x)
-            steepest = np.maximum(np.where(is_held, 0.0, abs(grad)).max(), 1.0)
-            grad = np.where(is_held, np.sign(grad) * steepest, grad)
+        if self.limits:  # on a bound, an infinite slope like that of √x at 0 says no more than a steep one
+            is_steep = (abs(grad) == np.inf) & ((x == self.limits[0]) | (x == self.limits[1]))
+            steepest = np.maximum(np.where(is_steep, 0.0, abs(grad)).max(), 1.0)
+            grad = np.where(is_steep, np.sign(grad) * steepest, grad)
         return value, grad
 
     def _plus_ridge(self, matrix: Array) -> Array:

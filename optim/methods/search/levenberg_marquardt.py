@@ -104,7 +104,7 @@ class LevenbergMarquardt(SearchMethod[Linearization]):
     def move(self, objective: FlatObjective, state: SearchState[Linearization]) -> Move[Linearization]:
         at, memory, progress = state.at, state.memory, state.progress
         is_small = progress.norm <= stopping.default_tol(objective.eps)
-        level = stopping.negligible(objective, at, progress.first, np.diagonal(memory.gram), is_small)
+        level = stopping.negligible(objective, at, progress, np.diagonal(memory.gram), is_small)
         region = box.region(objective, at)
         proposal = _propose(objective, region, memory, level)
 

@@ -4,7 +4,7 @@ from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from optim.methods.search.control import Array, Count, Flag, Number, choose
+from optim.methods.search.control import INF, NONE, ZERO, Array, Count, Flag, Number, choose
 
 Memory = TypeVar("Memory")
 
@@ -55,6 +55,11 @@ class Progress(NamedTuple):
     next_test: Number  # the norm below which convergence is tested again
     detour: Array  # the lower point that the last test found
     rescues: Count  # how often a Newton step has led on from a stall
+    steep_value: Number  # the value where the gradient was last above the default tolerance, or else at the start
+
+    @classmethod
+    def at_start(cls, first: Iterate, norm: Number) -> "Progress":
+        return cls(first, NONE, MOVED, norm, first.value, norm, NONE, ZERO, INF, first.x, NONE, first.value)
 
 
 class SearchState(NamedTuple, Generic[Memory]):

@@ -29,7 +29,7 @@ from optim.methods.search.control import (
 )
 from optim.methods.search.flat import FlatObjective
 from optim.methods.search.hessian import conjugate_gradients, random_signs, spectrum
-from optim.methods.search.state import ULPS, Iterate, evaluate, rounding
+from optim.methods.search.state import ULPS, Iterate, Progress, evaluate, rounding
 
 # The Hessian is formed for a few variables, and for up to 200 if rows × variables² is at most 10⁷.
 _FEW_VARIABLES, _MOST_VARIABLES, _MOST_WORK = 12, 200, 1e7
@@ -38,8 +38,10 @@ _LEAST_PRODUCTS, _STEPS_A_PRODUCT = 4, 4
 _LEFT_OVER = 0.01  # the share of the gradient that conjugate gradients need not explain
 _NO_SECOND_DERIVATIVE = (NotImplementedError, TypeError, ValueError)  # how an op says that it has none
 _NOISE_SAMPLES = 4  # the rounding of two terms may agree at most points, and then fewer would see none
+_NUDGE_ULPS = 32
 _SHORTER = 4.0  # each trial on the way down is so many times shorter than the last
 _TRIALS = 60
+_CLEARLY = 1e4  # times what is negligible
 
 
 class Tolerance(NamedTuple):
@@ -68,32 +70,45 @@ class Model(NamedTuple):
 def negligible(
     objective: FlatObjective,
     at: Iterate,
-    first: Iterate,
-    curvatures: Array | float,
+    progress: Progress,
+    curvatures: Array,
     is_small: Flag | bool,
     is_last: Flag | bool = False,
-    noise: Number | float = 0.0,
 ) -> Number:
     """The greatest decrease that counts as rounding. It has three parts.
 
-    - The value is rounded, and may have `noise` besides.
-    - x is rounded, which costs what its `curvatures` say. If the search can go no further (`is_last`), a variable
-      near 0 counts as rounded at the size of the way that it has come.
-    - A value that tends to 0 has no last digit. So once the gradient `is_small`, what is lost beside all that has been
-      gained is negligible too.
-    """
-    eps = objective.eps
-    value = at.value + objective.kink(at.x)
-    travel = abs(at.x - first.x)
-    cost = lambda size: (curvatures * (ULPS * eps * size) ** 2).sum() / 2
-    is_resolved = lambda size: cost(size) <= eps**0.75 * (abs(value) + abs(first.value))
+    - The value is rounded, and may have noise besides.
+    - x is rounded, which costs what its `curvatures` say.
+    - A value that tends to 0 has no last digit. So once the gradient `is_small`, what is lost beside the whole fall,
+      and also beside the fall since it became small, is negligible too.
 
-    of_value = rounding(objective, at._replace(value=value), noise)
-    size = choose(is_last, ULPS * np.maximum(abs(at.x), travel), abs(at.x))
-    of_x = choose(is_resolved(travel), cost(size), ZERO)
-    of_gain = choose(is_small, choose(is_last, ULPS * eps * ONE, eps**2 * ONE), ZERO) * abs(first.value - value)
+    Each is more lenient if the search can go no further (`is_last`).
+    """
+    eps, first = objective.eps, progress.first
+    value = at.value + objective.kink(at.x)
+    of_value = rounding(objective, at._replace(value=value), progress.noise)
+    of_x = _cost_of_rounding(objective, curvatures, choose(is_last, ULPS * abs(at.x), abs(at.x)))
+    of_whole, of_late = choose(is_last, (ULPS * eps * ONE, eps**0.5 * ONE), (eps**2 * ONE, eps * ONE))
+    of_fall = np.minimum(of_whole * abs(first.value - value), of_late * abs(progress.steep_value - value))
     # A search that has run off to where rounding blurs the function's features must not take that for a minimum.
-    return choose(is_resolved(np.minimum(abs(at.x), travel)), of_value + of_x + of_gain, ZERO)
+    is_resolved = _is_resolved(objective, at, first, curvatures, np.minimum(abs(at.x), abs(at.x - first.x)))
+    return choose(is_resolved, of_value + of_x + choose(is_small, of_fall, ZERO), ZERO)
+
+
+def is_step_lost(objective: FlatObjective, at: Iterate, first: Iterate, model: Model) -> Flag:
+    """Whether the model's step is nothing beside the way that each variable has come. Near 0, x has no last digit."""
+    travel = abs(at.x - first.x)
+    is_short = (abs(model.step) <= objective.eps**0.75 * travel).all()
+    return is_short & model.is_definite & _is_resolved(objective, at, first, model.curvatures, travel)
+
+
+def _cost_of_rounding(objective: FlatObjective, curvatures: Array, sizes: Array) -> Number:
+    return (curvatures * (ULPS * objective.eps * sizes) ** 2).sum() / 2
+
+
+def _is_resolved(objective: FlatObjective, at: Iterate, first: Iterate, curvatures: Array, sizes: Array) -> Flag:
+    """Whether rounding variables of these sizes hardly changes the value."""
+    return _cost_of_rounding(objective, curvatures, sizes) <= objective.eps**0.75 * (abs(at.value) + abs(first.value))
 
 
 def is_minimum(objective: FlatObjective, at: Iterate, first: Iterate, is_small: bool, steps: Count | int) -> bool:
@@ -101,9 +116,9 @@ def is_minimum(objective: FlatObjective, at: Iterate, first: Iterate, is_small: 
     objective = objective.uncounted()
     with np.errstate(all="ignore"):
         model = second_order_model(objective, at, first, steps)
-        level = negligible(objective, at, first, model.curvatures, is_small, is_last=True)
+        level = negligible(objective, at, Progress.at_start(first, INF), model.curvatures, is_small, is_last=True)
         if not model.decrease <= level:
-            return False
+            return bool(is_step_lost(objective, at, first, model))
         return not (model.is_concave and way_down(objective, at, first, model, level)[1])
 
 
@@ -238,13 +253,26 @@ def way_down(objective: FlatObjective, at: Iterate, first: Iterate, model: Model
     return x, is_lower
 
 
+def steepest_way_down(objective: FlatObjective, at: Iterate, level: Number) -> tuple[Array, Flag]:
+    """A point that is clearly lower in the steepest variable alone, and whether it is.
+
+    A curvature that is huge only on the spot, like that of x·log x near 0, hides a real slope from the model.
+    """
+    region = box.region(objective, at)
+    slope = np.where(region.free(), region.slope, 0.0)
+    step = np.where(np.arange(objective.size) == abs(slope).argmax(), -_CLEARLY * level / slope, 0.0)
+    trial = evaluate(objective, objective.inside(at.x + finite_or_zero(step)))
+    gain = at.value + objective.kink(at.x) - trial.value - objective.kink(trial.x)
+    return trial.x, trial.is_finite() & (gain > _CLEARLY**0.5 * level)
+
+
 def measure_noise(objective: FlatObjective, at: Iterate, first: Iterate) -> Number:
     """A bound on the value's rounding error: the part of its changes, over tiny moves, that its slopes do not explain.
 
     A value that is a small difference of large terms is noisier than its size suggests.
     """
     eps = objective.eps
-    reach = eps**0.75 * abs(at.x - first.x) + 2 * ULPS * eps * abs(at.x)
+    reach = _NUDGE_ULPS * eps * abs(at.x)
 
     def sample(carry: tuple[Number, Count]) -> tuple[Number, Count]:
         worst, count = carry

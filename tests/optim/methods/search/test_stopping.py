@@ -106,3 +106,30 @@ def test_a_function_without_a_second_derivative_converges():
     result = optim.minimize(lambda x: cosh(x - np.array([1.0, 2.0])).sum(), np.zeros(2))
     assert result.status == "converged"
     np.testing.assert_allclose(result.x, [1, 2], rtol=1e-7)
+
+
+@pytest.mark.parametrize("method", [None, optim.BFGS()], ids=repr)
+def test_a_long_fall_does_not_excuse_a_variable_in_small_units(method):
+    result = optim.minimize(lambda x: np.cosh(x[0]) - 1 + (1e-9 * x[1] - 1) ** 2, [80.0, 0], method, jit=False)
+    assert result.status == "converged" and result.x[1] == pytest.approx(1e9)
+
+
+@pytest.mark.parametrize("rate, dtype", [(6, np.float64), (12, np.float64), (4, np.float32)])
+def test_a_long_fall_does_not_excuse_a_poor_fit(rate, dtype):
+    t = np.linspace(0, 10, 30, dtype=dtype)
+    problem = optim.LeastSquares(lambda p: p[0] * np.exp(p[1] * t) - 2 * np.exp(dtype(0.3) * t))
+    result = optim.minimize(problem, np.array([1, rate], dtype), steps=250, jit=False)
+    assert result.status != "converged" or np.allclose(result.x, [2, 0.3], 1e-3)
+
+
+@pytest.mark.parametrize(
+    "f, x0, method, solution",
+    [
+        (lambda x: (x * np.log(x + 1e-300)).sum(), [1.0, 0], optim.Newton(), np.exp(-1)),
+        (lambda x: x - np.sqrt(x), -1.0, None, 0.25),
+    ],
+)
+def test_a_singular_bound_is_left_inwards(f, x0, method, solution):
+    result = optim.minimize(f, x0, method, bounds=(0, 1), jit=False)
+    assert result.status == "converged"
+    np.testing.assert_allclose(result.x, solution, 1e-6)
