@@ -38,12 +38,14 @@ def load(module: Module, state: Mapping[str, Any], strict: bool, example: object
     entries, numbers = _entries(module, example), number_places(module)
     own_names = {id(x): name for name, x in named_arrays(module).items()}
     values: dict[str, np.ndarray] = {}
+    first_names: dict[int, str] = {}
     for name, entry in entries.items():
         if name not in state or not entry.sources:
             continue
         for source, new in zip(entry.sources, _taken_apart(module, name, entry, state[name])):
+            first = first_names.setdefault(id(source), name)
             if not np.array_equal(values.setdefault(own_names[id(source)], new), new, equal_nan=True):
-                raise ValueError(f"{name!r} is tied to another entry in this module, but the two differ in the state")
+                raise _badly_tied(first, name, state)
 
     # A tied array has several names, of which a safetensors file holds one.
     is_settled = lambda source: own_names[id(source)] in values or own_names[id(source)] in numbers
@@ -51,6 +53,16 @@ def load(module: Module, state: Mapping[str, Any], strict: bool, example: object
     unmatched = state_dicts.matched(module, state, needed, entries, strict)
     state_dicts.load(module, values, strict=False)
     return unmatched
+
+
+def _badly_tied(first: str, second: str, state: Mapping[str, Any]) -> ValueError:
+    tie = f"{first!r} and {second!r} are tied in this module"
+    if not np.array_equal(state_dicts.as_array(state[first]), state_dicts.as_array(state[second]), equal_nan=True):
+        return ValueError(f"{tie}, but differ in the state; give each layer a parameter of its own")
+    return ValueError(
+        f"{tie} and equal in the state, but PyTorch arranges the axes of the two layers differently, so its tie is "
+        "another. For an output layer, compute `h @ self.embedding.weight.T` in forward, and load with strict=False"
+    )
 
 
 def _taken_apart(module: Module, name: str, entry: Entry, given: object) -> list[np.ndarray]:
@@ -105,7 +117,8 @@ def _children(part: object, orders: Orders) -> dict[Any, Any]:
             for layer, is_reversed in part._sweeps():
                 for ours, theirs in zip(Recurrent._ranks, ["weight_ih", "weight_hh", "bias_ih", "bias_hh"]):
                     source = children.pop(ours + suffix(layer, is_reversed))
-                    new[f"{theirs}_l{layer}{suffix(0, is_reversed)}"] = Entry([source], np.transpose)
+                    arrange = (lambda w: w[inputs].T) if (ours, layer) == ("weight_in", 0) else np.transpose
+                    new[f"{theirs}_l{layer}{suffix(0, is_reversed)}"] = Entry([source], arrange)
         case Attention():
             layers = [children.pop(name) for name in ("query", "key", "value")]
             new["in_proj_weight"] = Entry([layer.weight for layer in layers], lambda *weights: np.hstack(weights).T)

@@ -66,6 +66,24 @@ FLATTENING = {
         lambda: Own(lambda m, x: m.fc(flat(np.moveaxis(m.conv(x), -1, 1))), conv=pixels(), fc=Linear(48, 5)),
         lambda s, x: dense(s, "fc", flat(pointwise(s, "conv", x))),
     ),
+    "normalized": (
+        lambda: Sequential(pixels(), Flatten(), mg.elu, lambda h: h / abs(h).sum(1)[:, None], Linear(48, 5)),
+        lambda s, x: dense(
+            s, "4", (h := np.where((y := flat(pointwise(s, "0", x))) > 0, y, np.expm1(y))) / abs(h).sum(1)[:, None]
+        ),
+    ),
+    "turned": (
+        lambda: Own(lambda m, x: m.fc(flat(m.conv(x).transpose(0, 2, 1, 3))), conv=pixels(), fc=Linear(48, 5)),
+        lambda s, x: dense(s, "fc", flat(pointwise(s, "conv", x).transpose(0, 1, 3, 2))),
+    ),
+    "pooled along one axis": (
+        lambda: Own(lambda m, x: m.fc(flat(m.conv(x).mean(1))), conv=pixels(), fc=Linear(8, 5)),
+        lambda s, x: dense(s, "fc", flat(pointwise(s, "conv", x).mean(2))),
+    ),
+    "rows by hand": (
+        lambda: Own(lambda m, x: m.fc(m.conv(x).mT.reshape(len(x), x.shape[1], -1)), conv=pixels(), fc=Linear(8, 5)),
+        lambda s, x: dense(s, "fc", pointwise(s, "conv", x).transpose(0, 2, 1, 3).reshape(2, 6, 8)),
+    ),
     "autoencoder": (
         lambda: Own(
             lambda m, x: m.b(m.up(m.down(flat(m.a(x)))).reshape(-1, 3, 2, 2)).sum((1, 3)),
@@ -101,7 +119,7 @@ def test_a_flattened_input_needs_an_example():
 @pytest.mark.parametrize(
     "forward, cause",
     [
-        (lambda m, x: m.fc(mg.concatenate([flat(m.conv(x))] * 2, 1)), "moveaxis"),
+        (lambda m, x: m.fc(mg.concatenate([flat(m.conv(x))] * 2, 1)), "example=x"),
         (lambda m, x: m.fc(m.conv(x).reshape(len(x), x.shape[1], -1)), "moveaxis"),
         (lambda m, x: m.fc(m.conv(x).reshape(len(x), 48)), "example=x"),
         (lambda m, x: m.conv(x), "did not run"),
@@ -110,6 +128,59 @@ def test_a_flattened_input_needs_an_example():
 def test_what_cannot_be_followed_is_refused(forward, cause):
     with pytest.raises(ValueError, match=cause):
         Own(forward, conv=pixels(), fc=Linear(48, 2)).state_dict(layout="torch")
+
+
+def rows_of(x):
+    return x.reshape(*x.shape[:2], -1)
+
+
+@pytest.mark.parametrize(
+    "read, reader",
+    [
+        (lambda m, y: m.reader(rows_of(y)), models.GRU(8, 2)),
+        (lambda m, y: m.reader(rows_of(y.transpose(0, 2, 1, 3))), models.LSTM(12, 2)),
+        (lambda m, y: m.reader(rows_of(y).transpose(1, 0, 2)), Linear(8, 2)),
+        (lambda m, y: m.reader(rows_of(y).mean(1)), Linear(8, 2)),
+        (lambda m, y: m.reader(rows_of(y)), Conv(8, 2, (1,))),
+        (lambda m, y: m.reader(flat(y)[None]), models.Attention(48, 2)),
+        (lambda m, y: m.reader(np.ones((2, 1, 1)), flat(y)), models.GRU(1, 48)),
+        (lambda m, y: m.reader(flat(y).reshape(2, 8, 6)), models.GRU(6, 2)),
+        (lambda m, y: m.reader(flat(y)), models.GroupNorm(2, 48)),
+        (lambda m, y: m.reader(mg.concatenate([flat(y)] * 2, 1)[:, 1:]), Linear(95, 2)),
+        (lambda m, y: flat(y) @ m.reader, mg.Tensor(np.ones((48, 1)), requires_grad=True)),
+    ],
+)
+def test_no_reader_gets_flattened_images_in_the_wrong_order(read, reader):
+    module = Own(lambda m, x: read(m, m.conv(x)), conv=pixels(), reader=reader)
+    with pytest.raises(ValueError, match="cannot follow.*moveaxis"):
+        module.state_dict(layout="torch", example=IMAGES)
+
+
+def test_flattened_images_may_stand_beside_other_features():
+    def forward(m, x):
+        return m.fc(mg.tanh(mg.concatenate([x.mean((1, 2)), flat(m.conv(x)), np.ones((2, 2)), flat(x)], axis=1)))
+
+    module = scrambled(Own(forward, conv=pixels(), fc=Linear(3 + 48 + 2 + 72, 2)))
+    state, x = module.state_dict(layout="torch", example=IMAGES), np.moveaxis(IMAGES, -1, 1)
+    features = np.hstack([x.mean((2, 3)), flat(pointwise(state, "conv", x)), np.ones((2, 2)), flat(x)])
+    assert_allclose(module.predict(IMAGES), dense(state, "fc", np.tanh(features)), atol=1e-4)
+
+
+def test_a_recurrent_layer_may_read_flattened_frames():
+    def make(move):
+        gru = models.GRU(48, 3, seed=0, layers=2, bidirectional=True)
+        return Own(lambda m, x: m.gru(flat(move(m.conv(x)))[None])[0], conv=pixels(), gru=gru)
+
+    module, by_hand = make(lambda y: y), make(lambda y: np.moveaxis(y, -1, 1))
+    by_hand.load_state_dict(module.state_dict("torch", IMAGES), layout="torch", example=IMAGES)
+    assert_allclose(by_hand.predict(IMAGES), module.predict(IMAGES), atol=1e-5)
+
+
+def test_a_tie_that_pytorch_transposes_is_named():
+    module = Sequential(models.Embedding(3, 3), Linear(3, 3, bias=False))
+    module[1].weight = module[0].weight
+    with pytest.raises(ValueError, match=r"equal in the state.*weight\.T"):
+        module.load_state_dict(dict.fromkeys(["0.weight", "1.weight"], np.tri(3)), layout="torch")
 
 
 def test_a_tied_weight_goes_out_under_each_name_and_comes_in_under_any():
