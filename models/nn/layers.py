@@ -12,7 +12,17 @@ import minigrad as mg
 from minigrad.extend import TensorLike, is_training, require
 from models.checks import check_share
 from models.nn.module import Module
-from models.nn.parts import Seed, as_features, as_generator, as_input, check_sizes, parameter, weight_and_bias
+from models.nn.parts import (
+    Seed,
+    as_features,
+    as_generator,
+    as_input,
+    as_sparse_features,
+    check_sizes,
+    is_any_sparse,
+    parameter,
+    weight_and_bias,
+)
 
 Activation = str | Callable[[mg.Tensor], mg.Tensor]
 
@@ -40,7 +50,7 @@ def activation_of(activation: Activation) -> Callable[[mg.Tensor], mg.Tensor]:
 
 
 class Linear(Module):
-    """x @ weight + bias, over the last axis of x. `weight` has shape (n_in, n_out).
+    """x @ weight + bias, over the last axis of x, which may be a sparse matrix. `weight` has shape (n_in, n_out).
 
     Weights start uniform within ±√(6 / (n_in + n_out)) (Glorot and Bengio, 2010), and biases within ±1/√n_in.
 
@@ -58,7 +68,8 @@ class Linear(Module):
         self.weight, self.bias = weight_and_bias((n_in, n_out), (n_in, n_out), n_out, bias, seed, dtype)
 
     def forward(self, x: TensorLike) -> mg.Tensor:
-        product = as_features(x, self, self.weight) @ self.weight
+        is_dense = isinstance(x, mg.Tensor) or not is_any_sparse(x)
+        product = (as_features if is_dense else as_sparse_features)(x, self, self.weight) @ self.weight
         return product if self.bias is None else product + self.bias
 
     def __repr__(self) -> str:

@@ -1,6 +1,7 @@
 """What the layers are made from: new parameters, and checked inputs."""
 
 import math
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -50,10 +51,35 @@ def as_input(x: TensorLike, layer: object, dtype: DTypeLike | None = None, finit
         x = mg.Tensor(x)
     else:
         with np.errstate(over="ignore"):
-            x = mg.Tensor(x, dtype=dtype)
+            x = mg.Tensor(as_scipy(x).toarray() if is_any_sparse(x) else x, dtype=dtype)
     if finite:
         require_finite(x.numpy(), layer)
     return x
+
+
+def is_any_sparse(x: object) -> bool:
+    return isinstance(x, mg.Sparse) or hasattr(x, "tocsr")
+
+
+def as_scipy(x: Any) -> Any:
+    """A sparse matrix of either kind as SciPy's."""
+    from scipy.sparse import csc_array, csr_array
+
+    if not isinstance(x, mg.Sparse):
+        return x
+    return (csc_array if x.is_transposed else csr_array)((x.data.numpy(), x.indices.numpy(), x.indptr.numpy()), x.shape)
+
+
+def as_sparse_features(x: Any, layer: object, weight: mg.Tensor) -> mg.Sparse:
+    """Sparse rows that stay so, in the dtype of the layer's weight, whose first axis they must match."""
+    rows = mg.Sparse(x)
+    if rows.shape[1] != len(weight):
+        raise ValueError(f"{layer!r} needs {len(weight)} features on the last axis, but its input has shape {x.shape}")
+    with np.errstate(over="ignore"):
+        entries = rows.data.astype(weight.dtype)
+    message = f"the input of {layer!r} has NaN, infinity or a number too large for {weight.dtype}"
+    rows.data = require(entries, mg.isfinite(entries).all(), message)
+    return rows
 
 
 def as_features(x: TensorLike, layer: object, weight: mg.Tensor, finite: bool = True) -> mg.Tensor:

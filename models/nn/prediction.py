@@ -1,12 +1,14 @@
 """`Module.predict`: evaluation that is compiled once that repays, on as many rows at a time as fit the cache."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial, reduce
 from itertools import compress
 from operator import and_
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -26,14 +28,18 @@ from minigrad.extend import (
     treats_rows_apart,
     walk,
 )
-from models.nn.parts import require_finite
+from models.nn.parts import as_scipy, is_any_sparse, require_finite
+
+if TYPE_CHECKING:
+    from optim.data.rows import Expanded
 
 Network = Callable[..., Any]
-Arrays = list[np.ndarray]
+Arrays = list["np.ndarray | Expanded"]
 
 BLOCK_BYTES = 1 << 21  # of the largest array in the pass over one block
 SMALL_INPUT = 1 << 10  # numbers, which are not worth a look at the layers
 FEW_NUMBERS = 1 << 22  # in the input times the widest layer. Up to here, all rows go in one piece
+MOST_DENSE = 1 << 27  # numbers of a sparse input that cannot be cut into blocks
 # Of eager evaluation: for each parameter of a module, for each op, and for each number that an op gives.
 PARAMETER_SECONDS, OP_SECONDS, NUMBER_SECONDS = 2.5e-5, 1e-5, 1e-9
 USUAL_TYPES = "fdlqB"  # of an array that needs no conversion
@@ -49,12 +55,14 @@ class _Unusual(Exception):
 def predict(module: Network, X: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if is_tracing():
         raise mg.TraceError("predict gives arrays, so it cannot be traced; call the module itself, after .eval()")
+    arrays: Arrays
     if type(X) is np.ndarray and X.dtype.char in USUAL_TYPES and not args and not kwargs:
         template, arrays = None, [X]
     else:
         template, arrays = _split((_as_arrays(X), args, kwargs))
-    if arrays and _is_large(module, arrays[0]):
-        return _in_blocks(module, template, arrays)
+    for x in arrays:
+        if _is_large(module, x) and x.shape[:1] == arrays[0].shape[:1]:
+            return _in_blocks(module, template, arrays)
     return _in_one_piece(module, template, arrays)
 
 
@@ -69,7 +77,11 @@ def _as_arrays(X: Any) -> Any:
     return _as_array(X)
 
 
-def _as_array(x: object) -> np.ndarray:
+def _as_array(x: object) -> np.ndarray | Expanded:
+    if is_any_sparse(x):
+        from optim.data.rows import Expanded  # a program that only predicts need not load the solvers
+
+        return Expanded("X", as_scipy(x))
     x = x.numpy() if isinstance(x, mg.Tensor) else x
     return to_array(x, np.float32 if getattr(x, "dtype", None) == np.float16 else None, copy=False)
 
@@ -77,8 +89,9 @@ def _as_array(x: object) -> np.ndarray:
 def _split(call: tuple[Any, ...]) -> tuple[Any, Arrays]:
     """The arguments with the class `np.ndarray` in the place of each array, and the arrays."""
     leaves, structure = flatten(call)
-    is_array = lambda x: isinstance(x, (np.ndarray, mg.Tensor)) and x.dtype.kind in "biuf" and not is_parameter(x)
-    arrays = [_as_array(x) for x in leaves if is_array(x)]
+    is_dense = lambda x: isinstance(x, (np.ndarray, mg.Tensor)) and x.dtype.kind in "biuf" and not is_parameter(x)
+    is_array = lambda x: is_dense(x) or hasattr(x, "rows_on_demand")
+    arrays = [_as_array(x) if is_dense(x) else x for x in leaves if is_array(x)]
     return structure.build(np.ndarray if is_array(x) else x for x in leaves), arrays
 
 
@@ -121,6 +134,8 @@ _evaluate_often = auto_jit(_evaluate, _eager_seconds, static_argnums=(0, 1))
 
 
 def _in_one_piece(module: Network, template: Any, arrays: Arrays) -> Any:
+    if template is not None:
+        arrays = [_whole(x) for x in arrays]
     try:
         return _evaluate_often(module, template, *arrays)
     except _Unusual:
@@ -128,11 +143,22 @@ def _in_one_piece(module: Network, template: Any, arrays: Arrays) -> Any:
     return _evaluate(module, template, *arrays)
 
 
+def _whole(x: np.ndarray | Expanded) -> np.ndarray:
+    if isinstance(x, np.ndarray):
+        return x
+    if x.size > MOST_DENSE:
+        raise ValueError(
+            f"this module does not take sparse rows of shape {x.shape} a block at a time, and they are too large to "
+            "be dense at once; check their width, or call module.eval()(X), in which a Linear layer keeps them sparse"
+        )
+    return x[:]
+
+
 def _tensors(module: Network) -> list[mg.Tensor]:
     return [part for _, part in walk(module) if isinstance(part, mg.Tensor)]
 
 
-def _is_large(module: Network, x: np.ndarray) -> bool:
+def _is_large(module: Network, x: np.ndarray | Expanded) -> bool:
     """A guess that errs towards yes: each number of the input may turn into as many as the widest layer has."""
     if x.size <= SMALL_INPUT or len(x) <= FEW_ROWS:
         return False
@@ -144,14 +170,15 @@ def _in_blocks(module: Network, template: Any, arrays: Arrays) -> Any:
     f, n = partial(_evaluate, module, template), len(arrays[0])
     has_rows = [x.shape[:1] == (n,) for x in arrays]
     rows = list(compress(arrays, has_rows))
+    whole = [x if has else _whole(x) for x, has in zip(arrays, has_rows)]
 
     def with_rows(rows: Iterable[Any]) -> list[Any]:
         given = iter(rows)
-        return [next(given) if has else x for x, has in zip(arrays, has_rows)]
+        return [next(given) if has else x for x, has in zip(whole, has_rows)]
 
     try:
         few = prepare(f, *with_rows(x[:FEW_ROWS] for x in rows))
-    except mg.TraceError:
+    except (mg.TraceError, ValueError, IndexError):  # it may take no other number of rows, as on a graph
         return _in_one_piece(module, template, arrays)
     if n not in few.notes:
         is_apart = treats_rows_apart(lambda *rows: _forward(module, template, with_rows(rows))[1], *rows)
@@ -165,14 +192,15 @@ def _in_blocks(module: Network, template: Any, arrays: Arrays) -> Any:
     compiled = prepare(f, *with_rows(x[:size] for x in rows)) if is_compiled else None
 
     def block(start: int) -> Any:
-        parts = with_rows(x[start : start + size] for x in rows)
+        parts = with_rows(x[start : start + size] if size < n else _whole(x) for x in rows)
         if compiled is not None:
             with suppress(_Unusual):
                 return compiled.build(compiled(*parts))
         try:
             return f(*parts)
         except ValueError:
-            require_finite(arrays[0], module)  # which counts the rows from the first block
+            if isinstance(arrays[0], np.ndarray):
+                require_finite(arrays[0], module)  # which counts the rows from the first block
             raise
 
     leaves, structure = flatten(block(0))

@@ -4,6 +4,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
+import scipy.sparse
 from numpy.testing import assert_allclose, assert_array_equal
 
 import minigrad as mg
@@ -105,3 +106,56 @@ def test_the_input_may_have_any_form_and_never_changes(form, backend):
 
     x = form(np.ones((2, 3)))
     assert (Doubling().predict(x) == 2).all() and (np.asarray(x) == 1).all()
+
+
+@pytest.mark.parametrize(
+    "form", [scipy.sparse.coo_matrix, scipy.sparse.csr_array, mg.Sparse, lambda A: mg.Sparse(A.T).T]
+)
+def test_sparse_rows_give_what_dense_ones_do(form):
+    A = scipy.sparse.csr_array(np.maximum(X[:5], 0))
+    for first in models.Linear(3, 3), models.BatchNorm(3), models.Dropout():
+        module = models.Sequential(first, models.Linear(3, 2)).eval()
+        for found in module.predict(form(A)), module(form(A)).numpy():
+            assert_allclose(found, module(A.toarray()).numpy(), atol=1e-5)
+            assert found.dtype == np.float32
+    slope = lambda x: mg.grad(lambda m: m(x).sum())(module[1]).weight
+    assert_allclose(slope(form(A)), slope(A.toarray()), atol=1e-5)
+    for call in module[1], module.predict:
+        with pytest.raises(ValueError, match="NaN"):
+            call(form(A * np.nan))
+        with pytest.raises(ValueError, match="needs 3 features"):
+            call(form(A[:, :2]))
+
+
+def test_sparse_rows_are_never_dense_all_at_once(backend):
+    class Words(models.Module):
+        def __init__(self):
+            self.layer = models.Linear(4000, 2, seed=0)
+
+        def forward(self, rows):
+            return self.layer(mg.log1p(rows["counts"])) + rows["bonus"]
+
+    module, A = Words(), scipy.sparse.eye_array(len(X), 4000, format="csr")
+    calls = lambda: (module.predict({"bonus": X[:, :1], "counts": A}), module.layer(A * np.log(2)).numpy() + X[:, :1])
+    assert_allclose(*calls(), atol=1e-5)
+    tracemalloc.start()
+    calls()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < len(X) * 4000 * 8 / 4
+
+
+def test_huge_sparse_rows_that_cannot_be_cut_are_refused():
+    huge = scipy.sparse.eye_array(20_000, format="csr")
+    for module in Wide(), models.Sequential(models.Linear(20_000, 1), lambda y: y - y.mean(0)):
+        with pytest.raises(ValueError, match="too large to be dense"):
+            module.predict(huge)
+
+
+def test_the_nodes_of_a_large_graph_stay_together():
+    class Graph(Wide):
+        def forward(self, x, edges):
+            return edges @ self.body(x)
+
+    edges = mg.Sparse(scipy.sparse.eye_array(len(X), k=1))
+    assert_allclose(Graph().predict(scipy.sparse.csr_array(X), edges), whole(Graph(), X, edges), atol=1e-5)
