@@ -66,9 +66,8 @@ class Conv(Module):
 
     def __repr__(self) -> str:
         ones = (1,) * len(self.window)
-        options = changed_settings(self, stride=ones, padding=0, dilation=ones, groups=1) + ", bias=False" * (
-            self.bias is None
-        )
+        options = changed_settings(self, stride=ones, padding=0, dilation=ones, groups=1)
+        options += ", bias=False" if self.bias is None else ""
         return f"{type(self).__name__}({self.n_in}, {self.n_out}, {self.window}{options})"
 
 

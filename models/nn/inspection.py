@@ -73,4 +73,4 @@ def summary(module: Module, *args: Any, **kwargs: Any) -> Table:
 
 def _size(module: Module) -> int:
     """The numbers in its parameters, frozen or not. A shared one counts once."""
-    return sum(size for size in {id(p): p.size for p in Module._weights(module)}.values())
+    return sum({id(p): p.size for p in Module._weights(module)}.values())

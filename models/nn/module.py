@@ -99,6 +99,12 @@ class Module(Container):
                 "lost; keep a value that `forward` changes in an mg.State, or return it",
                 stacklevel=2,
             )
+        if isinstance(value, mg.Tensor) and _would_untie(value, old):
+            raise TypeError(
+                f"{type(self).__name__}.{name} is given a Tensor that was computed from a parameter, and would not "
+                "follow it. To tie them, compute it in forward, as in `h @ self.embedding.weight.T`; to copy the "
+                "values, assign its .numpy()"
+            )
         if name == "requires_grad":
             check_flag(name, value)
             for tensor in Module._weights(self, constants=not value):
@@ -142,6 +148,7 @@ class Module(Container):
 
         X is an array, or a dict or a tuple of them. Calls are compiled once that repays. Many rows go through in
         blocks, if the graph of `forward` shows that each row of the output depends on its own row of the input alone.
+        Sparse rows reach `forward` dense, a block at a time, as they do in training.
         """
         return prediction.predict(self, X, args, kwargs)
 
@@ -186,7 +193,7 @@ class Module(Container):
         if np.dtype(dtype) not in (np.float32, np.float64):
             raise ValueError(f"a module computes in float32 or float64, not in {np.dtype(dtype)}")
 
-        def converted(x: mg.Tensor | mg.State | np.ndarray) -> object:
+        def converted(x: mg.Tensor | mg.State | np.ndarray) -> Any:
             if isinstance(x, mg.State):
                 return x.holding(converted(x.value))
             kept = dtype if x.dtype.kind == "f" else x.dtype
@@ -266,6 +273,17 @@ def _listed(module: Module, entries: Iterable[object]) -> Listed:
     listed = Listed(entries)
     listed.module = module
     return listed
+
+
+def _would_untie(value: mg.Tensor, old: object) -> bool:
+    """Whether a computed Tensor is to stand for a parameter: in the place of one, or as a view of one that is kept."""
+    if not value.requires_grad or is_parameter(value):
+        return False
+    source = value.node
+    while source.op is not None and source.op.name in ("transpose", "reshape", "slice"):
+        source = source.inputs[0]
+    is_view = source.owner is not None and source.owner() is not None
+    return is_parameter(old) or (is_view and _RUNNING.get() is None)
 
 
 def _ranks_in(value: object, name: str) -> Iterator[tuple[str, int]]:

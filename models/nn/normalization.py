@@ -158,7 +158,7 @@ class BatchNorm(Norm):
         if count < 2:
             raise ValueError(
                 f"{self!r} cannot train on one value per feature or none, and its input has shape {x.shape}; "
-                "use larger batches or, to evaluate, .predict or .eval()"
+                "use larger batches, as with minimize(..., batch_size=32), or, to evaluate, .predict or .eval()"
             )
         factor = _shrinking(x, axes)
         centered, mean = _centered(x, axes, factor)

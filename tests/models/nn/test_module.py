@@ -299,3 +299,28 @@ def test_astype_gives_a_copy_in_another_dtype():
     assert {a.dtype for a in double.state_dict().values()} == {np.dtype(float)} and len(double.parameters()) == 4
     assert_allclose(double.predict(X), net.predict(X), atol=1e-5)
     assert net.body[1].mean.dtype == np.float32 and double.train()(X).dtype == float
+
+
+def test_a_computed_tensor_cannot_stand_for_a_parameter():
+    words, head, frozen = models.Embedding(5, 4), models.Linear(4, 5), models.Linear(4, 5).freeze()
+    for layer, name, value in [
+        (head, "weight", words.weight.T),
+        (head, "weight", 2 * head.weight),
+        (head, "table", words.weight[1:].T),
+        (frozen, "weight", words.weight.T),
+    ]:
+        with pytest.raises(TypeError, match=r"To tie.*to copy"):
+            setattr(layer, name, value)
+    weight = head.weight
+    head.weight = words.weight.T.numpy()
+    assert head.weight is weight
+    assert_array_equal(weight.numpy(), words.weight.numpy().T)
+    with mg.no_grad():
+        head.weight -= 1
+    assert head.weight is weight
+
+
+def test_batch_norm_on_single_rows_names_the_batch_size():
+    problem = optim.FiniteSum(lambda m, x: m(x).sum(1), X[:, 0, 0])
+    with pytest.raises(ValueError, match="batch_size="):
+        optim.minimize(problem, models.BatchNorm(2), optim.SGD(0.1), steps=2)
