@@ -89,7 +89,11 @@ def _solve(f: Callable[..., Any], y0: Any, t: Tensor, args: tuple[Any, ...], acc
     def field(elapsed: Tensor, y: Tensor) -> Tensor:
         with boundary():
             time = (t[0] + direction * elapsed).astype(time_dtype)
-            slopes = f(time, structure.build(_split(copy_of(y), parts)), *args)
+            try:
+                slopes = f(time, structure.build(_split(copy_of(y), parts)), *args)
+            except (IndexError, TypeError) as error:
+                error.add_note("odeint calls f(t, y, *args), with the time first, as SciPy's solve_ivp does")
+                raise
         return direction.astype(y.dtype) * _joined(_slopes(slopes, structure, parts)).astype(y.dtype)
 
     if is_tracing():
