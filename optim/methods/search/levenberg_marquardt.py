@@ -181,7 +181,9 @@ def _try_step(
     growth = np.minimum((_AIM / np.maximum(1 - share, 0.0)) ** (1 / 3), _MOST_GROWTH)
     scale = np.where(memory.scale > _STALE * _lengths(gram), FADING * memory.scale, memory.scale)
     learned = Linearization(gram, np.maximum(scale, _lengths(gram)), growth * length, proposal.damping)
-    shrunk = memory._replace(radius=length / choose(share > _AWFUL, 2 * ONE, 4 * ONE), damping=proposal.damping)
+    # Rounding can make a step longer than its radius, which must shrink all the same, or the search would never end.
+    radius = np.minimum(length, memory.radius) / choose(share > _AWFUL, 2 * ONE, 4 * ONE)
+    shrunk = memory._replace(radius=radius, damping=proposal.damping)
     return choose(is_better, Move(new, learned, MOVED), Move(at, shrunk, RETRY))
 
 
