@@ -239,7 +239,7 @@ class L1Ball(Constraint):
 
 
 def _onto_simplex(v: Tensor, total: float) -> Tensor:
-    """max(v − θ, 0) for the θ at which that sums to the total (Held, Wolfe and Crowder, 1974).
+    """max(v − θ, 0) for the θ at which that sums to the total.
 
     If the k greatest entries stay positive, θ is their excess over the total, divided by k. The right k maximizes that.
     """

@@ -28,10 +28,10 @@ from optim.problems.bounds import Side, flat_bounds, rounded_inwards
 from optim.problems.least_squares import joined
 from optim.problems.lost_gradient import refuse_lost_gradient
 from optim.run.embedded import EmbeddedSearch, Options
+from optim.run.whole import CALL_SECONDS
 
 Function = Callable[..., Any]
 
-_CALL_SECONDS = 0.025  # what a small search costs on bare arrays
 _NOT_CONVERGED = (
     "argmin did not converge, so it has no minimizer to return. f may have a kink or no minimum; "
     "optim.solve returns the last point, and optim.minimize says what went wrong"
@@ -150,7 +150,7 @@ def _solution(
     return Solution(layout.structure.build(layout.split(found.x)), *found[1:])
 
 
-_in_series = auto_jit(partial(_solution, is_series=True), _CALL_SECONDS, static_argnums=(0, 1))
+_in_series = auto_jit(partial(_solution, is_series=True), CALL_SECONDS, static_argnums=(0, 1))
 
 
 def _number_or_residuals(returned: Any, options: Options) -> Tensor:

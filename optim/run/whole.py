@@ -28,7 +28,7 @@ from optim.problems.objective import Objective
 MOST_VARIABLES = 100
 MOST_NUMBERS = 10**6  # that a pass computes; beyond that, driving the steps from Python costs nothing to speak of
 TRAIL = 256  # steps that one call can record
-_CALL_SECONDS = 0.025  # what a small search costs on bare arrays
+CALL_SECONDS = 0.025  # what a small search costs on bare arrays
 _CHEAP_PROGRAMS = 3  # of one loss; if it needs more, as for ever new numbers of rows, each has to wait longer
 
 _programs_built: Counter[Hashable] = Counter()  # by the code of the loss
@@ -139,7 +139,7 @@ def suits(objective: Objective, method: SearchMethod[Any]) -> bool:
 
 def is_in_series(objective: Objective, method: SearchMethod[Any]) -> bool:
     """Count a call. Whether calls on a loss with this code have been enough to look at its graph."""
-    return repays((_code_of_loss(objective), type(method)), 3 * _CALL_SECONDS)
+    return repays((_code_of_loss(objective), type(method)), 3 * CALL_SECONDS)
 
 
 def whole_search(
@@ -171,7 +171,7 @@ def whole_search(
 
 def _is_due(objective: Objective, account: int) -> bool:
     is_changeable = _programs_built[_code_of_loss(objective)] >= _CHEAP_PROGRAMS
-    return repays(account, _CALL_SECONDS / (10 if is_changeable else 1))
+    return repays(account, CALL_SECONDS / (10 if is_changeable else 1))
 
 
 def _build(objective: Objective, graph: Graph, kind: _Kind) -> _Program:

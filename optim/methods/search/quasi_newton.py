@@ -244,7 +244,7 @@ class BFGS(QuasiNewton[Array]):
 
 
 def _self_scaling(h: Number, b: Number, size: int) -> tuple[Number, Number]:
-    """τ and φ as Al-Baali and Khalfan (2005) choose them, in their letters: h = yᵀBy and b = sᵀB⁻¹s, where s·y = 1."""
+    """τ and φ of the self-scaled Broyden update, from h = yᵀBy and b = sᵀB⁻¹s, where s·y = 1."""
     a = h * b - 1
     least_rho = np.minimum(h * (1 - np.sqrt(a / (1 + a))), 1.0)
     theta = np.maximum((least_rho - 1) / a, np.minimum(1 / least_rho, (1 - b) / b))

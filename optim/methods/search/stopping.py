@@ -169,7 +169,7 @@ def model_by_products(
         except _NO_SECOND_DERIVATIVE:
             return u * 0
 
-    # In the right units, a product with random signs is of size 1 in every variable (Bradley and Murray, 2011).
+    # In the right units, a product with random signs is of size 1 in every variable.
     *scalings, signs = random_signs(_SCALING_PRODUCTS + 1, objective.size)
     scale, is_curved = np.ones(objective.size), np.zeros(objective.size, bool)
     for row in scalings:
