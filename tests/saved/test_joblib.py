@@ -1,9 +1,10 @@
-"""What joblib pickled with the second release opens, and the work goes on from it.
+"""What joblib pickled with a release opens, and the work goes on from it.
 
-Commit 35b2dc1 wrote format2/joblib with `python -m tests.saved.test_joblib`. The files are never written again. Each
-holds an object, and what that release made of it next.
+Each version wrote its own folder with `python -m tests.saved.test_joblib FOLDER`, format 2 at commit 35b2dc1. The files
+are never written again. Each holds an object, and what that version made of it next.
 """
 
+import sys
 import warnings
 from pathlib import Path
 
@@ -21,7 +22,7 @@ from minigrad.extend import flatten
 from models import kernels
 from optim import losses, schedules
 
-FOLDER = Path(__file__).parent / "format2" / "joblib"
+FOLDERS = sorted(Path(__file__).parent.glob("format*/joblib"))
 X = np.cos(np.arange(120.0) ** 2).reshape(40, 3)
 Y = X @ [1.0, -2.0, 0.5] + np.sin(np.arange(40.0) ** 3) / 2
 COUNTS = np.round(np.exp(Y / 2))
@@ -190,13 +191,15 @@ def numbers(tree):
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning", "ignore::optim.ConvergenceWarning")
 @pytest.mark.parametrize("name", CASES)
-def test_a_pickle_of_the_second_release_goes_on(name):
-    stored, expected = joblib.load(FOLDER / f"{name}.joblib")
+@pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.parent.name)
+def test_a_pickle_goes_on(folder, name):
+    stored, expected = joblib.load(folder / f"{name}.joblib")
     np.testing.assert_allclose(numbers(CASES[name][1](stored)), expected, atol=1e-5)
 
 
 if __name__ == "__main__":
-    FOLDER.mkdir()
+    folder = Path(sys.argv[1])
+    folder.mkdir()
     with warnings.catch_warnings(action="ignore"):
         for name, (make, use) in CASES.items():
-            joblib.dump((make(), numbers(use(make()))), FOLDER / f"{name}.joblib", compress=3)
+            joblib.dump((make(), numbers(use(make()))), folder / f"{name}.joblib", compress=3)

@@ -1,7 +1,8 @@
 """What a release saved opens in every later one, and the work goes on from it.
 
 Each folder holds the files of one format version, written by that version with `python -m tests.saved.test_saved
-FOLDER`. They are never written again. Format 1 is from commit 75d24e9, and format 2 from 35b2dc1 or shortly before it.
+FOLDER`. They are never written again. Format 1 is from commit 75d24e9, format 2 from 35b2dc1 or shortly
+before it, and format 3 from the commit that added its folder.
 """
 
 import shutil
