@@ -88,7 +88,7 @@ def _states(**shape: Any) -> Callable[[Callable[..., Any]], Loss]:
 
 def _check_signs(y: np.ndarray) -> None:
     if y.min() < 0 and not y.all():
-        raise ValueError("the labels of this loss must be 0 and 1, or -1 and 1, but y mixes both kinds")
+        raise ValueError("the labels of the logistic loss and the hinge must be 0 and 1, or -1 and 1, but y mixes both")
 
 
 @_states(curvature=(1.0, 1.0), strictly_convex=True, likelihood="scaled")

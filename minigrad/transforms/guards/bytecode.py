@@ -75,6 +75,7 @@ class Reading:
     parameters: list[Use] = field(default_factory=list)  # the positional ones
     attributes: set[str] = field(default_factory=set)  # those that it reads of unknown values: all but `self`
     imports: set[str] = field(default_factory=set)
+    opens_to_read: bool = False  # whether it calls `open` other than to write, as to a log
 
 
 _readings: weakref.WeakKeyDictionary[CodeType, Reading] = weakref.WeakKeyDictionary()
@@ -150,6 +151,19 @@ def _fold(found: list[_Instruction], opname: str, count: int) -> bool:
     return len(parts) == count
 
 
+def _opens_to_read(instructions: list[_Instruction]) -> bool:
+    """Whether some `open` lacks a mode for writing, as the last argument of the first call after it."""
+    modes = [letter + kind for letter in "awx" for kind in ("", "b", "t")]
+    for start, instruction in enumerate(instructions):
+        if instruction == ("global", "open"):
+            calls = (i for i in range(start, len(instructions)) if instructions[i].name == "CALL")
+            end = next(calls, start)
+            mode = instructions[end - 1].argument
+            if instructions[end] != _call(2) or not isinstance(mode, Constant) or mode.value not in modes:
+                return True
+    return False
+
+
 class _Reader:
     def __init__(self, code: CodeType, reading: Reading, known: dict[str, Use]) -> None:
         self.code, self.reading = code, reading
@@ -179,6 +193,7 @@ class _Reader:
         return found
 
     def read(self) -> None:
+        self.reading.opens_to_read |= _opens_to_read(self.instructions)
         while self.position < len(self.instructions):
             instruction = self.instructions[self.position]
             self.position += 1

@@ -451,7 +451,8 @@ class Reach:
                 self.watches.append(changes.watch_global(name, namespace.value))
             if name not in namespace.value:
                 guards.require(f"{guards.constant(name)} not in {namespace}", Ref("", None, name))
-                self.hazards.note(vars(builtins).get(name), name, use)
+                if name != "open" or reading.opens_to_read:
+                    self.hazards.note(vars(builtins).get(name), name, use)
                 self._names |= use.attributes()
             elif use.is_read:
                 self._read.add((id(namespace.value), name))

@@ -173,7 +173,7 @@ def test_a_picture_of_a_step_does_not_train(transform):
         optimizer.step()
         return value
 
-    titles = Read(mg.draw(transform(step), IMAGES, LABELS)).titles
+    titles = Read(mg.draw(transform(step), IMAGES, LABELS, open=["blocks.0"])).titles
     assert {"stem", "blocks.0.norm", "cross_entropy"} < set(titles) and "state" not in titles
     np.testing.assert_equal(model.state_dict(), before)
     assert optimizer.state["k"] == 0 and model.head.weight.grad is None

@@ -591,6 +591,26 @@ def test_what_is_never_read_is_not_guarded():
     assert "['scale']" in loss.guards(X) and not any(name in loss.guards(X) for name in ("data", "history", "losses"))
 
 
+def test_a_file_is_read_at_each_call_but_writing_a_log_does_not_trace_again(tmp_path):
+    path = str(tmp_path / "file.txt")
+
+    @mg.jit
+    def logging(x):
+        with open(path, "a") as log:
+            log.write("1")
+        return 2 * x
+
+    @mg.jit
+    def reading(x):
+        with open(path) as file:
+            return x * float(file.read())
+
+    assert [float(logging(x)) for x in (1.0, 2.0, 3.0)] == [2, 4, 6]
+    assert float(reading(1.0)) == 1
+    (tmp_path / "file.txt").write_text("5")
+    assert float(reading(1.0)) == 5
+
+
 def test_a_static_argument_picks_what_is_guarded():
     rows = [np.full(3, float(i)) for i in range(100)]
     f = mg.jit(lambda x, i: x * rows[i], static_argnums=1)

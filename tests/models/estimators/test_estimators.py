@@ -156,7 +156,12 @@ def test_a_series_of_partial_fits_is_compiled_and_traced_once(model, y, monkeypa
     assert model.partial_fit(FRAME, y, sample_weight=1, **classes).result_.backend == "numba"
     model.partial_fit(FRAME, y, sample_weight=2)
     calls = []
-    monkeypatch.setattr("optim.problems.sums.alone", lambda losses, rule: calls.append(rule) or losses)
+
+    def counted(losses, rule):
+        calls.append(rule)
+        return losses
+
+    monkeypatch.setattr("optim.problems.sums.alone", counted)
     for least in np.linspace(0, 0.5, 6):
         assert model.partial_fit(FRAME[::-1], y, sample_weight=np.linspace(least, 1, len(y))).result_.backend == "numba"
     assert len(calls) <= 2  # the loss ran at most for a check that the first pieces did not need

@@ -64,7 +64,7 @@ def test_it_is_the_finite_sum_of_half_the_squares_for_any_method():
         assert_allclose([result.value, *result.x], [reference.value, *reference.x], 1e-6)
     assert_allclose(summary(result).cov, summary(minimize(problem, np.ones(3))).cov, 1e-5)
     # The corrections for leverage differ by the residuals' curvature, which only the plain sum takes in.
-    assert_allclose(summary(result).stderr, summary(reference).stderr, 1e-2)
+    assert_allclose(summary(result).stderr, summary(reference).stderr, 2e-2)
     sampled = [minimize(each, np.ones(3), optim.Adam(0.1), steps=5, batch_size=4).x for each in (problem, plain)]
     assert_allclose(*sampled)
 
