@@ -51,7 +51,8 @@ def _race(title: str, f: Callable[..., Any], y0: np.ndarray, p: np.ndarray, end:
 
     entrants = {OURS: ours, "diffrax": with_diffrax} | ({} if gradient else {"SciPy solve_ivp": with_scipy})
     title = f"{'The gradient through' if gradient else 'A solution of'} {title}"
-    return Race(title, entrants, agree(1e-3, 1e-5), {"diffrax": 1.0}, units=CALLS, rounds=5)
+    # At these tolerances each side is within 4e-4 of the true gradient, whose length is 19 for the predators.
+    return Race(title, entrants, agree(1e-3, 1e-3 if gradient else 1e-5), {"diffrax": 1.0}, units=CALLS, rounds=5)
 
 
 def predator_prey(gradient: bool) -> Race:
