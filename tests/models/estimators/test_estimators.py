@@ -19,6 +19,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import models
 import optim
+from minigrad.extend import is_tracing
 from models import LinearRegression, LogisticRegression, MLPClassifier, MLPRegressor
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
@@ -158,13 +159,14 @@ def test_a_series_of_partial_fits_is_compiled_and_traced_once(model, y, monkeypa
     calls = []
 
     def counted(losses, rule):
-        calls.append(rule)
+        if is_tracing():  # the value of a small piece is found eagerly, until compiling that repays too
+            calls.append(rule)
         return losses
 
     monkeypatch.setattr("optim.problems.sums.alone", counted)
     for least in np.linspace(0, 0.5, 6):
         assert model.partial_fit(FRAME[::-1], y, sample_weight=np.linspace(least, 1, len(y))).result_.backend == "numba"
-    assert len(calls) <= 2  # the loss ran at most for a check that the first pieces did not need
+    assert len(calls) <= 2  # the loss was traced at most for a check that the first pieces did not need
 
 
 @pytest.mark.parametrize(
