@@ -30,7 +30,7 @@ np.any(m, 1, where=v > 1); np.all(m, where=v > 0); np.inner(m, v[0])
 np.add.reduce(m); np.maximum.reduce(m); np.add.accumulate(v); np.multiply.outer(v, v); np.diff(m)
 np.clip(m, -5, 300); np.clip(m, 1, 2.5); np.clip(m, v, None); np.where(m, v, 1); np.where(v, m, 0.5)
 np.where(v, m, True)
-m**2; m**3; m**0.5; m**2.0; 2**(m > 1); m // 2; m % 3; m / 2; m + True; m * 1.5; abs(m); -m; +m; ~m
+m**2; m**3; m**0.5; m**3.0; np.power(m, 2.0); 2**(m > 1); m // 2; m % 3; m / 2; m + True; m * 1.5; abs(m); -m; +m; ~m
 m > -1; m == 300; m < 2**63; m >= -(2**70); m != 0.5
 q @ m; np.dot(m, v); np.dot(v, 2); np.inner(v, v); np.inner(2, m)
 np.vdot(m, m); np.outer(v, v); np.tensordot(q, m, 1)

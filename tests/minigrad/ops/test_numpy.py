@@ -62,7 +62,7 @@ np.take(m, [0, -1, 0]), t.take([[1], [0]], -1), np.take(v, (True, False)), np.ta
 np.take_along_axis(m, m.argmax(1, keepdims=True), 1), np.take_along_axis(m, np.array([5, 5]), None)
 np.zeros_like(m) + v, np.ones_like(m, dtype=int), np.full_like(m, s), np.zeros_like(s, shape=(2,))
 np.diff(v, prepend=0), np.diff(m, 2, 0, v[None], s), [np.pad(m, (2, 1), mode) for mode in ("mean", "maximum")]
-np.zeros_like(m, float, "C"), np.reshape(t.T, -1, "A"), np.ravel(t.mT, "K"), np.stack([u, u], dtype=float)
+np.zeros_like(m, float, "C"), np.reshape(t.T, -1, order="A"), np.ravel(t.mT, "K"), np.stack([u, u], dtype=float)
 np.zeros(2, like=s), np.ones((2, 1), int, like=s), np.empty(0, like=s), np.full(3, s, like=s), np.eye(2, 3, 1, like=s)
 np.identity(2, like=s), np.tri(2, like=s), np.arange(3, like=s), np.ascontiguousarray(m.T, like=m)
 np.array([[s, 1], u[:2]], like=s), np.array(u, ndmin=2, like=u), np.asarray(m, like=m), np.asanyarray([s], like=s)
@@ -149,7 +149,7 @@ def test_logsumexp_along_axes_with_infinities(axis, keepdims, same):
     "expression",
     [
         "i / 2, i // 2, i % 3, i**2, 2**abs(i), abs(i) ** abs(i), i * 0.5, np.sqrt(abs(i)), i @ i, -i",
-        "i * x, b * x, b + 1, b * 2.5, x * np.float64(2), x * np.float32(2), x * 2, x**2, x + True, x ** np.int64(2)",
+        "i * x, b * x, b + 1, b * 2.5, x * np.float64(2), x * np.float32(2), x * 2, x**2, x + True, x ** np.int64(3)",
         "k + 1, k + i, k.sum(), k.mean(), k.prod(), k.cumsum(), k > -1, k == 300, k & 1, ~k, k / 300",
         "b.sum(), b.mean(), b.max(), b + b, b * b, b @ b, b.argmax(), np.where(b, i, x), np.where(i, k, 7)",
         "np.maximum(i, 0.5), np.clip(i, 0, 1), np.stack([i, x]), np.einsum('i,i', i, x), i.var(), np.sign(i)",
