@@ -118,7 +118,7 @@ def test_of_many_optima_the_shortest_is_chosen(form, shape):
 @PENALTIES
 def test_a_large_sparse_table_stays_sparse(l1, l2):
     rng = np.random.default_rng(0)
-    X = sparse.random_array((3000, 4000), density=0.002, rng=rng) * rng.lognormal(0, 2, 4000)
+    X = sparse.random_array((3000, 4000), density=0.002, random_state=rng) * rng.lognormal(0, 2, 4000)
     X = sparse.hstack([X, rng.normal(1e6, 1, (3000, 1))], format="csr")
     labels = (X[:, :-1] @ rng.normal(size=4000) + rng.normal(size=3000) > 0).astype(int)
     tracemalloc.start()

@@ -74,7 +74,8 @@ def test_each_point_of_a_path_is_optimal(name, form, columns):
 def test_the_lasso_path_is_scikit_learns(shape):
     A = np.random.default_rng(1).normal(size=shape)
     y = A[:, 3] - A[:, 6] + np.random.default_rng(2).normal(size=len(A))
-    l1, theirs, _ = lasso_path(A, y, eps=0.01, alphas=20, tol=1e-13, max_iter=10**6)
+    l1 = abs(A.T @ y).max() / len(y) * np.geomspace(1, 0.01, 20)
+    theirs = lasso_path(A, y, alphas=l1, tol=1e-13, max_iter=10**6)[1]
     assert_allclose(
         penalty_path(LinearSum(losses.squared, A, y), np.zeros(shape[1]), l1=l1, tol=1e-9), theirs.T, atol=1e-6
     )

@@ -106,7 +106,7 @@ def test_many_classes_on_correlated_columns_take_few_steps(monkeypatch):
 def test_conjugate_gradients_solve_sparse_ridge(shape, intercept, jit, monkeypatch):
     monkeypatch.setattr(newton, "MAX_SIZE", 0)
     rng, (n, d) = np.random.default_rng(0), shape
-    A = sparse.random_array(shape, density=0.2, rng=rng) * rng.lognormal(size=d)
+    A = sparse.random_array(shape, density=0.2, random_state=rng) * rng.lognormal(size=d)
     y, weights = rng.normal(3, size=n), rng.integers(3, size=n)
     problem = optim.LinearSum(optim.losses.squared, A, y, weights, optim.L2(1e-3), intercept)
     start = (np.zeros(d), 0.0) if intercept else np.zeros(d)
