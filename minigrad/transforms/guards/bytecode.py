@@ -161,6 +161,9 @@ def _opens_to_read(instructions: list[_Instruction]) -> bool:
             mode = instructions[end - 1].argument
             if instructions[end] != _call(2) or not isinstance(mode, Constant) or mode.value not in modes:
                 return True
+            # Unless `with` or a variable takes its result, the call may be an inner one, as in open(join(folder, "w")).
+            if instructions[end + 1].name not in ("BEFORE_WITH", "COPY", "store variable"):
+                return True
     return False
 
 

@@ -611,6 +611,19 @@ def test_a_file_is_read_at_each_call_but_writing_a_log_does_not_trace_again(tmp_
     assert float(reading(1.0)) == 5
 
 
+def test_a_file_whose_name_looks_like_a_mode_is_read_at_each_call(tmp_path):
+    folder = str(tmp_path)
+
+    @mg.jit
+    def reading(x):
+        with open(os.path.join(folder, "w")) as file:
+            return x * float(file.read())
+
+    for weight in (1, 5):
+        (tmp_path / "w").write_text(str(weight))
+        assert float(reading(1.0)) == weight
+
+
 def test_a_static_argument_picks_what_is_guarded():
     rows = [np.full(3, float(i)) for i in range(100)]
     f = mg.jit(lambda x, i: x * rows[i], static_argnums=1)
